@@ -1,0 +1,1 @@
+//! A PyTorch trainer whose trackers, hooks and schedulers are sandboxed WebAssembly components.

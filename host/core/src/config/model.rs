@@ -1,0 +1,59 @@
+//! `[model]`.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Checked, require};
+
+/// `[model]`: an exported file, or the built-in MLP.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ModelConfig {
+    /// A `torch.export` archive.
+    pub file: Option<PathBuf>,
+    /// The built-in model.
+    pub mlp: Option<MlpConfig>,
+    /// A safetensors file of starting weights.
+    pub weights: Option<PathBuf>,
+    /// Patterns of the parameters that do not train.
+    pub freeze: Vec<String>,
+    /// Whether `model.safetensors` leaves out the frozen tensors.
+    pub save_trained_only: bool,
+}
+
+impl ModelConfig {
+    /// Each file that it names, with its key.
+    pub(super) fn files(&mut self) -> Vec<(String, &mut PathBuf)> {
+        let named = [("file", self.file.as_mut()), ("weights", self.weights.as_mut())];
+        named.into_iter().filter_map(|(key, path)| Some((key.into(), path?))).collect()
+    }
+
+    pub(super) fn check(&self) -> Checked {
+        require(
+            self.file.is_some() != self.mlp.is_some(),
+            "",
+            "needs one of file = \"model.pt2\" and mlp = { hidden = [128] }",
+        )?;
+        let Some(MlpConfig { hidden, dropout }) = &self.mlp else { return Ok(()) };
+        require(!hidden.contains(&0), "mlp.hidden", "has a layer of 0 units; give 1 or more")?;
+        let problem = format!("is {dropout}; give a probability from 0 to below 1");
+        require((0.0..1.0).contains(dropout), "mlp.dropout", problem)
+    }
+}
+
+/// The built-in multilayer perceptron.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct MlpConfig {
+    /// The width of each hidden layer.
+    pub hidden: Vec<usize>,
+    /// The probability of dropping a hidden unit.
+    pub dropout: f64,
+}
+
+impl Default for MlpConfig {
+    fn default() -> Self {
+        Self { hidden: vec![128], dropout: 0.0 }
+    }
+}

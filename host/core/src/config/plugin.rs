@@ -1,0 +1,146 @@
+//! `[[tracker]]`, `[[hook]]` and `[[scheduler]]`.
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Checked, Seconds, Size, require};
+use crate::plugin::Kind;
+
+/// One plugin in a run file. Keys that belong to another kind of plugin are refused.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct PluginConfig {
+    /// A bundled name, or the path of a component.
+    #[serde(rename = "use")]
+    pub source: String,
+    /// Unique in the run, and the name of its folder. Once loaded: the bundled name or the file's
+    /// stem, unless set.
+    pub name: String,
+    /// The SHA-256 that the component must have.
+    pub sha256: Option<String>,
+    /// The plugin's own settings.
+    pub config: serde_json::Map<String, serde_json::Value>,
+    /// What it may reach.
+    #[serde(skip_serializing_if = "is_default")]
+    pub grant: Grant,
+    /// What it may use up.
+    #[serde(skip_serializing_if = "is_default")]
+    pub limits: Limits,
+    /// Trackers: whether every rank has an instance.
+    pub all_ranks: Option<bool>,
+    /// Hooks: what a failure does.
+    pub on_error: Option<OnError>,
+    /// Schedulers: what they count.
+    pub interval: Option<Interval>,
+    /// Schedulers: move at every nth of those.
+    pub frequency: Option<u64>,
+    /// Schedulers: the metric that drives them.
+    pub monitor: Option<String>,
+    /// Schedulers: whether a missing `monitor` is an error (the default) or a warning.
+    pub strict: Option<bool>,
+    /// Schedulers: the name of their optimizer, where there are several.
+    pub optimizer: Option<String>,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+impl PluginConfig {
+    /// The plugin at `source`, under its default name, with no settings and no grants.
+    pub fn new(source: &str) -> Self {
+        let stem = Path::new(source).file_stem().unwrap_or_default().to_string_lossy();
+        Self { source: source.into(), name: stem.into(), ..Self::default() }
+    }
+
+    /// The component's file, unless `use` is a bundled name.
+    pub fn path(&self) -> Option<&Path> {
+        self.source.contains(['/', '.']).then(|| Path::new(&self.source))
+    }
+
+    /// Checks the keys for a plugin of that kind.
+    pub fn check(&self, kind: Kind) -> Checked {
+        require(!self.source.is_empty(), "use", "is missing; give a bundled name or a .wasm file")?;
+        let name = &self.name;
+        require(
+            !name.is_empty() && !name.starts_with('.') && name.len() <= 100
+                && name.chars().all(|c| c.is_alphanumeric() || "-_. +@".contains(c)),
+            "name",
+            format!("\"{name}\" cannot name a folder; set a name of letters, digits, \"-\" and \"_\""),
+        )?;
+        for (key, is_set, owner) in [
+            ("all_ranks", self.all_ranks.is_some(), Kind::Tracker),
+            ("on_error", self.on_error.is_some(), Kind::Hook),
+            ("grant.tensors", self.grant.tensors, Kind::Hook),
+            ("interval", self.interval.is_some(), Kind::Scheduler),
+            ("frequency", self.frequency.is_some(), Kind::Scheduler),
+            ("monitor", self.monitor.is_some(), Kind::Scheduler),
+            ("strict", self.strict.is_some(), Kind::Scheduler),
+            ("optimizer", self.optimizer.is_some(), Kind::Scheduler),
+        ] {
+            let problem = format!("is for {owner}s; a {kind}'s own settings go in config = {{ … }}");
+            require(!is_set || kind == owner, key, problem)?;
+        }
+        require(
+            kind != Kind::Scheduler || is_default(&self.grant),
+            "grant",
+            "is not for schedulers, which must give the same rates on every rank; remove it",
+        )?;
+        require(self.frequency != Some(0), "frequency", "is 0; give 1 or more")
+    }
+}
+
+/// What a plugin may reach beyond its own folder.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Grant {
+    /// Origins, such as `https://example.org`.
+    pub http: Vec<String>,
+    /// Names of environment variables.
+    pub env: Vec<String>,
+    /// Hooks: reading inputs, outputs, weights and gradients.
+    pub tensors: bool,
+}
+
+/// What a plugin may use up. The sandbox has the defaults.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    /// All of its linear memories together.
+    pub memory: Option<Size>,
+    /// One call, sleeps and HTTP included.
+    pub call: Option<Seconds>,
+    /// Starting up.
+    pub start: Option<Seconds>,
+    /// Its saved state.
+    pub state: Option<Size>,
+    /// The files in its folder.
+    pub disk: Option<Size>,
+    /// Log lines a second.
+    pub log_rate: Option<u32>,
+}
+
+/// What a hook's failure does.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum OnError {
+    /// End the run on all ranks.
+    #[default]
+    Fail,
+    /// Warn once, and go on without the hook on that rank.
+    Disable,
+}
+
+/// What a scheduler counts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Interval {
+    /// Updates of its optimizer.
+    #[default]
+    Step,
+    /// Epochs.
+    Epoch,
+    /// Validation passes, sanity passes apart.
+    Validation,
+}

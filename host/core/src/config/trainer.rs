@@ -1,0 +1,253 @@
+//! `[trainer]` and `[checkpoint]`.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Amount, Checked, Seconds, require};
+
+/// `[trainer]`: Lightning's names and meanings, and a few of our own.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct TrainerConfig {
+    /// -1 is unbounded. Unset: 1000, unless `max_steps` or `max_time` ends the run.
+    pub max_epochs: Option<i64>,
+    /// -1 is unbounded.
+    pub max_steps: i64,
+    /// Training time over all attempts.
+    pub max_time: Option<Seconds>,
+    /// A request to stop waits for this many epochs.
+    pub min_epochs: u64,
+    /// A request to stop waits for this many steps.
+    pub min_steps: u64,
+    /// Batches in the window of one update.
+    pub accumulate_grad_batches: u64,
+    /// Steps between records of training metrics.
+    pub log_every_n_steps: u64,
+    /// Training batches between validations, or that share of an epoch.
+    pub val_check_interval: Amount,
+    /// Validate in every nth epoch only; 0 counts `val_check_interval` across epochs.
+    pub check_val_every_n_epoch: u64,
+    /// Batches of each epoch.
+    pub limit_train_batches: Amount,
+    /// Batches of each validation set.
+    pub limit_val_batches: Amount,
+    /// Batches of the test set.
+    pub limit_test_batches: Amount,
+    /// Batches of each validation set to try before training; -1 is all.
+    pub num_sanity_val_steps: i64,
+    /// The largest gradient norm, or value; 0 does not clip.
+    pub gradient_clip_val: Option<f64>,
+    /// What `gradient_clip_val` bounds.
+    pub gradient_clip_algorithm: Clipping,
+    /// Whether only deterministic kernels may run.
+    pub deterministic: bool,
+    /// The number format of forward passes.
+    pub precision: Precision,
+    /// Whether float32 matrix products on a GPU may use TensorFloat-32.
+    pub tf32: bool,
+    /// Ranks on all nodes. Unset: what the launcher says, or one for each GPU, or 1.
+    pub ranks: Option<usize>,
+    /// Threads for each rank's operators. Unset: the node's cores, shared between its ranks.
+    pub threads: Option<usize>,
+    /// Where the model runs.
+    pub device: Device,
+    /// How long ranks wait for a missing one.
+    pub timeout: Seconds,
+    /// What a NaN or infinite loss or gradient does.
+    pub on_non_finite: OnNonFinite,
+    /// Whether ranks divide the optimizers' state between them.
+    pub shard_optimizer: bool,
+    /// How long the end of a run waits for trackers; after a signal or a failure, 5 s at most.
+    pub tracker_wait: Seconds,
+}
+
+impl Default for TrainerConfig {
+    fn default() -> Self {
+        Self {
+            max_epochs: None,
+            max_steps: -1,
+            max_time: None,
+            min_epochs: 0,
+            min_steps: 0,
+            accumulate_grad_batches: 1,
+            log_every_n_steps: 50,
+            val_check_interval: Amount::ALL,
+            check_val_every_n_epoch: 1,
+            limit_train_batches: Amount::ALL,
+            limit_val_batches: Amount::ALL,
+            limit_test_batches: Amount::ALL,
+            num_sanity_val_steps: 2,
+            gradient_clip_val: None,
+            gradient_clip_algorithm: Clipping::Norm,
+            deterministic: false,
+            precision: Precision::Full,
+            tf32: false,
+            ranks: None,
+            threads: None,
+            device: Device::Auto,
+            timeout: Seconds(Duration::from_secs(600)),
+            on_non_finite: OnNonFinite::Fail,
+            shard_optimizer: false,
+            tracker_wait: Seconds(Duration::from_secs(20)),
+        }
+    }
+}
+
+impl TrainerConfig {
+    /// The last step, if there is one.
+    pub fn step_limit(&self) -> Option<u64> {
+        u64::try_from(self.max_steps).ok()
+    }
+
+    /// The number of epochs, if it is bounded.
+    pub fn epoch_limit(&self) -> Option<u64> {
+        match self.max_epochs {
+            Some(epochs) => u64::try_from(epochs).ok(),
+            None => (self.step_limit().is_none() && self.max_time.is_none()).then_some(1000),
+        }
+    }
+
+    pub(super) fn check(&self) -> Checked {
+        for (key, value, meaning) in [
+            ("max_steps", self.max_steps, "no limit"),
+            ("max_epochs", self.max_epochs.unwrap_or(0), "no limit"),
+            ("num_sanity_val_steps", self.num_sanity_val_steps, "every batch"),
+        ] {
+            require(value >= -1, key, format!("is {value}; give 0 or more, or -1 for {meaning}"))?;
+        }
+        for (key, is_zero) in [
+            ("accumulate_grad_batches", self.accumulate_grad_batches == 0),
+            ("log_every_n_steps", self.log_every_n_steps == 0),
+            ("ranks", self.ranks == Some(0)),
+            ("threads", self.threads == Some(0)),
+            ("timeout", self.timeout.0.is_zero()),
+        ] {
+            require(!is_zero, key, "is 0; give 1 or more")?;
+        }
+        require(
+            !matches!(self.val_check_interval, Amount::Count(0) | Amount::Fraction(0.0)),
+            "val_check_interval",
+            "is 0; to turn validation off, set limit_val_batches = 0",
+        )?;
+        require(
+            self.check_val_every_n_epoch > 0 || matches!(self.val_check_interval, Amount::Count(_)),
+            "check_val_every_n_epoch",
+            "is 0, which counts batches across epochs; set val_check_interval to a whole number",
+        )?;
+        let clip = self.gradient_clip_val.unwrap_or(0.0);
+        require(
+            clip.is_finite() && clip >= 0.0,
+            "gradient_clip_val",
+            format!("is {clip}; give a positive number, or 0 for no clipping"),
+        )
+    }
+}
+
+/// What gradient clipping bounds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Clipping {
+    /// The 2-norm of all of an optimizer's gradients.
+    Norm,
+    /// Each element.
+    Value,
+}
+
+/// The number format of forward passes. Weights stay as they are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "toml::Value", into = "String")]
+pub enum Precision {
+    /// `"32"` or `"32-true"`.
+    Full,
+    /// `"bf16-mixed"`.
+    Bf16Mixed,
+    /// `"16-mixed"`, with a loss scaler.
+    F16Mixed,
+}
+
+impl TryFrom<toml::Value> for Precision {
+    type Error = String;
+
+    fn try_from(value: toml::Value) -> Result<Self, String> {
+        match value.as_str().map_or_else(|| value.to_string(), str::to_owned).as_str() {
+            "32" | "32-true" => Ok(Self::Full),
+            "bf16-mixed" => Ok(Self::Bf16Mixed),
+            "16-mixed" => Ok(Self::F16Mixed),
+            _ => Err(format!("{value} is no precision; give \"32\", \"bf16-mixed\" or \"16-mixed\"")),
+        }
+    }
+}
+
+impl From<Precision> for String {
+    fn from(precision: Precision) -> Self {
+        precision.to_string()
+    }
+}
+
+impl fmt::Display for Precision {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Full => "32",
+            Self::Bf16Mixed => "bf16-mixed",
+            Self::F16Mixed => "16-mixed",
+        })
+    }
+}
+
+/// Where the model runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Device {
+    /// A GPU where one is usable, and the CPU elsewhere.
+    Auto,
+    /// The CPU.
+    Cpu,
+    /// An NVIDIA GPU, or an error.
+    Cuda,
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Auto => "auto",
+            Self::Cpu => "cpu",
+            Self::Cuda => "cuda",
+        })
+    }
+}
+
+/// What a NaN or infinite loss or gradient does, on all ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum OnNonFinite {
+    /// End the run before a weight changes.
+    Fail,
+    /// Drop that update and go on.
+    Skip,
+}
+
+/// `[checkpoint]`. The end of a run always saves one.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct CheckpointConfig {
+    /// Steps between checkpoints. Unset: one after each epoch.
+    pub every_n_steps: Option<u64>,
+    /// How many of the newest stay; -1 is all.
+    pub keep: i64,
+}
+
+impl Default for CheckpointConfig {
+    fn default() -> Self {
+        Self { every_n_steps: None, keep: 3 }
+    }
+}
+
+impl CheckpointConfig {
+    pub(super) fn check(&self) -> Checked {
+        let keep = self.keep;
+        require(self.every_n_steps != Some(0), "every_n_steps", "is 0; give 1 or more")?;
+        require(keep == -1 || keep > 0, "keep", format!("is {keep}; give 1 or more, or -1 for all"))
+    }
+}

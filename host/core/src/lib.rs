@@ -1,0 +1,19 @@
+//! The run file, the training loop, metrics, the journal and logging.
+//!
+//! This crate imports neither libtorch nor wasmtime. It declares what the loop needs of a model
+//! ([`engine`]), of other ranks ([`ranks`]), of data ([`data`]) and of plugins ([`plugin`]).
+
+pub mod array;
+pub mod config;
+pub mod data;
+pub mod engine;
+pub mod logging;
+pub mod metrics;
+pub mod plugin;
+pub mod progress;
+pub mod random;
+pub mod ranks;
+pub mod run;
+pub mod storage;
+pub mod suggest;
+pub mod tracking;

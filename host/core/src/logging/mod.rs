@@ -1,0 +1,45 @@
+//! Rank-aware logging on `tracing`.
+//!
+//! A plain `tracing::info!` shows on the main rank alone, and an error shows on any rank. Two
+//! fields change that: `audience` (see [`Audience`]), and `plugin`, which makes the record's target
+//! `plugin::NAME`.
+
+mod memory;
+
+pub use memory::LogMemory;
+use tracing::Level;
+
+/// Which ranks' records reach the terminal. Each rank's own log file gets them all.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Audience {
+    /// The main rank's.
+    #[default]
+    Main,
+    /// Every rank's, as they come: `audience = "all"`.
+    All,
+    /// Every rank's, in rank order, once ranks next meet: `audience = "ordered"`.
+    Ordered,
+}
+
+impl Audience {
+    /// The value of the `audience` field.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Main => "main",
+            Self::All => "all",
+            Self::Ordered => "ordered",
+        }
+    }
+}
+
+/// Logs for a plugin, at a level that is known only at run time.
+pub fn log_for_plugin(plugin: &str, level: Level, audience: Audience, message: &str) {
+    let audience = audience.name();
+    match level {
+        Level::ERROR => tracing::error!(target: "plugin", plugin, audience, "{message}"),
+        Level::WARN => tracing::warn!(target: "plugin", plugin, audience, "{message}"),
+        Level::INFO => tracing::info!(target: "plugin", plugin, audience, "{message}"),
+        Level::DEBUG => tracing::debug!(target: "plugin", plugin, audience, "{message}"),
+        Level::TRACE => tracing::trace!(target: "plugin", plugin, audience, "{message}"),
+    }
+}

@@ -1,0 +1,292 @@
+//! What the loop needs of hooks and schedulers. Trackers are in [`crate::tracking`].
+
+use std::fmt;
+use std::ops::{BitOr, BitOrAssign};
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::engine::{ParameterGroup, Tensors};
+use crate::metrics::{Metrics, Sums};
+use crate::progress::Progress;
+use crate::run::RunInfo;
+use crate::tracking::TrackerHandle;
+
+/// The three kinds of plugin.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Kind {
+    Tracker,
+    Hook,
+    Scheduler,
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Tracker => "tracker",
+            Self::Hook => "hook",
+            Self::Scheduler => "scheduler",
+        })
+    }
+}
+
+macro_rules! event_kinds {
+    ($($kind:ident $name:literal,)*) => {
+        /// A moment in a run that hooks can subscribe to.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum EventKind {
+            $(#[doc = concat!("`", $name, "`")] $kind,)*
+        }
+
+        impl EventKind {
+            /// Every kind.
+            pub const ALL: &[Self] = &[$(Self::$kind),*];
+
+            /// Its name in the plugin contract.
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$kind => $name,)*
+                }
+            }
+        }
+    };
+}
+
+event_kinds! {
+    FitStart "fit-start",
+    FitEnd "fit-end",
+    EpochStart "epoch-start",
+    EpochEnd "epoch-end",
+    BatchStart "batch-start",
+    BatchEnd "batch-end",
+    BeforeUpdate "before-update",
+    SanityStart "sanity-start",
+    SanityEnd "sanity-end",
+    ValidationStart "validation-start",
+    ValidationBatch "validation-batch",
+    ValidationEnd "validation-end",
+    TestStart "test-start",
+    TestBatch "test-batch",
+    TestEnd "test-end",
+    CheckpointSaved "checkpoint-saved",
+    CheckpointLoaded "checkpoint-loaded",
+    Failure "failure",
+}
+
+impl EventKind {
+    /// The kind of that name.
+    pub fn from_name(name: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|kind| kind.name() == name)
+    }
+
+    /// The requests that a hook may declare for this event.
+    pub fn allowed_requests(self) -> Requests {
+        let steer = Requests::STOP | Requests::SAVE | Requests::REPORT;
+        let in_epoch = steer | Requests::VALIDATE | Requests::END_EPOCH;
+        match self {
+            Self::BeforeUpdate => in_epoch | Requests::SKIP_UPDATE,
+            Self::BatchStart | Self::BatchEnd => in_epoch,
+            Self::ValidationEnd => steer | Requests::END_EPOCH | Requests::KEEP,
+            Self::EpochEnd => steer | Requests::KEEP,
+            Self::FitStart | Self::EpochStart => steer,
+            Self::CheckpointSaved | Self::CheckpointLoaded | Self::Failure => Requests::NONE,
+            _ => Requests::REPORT,
+        }
+    }
+}
+
+/// A set of things that a hook asks of the host. One rank's request binds all.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Requests(u8);
+
+impl Requests {
+    /// Nothing.
+    pub const NONE: Self = Self(0);
+    /// End the run, once the minimum steps and epochs are met.
+    pub const STOP: Self = Self(1);
+    /// Save a checkpoint at the next boundary between updates.
+    pub const SAVE: Self = Self(1 << 1);
+    /// Validate after this batch.
+    pub const VALIDATE: Self = Self(1 << 2);
+    /// End this epoch now.
+    pub const END_EPOCH: Self = Self(1 << 3);
+    /// Drop this window's gradients.
+    pub const SKIP_UPDATE: Self = Self(1 << 4);
+    /// Take in [`Response::metrics`].
+    pub const REPORT: Self = Self(1 << 5);
+    /// Take in [`Response::keep`].
+    pub const KEEP: Self = Self(1 << 6);
+
+    /// Each request with its name in the plugin contract.
+    pub const NAMED: &[(&str, Self)] = &[
+        ("stop", Self::STOP),
+        ("save", Self::SAVE),
+        ("validate", Self::VALIDATE),
+        ("end-epoch", Self::END_EPOCH),
+        ("skip-update", Self::SKIP_UPDATE),
+        ("report", Self::REPORT),
+        ("keep", Self::KEEP),
+    ];
+
+    /// The request of that name.
+    pub fn from_name(name: &str) -> Option<Self> {
+        Self::NAMED.iter().find(|(own, _)| *own == name).map(|(_, request)| *request)
+    }
+
+    /// The names of the requests in this set.
+    pub fn names(self) -> Vec<&'static str> {
+        let held = Self::NAMED.iter().filter(|(_, request)| self.contains(*request));
+        held.map(|(name, _)| *name).collect()
+    }
+
+    /// Whether all of `other` is in this set.
+    pub fn contains(self, other: Self) -> bool {
+        self.0 & other.0 == other.0
+    }
+
+    /// This set less `other`.
+    pub fn without(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
+    }
+
+    /// Whether the set is empty.
+    pub fn is_empty(self) -> bool {
+        self == Self::NONE
+    }
+}
+
+impl BitOr for Requests {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+impl BitOrAssign for Requests {
+    fn bitor_assign(&mut self, other: Self) {
+        self.0 |= other.0;
+    }
+}
+
+/// An event that a hook wants, with the requests it may make there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Subscription {
+    /// The event.
+    pub event: EventKind,
+    /// With none, the event costs no message between ranks.
+    pub requests: Requests,
+}
+
+/// What only some events have.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Details<'a> {
+    /// The batch's number from 0: in its epoch, or in its evaluation set.
+    pub batch: Option<u64>,
+    /// The position and name of the evaluation set; the name may be empty.
+    pub set: Option<(usize, &'a str)>,
+    /// Whether this validation is the sanity pass, whose metrics count for nothing.
+    pub sanity: bool,
+    /// The position and name of the optimizer that is about to update.
+    pub optimizer: Option<(usize, &'a str)>,
+    /// The checkpoint saved or loaded. Where `keep` is allowed: the name of this very moment.
+    pub checkpoint: Option<&'a str>,
+    /// Why the run failed.
+    pub error: Option<&'a str>,
+}
+
+/// One event, with all that a hook can read during it.
+#[derive(Clone, Copy)]
+pub struct Event<'a> {
+    /// Which event this is.
+    pub kind: EventKind,
+    /// What only some events have.
+    pub details: Details<'a>,
+    /// How far the run has come.
+    pub progress: &'a Progress,
+    /// The latest value of each metric, the same on every rank. From `before-update` on,
+    /// `train/loss` is the mean over this window.
+    pub metrics: &'a Metrics,
+    /// The rates of the coming update.
+    pub groups: &'a [ParameterGroup],
+    /// The batch, the outputs, the weights and the gradients.
+    pub tensors: &'a dyn Tensors,
+    /// The run's trackers.
+    pub trackers: &'a TrackerHandle,
+}
+
+/// A hook's answer to an event.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Response {
+    /// What it asks for.
+    pub requests: Requests,
+    /// Its own metrics under their full names, averaged over the ranks that report them.
+    pub metrics: Sums,
+    /// The checkpoints it wants spared, in place of its earlier list. If the list holds
+    /// [`Details::checkpoint`], the host saves the weights of this moment under that name.
+    pub keep: Option<Vec<String>>,
+}
+
+/// Code that watches a run on every rank and asks for changes. The loop adds the hook's name, the
+/// rank and the step to each error.
+pub trait Hook {
+    /// The events that it wants; asked once, and the same on every rank.
+    fn subscriptions(&self) -> Vec<Subscription>;
+
+    /// Called once, before [`Hook::restore`] and the first event.
+    fn start(&mut self, _run: &RunInfo, _trackers: &TrackerHandle) -> Result<()> {
+        Ok(())
+    }
+
+    /// Answers one event.
+    fn on_event(&mut self, event: &Event<'_>) -> Result<Response>;
+
+    /// Its state on this rank, for a checkpoint.
+    fn save(&mut self) -> Result<Vec<u8>> {
+        Ok(Vec::new())
+    }
+
+    /// Takes up a state that [`Hook::save`] gave.
+    fn restore(&mut self, _state: &[u8]) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// How long a run is expected to be; `None` where it has no known end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Plan {
+    /// How often this scheduler will step, given its interval and frequency.
+    pub scheduler_steps: Option<u64>,
+    /// How many updates the run will make.
+    pub updates: Option<u64>,
+    /// How many updates an epoch has.
+    pub updates_per_epoch: Option<u64>,
+}
+
+/// Code that sets rates. Each method changes the values of the `groups` it is given, which are its
+/// optimizer's; the loop refuses a negative or non-finite value, and a name that was not there.
+pub trait Scheduler {
+    /// Called once, also on resume, with the run file's values: sets those of the first update.
+    fn start(&mut self, plan: Plan, groups: &mut [ParameterGroup]) -> Result<()>;
+
+    /// Moves one step. `metric` is the monitored value, where the run file names one.
+    fn step(&mut self, metric: Option<f64>, groups: &mut [ParameterGroup]) -> Result<()>;
+
+    /// The metric it follows where the run file names none; with one, it moves after validation.
+    fn default_monitor(&self) -> Option<String> {
+        None
+    }
+
+    /// Its state, for a checkpoint.
+    fn save(&mut self) -> Result<Vec<u8>> {
+        Ok(Vec::new())
+    }
+
+    /// Takes up a saved state, after [`Scheduler::start`]. `groups` hold the saved values, which
+    /// need changing only if they depend on a [`Plan`] that has changed.
+    fn restore(&mut self, _state: &[u8], _groups: &mut [ParameterGroup]) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,79 @@
+//! What the loop needs of the other ranks, apart from gradients.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+/// Control messages between ranks. Every rank makes the same collective calls in the same order.
+pub trait Ranks: Send + Sync {
+    /// This process's rank, from 0.
+    fn rank(&self) -> usize;
+
+    /// How many ranks there are.
+    fn count(&self) -> usize;
+
+    /// Collective: gives every rank each rank's `message`, in rank order. Lengths may differ.
+    fn all_gather(&self, message: &[u8]) -> Result<Vec<Vec<u8>>>;
+
+    /// Collective: gives every rank the main rank's `message`, which may be gigabytes long.
+    fn broadcast(&self, message: Vec<u8>) -> Result<Vec<u8>>;
+
+    /// Notes where this rank is, for the others to name if it goes missing. Cheap.
+    fn note_place(&self, _activity: &'static str, _step: u64) {}
+
+    /// Fails once another rank is known to have failed or gone missing. Cheap.
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Tells the other ranks, without waiting for them, that this one failed. Where another rank
+    /// failed or went missing first, gives that account instead, such as `rank 1 failed: …`.
+    fn fail(&self, _cause: &str) -> Option<String> {
+        None
+    }
+}
+
+/// The only rank of a run.
+#[derive(Clone, Copy, Debug)]
+pub struct Alone;
+
+impl Ranks for Alone {
+    fn rank(&self) -> usize {
+        0
+    }
+
+    fn count(&self) -> usize {
+        1
+    }
+
+    fn all_gather(&self, message: &[u8]) -> Result<Vec<Vec<u8>>> {
+        Ok(vec![message.to_vec()])
+    }
+
+    fn broadcast(&self, message: Vec<u8>) -> Result<Vec<u8>> {
+        Ok(message)
+    }
+}
+
+/// Where a rank stands among the others, and how it finds them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rendezvous {
+    /// This process's rank among all nodes.
+    pub rank: usize,
+    /// How many ranks there are on all nodes.
+    pub ranks: usize,
+    /// This process's rank on its node, which picks its GPU.
+    pub local_rank: usize,
+    /// How many ranks this node has.
+    pub local_ranks: usize,
+    /// The host of the key-value store where ranks meet.
+    pub host: String,
+    /// The store's port.
+    pub port: u16,
+    /// Whether this process serves the store.
+    pub serves: bool,
+    /// A listening socket, inherited from the launcher, to serve the store on.
+    pub listener: Option<i32>,
+    /// How long a rank waits for a missing one.
+    pub timeout: Duration,
+}

@@ -1,0 +1,57 @@
+//! What a journal's reader needs of a tracker.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::Record;
+use crate::run::RunInfo;
+
+/// Why a tracker did not take its records.
+#[derive(Debug)]
+pub enum TrackerError {
+    /// The same records will be offered again; this never disables the tracker.
+    Retry {
+        /// What went wrong.
+        cause: String,
+        /// How long the service asked to be left alone.
+        after: Option<Duration>,
+    },
+    /// The instance is dropped, and a new one starts from the last saved state.
+    Fatal(anyhow::Error),
+}
+
+impl From<anyhow::Error> for TrackerError {
+    fn from(error: anyhow::Error) -> Self {
+        Self::Fatal(error)
+    }
+}
+
+/// One running instance of a tracker. It lives on its own thread.
+pub trait Tracker {
+    /// Takes the next records, in order. Each arrives at least once.
+    fn write(&mut self, records: &[Record]) -> Result<(), TrackerError>;
+
+    /// Its state after the records taken so far, which is stored together with its position.
+    fn save(&mut self) -> Result<Vec<u8>> {
+        Ok(Vec::new())
+    }
+
+    /// Called when no more records will come to this instance.
+    fn close(&mut self) -> Result<(), TrackerError> {
+        Ok(())
+    }
+}
+
+/// Starts instances of one tracker.
+pub trait TrackerFactory: Send {
+    /// Starts one, from a saved `state` if there is one. `out` is this node's run folder, which
+    /// holds the files that records name.
+    fn open(
+        &self,
+        run: &RunInfo,
+        out: &Path,
+        state: Option<&[u8]>,
+    ) -> Result<Box<dyn Tracker>, TrackerError>;
+}

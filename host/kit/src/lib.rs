@@ -1,0 +1,1 @@
+//! Scaffolds, builds, inspects and checks plugins, without libtorch.

@@ -1,0 +1,1 @@
+//! Loads plugins and runs them within their grants and limits.

@@ -1,0 +1,1 @@
+//! Runs torch.export archives through libtorch's dispatcher.
