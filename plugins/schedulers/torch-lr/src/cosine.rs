@@ -1,0 +1,105 @@
+//! Cosine annealing, without and with restarts.
+
+use std::f64::consts::PI;
+
+use roundpen_sdk::prelude::*;
+
+use crate::schedule::{Position, Schedule, cosine, length_or_plan, not_negative, not_zero};
+
+#[derive(Deserialize)]
+pub struct Annealing {
+    #[serde(rename = "T_max")]
+    t_max: Option<u64>,
+    #[serde(default)]
+    eta_min: f64,
+    #[serde(skip)]
+    length: u64,
+    #[serde(skip)]
+    base_lrs: Vec<f64>,
+}
+
+impl Schedule for Annealing {
+    fn check(&self) -> Result {
+        not_zero("T_max", self.t_max)?;
+        not_negative("eta_min", self.eta_min)
+    }
+
+    fn start(&mut self, plan: Plan, groups: &[Group]) -> Result {
+        self.length = length_or_plan("T_max", self.t_max, plan)?;
+        self.base_lrs = groups.iter().map(Group::lr).collect();
+        Ok(())
+    }
+
+    fn apply(&self, now: &mut Position, _: Option<f64>, groups: &mut [Group]) -> Result {
+        let Some(before) = now.step.checked_sub(1) else { return Ok(()) };
+        let height = |step: u64| 1.0 + (PI * step as f64 / self.length as f64).cos();
+        let leaves_the_bottom = before.is_multiple_of(self.length) && before / self.length % 2 == 1;
+        for (group, base_lr) in groups.iter_mut().zip(&self.base_lrs) {
+            let lr = if leaves_the_bottom {
+                group.lr()
+                    + (base_lr - self.eta_min) * (1.0 - (PI / self.length as f64).cos()) / 2.0
+            } else {
+                height(now.step) / height(before) * (group.lr() - self.eta_min) + self.eta_min
+            };
+            group.set_lr(lr);
+        }
+        Ok(())
+    }
+
+    fn length(&self) -> Option<u64> {
+        Some(self.length)
+    }
+
+    fn jump(&self, now: &mut Position, groups: &mut [Group]) -> Result {
+        for (group, &base_lr) in groups.iter_mut().zip(&self.base_lrs) {
+            group.set_lr(cosine(base_lr, self.eta_min, now.step as f64 / self.length as f64));
+        }
+        Ok(())
+    }
+}
+
+#[derive(Deserialize)]
+pub struct WarmRestarts {
+    #[serde(rename = "T_0")]
+    first_period: u64,
+    #[serde(rename = "T_mult")]
+    growth: Option<u64>,
+    #[serde(default)]
+    eta_min: f64,
+    #[serde(skip)]
+    base_lrs: Vec<f64>,
+}
+
+impl WarmRestarts {
+    /// How far `step` is through its period, from 0 to 1.
+    fn share(&self, mut step: u64) -> f64 {
+        let mut period = self.first_period;
+        if let Some(growth @ 2..) = self.growth {
+            while step >= period {
+                step -= period;
+                period = period.saturating_mul(growth);
+            }
+        }
+        (step % period) as f64 / period as f64
+    }
+}
+
+impl Schedule for WarmRestarts {
+    fn check(&self) -> Result {
+        not_zero("T_0", self.first_period)?;
+        not_zero("T_mult", self.growth)?;
+        not_negative("eta_min", self.eta_min)
+    }
+
+    fn start(&mut self, _: Plan, groups: &[Group]) -> Result {
+        self.base_lrs = groups.iter().map(Group::lr).collect();
+        Ok(())
+    }
+
+    fn apply(&self, now: &mut Position, _: Option<f64>, groups: &mut [Group]) -> Result {
+        for (group, &base_lr) in groups.iter_mut().zip(&self.base_lrs) {
+            group.set_lr(cosine(base_lr, self.eta_min, self.share(now.step)));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,118 @@
+//! What all of the schedulers share.
+
+use roundpen_sdk::prelude::*;
+
+/// One of torch's schedulers. Its fields are torch's arguments, and what it derives from them.
+pub trait Schedule {
+    /// Refuses arguments that no run could use.
+    fn check(&self) -> Result;
+
+    /// The metric that it follows where the run file names none.
+    fn default_monitor(&self) -> Option<String> {
+        None
+    }
+
+    /// Takes note of the plan and of the run file's rates.
+    fn start(&mut self, _plan: Plan, _groups: &[Group]) -> Result {
+        Ok(())
+    }
+
+    /// Moves `groups` to step `now.step`, which is 0 for the first update.
+    fn apply(&self, now: &mut Position, metric: Option<f64>, groups: &mut [Group]) -> Result;
+
+    /// Its length, where the rates depend on one that a resumed run may change.
+    fn length(&self) -> Option<u64> {
+        None
+    }
+
+    /// Sets the rates of `now.step` afresh, after the length has changed.
+    fn jump(&self, now: &mut Position, groups: &mut [Group]) -> Result {
+        self.apply(now, None, groups)
+    }
+}
+
+/// All that a checkpoint keeps.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Position {
+    pub step: u64,
+    pub length: Option<u64>,
+    pub best: Option<f64>,
+    pub bad_steps: u64,
+    pub cooldown_left: u64,
+}
+
+/// An argument that is one number for all parameter groups, or a list with one for each.
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a number, or a list with one number a parameter group")]
+pub enum PerGroup {
+    All(f64),
+    Each(Vec<f64>),
+}
+
+impl PerGroup {
+    pub fn check(&self, key: &str) -> Result {
+        match self {
+            Self::All(value) => not_negative(key, *value),
+            Self::Each(values) => values.iter().try_for_each(|value| not_negative(key, *value)),
+        }
+    }
+
+    pub fn fits(&self, key: &str, groups: &[Group]) -> Result {
+        if let Self::Each(values) = self {
+            let names: Vec<&str> = groups.iter().map(Group::name).collect();
+            ensure!(
+                values.len() == groups.len(),
+                "{key} has {} values; give one number, or one for each of the groups {}",
+                values.len(),
+                names.join(", ")
+            );
+        }
+        Ok(())
+    }
+
+    /// The value of the group at `index`; [`PerGroup::fits`] must have passed.
+    pub fn at(&self, index: usize) -> f64 {
+        match self {
+            Self::All(value) => *value,
+            Self::Each(values) => values[index],
+        }
+    }
+}
+
+pub fn not_negative(key: &str, value: f64) -> Result {
+    ensure!(value >= 0.0, "{key} is {value}; give 0 or more");
+    Ok(())
+}
+
+pub fn fraction(key: &str, value: f64) -> Result {
+    ensure!((0.0..=1.0).contains(&value), "{key} is {value}; give a number from 0 to 1");
+    Ok(())
+}
+
+pub fn positive(key: &str, value: f64) -> Result {
+    ensure!(value > 0.0, "{key} is {value}; give more than 0");
+    Ok(())
+}
+
+pub fn not_zero(key: &str, value: impl Into<Option<u64>>) -> Result {
+    ensure!(value.into() != Some(0), "{key} is 0; give 1 or more");
+    Ok(())
+}
+
+/// The length that the config gives under `key`, or else the run's own.
+pub fn length_or_plan(key: &str, length: Option<u64>, plan: Plan) -> Result<u64> {
+    let length = length.or(plan.scheduler_steps).map(|steps| steps.max(1));
+    length.with_context(|| format!("this run has no known length; set {key}, or trainer.max_steps"))
+}
+
+/// Multiplies the current rates, as torch does, so that schedulers on one optimizer combine.
+pub fn scale(groups: &mut [Group], factor: f64) -> Result {
+    groups.iter_mut().for_each(|group| group.set_lr(group.lr() * factor));
+    Ok(())
+}
+
+/// From `start` at 0 to `end` at 1, along half a cosine.
+pub fn cosine(start: f64, end: f64, share: f64) -> f64 {
+    end + (start - end) / 2.0 * ((std::f64::consts::PI * share).cos() + 1.0)
+}

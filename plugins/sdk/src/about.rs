@@ -1,0 +1,271 @@
+//! What a plugin says of itself. Its settings are found by watching what serde asks for.
+
+use std::fmt::{self, Display};
+use std::iter::once;
+
+use serde::de::value::MapDeserializer;
+use serde::de::{self, DeserializeOwned, Deserializer, IntoDeserializer, Visitor};
+use serde_json::{Map, Value, json};
+
+use crate::config;
+
+/// What `roundpen plugin inspect` shows, and `roundpen plugin check` uses.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct About(Value);
+
+impl About {
+    /// The settings of `T`, under the summary from its Cargo.toml.
+    pub fn of<T: DeserializeOwned>(summary: &str) -> Self {
+        let about = Self(json!({})).summary(summary);
+        match settings::<T>() {
+            Some(settings) => about.with("config", settings.into()),
+            None => about,
+        }
+    }
+
+    /// Says in one sentence what the plugin does.
+    pub fn summary(self, summary: &str) -> Self {
+        self.with("summary", summary.into())
+    }
+
+    /// Explains a setting.
+    pub fn doc(mut self, setting: &str, doc: &str) -> Self {
+        self.setting(setting)["doc"] = doc.into();
+        self
+    }
+
+    /// Shows a setting's default.
+    pub fn default(mut self, setting: &str, value: impl Into<Value>) -> Self {
+        self.setting(setting)["default"] = value.into();
+        self
+    }
+
+    /// Adds the settings of one of several forms that the config can take, marked with its `name`.
+    pub fn form<T: DeserializeOwned>(mut self, name: &str) -> Self {
+        for found in settings::<T>().unwrap_or_default() {
+            let setting = self.setting(found["name"].as_str().unwrap_or_default());
+            setting["type"] = found["type"].clone();
+            setting["doc"] = match setting["doc"].as_str() {
+                Some(others) => format!("{others}, {name}").into(),
+                None => format!("For {name}").into(),
+            };
+        }
+        self
+    }
+
+    /// A config that works, which `roundpen plugin check` uses where it is given none.
+    pub fn example(self, config: Value) -> Self {
+        self.with("example", config)
+    }
+
+    /// Tells people to grant an origin, such as `"the origin of url"`.
+    pub fn needs_http(mut self, origin: &str) -> Self {
+        list(&mut self.0["grants"]["http"]).push(origin.into());
+        self
+    }
+
+    /// Tells people to grant an environment variable.
+    pub fn needs_env(mut self, name: &str) -> Self {
+        list(&mut self.0["grants"]["env"]).push(name.into());
+        self
+    }
+
+    /// Tells people to grant `tensors = true`.
+    pub fn needs_tensors(mut self) -> Self {
+        self.0["grants"]["tensors"] = true.into();
+        self
+    }
+
+    /// The JSON that the host gets.
+    pub fn into_json(self) -> Value {
+        self.0
+    }
+
+    fn with(mut self, key: &str, value: Value) -> Self {
+        self.0[key] = value;
+        self
+    }
+
+    fn setting(&mut self, name: &str) -> &mut Value {
+        let settings = list(&mut self.0["config"]);
+        let index = settings.iter().position(|own| own["name"] == name).unwrap_or_else(|| {
+            settings.push(json!({ "name": name }));
+            settings.len() - 1
+        });
+        &mut settings[index]
+    }
+}
+
+fn list(value: &mut Value) -> &mut Vec<Value> {
+    match value {
+        Value::Array(items) => items,
+        other => {
+            *other = json!([]);
+            list(other)
+        }
+    }
+}
+
+/// Each field of `T` with its type, or `None` if `T` is no plain struct.
+fn settings<T: DeserializeOwned>() -> Option<Vec<Value>> {
+    let Err(Asked::Struct(fields)) = T::deserialize(Probe) else { return None };
+    let asked = |field: &str| T::deserialize(MapDeserializer::new(once((field, Probe)))).err();
+    let types: Vec<Asked> = fields.iter().map(|field| asked(field).unwrap_or(Asked::Any)).collect();
+
+    // Serde names one missing key at a time, so fill each in to learn of the next.
+    let mut required = Map::new();
+    while let Some(key) = config::missing_key::<T>(&required)
+        && let Some(index) = fields.iter().position(|field| *field == key)
+        && required.insert(key.into(), types[index].sample()).is_none()
+    {}
+
+    let settings = fields.iter().zip(&types).map(|(&name, asked)| {
+        json!({ "name": name, "type": asked.to_string(), "required": required.contains_key(name) })
+    });
+    Some(settings.collect())
+}
+
+/// A deserializer that has no data, and fails with what it was asked for.
+struct Probe;
+
+#[derive(Debug)]
+enum Asked {
+    Any,
+    Plain(&'static str),
+    Struct(&'static [&'static str]),
+    Enum(&'static [&'static str]),
+}
+
+impl Asked {
+    fn sample(&self) -> Value {
+        match self {
+            Self::Plain("boolean") => json!(false),
+            Self::Plain("string") => json!(""),
+            Self::Plain("list") => json!([]),
+            Self::Plain("table") | Self::Struct(_) => json!({}),
+            Self::Enum(names) => json!(names.first()),
+            Self::Plain(_) | Self::Any => json!(1),
+        }
+    }
+}
+
+impl Display for Asked {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Any => f.write_str("any"),
+            Self::Plain(name) => f.write_str(name),
+            Self::Struct(_) => f.write_str("table"),
+            Self::Enum(names) => write!(f, "\"{}\"", names.join("\" | \"")),
+        }
+    }
+}
+
+impl std::error::Error for Asked {}
+
+impl de::Error for Asked {
+    fn custom<T: Display>(_: T) -> Self {
+        Self::Any
+    }
+}
+
+impl IntoDeserializer<'_, Asked> for Probe {
+    type Deserializer = Self;
+
+    fn into_deserializer(self) -> Self {
+        self
+    }
+}
+
+macro_rules! plain {
+    ($($name:literal: $($method:ident)*;)*) => {$($(
+        fn $method<V: Visitor<'a>>(self, _: V) -> Result<V::Value, Asked> {
+            Err(Asked::Plain($name))
+        }
+    )*)*};
+}
+
+impl<'a> Deserializer<'a> for Probe {
+    type Error = Asked;
+
+    plain! {
+        "boolean": deserialize_bool;
+        "integer": deserialize_i8 deserialize_i16 deserialize_i32 deserialize_i64;
+        "integer": deserialize_u8 deserialize_u16 deserialize_u32 deserialize_u64;
+        "number": deserialize_f32 deserialize_f64;
+        "string": deserialize_char deserialize_str deserialize_string;
+        "list": deserialize_seq;
+        "table": deserialize_map;
+    }
+
+    fn deserialize_any<V: Visitor<'a>>(self, _: V) -> Result<V::Value, Asked> {
+        Err(Asked::Any)
+    }
+
+    fn deserialize_option<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value, Asked> {
+        visitor.visit_some(self)
+    }
+
+    fn deserialize_unit_struct<V: Visitor<'a>>(self, _: &str, _: V) -> Result<V::Value, Asked> {
+        Err(Asked::Struct(&[]))
+    }
+
+    fn deserialize_struct<V: Visitor<'a>>(
+        self,
+        _: &str,
+        fields: &'static [&'static str],
+        _: V,
+    ) -> Result<V::Value, Asked> {
+        Err(Asked::Struct(fields))
+    }
+
+    fn deserialize_enum<V: Visitor<'a>>(
+        self,
+        _: &str,
+        variants: &'static [&'static str],
+        _: V,
+    ) -> Result<V::Value, Asked> {
+        Err(Asked::Enum(variants))
+    }
+
+    serde::forward_to_deserialize_any! {
+        <W: Visitor<'a>>
+        bytes byte_buf unit newtype_struct tuple tuple_struct identifier ignored_any
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde::Deserialize;
+
+    use super::*;
+
+    #[derive(Deserialize)]
+    #[serde(rename_all = "lowercase")]
+    enum Mode {
+        Min,
+        Max,
+    }
+
+    #[derive(Deserialize)]
+    #[allow(dead_code)]
+    struct Settings {
+        url: String,
+        every: Option<u32>,
+        mode: Mode,
+        #[serde(skip)]
+        count: u64,
+    }
+
+    #[test]
+    fn finds_each_setting_with_its_type() {
+        let about = About::of::<Settings>("Posts.").doc("url", "The server.").needs_env("TOKEN");
+        let config = json!([
+            {"name": "url", "type": "string", "required": true, "doc": "The server."},
+            {"name": "every", "type": "integer", "required": false},
+            {"name": "mode", "type": "\"min\" | \"max\"", "required": true},
+        ]);
+        let expected = json!({"summary": "Posts.", "config": config, "grants": {"env": ["TOKEN"]}});
+        assert_eq!(about.into_json(), expected);
+    }
+}

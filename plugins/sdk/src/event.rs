@@ -1,0 +1,166 @@
+//! What a hook can read and ask for during an event.
+
+pub use crate::bindings::roundpen::plugin::events::{TensorInfo, TensorSlice as Tensor};
+use crate::{Context, Error, On, Request, Result, host};
+
+/// A family of tensors. Reading any needs `grant = { tensors = true }`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Family {
+    /// This rank's share of the latest batch.
+    Input,
+    /// What the model returned for it.
+    Output,
+    /// The model's weights.
+    Weight,
+    /// Their gradients, during `before-update` alone.
+    Gradient,
+}
+
+impl Family {
+    /// Its name in the plugin contract.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Input => "input",
+            Self::Output => "output",
+            Self::Weight => "weight",
+            Self::Gradient => "gradient",
+        }
+    }
+}
+
+/// One moment in the run.
+pub struct Event<'a> {
+    kind: On,
+    inner: &'a host::events::Event,
+}
+
+impl<'a> Event<'a> {
+    pub(crate) fn new(inner: &'a host::events::Event) -> Result<Self> {
+        let name = inner.name();
+        let kind = On::from_name(&name).with_context(|| format!("unknown event \"{name}\""))?;
+        Ok(Self { kind, inner })
+    }
+
+    /// Which event this is.
+    pub fn kind(&self) -> On {
+        self.kind
+    }
+
+    /// Updates so far. During `before-update` the coming one is not yet counted.
+    pub fn step(&self) -> u64 {
+        self.inner.step()
+    }
+
+    /// The current epoch, from 0.
+    pub fn epoch(&self) -> u64 {
+        self.inner.epoch()
+    }
+
+    /// A counter: `step`, `epoch`, `validations`, or
+    /// `{batches,scheduler-steps}.{epoch,total}.{ready,started,processed,completed}`.
+    pub fn progress(&self, counter: &str) -> Option<u64> {
+        self.inner.progress(counter)
+    }
+
+    /// The batch's number from 0: in its epoch, or in its evaluation set.
+    pub fn batch(&self) -> Option<u64> {
+        self.number("batch")
+    }
+
+    /// Whether this validation is the sanity pass, whose metrics count for nothing.
+    pub fn is_sanity(&self) -> bool {
+        self.number("sanity") == Some(1)
+    }
+
+    /// The checkpoint saved or loaded. Where `keep` is allowed: the name of this very moment.
+    pub fn checkpoint(&self) -> Option<String> {
+        self.text("checkpoint")
+    }
+
+    /// A number that only some events have: `batch`, `sanity`, and the positions in the run file
+    /// of `set` and `optimizer`.
+    pub fn number(&self, key: &str) -> Option<u64> {
+        self.inner.number(key)
+    }
+
+    /// A text that only some events have: `checkpoint`, `error`, and the names of `set` and
+    /// `optimizer`.
+    pub fn text(&self, key: &str) -> Option<String> {
+        self.inner.text(key)
+    }
+
+    /// The latest value of a metric, the same on every rank.
+    pub fn metric(&self, name: &str) -> Option<f64> {
+        self.inner.metric(name)
+    }
+
+    /// Like [`Event::metric`], but a missing one is an error that lists those there are.
+    pub fn require_metric(&self, name: &str) -> Result<f64> {
+        self.metric(name).with_context(|| {
+            let names: Vec<String> = self.metrics().into_iter().map(|(name, _)| name).collect();
+            let names = if names.is_empty() { "none yet".into() } else { names.join(", ") };
+            format!("no metric \"{name}\"; this run has {names}")
+        })
+    }
+
+    /// The latest value of every metric.
+    pub fn metrics(&self) -> Vec<(String, f64)> {
+        self.inner.metrics()
+    }
+
+    /// One value of the coming update, `lr` or `momentum`, for each parameter group by name.
+    pub fn rates(&self, key: &str) -> Vec<(String, f64)> {
+        self.inner.rates(key)
+    }
+
+    /// The 2-norm of all reduced gradients before clipping, during `before-update` alone. It needs
+    /// no grant, and may wait for the device.
+    pub fn gradient_norm(&self) -> Result<Option<f64>> {
+        self.inner.gradient_norm().map_err(Error::msg)
+    }
+
+    /// The names and shapes in one family.
+    pub fn tensors(&self, family: Family) -> Result<Vec<TensorInfo>> {
+        self.inner.tensors(family.name()).map_err(Error::msg)
+    }
+
+    /// A whole tensor, at 8 bytes an element. Read a large one with [`Event::tensor_part`].
+    pub fn tensor(&self, family: Family, name: &str) -> Result<Tensor> {
+        self.tensor_part(family, name, 0, u64::MAX)
+    }
+
+    /// Up to `count` elements from element `first`, in row-major order; fewer at the tensor's end.
+    pub fn tensor_part(
+        &self,
+        family: Family,
+        name: &str,
+        first: u64,
+        count: u64,
+    ) -> Result<Tensor> {
+        self.inner.read_tensor(family.name(), name, first, count).map_err(Error::msg)
+    }
+
+    /// Asks the host for something that the subscription declared.
+    pub fn request(&self, request: Request) {
+        self.inner.request(request.name());
+    }
+
+    /// Reports a metric of the hook's own, which becomes the mean over the ranks that report it.
+    /// The subscription must declare [`Request::Report`].
+    pub fn report(&self, name: &str, value: f64) {
+        self.report_weighted(name, value, 1.0);
+    }
+
+    /// Like [`Event::report`], for a weighted mean.
+    pub fn report_weighted(&self, name: &str, value: f64, weight: f64) {
+        self.inner.report(name, value, weight);
+    }
+
+    /// Names the checkpoints to spare, in place of the earlier list. If it holds
+    /// [`Event::checkpoint`], the host saves the weights of this moment under that name. The
+    /// subscription must declare [`Request::Keep`].
+    pub fn keep(&self, checkpoints: &[String]) {
+        self.inner.keep(checkpoints);
+    }
+}

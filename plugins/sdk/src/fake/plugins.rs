@@ -1,0 +1,179 @@
+//! Calls each kind of plugin in the order that the real host does.
+
+use serde_json::Value;
+
+use super::event::Delivered;
+use super::{FakeEvent, Outcome, run};
+use crate::record::{At, Body, Record};
+use crate::{Event, Group, Hook, Plan, Result, Scheduler, Tracker, bail, config, ensure, state};
+
+/// A tracker under test.
+pub struct FakeTracker<T> {
+    /// The tracker itself.
+    pub plugin: T,
+    config: Value,
+    seq: u64,
+}
+
+impl<T: Tracker> FakeTracker<T> {
+    /// Configures and starts it.
+    pub fn start(config: Value) -> Result<Self> {
+        Ok(Self { plugin: Self::open(&config, &[])?, config, seq: 0 })
+    }
+
+    fn open(config: &Value, saved: &[u8]) -> Result<T> {
+        let mut plugin: T = config::parse(config)?;
+        plugin.configure()?;
+        state::restore(plugin.state(), saved)?;
+        plugin.start(&run())?;
+        Ok(plugin)
+    }
+
+    /// Writes one batch of records at `step`. If it fails, the next batch takes the same `seq`s.
+    pub fn write(&mut self, step: u64, bodies: impl IntoIterator<Item = Body>) -> Result {
+        let at = |seq| At { seq, step, epoch: 0, time: crate::system::now() + seq as f64 };
+        let records = (self.seq + 1..).zip(bodies).map(|(seq, body)| Record { at: at(seq), body });
+        let records: Vec<Record> = records.collect();
+        self.plugin.write(&records)?;
+        self.seq += records.len() as u64;
+        Ok(())
+    }
+
+    /// Writes one record of scalars.
+    pub fn scalars(&mut self, step: u64, values: &[(&str, f64)]) -> Result {
+        let values = values.iter().map(|&(name, value)| (name.into(), value));
+        self.write(step, [Body::Scalars(values.collect())])
+    }
+
+    /// The `seq` of the last record written, for a later rewind to keep.
+    pub fn seq(&self) -> u64 {
+        self.seq
+    }
+
+    /// Its state, for [`FakeTracker::restart_from`].
+    pub fn save(&mut self) -> Result<Vec<u8>> {
+        state::save(self.plugin.state())
+    }
+
+    /// Replaces it with a new instance that has its present state.
+    pub fn restart(&mut self) -> Result {
+        let saved = self.save()?;
+        self.restart_from(&saved)
+    }
+
+    /// Replaces it with a new instance that has an earlier state, as after a crash.
+    pub fn restart_from(&mut self, saved: &[u8]) -> Result {
+        self.plugin = Self::open(&self.config, saved)?;
+        Ok(())
+    }
+
+    /// Says that no more records will come.
+    pub fn close(&mut self) -> Result {
+        self.plugin.close()
+    }
+}
+
+/// A hook under test.
+pub struct FakeHook<H> {
+    /// The hook itself.
+    pub plugin: H,
+    config: Value,
+}
+
+impl<H: Hook> FakeHook<H> {
+    /// Configures and starts it.
+    pub fn start(config: Value) -> Result<Self> {
+        let mut plugin: H = config::parse(&config)?;
+        plugin.configure()?;
+        plugin.start(&run())?;
+        Ok(Self { plugin, config })
+    }
+
+    /// Delivers an event, if the hook subscribes to it. An undeclared request is an error.
+    pub fn send(&mut self, event: FakeEvent) -> Result<Outcome> {
+        let kind = event.kind;
+        let mut wanted = self.plugin.subscriptions();
+        wanted.retain(|subscription| subscription.event == kind);
+        if wanted.is_empty() {
+            return Ok(Outcome::default());
+        }
+        let delivered = Delivered { event, outcome: Default::default() };
+        self.plugin.on_event(&Event::new(&delivered)?)?;
+        let outcome = delivered.outcome.into_inner();
+        for request in &outcome.requests {
+            let is_declared = wanted.iter().any(|own| own.requests.contains(request));
+            ensure!(is_declared, "{} is not declared for {}", request.name(), kind.name());
+        }
+        Ok(outcome)
+    }
+
+    /// Replaces it with a new instance that has its present state, as on resume.
+    pub fn restart(&mut self) -> Result {
+        let saved = state::save(self.plugin.state())?;
+        *self = Self::start(self.config.clone())?;
+        state::restore(self.plugin.state(), &saved)
+    }
+}
+
+/// A scheduler under test.
+pub struct FakeScheduler<S> {
+    /// The scheduler itself.
+    pub plugin: S,
+    /// The values of the coming update.
+    pub groups: Vec<Group>,
+    config: Value,
+    first_groups: Vec<Group>,
+}
+
+impl<S: Scheduler> FakeScheduler<S> {
+    /// Starts it for a run of `steps`, on one group with the rate `lr` and a momentum of 0.9.
+    pub fn start(config: Value, steps: u64, lr: f64) -> Result<Self> {
+        let groups = vec![Group::new("default", &[("lr", lr), ("momentum", 0.9)])];
+        Self::start_with(config, plan_of(steps), groups)
+    }
+
+    /// Starts it with any plan and groups.
+    pub fn start_with(config: Value, plan: Plan, first_groups: Vec<Group>) -> Result<Self> {
+        let mut plugin: S = config::parse(&config)?;
+        plugin.configure()?;
+        let mut groups = first_groups.clone();
+        plugin.start(plan, &mut groups)?;
+        let started = Self { plugin, groups, config, first_groups };
+        started.check()?;
+        Ok(started)
+    }
+
+    /// The first group's rate.
+    pub fn lr(&self) -> f64 {
+        self.groups[0].lr()
+    }
+
+    /// Moves one step, and gives the first group's new rate.
+    pub fn step(&mut self, metric: Option<f64>) -> Result<f64> {
+        self.plugin.step(metric, &mut self.groups)?;
+        self.check()?;
+        Ok(self.lr())
+    }
+
+    /// Replaces it with a new instance that has its present state, as on resuming a run of `steps`.
+    pub fn restart(&mut self, steps: u64) -> Result {
+        let saved = state::save(self.plugin.state())?;
+        let new = Self::start_with(self.config.clone(), plan_of(steps), self.first_groups.clone())?;
+        self.plugin = new.plugin;
+        state::restore(self.plugin.state(), &saved)?;
+        self.plugin.resume(&mut self.groups)?;
+        self.check()
+    }
+
+    fn check(&self) -> Result {
+        let mut values = self.groups.iter().flat_map(|group| &group.values);
+        match values.find(|(_, value)| !value.is_finite() || *value < 0.0) {
+            Some((key, value)) => bail!("the scheduler set {key} to {value}"),
+            None => Ok(()),
+        }
+    }
+}
+
+fn plan_of(steps: u64) -> Plan {
+    Plan { scheduler_steps: Some(steps), updates: Some(steps), updates_per_epoch: Some(steps) }
+}
