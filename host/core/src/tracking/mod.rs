@@ -1,9 +1,23 @@
 //! Trackers: the records they read, the journal that holds them, and the handle that writes them.
 
+mod attempt;
+mod feed;
+mod feeds;
 mod handle;
+mod journal;
+mod media;
+mod position;
+mod reader;
 mod record;
+#[cfg(test)]
+mod tests;
 mod tracker;
 
+pub use attempt::{Tracking, finish_abandoned};
+pub use feeds::{Delivery, Feeds, TrackerEntry};
 pub use handle::{Sink, TrackerHandle};
+pub use journal::Mark;
+pub use position::forget;
+pub use reader::{FORMAT, Identity, has_ended, identity, journal_path, run_id};
 pub use record::{Artifact, Body, Histogram, Image, Record, Table};
 pub use tracker::{Tracker, TrackerError, TrackerFactory};

@@ -30,22 +30,35 @@ pub struct Record {
 #[allow(missing_docs)]
 pub enum Body {
     /// The first record of a journal.
-    Start { format: u32, run_id: String, name: String },
+    Start {
+        format: u32,
+        run_id: String,
+        name: String,
+    },
     /// Settings or hyperparameters; later records add to earlier ones.
-    Config { values: serde_json::Map<String, serde_json::Value> },
+    Config {
+        values: serde_json::Map<String, serde_json::Value>,
+    },
     Scalars {
         #[serde(with = "numbers")]
         values: Metrics,
     },
-    Text { name: String, text: String },
+    Text {
+        name: String,
+        text: String,
+    },
     Image(Image),
     Histogram(Histogram),
     Table(Table),
     Artifact(Artifact),
     /// The run resumed from the record's step: records after `kept_seq`, up to this one, are void.
-    Rewind { kept_seq: u64 },
+    Rewind {
+        kept_seq: u64,
+    },
     /// This attempt at the run ended.
-    Finish { status: Status },
+    Finish {
+        status: Status,
+    },
 }
 
 /// A picture.

@@ -1,0 +1,113 @@
+//! One attempt at a run as its trackers see it: the journal and the feeds, from opening to finish.
+
+use std::cell::Cell;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::feeds::saved_seq;
+use super::journal::Journal;
+use super::reader::{Reader, journal_path};
+use super::{Body, Delivery, Feeds, Mark, Sink, TrackerEntry, TrackerHandle};
+use crate::run::{RunInfo, Status};
+
+/// One rank's journal and trackers. Off the main rank there are none, unless a tracker has
+/// `all_ranks`.
+pub struct Tracking {
+    handle: TrackerHandle,
+    active: Option<(Arc<Journal>, Feeds)>,
+    /// Where the run is, for a rank without a journal.
+    position: Cell<Mark>,
+}
+
+impl Tracking {
+    /// Starts this rank's journal and trackers; every rank calls it with all `entries`.
+    ///
+    /// A journal that is there is cut at `from`, this rank's mark in the checkpoint: the later
+    /// records move to a side file, and a `rewind` record follows. [`Mark::default`] keeps the
+    /// start record alone.
+    pub fn open(
+        out: &Path,
+        run: &RunInfo,
+        mut entries: Vec<TrackerEntry>,
+        from: Mark,
+    ) -> Result<Self> {
+        let runs_here = |entry: &TrackerEntry| run.rank == 0 || entry.all_ranks;
+        let names = entries.iter().map(|entry| (entry.name.clone(), runs_here(entry))).collect();
+        entries.retain(runs_here);
+        let mut active = None;
+        if run.rank == 0 || !entries.is_empty() {
+            let seen = entries.iter().map(|entry| saved_seq(out, &entry.name, run.rank)).max();
+            let journal = Arc::new(Journal::open(out, run, from, seen.unwrap_or(0))?);
+            active = Some((journal, Feeds::start(out, run, entries)?));
+        }
+        let sink = active.as_ref().map(|(journal, _)| Arc::clone(journal) as Arc<dyn Sink>);
+        let handle = TrackerHandle::new(run.clone(), names, sink);
+        Ok(Self { handle, active, position: Cell::new(from.by_step()) })
+    }
+
+    /// Tracking that knows the trackers' `names` and writes nothing.
+    pub fn detached(run: &RunInfo, names: Vec<String>) -> Self {
+        let names = names.into_iter().map(|name| (name, false)).collect();
+        let handle = TrackerHandle::new(run.clone(), names, None);
+        Self { handle, active: None, position: Cell::new(Mark::default().by_step()) }
+    }
+
+    /// The handle through which records are logged.
+    pub fn handle(&self) -> TrackerHandle {
+        self.handle.clone()
+    }
+
+    /// Sets the step and epoch of the records that follow.
+    pub fn set_position(&self, step: u64, epoch: u64) {
+        match &self.active {
+            Some((journal, _)) => journal.set_position(step, epoch),
+            None => self.position.set(Mark { seq: 0, step, epoch }.by_step()),
+        }
+    }
+
+    /// The end of this rank's journal, for a checkpoint.
+    pub fn mark(&self) -> Mark {
+        self.active.as_ref().map_or(self.position.get(), |(journal, _)| journal.mark())
+    }
+
+    /// A function that waits until the journal is on the disk, for the thread that saves checkpoints.
+    pub fn syncer(&self) -> Box<dyn Fn() -> Result<()> + Send> {
+        let journal = self.active.as_ref().map(|(journal, _)| Arc::clone(journal));
+        Box::new(move || journal.as_ref().map_or(Ok(()), |journal| journal.sync()))
+    }
+
+    /// Appends the `finish` record and gives the trackers `wait` at most to take what is left.
+    /// Warns of each that did not.
+    pub fn finish(self, status: Status, wait: Duration) -> Result<Vec<Delivery>> {
+        let Some((journal, feeds)) = self.active else { return Ok(Vec::new()) };
+        // On a full disk, trackers still get what the journal has.
+        let written = journal.append(Body::Finish { status }, None).and_then(|()| journal.sync());
+        let deliveries = feeds.finish_within(wait);
+        written.and(deliveries)
+    }
+}
+
+/// Ends the journal of a rank that died with a `failed` record, and delivers it to that rank's
+/// trackers. Gives the place where the rank stopped.
+pub fn finish_abandoned(
+    out: &Path,
+    run: &RunInfo,
+    mut entries: Vec<TrackerEntry>,
+    wait: Duration,
+) -> Result<(Mark, Vec<Delivery>)> {
+    let path = journal_path(out, run.rank);
+    if !path.exists() {
+        return Ok((Mark::default(), Vec::new()));
+    }
+    let journal = Journal::reopen(out, run.rank)?;
+    let failed = Body::Finish { status: Status::Failed };
+    if Reader::open(&path)?.last_record()?.is_none_or(|last| last.body != failed) {
+        journal.append(failed, None)?;
+        journal.sync()?;
+    }
+    entries.retain(|entry| run.rank == 0 || entry.all_ranks);
+    Ok((journal.mark(), Feeds::start(out, run, entries)?.finish_within(wait)?))
+}

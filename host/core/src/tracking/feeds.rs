@@ -1,0 +1,184 @@
+//! All the feeds of one journal: starting them, the bounded wait for them, and what they delivered.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use super::TrackerFactory;
+use super::feed::{Feed, Order, Shared};
+use super::position::PositionFile;
+use super::reader::{Reader, journal_path};
+use crate::run::RunInfo;
+
+/// One of a run's trackers.
+pub struct TrackerEntry {
+    /// Unique in the run.
+    pub name: String,
+    /// Whether every rank has an instance, and not the main rank alone.
+    pub all_ranks: bool,
+    /// Starts its instances.
+    pub factory: Box<dyn TrackerFactory>,
+}
+
+/// What became of one tracker's records.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Delivery {
+    /// The tracker's name.
+    pub name: String,
+    /// How many records it has not taken.
+    pub undelivered: u64,
+    /// The step of the first of those.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub undelivered_from_step: Option<u64>,
+    /// Why it did not take them all and close.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cause: Option<String>,
+    /// How often it failed and was started again.
+    pub restarts: u32,
+    /// Whether it failed too often.
+    pub disabled: bool,
+    /// The time that its thread worked.
+    pub seconds: f64,
+}
+
+impl Delivery {
+    /// Whether the tracker took every record and closed.
+    pub fn is_complete(&self) -> bool {
+        self.cause.is_none()
+    }
+}
+
+/// Trackers that follow one rank's journal, each on its own thread, until this is dropped.
+pub struct Feeds {
+    out: PathBuf,
+    rank: usize,
+    feeds: Vec<(String, Arc<Shared>)>,
+}
+
+impl Feeds {
+    /// Starts feeding `entries` from the journal of `run.rank`, each from its saved position.
+    pub fn start(out: &Path, run: &RunInfo, entries: Vec<TrackerEntry>) -> Result<Self> {
+        let mut feeds = Self { out: out.into(), rank: run.rank, feeds: Vec::new() };
+        for entry in entries {
+            let (name, shared) = (entry.name.clone(), Arc::<Shared>::default());
+            shared.report().seq = saved_seq(out, &name, run.rank);
+            feeds.feeds.push((name.clone(), Arc::clone(&shared)));
+            let (run, out) = (run.clone(), out.to_owned());
+            let log = tracing::dispatcher::get_default(Clone::clone);
+            // Never joined, so that a tracker that does not return cannot hold up the exit.
+            thread::Builder::new()
+                .name("tracker".into())
+                .stack_size(8 << 20)
+                .spawn(move || {
+                    let feed = Feed::new(entry, run, out, shared);
+                    tracing::dispatcher::with_default(&log, || feed.run());
+                })
+                .with_context(|| format!("cannot start a thread for tracker \"{name}\""))?;
+        }
+        Ok(feeds)
+    }
+
+    /// Whether every tracker is disabled, so that following is of no more use.
+    pub fn have_ended(&self) -> bool {
+        self.feeds.iter().all(|(_, shared)| shared.report().ended)
+    }
+
+    /// Delivers the records there are and closes the trackers, waiting `wait` at most.
+    pub fn finish_within(self, wait: Duration) -> Result<Vec<Delivery>> {
+        self.order(Order::Drain);
+        let began = Instant::now();
+        for (_, shared) in &self.feeds {
+            shared.wait_for(wait.saturating_sub(began.elapsed()), |report| report.ended);
+        }
+        self.deliveries(wait)
+    }
+
+    /// The same without a limit in all: gives up on a tracker that keeps asking to be tried later,
+    /// once it has taken nothing for `patience`. A call under way has its own deadline.
+    pub fn finish_patiently(self, patience: Duration) -> Result<Vec<Delivery>> {
+        self.order(Order::Drain);
+        let mut progress: Vec<_> = self.feeds.iter().map(|_| (0, Instant::now())).collect();
+        for ((_, shared), (seq, since)) in self.feeds.iter().zip(&mut progress) {
+            while !shared.wait_for(Duration::from_millis(50), |report| report.ended) {
+                let report = shared.report();
+                if report.seq != *seq || report.trouble.is_none() {
+                    (*seq, *since) = (report.seq, Instant::now());
+                } else if since.elapsed() >= patience && report.called.is_none() {
+                    break;
+                }
+            }
+        }
+        self.deliveries(patience)
+    }
+
+    fn order(&self, order: Order) {
+        for (_, shared) in &self.feeds {
+            shared.change(|report| report.order = order);
+        }
+    }
+
+    fn deliveries(self, waited: Duration) -> Result<Vec<Delivery>> {
+        let reports: Vec<_> = self.feeds.iter().map(|(_, feed)| feed.report().clone()).collect();
+        self.order(Order::Quit);
+        let mut deliveries = Vec::new();
+        for ((name, _), report) in self.feeds.iter().zip(reports) {
+            let in_call = report.called.map_or(Duration::ZERO, |called| called.elapsed());
+            let mut delivery = Delivery {
+                name: name.clone(),
+                restarts: report.restarts,
+                disabled: report.disabled,
+                seconds: (report.busy + in_call).as_secs_f64(),
+                ..Delivery::default()
+            };
+            if report.disabled || !report.ended {
+                let waited = humantime::format_duration(waited);
+                let late = || format!("it had not finished after a wait of {waited}");
+                delivery.cause = Some(report.trouble.unwrap_or_else(late));
+                self.count_undelivered(&mut delivery, report.seq)?;
+            }
+            // A disabled tracker has had its warning.
+            if let (Some(cause), false) = (&delivery.cause, report.disabled) {
+                let step = delivery.undelivered_from_step.map(|step| format!(", step {step}"));
+                tracing::warn!(
+                    audience = "all",
+                    "tracker \"{name}\", rank {}{}: {} records were not delivered: {cause}. \
+                     To deliver them: roundpen replay {}",
+                    self.rank,
+                    step.unwrap_or_default(),
+                    delivery.undelivered,
+                    self.out.display()
+                );
+            }
+            deliveries.push(delivery);
+        }
+        Ok(deliveries)
+    }
+
+    fn count_undelivered(&self, delivery: &mut Delivery, seq: u64) -> Result<()> {
+        let mut reader = Reader::open(&journal_path(&self.out, self.rank))?;
+        reader.skip_while(|head| head.seq <= seq)?;
+        while let Some(head) = reader.next_head()? {
+            if head.tracker.is_none_or(|only| only == delivery.name) {
+                delivery.undelivered += 1;
+                delivery.undelivered_from_step.get_or_insert(head.step);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Feeds {
+    fn drop(&mut self) {
+        self.order(Order::Quit);
+    }
+}
+
+/// The last record that a tracker took. A position that cannot be read is its feed's to report.
+pub(super) fn saved_seq(out: &Path, name: &str, rank: usize) -> u64 {
+    PositionFile::new(out, name, rank).read().map_or(0, |position| position.seq)
+}

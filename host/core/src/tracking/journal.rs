@@ -1,0 +1,193 @@
+//! Writes a journal: starting it, appending to it, and cutting it on resume.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use super::media::Media;
+use super::reader::{FORMAT, Reader, identity, journal_path};
+use super::{Body, Record, Sink};
+use crate::run::RunInfo;
+use crate::storage;
+
+/// A place in one rank's journal, as a checkpoint records it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mark {
+    /// The last record before this place.
+    pub seq: u64,
+    /// The updates made so far.
+    pub step: u64,
+    /// The epoch, from 0.
+    pub epoch: u64,
+}
+
+impl Mark {
+    /// The end of this mark's step in any journal: for a rank that has no mark of its own.
+    pub fn by_step(self) -> Self {
+        Self { seq: u64::MAX, ..self }
+    }
+}
+
+/// An open journal. Appending is one `write`: it survives SIGKILL, and waits for no disk or thread.
+pub(super) struct Journal {
+    path: PathBuf,
+    file: File,
+    end: Mutex<End>,
+    step: AtomicU64,
+    epoch: AtomicU64,
+    media: Media,
+}
+
+struct End {
+    seq: u64,
+    /// The bytes in whole lines.
+    length: u64,
+    /// Whether part of a line may follow them.
+    torn: bool,
+    line: Vec<u8>,
+}
+
+impl Journal {
+    /// Starts this rank's journal, or cuts the one there at `from`. New records follow `seen_seq`
+    /// too: after a power cut, a tracker may have taken records that the file lost.
+    pub fn open(out: &Path, run: &RunInfo, from: Mark, seen_seq: u64) -> Result<Self> {
+        let path = journal_path(out, run.rank);
+        let seen_seq = if from.seq == u64::MAX { seen_seq } else { seen_seq.max(from.seq) };
+        match identity(&path)? {
+            Some(start) => cut(&path, start.seq, from, seen_seq)?,
+            None => {
+                fs::create_dir_all(out)
+                    .with_context(|| format!("cannot make {}", out.display()))?;
+                let (run_id, name) = (run.id.clone(), run.name.clone());
+                let start = Body::Start { format: FORMAT, run_id, name };
+                let at = Mark { seq: seen_seq + 1, ..from };
+                storage::replace_with(&path, |file| write_line(file, at, start, None))?;
+            }
+        }
+        File::open(out).and_then(|folder| folder.sync_all()).ok();
+        Self::reopen(out, run.rank)
+    }
+
+    /// Goes on after the last whole record of an existing journal.
+    pub fn reopen(out: &Path, rank: usize) -> Result<Self> {
+        let path = journal_path(out, rank);
+        let mut reader = Reader::open(&path)?;
+        let last = reader.skip_while(|_| true)?;
+        let last = last.with_context(|| format!("{} holds no record", path.display()))?;
+        let file = File::options().append(true).open(&path);
+        Ok(Self {
+            file: file.with_context(|| format!("cannot write {}", path.display()))?,
+            end: Mutex::new(End {
+                seq: last.seq,
+                length: reader.offset(),
+                torn: true,
+                line: Vec::new(),
+            }),
+            step: last.step.into(),
+            epoch: last.epoch.into(),
+            media: Media::new(out),
+            path,
+        })
+    }
+
+    pub fn set_position(&self, step: u64, epoch: u64) {
+        self.step.store(step, Relaxed);
+        self.epoch.store(epoch, Relaxed);
+    }
+
+    pub fn mark(&self) -> Mark {
+        self.at(self.end().seq)
+    }
+
+    /// Waits until the records so far, and the files they name, are on the disk.
+    pub fn sync(&self) -> Result<()> {
+        self.media.sync()?;
+        self.file.sync_data().with_context(|| format!("cannot write {}", self.path.display()))
+    }
+
+    fn at(&self, seq: u64) -> Mark {
+        Mark { seq, step: self.step.load(Relaxed), epoch: self.epoch.load(Relaxed) }
+    }
+
+    fn end(&self) -> MutexGuard<'_, End> {
+        self.end.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Writes `end.line` whole, or leaves the file as it was.
+    fn push(&self, end: &mut End) -> io::Result<()> {
+        if end.torn {
+            self.file.set_len(end.length)?;
+            end.torn = false;
+        }
+        if let Err(error) = (&self.file).write_all(&end.line) {
+            end.torn = self.file.set_len(end.length).is_err();
+            return Err(error);
+        }
+        end.length += end.line.len() as u64;
+        end.seq += 1;
+        Ok(())
+    }
+}
+
+impl Sink for Journal {
+    fn append(&self, body: Body, tracker: Option<&str>) -> Result<()> {
+        let mut end = self.end();
+        let at = self.at(end.seq + 1);
+        end.line.clear();
+        write_line(&mut end.line, at, body, tracker)?;
+        self.push(&mut end).with_context(|| format!("cannot write {}", self.path.display()))
+    }
+
+    fn store(&self, file_name: &str, content: &mut dyn Read) -> Result<(String, u64)> {
+        self.media.store(file_name, content)
+    }
+}
+
+fn write_line(
+    mut to: impl Write,
+    Mark { seq, step, epoch }: Mark,
+    body: Body,
+    tracker: Option<&str>,
+) -> Result<()> {
+    let since_1970 = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    let time = since_1970.as_micros() as f64 / 1e6;
+    let record = Record { seq, body, step, epoch, time, tracker: tracker.map(str::to_owned) };
+    serde_json::to_writer(&mut to, &record)?;
+    Ok(to.write_all(b"\n")?)
+}
+
+/// Moves the records after `from` to a side file, and puts a `rewind` record in their place.
+///
+/// The journal is replaced, not truncated, so that a crash leaves the old one or the new one, and
+/// either holds the highest `seq` ever used.
+fn cut(path: &Path, start_seq: u64, from: Mark, seen_seq: u64) -> Result<()> {
+    let mut reader = Reader::open(path)?;
+    let last_seq = reader.skip_while(|_| true)?.map_or(0, |head| head.seq);
+    let whole = reader.offset();
+    let kept = reader.skip_while(|head| {
+        head.seq <= start_seq || (head.seq <= from.seq && head.step <= from.step)
+    })?;
+    let kept_seq = kept.map_or(start_seq, |head| head.seq);
+    let kept_bytes = reader.offset();
+    let seq = last_seq.max(seen_seq) + 1;
+
+    let mut old = File::open(path)?;
+    if kept_bytes < whole {
+        old.seek(SeekFrom::Start(kept_bytes))?;
+        storage::replace_with(&path.with_extension(format!("cut-{seq:08}.jsonl")), |side| {
+            io::copy(&mut (&old).take(whole - kept_bytes), side)?;
+            Ok(())
+        })?;
+    }
+    old.rewind()?;
+    storage::replace_with(path, |new| {
+        io::copy(&mut old.take(kept_bytes), new)?;
+        write_line(new, Mark { seq, ..from }, Body::Rewind { kept_seq }, None)
+    })
+}

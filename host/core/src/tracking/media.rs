@@ -1,0 +1,83 @@
+//! The files of images and artifacts, stored once each under their hash.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+
+use anyhow::{Context, Result};
+use sha2::{Digest, Sha256};
+
+const FOLDER: &str = "media";
+
+/// The `media` folder of a run.
+pub(super) struct Media {
+    folder: PathBuf,
+    /// Files that may not be on the disk yet. A checkpoint waits for them; a step does not.
+    unsynced: Mutex<Vec<PathBuf>>,
+}
+
+impl Media {
+    pub fn new(out: &Path) -> Self {
+        Self { folder: out.join(FOLDER), unsynced: Mutex::default() }
+    }
+
+    /// Stores `content`; gives its path in the run folder, and its size.
+    pub fn store(&self, file_name: &str, content: &mut dyn Read) -> Result<(String, u64)> {
+        let mut store = || -> io::Result<(String, u64)> {
+            fs::create_dir_all(&self.folder)?;
+            let draft = tempfile::Builder::new()
+                .prefix(".draft-")
+                .permissions(fs::Permissions::from_mode(0o666))
+                .tempfile_in(&self.folder)?;
+            let mut hashed = Hashed { file: draft.as_file(), digest: Sha256::new() };
+            let size = io::copy(content, &mut hashed)?;
+            let mut name = format!("{:.32x}", hashed.digest.finalize());
+            if let Some(extension) = plain_extension(file_name) {
+                name = format!("{name}.{extension}");
+            }
+            let path = self.folder.join(&name);
+            if !fs::metadata(&path).is_ok_and(|old| old.len() == size) {
+                draft.persist(&path)?;
+                self.unsynced.lock().unwrap_or_else(PoisonError::into_inner).push(path);
+            }
+            Ok((format!("{FOLDER}/{name}"), size))
+        };
+        store().with_context(|| format!("cannot store {file_name} in {}", self.folder.display()))
+    }
+
+    /// Waits until the files stored so far are on the disk.
+    pub fn sync(&self) -> Result<()> {
+        let paths =
+            std::mem::take(&mut *self.unsynced.lock().unwrap_or_else(PoisonError::into_inner));
+        // A user may have deleted some to make room.
+        for (path, file) in paths.iter().filter_map(|path| Some((path, File::open(path).ok()?))) {
+            file.sync_data().with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        Ok(())
+    }
+}
+
+fn plain_extension(file_name: &str) -> Option<&str> {
+    let extension = Path::new(file_name).extension()?.to_str()?;
+    let plain = extension.bytes().all(|byte| byte.is_ascii_alphanumeric());
+    (plain && (1..=16).contains(&extension.len())).then_some(extension)
+}
+
+struct Hashed<'a> {
+    file: &'a File,
+    digest: Sha256,
+}
+
+impl Write for Hashed<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let written = self.file.write(bytes)?;
+        self.digest.update(&bytes[..written]);
+        Ok(written)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

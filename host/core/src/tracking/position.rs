@@ -1,0 +1,104 @@
+//! How far a tracker has come, stored together with its state where no plugin can write.
+
+use std::fs::{self, File, TryLockError};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use serde::{Deserialize, Serialize};
+
+use crate::storage;
+
+const FORMAT: u32 = 1;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Position {
+    /// The last record taken.
+    pub seq: u64,
+    /// Whether the tracker was closed after it.
+    pub closed: bool,
+    /// In Base64; `None` until a record is taken.
+    state: Option<String>,
+}
+
+impl Position {
+    pub fn new(seq: u64, state: &[u8]) -> Self {
+        Self { seq, closed: false, state: Some(STANDARD.encode(state)) }
+    }
+
+    pub fn state(&self) -> Result<Option<Vec<u8>>> {
+        Ok(self.state.as_ref().map(|state| STANDARD.decode(state)).transpose()?)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    format: u32,
+    #[serde(flatten)]
+    position: T,
+}
+
+/// Where one tracker's position on one rank is stored.
+#[derive(Clone)]
+pub(super) struct PositionFile(PathBuf);
+
+impl PositionFile {
+    pub fn new(out: &Path, name: &str, rank: usize) -> Self {
+        let folder = out.join("trackers");
+        let folder = if rank == 0 { folder } else { folder.join(format!("rank-{rank}")) };
+        Self(folder.join(format!("{name}.json")))
+    }
+
+    pub fn read(&self) -> Result<Position> {
+        let read = || -> Result<Position> {
+            let bytes = match fs::read(&self.0) {
+                Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Position::default()),
+                bytes => bytes?,
+            };
+            let Versioned { format, position } = serde_json::from_slice(&bytes)?;
+            ensure!(format <= FORMAT, "its format is {format}, and this roundpen's is {FORMAT}");
+            Ok(position)
+        };
+        read().with_context(|| {
+            format!("cannot read {} (delete it to start the tracker afresh)", self.0.display())
+        })
+    }
+
+    pub fn write(&self, position: &Position) -> Result<()> {
+        storage::replace(&self.0, &serde_json::to_vec(&Versioned { format: FORMAT, position })?)
+    }
+
+    /// The right to feed this tracker, which ends with the file or its process; `None` while
+    /// another holds it.
+    pub fn lock(&self) -> Result<Option<File>> {
+        let path = self.0.with_extension("lock");
+        let file = fs::create_dir_all(path.parent().unwrap_or(&path))
+            .and_then(|()| File::create(&path))
+            .with_context(|| format!("cannot write {}", path.display()))?;
+        // Some network file systems have no locks; the tracker runs there all the same.
+        Ok((!matches!(file.try_lock(), Err(TryLockError::WouldBlock))).then_some(file))
+    }
+}
+
+/// Deletes a tracker's position, state and output, so that it is next fed from the first record.
+pub fn forget(out: &Path, name: &str, rank: usize) -> Result<()> {
+    let file = PositionFile::new(out, name, rank);
+    let _lock = file.lock()?.with_context(|| {
+        format!(
+            "tracker \"{name}\" is being fed by another process; wait for it, or use another name"
+        )
+    })?;
+    let folder = out.join("plugins").join(name);
+    let folder = if rank == 0 { folder } else { folder.join(format!("rank-{rank}")) };
+    // Only a tracker that has run here owns the folder: a hook of the same name does not lose its own.
+    if file.0.exists() {
+        fs::remove_file(&file.0).with_context(|| format!("cannot delete {}", file.0.display()))?;
+        if folder.exists() {
+            fs::remove_dir_all(&folder)
+                .with_context(|| format!("cannot delete {}", folder.display()))?;
+        }
+    }
+    Ok(())
+}
