@@ -1,1 +1,24 @@
-//! Runs torch.export archives through libtorch's dispatcher.
+//! Runs `torch.export` archives through libtorch's dispatcher, without Python.
+//!
+//! [`Module::load`] resolves every operator and argument once. [`Module::run`] then makes one boxed
+//! call for each node, which gives autograd, autocast and every device as eager PyTorch has them.
+//! Nothing in an archive is unpickled.
+
+mod archive;
+mod block;
+mod bridge;
+mod call;
+mod compile;
+mod module;
+mod names;
+mod normalization;
+mod number;
+mod program;
+mod schema;
+mod signature;
+mod value;
+mod weights;
+
+pub use module::{Mode, Module};
+pub use signature::{Input, Size};
+pub use weights::Weight;

@@ -1,0 +1,100 @@
+"""Writes graphs over one set of weights as a PT2 archive, the format of `torch.export.save`."""
+
+import json
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._export.serde import serialize
+from torch.export.pt2_archive._package import PT2ArchiveWriter
+
+from roundpen._call import PREFIX
+from roundpen._errors import ExportError
+
+_FORMAT = 1
+_NAME_FIELDS = ("parameter_name", "buffer_name", "tensor_constant_name")
+
+
+def write(path: Path, programs: Mapping[str, torch.export.ExportedProgram]) -> None:
+    """Writes the archive beside `path`, then gives it that name."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
+        partial = Path(folder, "model.pt2")
+        with PT2ArchiveWriter(str(partial)) as archive:
+            archive.write_string("extra/roundpen.json", json.dumps({"format": _FORMAT}))
+            store = _Store(archive)
+            for name, program in programs.items():
+                archive.write_string(f"models/{name}.json", json.dumps(_graph(program)))
+                archive.write_bytes(f"data/sample_inputs/{name}.pt", b"")
+                store.add("weights", "weight", name, program.state_dict)
+                store.add("constants", "tensor", name, program.constants)
+        partial.replace(path)
+
+
+def _graph(program: torch.export.ExportedProgram) -> dict[str, Any]:
+    """The program's JSON, with weights under the names that the user's model gives them."""
+    serialized = serialize.serialize(
+        program,
+        serialize_state_dict=False,
+        serialize_constants=False,
+        serialize_example_inputs=False,
+    )
+    graph: dict[str, Any] = json.loads(serialized.exported_program, object_hook=_repeatable)
+    signature = graph["graph_module"]["signature"]
+    for union in signature["input_specs"] + signature["output_specs"]:
+        for spec in union.values():
+            for field in spec.keys() & _NAME_FIELDS:
+                spec[field] = spec[field].removeprefix(PREFIX)
+    return graph
+
+
+def _repeatable(entries: dict[str, Any]) -> dict[str, Any]:
+    """Drops a node's provenance: it holds addresses, and checkpoints record the file's hash."""
+    entries.pop("from_node", None)
+    return entries
+
+
+class _Store:
+    """Writes each tensor once, however many names and graphs share it."""
+
+    def __init__(self, archive: PT2ArchiveWriter) -> None:
+        self.archive = archive
+        self.written: dict[tuple[Any, ...], str] = {}
+
+    def add(self, folder: str, stem: str, graph: str, tensors: Mapping[str, Any]) -> None:
+        config = {}
+        for name, tensor in tensors.items():
+            name = name.removeprefix(PREFIX)
+            _check_plain(name, tensor)
+            dense = tensor.detach().cpu().contiguous()
+            key = (folder, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+            if key not in self.written:
+                self.written[key] = f"{stem}_{len(self.written)}"
+                self.archive.write_bytes(f"data/{folder}/{self.written[key]}", _bytes(dense))
+            like = torch.empty_like(dense, device="meta", memory_format=torch.contiguous_format)
+            meta = serialize._dataclass_to_dict(serialize.serialize_tensor_meta(like))
+            meta.update(requires_grad=tensor.requires_grad, device={"type": "cpu", "index": None})
+            config[name] = {
+                "path_name": self.written[key],
+                "is_param": isinstance(tensor, torch.nn.Parameter),
+                "use_pickle": False,
+                "tensor_meta": meta,
+            }
+        listing = json.dumps({"config": config})
+        self.archive.write_string(f"data/{folder}/{graph}_{folder}_config.json", listing)
+
+
+def _bytes(dense: torch.Tensor) -> bytes:
+    flat = dense.as_strided([dense.numel()], [1])
+    return flat.view(torch.uint8).numpy().tobytes()
+
+
+def _check_plain(name: str, tensor: Any) -> None:
+    plain = torch.is_tensor(tensor) and type(tensor.data) is torch.Tensor
+    if not plain or tensor.layout != torch.strided or tensor.is_quantized:
+        raise ExportError(
+            f'"{name}" is not a plain dense tensor and would have to be pickled; '
+            "convert sparse, quantized and subclassed tensors first"
+        )

@@ -1,0 +1,123 @@
+"""The example batch, and which of its dimensions vary."""
+
+import inspect
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from roundpen._errors import ExportError
+
+Dimensions = int | Iterable[int]
+
+
+class Example:
+    """The part of an example batch that a model takes, in the form that tracing needs."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        batch: Mapping[str, Any],
+        dynamic: Mapping[str, Dimensions] | Dimensions | None,
+    ) -> None:
+        if not isinstance(batch, Mapping):
+            raise ExportError(
+                f"the example batch is a {type(batch).__name__}; give a dict of tensors under "
+                'the names of forward\'s arguments, such as {"x": x, "y": y}'
+            )
+        given = {
+            name: torch.as_tensor(value) if isinstance(value, np.ndarray) else value
+            for name, value in batch.items()
+        }
+        tensors = {name: value for name, value in given.items() if torch.is_tensor(value)}
+        _check_rows(tensors)
+        self.varying = _varying(tensors, dynamic)
+        taken = _taken(model, given)
+        self.constants = {name: given[name] for name in taken if name not in tensors}
+        self.tensors = {
+            name: _widened(tensors[name], self.varying[name]) for name in taken if name in tensors
+        }
+        if not self.tensors:
+            raise ExportError("the example batch has no tensor that the model's forward takes")
+
+    def dynamic_shapes(self) -> dict[str, dict[int, Any]]:
+        """The varying dimensions as `torch.export` takes them."""
+        dynamic = torch.export.Dim.DYNAMIC
+        return {name: dict.fromkeys(self.varying[name], dynamic) for name in self.tensors}
+
+
+def takes(model: torch.nn.Module, name: str) -> bool:
+    """Whether the model's forward accepts a keyword argument."""
+    parameters = inspect.signature(model.forward).parameters
+    return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def _taken(model: torch.nn.Module, batch: Mapping[str, Any]) -> list[str]:
+    names = [name for name in batch if takes(model, name)]
+    signature = inspect.signature(model.forward)
+    try:
+        signature.bind(**dict.fromkeys(names))
+    except TypeError as error:
+        raise ExportError(
+            f"the model's forward takes ({', '.join(signature.parameters)}), but the example batch "
+            f"has {', '.join(batch)}: {error}. Tensors are passed by name"
+        ) from None
+    return names
+
+
+def _check_rows(tensors: Mapping[str, torch.Tensor]) -> None:
+    for name, tensor in tensors.items():
+        if tensor.dim() == 0 or tensor.numel() == 0:
+            raise ExportError(
+                f'"{name}" of the example batch has shape {list(tensor.shape)}; '
+                "give it one row or more in dimension 0"
+            )
+    rows = {name: tensor.shape[0] for name, tensor in tensors.items()}
+    if len(set(rows.values())) > 1:
+        raise ExportError(f"dimension 0 is the rows, but the example batch's differ: {rows}")
+
+
+def _varying(
+    tensors: Mapping[str, torch.Tensor], dynamic: Mapping[str, Dimensions] | Dimensions | None
+) -> dict[str, set[int]]:
+    varying = {name: {0} for name in tensors}
+    if dynamic is None:
+        return varying
+    if not isinstance(dynamic, Mapping):
+        shared = _listed(dynamic)
+        for d in shared:
+            if not any(_has(tensor, d) for tensor in tensors.values()):
+                raise ExportError(f"`dynamic` names dimension {d}, which no example tensor has")
+        dynamic = {name: [d for d in shared if _has(t, d)] for name, t in tensors.items()}
+    for name, dimensions in dynamic.items():
+        if name not in tensors:
+            known = ", ".join(tensors)
+            raise ExportError(f'`dynamic` names "{name}", but the example batch has {known}')
+        for d in _listed(dimensions):
+            if not _has(tensors[name], d):
+                shape = list(tensors[name].shape)
+                raise ExportError(f'`dynamic` names dimension {d} of "{name}", of shape {shape}')
+            varying[name].add(d % tensors[name].dim())
+    return varying
+
+
+def _listed(dimensions: Dimensions) -> list[int]:
+    listed = list(dimensions) if isinstance(dimensions, Iterable) else [dimensions]
+    if not all(isinstance(d, int) for d in listed):
+        raise ExportError(
+            f'`dynamic` has {dimensions!r}; give dimensions by number, as in {{"input_ids": 1}}'
+        )
+    return listed
+
+
+def _has(tensor: torch.Tensor, dimension: int) -> bool:
+    return -tensor.dim() <= dimension < tensor.dim()
+
+
+def _widened(tensor: torch.Tensor, varying: set[int]) -> torch.Tensor:
+    # Tracing fixes any size of 1, and shifting a length of 2 gives one. The copy also parts a tensor
+    # that stands under two names, such as input_ids and labels, which would be traced as one input.
+    repeats = [math.ceil(3 / size) if d in varying else 1 for d, size in enumerate(tensor.shape)]
+    return tensor.detach().repeat(repeats).contiguous()

@@ -1,0 +1,55 @@
+//! What batch and instance norm do beyond their schemas.
+
+use anyhow::{Result, ensure};
+
+use crate::names::Names;
+use crate::schema::{Argument, Node};
+use crate::value::{Operand, Value};
+
+/// A normalization that takes its statistics from its input.
+#[derive(Debug)]
+pub struct Normalization {
+    input: usize,
+    /// Whether the statistics are over all rows, as in batch norm.
+    over_rows: bool,
+}
+
+impl Normalization {
+    /// Whether `node` is a normalization, and if so whether it takes statistics from its input.
+    pub fn is_measuring(node: &Node) -> Option<bool> {
+        let operator = node.operator();
+        let off = |flag| matches!(node.input(flag), Some(Argument::Bool(false)));
+        let measures = !(off("training") || off("use_input_stats") || operator.contains("_no_"));
+        (operator.contains("batch_norm") || operator.contains("instance_norm")).then_some(measures)
+    }
+
+    pub fn of(node: &Node, names: &mut Names) -> Result<Option<Self>> {
+        let (Some(true), Some(input)) = (Self::is_measuring(node), node.input("input")) else {
+            return Ok(None);
+        };
+        let Operand::Slot(input) = names.read(input)? else { return Ok(None) };
+        Ok(Some(Self { input, over_rows: node.operator().contains("batch_norm") }))
+    }
+
+    /// PyTorch makes this check in Python. The operator itself would store NaN as the variance.
+    pub fn check(&self, slots: &[Value]) -> Result<()> {
+        let shape = slots[self.input].tensor().map(tch::Tensor::size).unwrap_or_default();
+        let [rows, _channels, rest @ ..] = &shape[..] else { return Ok(()) };
+        let one_value = rest.iter().all(|&size| size == 1);
+        if self.over_rows {
+            ensure!(
+                !one_value || *rows != 1,
+                "batch norm needs more than one value per channel, but its input has shape \
+                 {shape:?}. Give each rank two rows or more: set data.drop_last = true, or raise \
+                 data.batch_size"
+            );
+        } else {
+            ensure!(
+                !one_value,
+                "instance norm needs more than one value per channel, but its input has shape \
+                 {shape:?}"
+            );
+        }
+        Ok(())
+    }
+}
