@@ -1,1 +1,80 @@
-//! Reads data files and cuts them into batches.
+//! Reads data files as sets of numbered rows, and scores a model's outputs over a whole set.
+//!
+//! Every set is read from mapped files: the user's own where they can be used as they are, and
+//! otherwise a decoded copy in the cache. Order, ranks and prefetching belong to the loop.
+
+mod agreement;
+mod bytes;
+mod cache;
+mod scoring;
+mod tensors;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use roundpen_core::config::{DataConfig, SourceConfig};
+use roundpen_core::data::Dataset;
+pub use scoring::scorer;
+use tensors::{Tensors, Tokens};
+
+/// The sets of a run.
+#[derive(Clone)]
+pub struct Sets {
+    /// The training set.
+    pub train: Arc<dyn Dataset>,
+    /// The validation sets, in the order of the run file.
+    pub val: Vec<Arc<dyn Dataset>>,
+    /// The test set.
+    pub test: Option<Arc<dyn Dataset>>,
+}
+
+/// Opens every set, and checks the others against the training set. Any error is bad input.
+pub fn open(config: &DataConfig) -> Result<Sets> {
+    open_sets(config, false)
+}
+
+/// As [`open`], but validation and test sets may lack their labels, which are then zeros.
+pub fn open_to_predict(config: &DataConfig) -> Result<Sets> {
+    open_sets(config, true)
+}
+
+fn open_sets(config: &DataConfig, to_predict: bool) -> Result<Sets> {
+    let mut opener = Opener::default();
+    let train = config.train.as_ref().context("data.train is missing")?;
+    let train = opener.open(train).context("data.train")?;
+    let mut open_other = |key: String, source: &SourceConfig| {
+        let checked = opener.open(source).and_then(|set| {
+            let set = if to_predict { agreement::with_blank_targets(set, &*train) } else { set };
+            agreement::check(&*set, &*train).map(|()| set)
+        });
+        checked.context(key)
+    };
+    let mut val = Vec::new();
+    for (index, source) in config.val.iter().enumerate() {
+        let key =
+            if config.val.len() > 1 { format!("data.val.{index}") } else { "data.val".into() };
+        val.push(open_other(key, source)?);
+    }
+    let test = config.test.as_ref().map(|set| open_other("data.test".into(), set)).transpose()?;
+    Ok(Sets { train, val, test })
+}
+
+#[derive(Default)]
+struct Opener {}
+
+impl Opener {
+    fn open(&mut self, source: &SourceConfig) -> Result<Arc<dyn Dataset>> {
+        Ok(match source {
+            SourceConfig { file: Some(path), .. } => Arc::new(Tensors::open_named(path)?),
+            SourceConfig { tensors: Some(paths), .. } => Arc::new(Tensors::open_each(paths)?),
+            SourceConfig { tokens: Some(tokens), .. } => Arc::new(Tokens::open(tokens)?),
+            _ => bail!("it names no source"),
+        })
+    }
+}
+
+/// Puts the name of a file before what goes wrong in reading it.
+fn in_file<T>(path: &Path, read: impl FnOnce() -> Result<T>) -> Result<T> {
+    read().with_context(|| path.display().to_string())
+}

@@ -1,0 +1,83 @@
+//! Holds validation and test sets to the form of the training set.
+
+use std::sync::Arc;
+
+use anyhow::{Result, bail, ensure};
+use roundpen_core::array::{Array, DType};
+use roundpen_core::data::{Batch, Dataset, Draw, Field};
+
+/// The tensors that a set for prediction may lack.
+const TARGETS: [&str; 4] = ["y", "label", "labels", "target"];
+
+/// Fails unless `set` has the tensors of `train`. Sizes may differ, as a model may take any length;
+/// the model's own check decides that.
+pub fn check(set: &dyn Dataset, train: &dyn Dataset) -> Result<()> {
+    for Field { name, dtype, row_shape } in train.fields() {
+        let Some(own) = set.fields().iter().find(|own| own.name == *name) else {
+            bail!("it has no \"{name}\": it gives {}, and data.train {}", names(set), names(train));
+        };
+        let same_kind = own.dtype.is_float() == dtype.is_float()
+            && (own.dtype == DType::Bool) == (*dtype == DType::Bool);
+        ensure!(
+            same_kind,
+            "\"{name}\" is {}, but {dtype} in data.train; save both with one type",
+            own.dtype
+        );
+        ensure!(
+            own.row_shape.len() == row_shape.len(),
+            "\"{name}\" has shape {}, but {} in data.train",
+            shape(&own.row_shape),
+            shape(row_shape)
+        );
+    }
+    Ok(())
+}
+
+fn names(set: &dyn Dataset) -> String {
+    set.fields().iter().map(|field| field.name.as_str()).collect::<Vec<_>>().join(", ")
+}
+
+fn shape(row_shape: &[Option<usize>]) -> String {
+    let size = |size: &Option<usize>| size.map_or(", any".into(), |size| format!(", {size}"));
+    format!("[rows{}]", row_shape.iter().map(size).collect::<String>())
+}
+
+/// Gives `set` zeros for the targets that it lacks, since a model's `forward` takes them.
+pub fn with_blank_targets(set: Arc<dyn Dataset>, train: &dyn Dataset) -> Arc<dyn Dataset> {
+    let mut fields = set.fields().to_vec();
+    let lacks = |field: &&Field| !set.fields().iter().any(|own| own.name == field.name);
+    let targets = train.fields().iter().filter(|field| TARGETS.contains(&field.name.as_str()));
+    fields.extend(targets.filter(lacks).cloned());
+    Arc::new(BlankTargets { set, fields })
+}
+
+struct BlankTargets {
+    set: Arc<dyn Dataset>,
+    /// The set's own, then the blank ones.
+    fields: Vec<Field>,
+}
+
+impl Dataset for BlankTargets {
+    fn fields(&self) -> &[Field] {
+        &self.fields
+    }
+
+    fn rows(&self) -> usize {
+        self.set.rows()
+    }
+
+    fn fetch(&self, indices: &[usize], draw: Draw) -> Result<Batch> {
+        let mut batch = self.set.fetch(indices, draw)?;
+        for field in &self.fields[self.set.fields().len()..] {
+            let sizes = field.row_shape.iter().map(|size| size.unwrap_or(1));
+            let shape: Vec<usize> = [batch.rows].into_iter().chain(sizes).collect();
+            let zeros = vec![0; shape.iter().product::<usize>() * field.dtype.size()];
+            batch.tensors.push((field.name.clone(), Array::new(field.dtype, shape, zeros)?));
+        }
+        Ok(batch)
+    }
+
+    fn class_names(&self) -> Option<&[String]> {
+        self.set.class_names()
+    }
+}

@@ -1,0 +1,74 @@
+//! Files mapped into memory, which cost no private memory however large they are.
+
+use std::fs::{self, File};
+use std::ops::{Deref, Range};
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use memmap2::Mmap;
+
+/// A stretch of a mapped file. Clones share the mapping.
+#[derive(Clone, Debug)]
+pub struct Bytes {
+    map: Arc<Mmap>,
+    range: Range<usize>,
+}
+
+impl Bytes {
+    /// Maps a user's file, which must hold something.
+    pub fn open(path: &Path) -> Result<Self> {
+        // Asked before opening, since opening a pipe waits for its writer.
+        let metadata = fs::metadata(path)?;
+        ensure!(!metadata.is_dir(), "this is a folder; name a file");
+        ensure!(metadata.is_file(), "this is a pipe or a device; save the data to a file");
+        ensure!(metadata.len() > 0, "the file is empty");
+        let bytes = Self::map(&File::open(path)?)?;
+        let is_pointer = bytes.starts_with(b"version https://git-lfs");
+        ensure!(!is_pointer, "this is a Git LFS pointer, not the data; run `git lfs pull`");
+        Ok(bytes)
+    }
+
+    /// Maps all of an open file.
+    pub fn map(file: &File) -> Result<Self> {
+        // SAFETY: the mapping is read-only. Cache files never change once they have their names,
+        // and the manual tells users to leave a run's data files alone while it runs.
+        let map = unsafe { Mmap::map(file) }?;
+        Ok(Self { range: 0..map.len(), map: Arc::new(map) })
+    }
+
+    /// The `length` bytes from `start` on.
+    pub fn slice(&self, start: usize, length: usize) -> Result<Self> {
+        ensure!(
+            start.checked_add(length).is_some_and(|end| end <= self.len()),
+            "the file is truncated: it has {} bytes, but should hold {length} from byte {start} on",
+            self.len()
+        );
+        let start = self.range.start + start;
+        Ok(Self { map: Arc::clone(&self.map), range: start..start + length })
+    }
+
+    /// Whether this starts as gzip does.
+    pub fn is_gzip(&self) -> bool {
+        self.starts_with(&[0x1f, 0x8b, 8])
+    }
+
+    /// Element `index`, where the bytes are an array of little-endian `u64`.
+    pub fn offset_at(&self, index: usize) -> usize {
+        u64::from_le_bytes(self.as_chunks().0[index]) as usize
+    }
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.map[self.range.clone()]
+    }
+}
+
+impl AsRef<[u8]> for Bytes {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}

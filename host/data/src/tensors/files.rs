@@ -1,0 +1,149 @@
+//! Finds the tensors in a file: safetensors, `.npz`, `.npy` or IDX, the last two also gzipped.
+
+use std::io::{self, Cursor, ErrorKind, Read, Write};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use flate2::bufread::MultiGzDecoder;
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use zip::{CompressionMethod, ZipArchive};
+
+use super::header;
+use super::stored::{Element, Layout, Stored};
+use crate::bytes::Bytes;
+use crate::cache::{self, Key};
+
+/// No deflated stream unpacks to more than this many times its size.
+const BEST_RATIO: usize = 1032;
+
+/// What a file holds.
+pub enum Contents {
+    /// One tensor without a name.
+    One(Stored),
+    /// Tensors by name.
+    Named(Vec<(String, Stored)>),
+}
+
+/// Reads a file of any of the formats, which its first bytes tell apart.
+pub fn read(bytes: &Bytes) -> Result<Contents> {
+    let has_json_header = bytes.get(8) == Some(&b'{') && bytes[4..8] == [0; 4];
+    if has_json_header {
+        read_safetensors(bytes).map(Contents::Named)
+    } else if bytes.starts_with(b"PK\x03\x04") || bytes.starts_with(b"PK\x05\x06") {
+        read_npz(bytes).map(Contents::Named)
+    } else if bytes.is_gzip() {
+        unpack(bytes, MultiGzDecoder::new(&bytes[..])).map(Contents::One)
+    } else if bytes.get(8..10) == Some(b"{\"") && !bytes.starts_with(header::NPY_MAGIC) {
+        read_safetensors(bytes).map(Contents::Named)
+    } else {
+        read_in_place(bytes).map(Contents::One)
+    }
+}
+
+fn read_in_place(bytes: &Bytes) -> Result<Stored> {
+    let mut rest = &bytes[..];
+    let layout = header::read(&mut rest)?;
+    Stored::new(layout, bytes.slice(bytes.len() - rest.len(), rest.len())?)
+}
+
+/// Reads the tensor that `input` decompresses from `packed`, by way of the cache.
+fn unpack(packed: &[u8], mut input: impl Read) -> Result<Stored> {
+    let layout = header::read(&mut input)?;
+    let size = layout.size()?;
+    ensure!(
+        size / BEST_RATIO <= packed.len(),
+        "the file is truncated, or its header is wrong: shape {:?} needs {size} bytes, which {} \
+         compressed bytes cannot hold",
+        layout.shape,
+        packed.len()
+    );
+    let ((), [bytes]) = cache::get(&Key::new("unpacked", &[packed], &())?, |[out]| {
+        // One byte more reaches the checksum at the end, and no further where the header lies.
+        let found = copy_unpacked(&mut input.take(size as u64 + 1), out)?;
+        ensure!(found <= size, "the file is too long for its shape {:?}", layout.shape);
+        layout.expect_size(found)
+    })?;
+    Stored::new(layout, bytes)
+}
+
+/// Copies a decompressor's output, and tells its faults from those of the disk.
+pub fn copy_unpacked(input: &mut impl Read, out: &mut impl Write) -> Result<usize> {
+    match io::copy(input, out) {
+        Ok(count) => Ok(count as usize),
+        Err(error) => Err(match error.kind() {
+            ErrorKind::UnexpectedEof => anyhow!("the file is truncated: {error}"),
+            ErrorKind::InvalidInput | ErrorKind::InvalidData => {
+                anyhow!("the file is damaged: {error}")
+            }
+            _ => error.into(),
+        }),
+    }
+}
+
+fn read_npz(bytes: &Bytes) -> Result<Vec<(String, Stored)>> {
+    let mut archive = ZipArchive::new(Cursor::new(&bytes[..]))
+        .context("the .npz archive is truncated or damaged")?;
+    ensure!(
+        !archive.file_names().any(|name| name.ends_with("data.pkl")),
+        "this is a pickle from torch.save, which is never loaded; save the tensors with \
+         safetensors.torch.save_file"
+    );
+    let mut tensors = Vec::new();
+    for index in 0..archive.len() {
+        let member = archive.by_index(index).context("the .npz archive is damaged")?;
+        if member.is_dir() || member.name().starts_with("__MACOSX/") {
+            continue;
+        }
+        let name = member.name().strip_suffix(".npy").unwrap_or(member.name()).to_owned();
+        let packed =
+            bytes.slice(member.data_start() as usize, member.compressed_size() as usize)?;
+        let tensor = match member.compression() {
+            CompressionMethod::Stored => read_in_place(&packed),
+            _ => unpack(&packed, member),
+        };
+        tensors.push((name.clone(), tensor.with_context(|| format!("array \"{name}\""))?));
+    }
+    Ok(tensors)
+}
+
+fn read_safetensors(bytes: &Bytes) -> Result<Vec<(String, Stored)>> {
+    let (header_size, metadata) = SafeTensors::read_metadata(bytes).map_err(|error| {
+        let size = bytes.len();
+        match error {
+            SafeTensorError::MetadataIncompleteBuffer | SafeTensorError::InvalidHeaderLength => {
+                anyhow!(
+                    "the file is truncated, or its header is wrong: {size} bytes do not match it"
+                )
+            }
+            _ => anyhow!("the safetensors header is damaged: {error}"),
+        }
+    })?;
+    let mut tensors = Vec::new();
+    for (name, info) in metadata.tensors() {
+        let (start, end) = info.data_offsets;
+        let tensor = element_of(info.dtype).and_then(|element| {
+            let data = bytes.slice(start.saturating_add(8 + header_size), end - start)?;
+            Stored::new(Layout::plain(element, info.shape.clone()), data)
+        });
+        tensors.push((name.clone(), tensor.with_context(|| format!("tensor \"{name}\""))?));
+    }
+    Ok(tensors)
+}
+
+fn element_of(dtype: Dtype) -> Result<Element> {
+    Ok(match dtype {
+        Dtype::BOOL => Element::Bool,
+        Dtype::U8 => Element::U8,
+        Dtype::U16 => Element::U16,
+        Dtype::U32 => Element::U32,
+        Dtype::U64 => Element::U64,
+        Dtype::I8 => Element::I8,
+        Dtype::I16 => Element::I16,
+        Dtype::I32 => Element::I32,
+        Dtype::I64 => Element::I64,
+        Dtype::F16 => Element::F16,
+        Dtype::BF16 => Element::BF16,
+        Dtype::F32 => Element::F32,
+        Dtype::F64 => Element::F64,
+        _ => bail!("its type {dtype:?} is not supported; save booleans, integers or floats"),
+    })
+}

@@ -1,0 +1,96 @@
+//! A flat file of token ids, cut into rows for a language model.
+
+use anyhow::{Context, Result, bail, ensure};
+use roundpen_core::array::{Array, DType};
+use roundpen_core::config::{TokenType, TokensConfig};
+use roundpen_core::data::{Batch, Dataset, Draw, Field};
+
+use super::files::{self, Contents};
+use super::header::NPY_MAGIC;
+use super::{Element, Layout, Stored};
+use crate::bytes::Bytes;
+use crate::in_file;
+
+/// Rows of `length` tokens as `x`, and as `y` the token that follows each.
+pub struct Tokens {
+    fields: [Field; 2],
+    ids: Stored,
+    length: usize,
+}
+
+impl Tokens {
+    /// Opens the file.
+    pub fn open(config: &TokensConfig) -> Result<Self> {
+        let length = config.length;
+        let ids = in_file(&config.file, || {
+            let ids = read(Bytes::open(&config.file)?, config.dtype.map(element_of))?.into_ids()?;
+            let count = ids.rows();
+            ensure!(
+                count > length,
+                "it has {count} tokens, and one row needs {}; lower length",
+                length + 1
+            );
+            Ok(ids)
+        })?;
+        let field = |name: &str| Field {
+            name: name.into(),
+            dtype: DType::I64,
+            row_shape: vec![Some(length)],
+        };
+        Ok(Self { fields: ["x", "y"].map(field), ids, length })
+    }
+}
+
+fn read(bytes: Bytes, element: Option<Element>) -> Result<Stored> {
+    if bytes.starts_with(NPY_MAGIC) {
+        let Contents::One(ids) = files::read(&bytes)? else { bail!("the .npy header is damaged") };
+        let own = ids.element();
+        ensure!(element.is_none_or(|e| e == own), "it holds {own:?}, against dtype; remove dtype");
+        return Ok(ids);
+    }
+    // Ids can start as gzip does, by chance; a header that parses as well is no chance.
+    let packed = bytes.is_gzip() && flate2::bufread::GzDecoder::new(&bytes[..]).header().is_some();
+    ensure!(!packed, "it is compressed; unpack it first");
+    let element = element.context("it does not say its type; add dtype, such as \"uint16\"")?;
+    let (size, width) = (bytes.len(), element.size());
+    ensure!(
+        size % width == 0,
+        "the file is truncated, or dtype is wrong: {size} bytes do not divide into ids of {width}"
+    );
+    Stored::new(Layout::plain(element, vec![size / width]), bytes)
+}
+
+fn element_of(dtype: TokenType) -> Element {
+    match dtype {
+        TokenType::Uint8 => Element::U8,
+        TokenType::Uint16 => Element::U16,
+        TokenType::Uint32 => Element::U32,
+        TokenType::Uint64 => Element::U64,
+        TokenType::Int16 => Element::I16,
+        TokenType::Int32 => Element::I32,
+        TokenType::Int64 => Element::I64,
+    }
+}
+
+impl Dataset for Tokens {
+    fn fields(&self) -> &[Field] {
+        &self.fields
+    }
+
+    fn rows(&self) -> usize {
+        (self.ids.rows() - 1) / self.length
+    }
+
+    fn fetch(&self, indices: &[usize], _: Draw) -> Result<Batch> {
+        let mut tensors = Vec::new();
+        for (shift, field) in self.fields.iter().enumerate() {
+            let mut bytes = Vec::with_capacity(indices.len() * self.length * 8);
+            for index in indices {
+                self.ids.append(index * self.length + shift, self.length, &mut bytes)?;
+            }
+            let array = Array::new(DType::I64, vec![indices.len(), self.length], bytes)?;
+            tensors.push((field.name.clone(), array));
+        }
+        Ok(Batch { tensors, rows: indices.len() })
+    }
+}
