@@ -1,0 +1,102 @@
+"""roundpen.export, checked with PyTorch's own reader of the format."""
+
+import zipfile
+
+import pytest
+import torch
+from torch import nn
+from torch.export.pt2_archive._package import load_pt2
+
+import roundpen
+
+pytestmark = pytest.mark.filterwarnings("error::roundpen.ExportWarning")
+X = torch.arange(8.0).view(2, 4)
+
+
+class Module(nn.Module):
+    """A linear layer with dropout, and any function of its output as the result."""
+
+    def __init__(self, result=lambda h: {"loss": h.mean(), "h": h}):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer, self.dropout, self.result = nn.Linear(4, 4), nn.Dropout(0.5), result
+
+    def forward(self, x, scale=1.0):
+        return self.result(self.dropout(self.layer(x)) * scale)
+
+
+def graphs(path):
+    return {name: p.module() for name, p in load_pt2(path).exported_programs.items()}
+
+
+def test_pytorch_reads_a_graph_for_each_mode_over_one_copy_of_the_weights(tmp_path):
+    model = Module()
+    model.dropout.eval()
+    batch = {"x": X[:1].numpy(), "scale": 3.0, "not_taken": X[:1]}
+    path = roundpen.export(model, batch, tmp_path / "new" / "model.pt2")
+    assert (model.training, model.dropout.training) == (True, False)
+    assert sum("/weight_" in name for name in zipfile.ZipFile(path).namelist()) == 2
+    read, x, expected = graphs(path), X.repeat(20, 1), model(X.repeat(20, 1), 3.0)["h"]
+    torch.testing.assert_close(read["evaluation"]({"x": x})["h"], expected)
+    assert (read["training"]({"x": x})["h"] == 0).any()
+
+
+def test_exporting_again_gives_the_same_bytes(tmp_path):
+    # Checkpoints that leave out frozen weights record the file's hash.
+    files = [roundpen.export(Module(), {"x": X}, tmp_path / name) for name in ("a.pt2", "b.pt2")]
+    assert files[0].read_bytes() == files[1].read_bytes()
+
+
+def test_outputs_selects_and_entries_that_are_no_tensors_are_left_out(tmp_path):
+    model = Module(lambda h: {"loss": h.mean(), "a": h, "b": h + 1, "none": None, "list": [h]})
+    for outputs, kept in [(None, ["loss", "a", "b"]), (["b"], ["loss", "b"])]:
+        path = roundpen.export(model, {"x": X}, tmp_path / "model.pt2", outputs=outputs)
+        assert list(graphs(path)["training"]({"x": X})) == kept
+
+
+@pytest.mark.parametrize(
+    ("result", "batch", "options", "cause"),
+    [
+        (None, (X,), {}, "give a dict of tensors"),
+        (None, {"X": X}, {}, r"forward takes \(x, scale\), but the example batch has X"),
+        (None, {"x": X, "scale": torch.tensor(2.0)}, {}, "one row or more"),
+        (None, {"x": X, "scale": X[:1]}, {}, "dimension 0 is the rows"),
+        (None, {"x": X}, {"dynamic": {"z": 1}}, 'names "z"'),
+        (None, {"x": X}, {"dynamic": {"x": 2}}, "dimension 2"),
+        (None, {"x": X}, {"dynamic": 1}, "fixes a size"),
+        (None, {"x": X}, {"outputs": ["logits"]}, "returned loss, h"),
+        (lambda h: h, {"x": X}, {}, "compute the loss in forward"),
+        (lambda h: {"logits": h}, {"x": X}, {}, 'no "loss", only logits'),
+        (lambda h: {"loss": h}, {"x": X}, {}, "return its mean"),
+        (lambda h: h.sum() / len(h), {"x": X}, {}, r"x.shape\[0\] in place of len"),
+        (lambda h: h.sum() if h.sum() > 0 else h.mean(), {"x": X}, {}, "torch.where"),
+    ],
+)
+def test_a_mistake_is_explained_and_writes_nothing(tmp_path, result, batch, options, cause):
+    model = Module(result) if result else Module()
+    with pytest.raises(roundpen.ExportError, match=cause):
+        roundpen.export(model, batch, tmp_path / "model.pt2", **options)
+    assert model.training and not list(tmp_path.iterdir())
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+@pytest.mark.parametrize(
+    ("result", "caveat"),
+    [
+        (lambda h: Reversed.apply(h).mean(), "Reversed.backward is not exported"),
+        (lambda h: h.sum() if h.shape[0] > 4 else h.mean(), r"x.shape\[0\] > 4"),
+        (lambda h: h.sum() if h.shape[0] % 2 else h.mean(), r"x.shape\[0\] % 2"),
+    ],
+)
+def test_what_a_trace_cannot_hold_is_a_warning(tmp_path, result, caveat):
+    with pytest.warns(roundpen.ExportWarning, match=caveat):
+        roundpen.export(Module(result), {"x": X.repeat(3, 1)}, tmp_path / "model.pt2")
