@@ -1,0 +1,194 @@
+//! Stops the run when a metric has stopped improving. The settings are Lightning's.
+
+use roundpen_sdk::prelude::*;
+use roundpen_support::{Mode, moment_to_check};
+
+#[derive(Deserialize)]
+#[serde(default)]
+struct EarlyStopping {
+    monitor: String,
+    mode: Mode,
+    patience: u64,
+    min_delta: f64,
+    stopping_threshold: Option<f64>,
+    divergence_threshold: Option<f64>,
+    check_finite: bool,
+    strict: bool,
+    check_on_train_epoch_end: Option<bool>,
+    #[serde(skip)]
+    seen: Seen,
+}
+
+impl Default for EarlyStopping {
+    fn default() -> Self {
+        Self {
+            monitor: "val/loss".into(),
+            mode: Mode::Min,
+            patience: 3,
+            min_delta: 0.0,
+            stopping_threshold: None,
+            divergence_threshold: None,
+            check_finite: true,
+            strict: true,
+            check_on_train_epoch_end: None,
+            seen: Seen::default(),
+        }
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Seen {
+    /// What was followed: a resume may change it, and the best of another metric means nothing.
+    subject: (String, Mode),
+    best: Option<f64>,
+    /// The checks since the best.
+    waited: u64,
+    /// Whether the stop has been announced; the run may go on to its minimum length.
+    has_asked: bool,
+}
+
+impl EarlyStopping {
+    /// Takes the next value, and gives the reason to stop if there is one.
+    fn judge(&mut self, value: f64) -> Option<String> {
+        let Self { mode, seen, .. } = self;
+        if seen.subject.0 != self.monitor || seen.subject.1 != *mode {
+            *seen = Seen { subject: (self.monitor.clone(), *mode), ..Seen::default() };
+        }
+        if self.check_finite && !value.is_finite() {
+            return Some(format!("is {value}"));
+        }
+        if let Some(goal) = self.stopping_threshold.filter(|t| mode.is_better(value, *t, 0.0)) {
+            return Some(format!("is {value}, past the stopping threshold {goal}"));
+        }
+        if let Some(limit) = self.divergence_threshold.filter(|t| mode.is_better(*t, value, 0.0)) {
+            return Some(format!("is {value}, past the divergence threshold {limit}"));
+        }
+        let worst = if *mode == Mode::Min { f64::INFINITY } else { f64::NEG_INFINITY };
+        let best = seen.best.unwrap_or(worst);
+        if mode.is_better(value, best, self.min_delta) {
+            (seen.best, seen.waited) = (Some(value), 0);
+            return None;
+        }
+        seen.waited += 1;
+        (seen.waited >= self.patience)
+            .then(|| format!("has not improved on {best:.6} in {} checks", seen.waited))
+    }
+
+    fn check(&mut self, event: &Event) -> Result {
+        let value = match event.require_metric(&self.monitor) {
+            Err(error) if !self.strict => {
+                log::WARN.once(format!("{error}; checks are left out until it appears"));
+                return Ok(());
+            }
+            value => value?,
+        };
+        if let Some(reason) = self.judge(value) {
+            if !std::mem::replace(&mut self.seen.has_asked, true) {
+                log::info(format!("stopping at step {}: {} {reason}", event.step(), self.monitor));
+            }
+            event.request(Request::Stop);
+        }
+        Ok(())
+    }
+}
+
+impl Hook for EarlyStopping {
+    fn describe(about: About) -> About {
+        about
+            .doc("monitor", "The metric to follow.")
+            .default("monitor", "val/loss")
+            .doc("mode", "Whether lower or higher is better.")
+            .default("mode", "min")
+            .doc("patience", "Stop after this many checks in a row without improvement.")
+            .default("patience", 3)
+            .doc("min_delta", "An improvement must be larger than this.")
+            .default("min_delta", 0.0)
+            .doc("stopping_threshold", "Stop at once at a value better than this.")
+            .doc("divergence_threshold", "Stop at once at a value worse than this.")
+            .doc("check_finite", "Stop at once at NaN or infinity.")
+            .default("check_finite", true)
+            .doc("strict", "Whether a missing metric is an error, or one warning.")
+            .default("strict", true)
+            .doc("check_on_train_epoch_end", "Check at each epoch's end, not after each validation. The default for train/ metrics.")
+    }
+
+    fn configure(&mut self) -> Result {
+        ensure!(!self.monitor.is_empty(), "monitor is empty; name a metric, such as val/loss");
+        ensure!(
+            self.min_delta >= 0.0,
+            "min_delta is {}; give 0 or more, in either mode",
+            self.min_delta
+        );
+        Ok(())
+    }
+
+    fn state(&mut self) -> Option<&mut dyn State> {
+        Some(&mut self.seen)
+    }
+
+    fn subscriptions(&self) -> Vec<Subscription> {
+        let moment = moment_to_check(&self.monitor, self.check_on_train_epoch_end);
+        vec![moment.may([Request::Stop]), On::FitEnd.into()]
+    }
+
+    fn on_event(&mut self, event: &Event) -> Result {
+        match event.kind() {
+            On::FitEnd if self.strict && self.seen.subject.0.is_empty() && event.epoch() > 1 => {
+                log::warn(format!("never checked {}: the run did not validate", self.monitor));
+                Ok(())
+            }
+            On::FitEnd => Ok(()),
+            _ if event.is_sanity() => Ok(()),
+            _ => self.check(event),
+        }
+    }
+}
+
+export_hook!(EarlyStopping);
+
+#[cfg(test)]
+mod tests {
+    use roundpen_sdk::fake::{FakeEvent, FakeHook};
+
+    use super::*;
+
+    /// The number of the first check that asks to stop, with a resume before each.
+    fn stops_at(config: Value, values: &[f64]) -> Option<usize> {
+        let mut hook = FakeHook::<EarlyStopping>::start(config).unwrap();
+        let stops = |value: &f64| {
+            hook.restart().unwrap();
+            let sanity = FakeEvent::new(On::ValidationEnd, 0).number("sanity", 1);
+            hook.send(sanity.metric("val/loss", -9.0)).unwrap();
+            let event = FakeEvent::new(On::ValidationEnd, 1).metric("val/loss", *value);
+            hook.send(event).unwrap().requests.contains(&Request::Stop)
+        };
+        values.iter().position(stops).map(|index| index + 1)
+    }
+
+    #[test]
+    fn stops_where_the_rules_say() {
+        const NAN: f64 = f64::NAN;
+        for (config, values, expected) in [
+            (json!({"patience": 2}), &[0.9, 0.7, 0.8, 0.8][..], Some(4)),
+            (json!({"patience": 2}), &[0.9, 1.0, 0.8, 0.9], None),
+            (json!({"patience": 0}), &[0.9, 0.8, 0.8], Some(3)),
+            (json!({"patience": 2, "min_delta": 0.1}), &[0.9, 0.85, 0.81], Some(3)),
+            (json!({"patience": 1, "mode": "max"}), &[0.1, 0.2, 0.15], Some(3)),
+            (json!({"stopping_threshold": 0.5}), &[0.9, 0.5, 0.4], Some(3)),
+            (json!({"divergence_threshold": 0.5, "mode": "max"}), &[0.9, 0.4], Some(2)),
+            (json!({}), &[0.9, NAN], Some(2)),
+            (json!({"check_finite": false, "patience": 2}), &[NAN, 0.9, NAN, NAN], Some(4)),
+        ] {
+            assert_eq!(stops_at(config.clone(), values), expected, "{config} {values:?}");
+        }
+    }
+
+    #[test]
+    fn a_missing_metric_lists_the_others_unless_not_strict() {
+        let event = || FakeEvent::new(On::ValidationEnd, 1).metric("val/acc", 1.0);
+        let error = FakeHook::<EarlyStopping>::start(json!({})).unwrap().send(event()).unwrap_err();
+        assert!(format!("{error:#}").contains("val/acc"));
+        let mut lenient = FakeHook::<EarlyStopping>::start(json!({"strict": false})).unwrap();
+        assert!(lenient.send(event()).unwrap().requests.is_empty());
+    }
+}

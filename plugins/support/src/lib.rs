@@ -1,0 +1,42 @@
+//! What several bundled trackers and hooks share. It uses the public SDK alone.
+
+mod derived;
+mod ledger;
+mod monitor;
+mod names;
+mod output;
+pub mod proto;
+mod scan;
+pub mod values;
+
+pub use derived::{Derived, View};
+pub use ledger::{Entry, Item};
+pub use monitor::{Mode, moment_to_check};
+pub use names::{Names, safe_path};
+pub use output::Output;
+use roundpen_sdk::prelude::*;
+pub use scan::Scan;
+
+/// Says, once for each kind, that the tracker leaves out records like this one.
+pub fn notice_dropped(body: &Body) {
+    let kind = match body {
+        Body::Text(_) => "text",
+        Body::Image(_) => "image",
+        Body::Histogram(_) => "histogram",
+        Body::Table(_) => "table",
+        Body::Artifact(_) => "artifact",
+        Body::Other { kind, .. } => kind,
+        _ => return,
+    };
+    log::INFO.once(format!("has no place for {kind} records; they stay in the journal alone"));
+}
+
+/// Copies an image or artifact into the tracker's folder, and says whether that worked. One file
+/// that the user has deleted, or whose name is a folder's, is no reason to stop tracking.
+pub fn copy_or_warn(file: Attachment, path: &str) -> bool {
+    let copied = file.copy_to(path);
+    if let Err(error) = &copied {
+        log::warn(format!("{path} is left out: {error:#}"));
+    }
+    copied.is_ok()
+}

@@ -1,0 +1,33 @@
+//! What the hooks that follow one metric share.
+
+use roundpen_sdk::prelude::*;
+
+/// Which way a metric gets better.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    /// Lower is better.
+    #[default]
+    Min,
+    /// Higher is better.
+    Max,
+}
+
+impl Mode {
+    /// Whether `value` is better than `other` by more than `margin`. NaN never is.
+    pub fn is_better(self, value: f64, other: f64, margin: f64) -> bool {
+        match self {
+            Self::Min => value + margin < other,
+            Self::Max => value - margin > other,
+        }
+    }
+}
+
+/// When a metric has a new value: a training metric at an epoch's end, any other after validation.
+pub fn moment_to_check(monitor: &str, on_train_epoch_end: Option<bool>) -> On {
+    if on_train_epoch_end.unwrap_or(monitor.starts_with("train/")) {
+        On::EpochEnd
+    } else {
+        On::ValidationEnd
+    }
+}

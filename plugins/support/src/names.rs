@@ -1,0 +1,81 @@
+//! Names that a service or a file system can take.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use roundpen_sdk::prelude::*;
+
+/// Gives each name one that the service allows, and never the same to two.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Names {
+    given: BTreeMap<String, String>,
+    taken: BTreeSet<String>,
+}
+
+impl Names {
+    /// Names of which none will be one of `reserved`.
+    pub fn without(reserved: &[&str]) -> Self {
+        Self { taken: reserved.iter().map(|name| (*name).into()).collect(), ..Self::default() }
+    }
+
+    /// What `name` is called. The first time, that is what `clean` makes of it, with `_2`, `_3`
+    /// and so on if another has that already.
+    pub fn get(&mut self, name: &str, clean: impl FnOnce(&str) -> String) -> &str {
+        if !self.given.contains_key(name) {
+            let cleaned = clean(name);
+            let (mut own, mut number) = (cleaned.clone(), 1);
+            while !self.taken.insert(own.clone()) {
+                number += 1;
+                own = format!("{cleaned}_{number}");
+            }
+            self.given.insert(name.into(), own);
+        }
+        &self.given[name]
+    }
+
+    /// Whether `name` has been given one.
+    pub fn knows(&self, name: &str) -> bool {
+        self.given.contains_key(name)
+    }
+}
+
+/// `name` as a relative path. A plain name stays as it is; any other is made plain, and ends in a
+/// hash that keeps it apart from the rest.
+pub fn safe_path(name: &str) -> String {
+    const LONGEST: usize = 160;
+    let plain = |c: char| c.is_alphanumeric() || "-_. @+=,()".contains(c);
+    let plain_part =
+        |part: &str| !part.is_empty() && !part.starts_with('.') && part.chars().all(plain);
+    if name.len() <= LONGEST && name.split('/').count() <= 8 && name.split('/').all(plain_part) {
+        return name.into();
+    }
+    let kept = &name[..name.floor_char_boundary(LONGEST)];
+    let flat: String = kept.chars().map(|c| if plain(c) && c != '.' { c } else { '_' }).collect();
+    // FNV-1a, which, unlike the standard library's hash, will never change.
+    let hash = name.bytes().fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+    });
+    format!("{flat}-{:012x}", hash >> 16 ^ hash & 0xffff)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn two_names_never_become_one() {
+        let mut names = Names::without(&["step"]);
+        let mut get = |name| names.get(name, |name| name.replace('@', "_")).to_owned();
+        let given = ["a@1", "a_1", "a@1", "step", "a_1_2"].map(&mut get);
+        assert_eq!(given, ["a_1", "a_1_2", "a_1", "step_2", "a_1_2_2"]);
+    }
+
+    #[test]
+    fn paths_stay_inside_the_folder_and_apart() {
+        assert_eq!(safe_path("val/größe@1.png"), "val/größe@1.png");
+        let long = "é".repeat(2000);
+        let odd = ["../a", "/a", "a//b", ".ledger", "a:b", "a*b", "a/", &long, &format!("{long}x")];
+        let paths: BTreeSet<String> = odd.into_iter().map(safe_path).collect();
+        assert_eq!(paths.len(), odd.len());
+        assert!(paths.iter().all(|path| !path.contains(['/', '.']) && path.len() < 200));
+    }
+}

@@ -1,0 +1,117 @@
+//! Numbers and settings, in the forms that services take.
+
+use std::collections::BTreeMap;
+
+use roundpen_sdk::prelude::*;
+
+/// The journal's word for a number that is not finite.
+pub fn non_finite(value: f64) -> Option<&'static str> {
+    match value {
+        f64::INFINITY => Some("Infinity"),
+        f64::NEG_INFINITY => Some("-Infinity"),
+        _ => value.is_nan().then_some("NaN"),
+    }
+}
+
+/// A JSON number, or the word for one that is not finite.
+pub fn json_number(value: f64) -> Value {
+    non_finite(value).map_or_else(|| value.into(), Value::from)
+}
+
+/// Adds the shortest text that reads back as `value`.
+pub fn push_number(to: &mut Vec<u8>, value: f64) {
+    match non_finite(value) {
+        Some(word) => to.extend_from_slice(word.as_bytes()),
+        None => roundpen_sdk::serde_json::to_writer(to, &value).expect("a Vec takes any bytes"),
+    }
+}
+
+/// A string as it is, and any other value as JSON.
+pub fn text(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+}
+
+/// Adds settings to earlier ones, table by table.
+pub fn merge(into: &mut Settings, more: &Settings) {
+    for (key, value) in more {
+        match (into.get_mut(key), value) {
+            (Some(Value::Object(old)), Value::Object(new)) => merge(old, new),
+            _ => drop(into.insert(key.clone(), value.clone())),
+        }
+    }
+}
+
+/// Settings under dotted keys, such as `optimizer.0.lr`. Lists of plain values stay whole.
+pub fn flatten(settings: &Settings) -> BTreeMap<String, &Value> {
+    fn add<'a>(flat: &mut BTreeMap<String, &'a Value>, key: String, value: &'a Value) {
+        match value {
+            Value::Object(table) => {
+                table.iter().for_each(|(name, value)| add(flat, format!("{key}.{name}"), value));
+            }
+            Value::Array(items) if items.iter().any(Value::is_object) => {
+                items.iter().zip(0..).for_each(|(item, i)| add(flat, format!("{key}.{i}"), item));
+            }
+            Value::Array(items) if items.is_empty() => {}
+            Value::Null => {}
+            _ => drop(flat.insert(key, value)),
+        }
+    }
+    let mut flat = BTreeMap::new();
+    settings.iter().for_each(|(key, value)| add(&mut flat, key.clone(), value));
+    flat
+}
+
+/// Each row of a table as an object.
+pub fn row_objects(table: &Table) -> Vec<Settings> {
+    let mut names = crate::Names::default();
+    let columns: Vec<String> = (table.columns.iter().enumerate())
+        .map(|(index, column)| names.get(&index.to_string(), |_| column.clone()).to_owned())
+        .collect();
+    table
+        .rows
+        .iter()
+        .map(|row| columns.iter().cloned().zip(row.iter().cloned()).collect())
+        .collect()
+}
+
+/// A time in UTC as `2026-01-31T23:59:59.123456`.
+pub fn utc(time: f64) -> String {
+    let micros = (time * 1e6).round() as u64;
+    let (mut days, seconds) = (micros / 86_400_000_000, micros / 1_000_000 % 86_400);
+    let is_leap = |year: u64| {
+        year.is_multiple_of(4) && (!year.is_multiple_of(100) || year.is_multiple_of(400))
+    };
+    let (mut year, mut month) = (1970, 1);
+    while days >= 365 + u64::from(is_leap(year)) {
+        days -= 365 + u64::from(is_leap(year));
+        year += 1;
+    }
+    for length in [31, 28 + u64::from(is_leap(year)), 31, 30, 31, 30, 31, 31, 30, 31, 30] {
+        if days < length {
+            break;
+        }
+        (days, month) = (days - length, month + 1);
+    }
+    let clock = format!("{:02}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60);
+    format!("{year}-{month:02}-{:02}T{clock}.{:06}", days + 1, micros % 1_000_000)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn dates_cross_leap_days_and_years() {
+        assert_eq!(utc(0.0), "1970-01-01T00:00:00.000000");
+        assert_eq!(utc(951_868_799.5), "2000-02-29T23:59:59.500000");
+        assert_eq!(utc(1_798_761_599.0), "2026-12-31T23:59:59.000000");
+    }
+
+    #[test]
+    fn settings_merge_by_table_and_flatten() {
+        let object = |value: Value| value.as_object().unwrap().clone();
+        let mut settings = object(json!({"a": {"b": 1, "c": [1, 2]}, "d": [{"e": null, "f": 1}]}));
+        merge(&mut settings, &object(json!({"a": {"b": 2}})));
+        assert_eq!(json!(flatten(&settings)), json!({"a.b": 2, "a.c": [1, 2], "d.0.f": 1}));
+    }
+}

@@ -1,0 +1,84 @@
+//! Writes TensorBoard's event files.
+
+mod events;
+mod summary;
+
+use events::EventFiles;
+use roundpen_sdk::prelude::*;
+use roundpen_support::{notice_dropped, values};
+
+#[derive(Deserialize)]
+struct TensorBoard {
+    #[serde(skip)]
+    state: Saved,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Saved {
+    files: EventFiles,
+    config: Settings,
+    /// The record with which the hyperparameters went out.
+    hparams_seq: Option<u64>,
+}
+
+impl Saved {
+    /// TensorBoard reads a run's first hyperparameters alone, so they wait for the first scalars:
+    /// by then the hooks have added theirs.
+    fn write_hparams(&mut self, at: At) {
+        if self.hparams_seq.is_none() && !self.config.is_empty() {
+            self.hparams_seq = Some(at.seq);
+            self.files.add(at, [summary::session_start(&self.config, at.time)]);
+        }
+    }
+}
+
+impl Tracker for TensorBoard {
+    fn state(&mut self) -> Option<&mut dyn State> {
+        Some(&mut self.state)
+    }
+
+    fn start(&mut self, _: &Run) -> Result {
+        self.state.files.drop_unsaved()
+    }
+
+    fn record(&mut self, Record { at, body }: &Record) -> Result {
+        let (at, state) = (*at, &mut self.state);
+        match body {
+            Body::Start => {}
+            Body::Config(more) => {
+                values::merge(&mut state.config, more);
+                state.files.add(at, [summary::config(&state.config)]);
+            }
+            Body::Scalars(values) => {
+                state.write_hparams(at);
+                state
+                    .files
+                    .add(at, values.iter().map(|(name, value)| summary::scalar(name, *value)));
+            }
+            Body::Text(text) => state.files.add(at, [summary::text(text)]),
+            Body::Image(image) => match image.png.read() {
+                Ok(png) => state.files.add(at, [summary::image(image, &png)]),
+                Err(error) => log::warn(format!("image \"{}\" is left out: {error:#}", image.name)),
+            },
+            Body::Histogram(histogram) => state.files.add(at, [summary::histogram(histogram)]),
+            Body::Table(table) => state.files.add(at, [summary::table(table)]),
+            Body::Rewind { kept_seq } => {
+                state.hparams_seq.take_if(|seq| *seq > *kept_seq);
+                state.files.rewind(at, *kept_seq)?;
+            }
+            Body::Finish(status) => {
+                state.write_hparams(at);
+                let word = Text { name: "run/status".into(), text: status.name().into() };
+                state.files.add(at, [summary::session_end(*status, at.time), summary::text(&word)]);
+            }
+            other => notice_dropped(other),
+        }
+        state.files.spill()
+    }
+
+    fn flush(&mut self) -> Result {
+        self.state.files.flush()
+    }
+}
+
+export_tracker!(TensorBoard);
