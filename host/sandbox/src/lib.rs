@@ -1,1 +1,32 @@
-//! Loads plugins and runs them within their grants and limits.
+//! Loads plugins, and runs them within their grants and limits.
+//!
+//! A [`Sandbox`] compiles a file into a [`Component`]. With a run file's settings that becomes a
+//! [`Plugin`], which makes instances behind the core's traits for hooks, schedulers and trackers.
+//! Whatever an instance does, its caller gets an answer or a [`Fault`] within the time limit.
+
+mod bindings;
+mod budget;
+mod cache;
+mod component;
+mod description;
+mod fault;
+mod grants;
+mod host;
+mod instance;
+mod kinds;
+mod plugin;
+mod profile;
+mod runtime;
+mod sandbox;
+mod secrets;
+
+pub use budget::{Budget, Usage};
+pub use component::Component;
+pub use description::{AskedGrants, Description, Setting};
+pub use fault::{Fault, FaultKind};
+pub use host::LogLine;
+pub use plugin::Plugin;
+pub use sandbox::Sandbox;
+
+/// The version of the plugin contract that this host offers.
+pub const API_VERSION: &str = "0.1.0";

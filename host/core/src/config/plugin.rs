@@ -64,22 +64,28 @@ impl PluginConfig {
         require(!self.source.is_empty(), "use", "is missing; give a bundled name or a .wasm file")?;
         let name = &self.name;
         require(
-            !name.is_empty() && !name.starts_with('.') && name.len() <= 100
+            !name.is_empty()
+                && !name.starts_with('.')
+                && name.len() <= 100
                 && name.chars().all(|c| c.is_alphanumeric() || "-_. +@".contains(c)),
             "name",
-            format!("\"{name}\" cannot name a folder; set a name of letters, digits, \"-\" and \"_\""),
+            format!(
+                "\"{name}\" cannot name a folder; set a name of letters, digits, \"-\" and \"_\""
+            ),
         )?;
         for (key, is_set, owner) in [
             ("all_ranks", self.all_ranks.is_some(), Kind::Tracker),
             ("on_error", self.on_error.is_some(), Kind::Hook),
             ("grant.tensors", self.grant.tensors, Kind::Hook),
+            ("limits.journal", self.limits.journal.is_some(), Kind::Hook),
             ("interval", self.interval.is_some(), Kind::Scheduler),
             ("frequency", self.frequency.is_some(), Kind::Scheduler),
             ("monitor", self.monitor.is_some(), Kind::Scheduler),
             ("strict", self.strict.is_some(), Kind::Scheduler),
             ("optimizer", self.optimizer.is_some(), Kind::Scheduler),
         ] {
-            let problem = format!("is for {owner}s; a {kind}'s own settings go in config = {{ … }}");
+            let problem =
+                format!("is for {owner}s; a {kind}'s own settings go in config = {{ … }}");
             require(!is_set || kind == owner, key, problem)?;
         }
         require(
@@ -87,6 +93,18 @@ impl PluginConfig {
             "grant",
             "is not for schedulers, which must give the same rates on every rank; remove it",
         )?;
+        require(
+            self.sha256.as_ref().is_none_or(|sum| {
+                sum.len() == 64 && sum.bytes().all(|digit| digit.is_ascii_hexdigit())
+            }),
+            "sha256",
+            "is not 64 hexadecimal digits; `sha256sum FILE` prints them",
+        )?;
+        for (key, time) in [("limits.call", self.limits.call), ("limits.start", self.limits.start)]
+        {
+            let is_zero = time.is_some_and(|time| time.0.is_zero());
+            require(!is_zero, key, "is 0, which no plugin can meet; give a time such as \"30s\"")?;
+        }
         require(self.frequency != Some(0), "frequency", "is 0; give 1 or more")
     }
 }
@@ -117,6 +135,10 @@ pub struct Limits {
     pub state: Option<Size>,
     /// The files in its folder.
     pub disk: Option<Size>,
+    /// Hooks: all that it logs to trackers.
+    pub journal: Option<Size>,
+    /// What it hands the host in one go, and an HTTP answer.
+    pub transfer: Option<Size>,
     /// Log lines a second.
     pub log_rate: Option<u32>,
 }

@@ -1,0 +1,82 @@
+//! What a plugin may use up, and what it has used.
+
+use std::time::Duration;
+
+use roundpen_core::config::{Limits, Seconds, Size};
+use roundpen_core::plugin::Kind;
+
+const MIB: u64 = 1 << 20;
+const GIB: u64 = 1 << 30;
+
+/// Handles that one instance may hold at a time.
+pub const MAX_HANDLES: usize = 100_000;
+/// Elements in all of an instance's tables.
+pub const MAX_TABLE_ELEMENTS: usize = 1_000_000;
+/// Bytes of the calling thread's stack, of which Rust gives a new thread 2 MiB.
+pub const MAX_STACK: usize = 1 << 20;
+/// Names under which one hook may report metrics.
+pub const MAX_METRICS: usize = 100_000;
+
+/// A plugin's limits: the run file's, with defaults for the rest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Budget {
+    /// All of an instance's linear memories together.
+    pub memory: Size,
+    /// One call, sleeps and HTTP included.
+    pub call: Seconds,
+    /// Each call up to and including `start` and `restore`.
+    pub start: Seconds,
+    /// Its saved state.
+    pub state: Size,
+    /// The files in its folder.
+    pub disk: Size,
+    /// All that a hook logs to trackers in one process.
+    pub journal: Size,
+    /// What it hands the host in one go, and an HTTP answer.
+    pub transfer: Size,
+    /// Log lines a second.
+    pub log_rate: u32,
+}
+
+impl Budget {
+    /// The limits of a plugin of that kind.
+    pub fn new(kind: Kind, limits: &Limits) -> Self {
+        let seconds = |count| Seconds(Duration::from_secs(count));
+        let call = match kind {
+            Kind::Tracker => 60,
+            Kind::Hook => 30,
+            Kind::Scheduler => 10,
+        };
+        let state = limits.state.unwrap_or(Size(64 * MIB));
+        Self {
+            memory: limits.memory.unwrap_or(Size(512 * MIB)),
+            call: limits.call.unwrap_or(seconds(call)),
+            start: limits.start.unwrap_or(seconds(30)),
+            state,
+            disk: limits.disk.unwrap_or(Size(4 * GIB)),
+            journal: limits.journal.unwrap_or(Size(16 * GIB)),
+            // A state is handed over in one go.
+            transfer: limits.transfer.unwrap_or(Size(state.0.saturating_mul(2).max(128 * MIB))),
+            log_rate: limits.log_rate.unwrap_or(200),
+        }
+    }
+}
+
+/// What all instances of a plugin have used so far. Sizes are in bytes.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    /// The most linear memory that one instance had.
+    pub peak_memory: u64,
+    /// The longest call after start-up.
+    pub longest_call: Duration,
+    /// The largest saved state.
+    pub largest_state: u64,
+    /// The most that its folder held, as the `disk` limit counts it.
+    pub disk: u64,
+    /// Lines that it logged or printed, dropped ones included.
+    pub log_lines: u64,
+    /// Lines beyond its `log_rate`.
+    pub dropped_log_lines: u64,
+    /// The first few different refusals that it met, each naming the grant or the rule.
+    pub denied: Vec<String>,
+}

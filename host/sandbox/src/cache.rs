@@ -1,0 +1,121 @@
+//! Compiled code on disk, shared by ranks and runs.
+//!
+//! An entry is native code that runs unchecked, so the folder must be the user's alone. Each entry
+//! ends with its own SHA-256, and a damaged one is compiled again.
+
+use std::fs::{self, DirBuilder, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use roundpen_core::storage;
+use sha2::{Digest, Sha256};
+use wasmtime::Engine;
+use wasmtime::component::Component;
+
+const DAY: Duration = Duration::from_secs(86_400);
+const UNUSED_DAYS: u32 = 30;
+
+pub struct Cache {
+    engine: Engine,
+    /// `None` where no folder is both writable and private.
+    folder: Option<PathBuf>,
+}
+
+impl Cache {
+    /// The cache in `wanted` or, where that cannot be used, in the folder for temporary files.
+    pub fn new(engine: &Engine, wanted: Option<PathBuf>) -> Self {
+        // SAFETY: `geteuid` has no preconditions and cannot fail.
+        let user = unsafe { libc::geteuid() };
+        let fallback = std::env::temp_dir().join(format!("roundpen-plugins-{user}"));
+        let folder = wanted.into_iter().chain([fallback]).find_map(|folder| {
+            DirBuilder::new().recursive(true).mode(0o700).create(&folder).ok()?;
+            let real = folder.canonicalize().ok()?;
+            let is_private = [&folder, &real].iter().all(|path| {
+                fs::symlink_metadata(path).is_ok_and(|about| {
+                    about.uid() == user && (about.is_symlink() || about.mode() & 0o022 == 0)
+                })
+            });
+            if !is_private {
+                tracing::debug!(
+                    "no compiled plugins in {}: others can write there",
+                    real.display()
+                );
+            }
+            is_private.then_some(real)
+        });
+        Self { engine: engine.clone(), folder }
+    }
+
+    pub fn folder(&self) -> Option<&Path> {
+        self.folder.as_deref()
+    }
+
+    /// The compiled form of `bytes`, whose SHA-256 is `sha256`.
+    pub fn get(&self, label: &str, bytes: &[u8], sha256: &str) -> Result<Component> {
+        let Some(folder) = &self.folder else { return self.compile(label, bytes) };
+        let mut settings = DefaultHasher::new();
+        self.engine.precompile_compatibility_hash().hash(&mut settings);
+        let entry = folder.join(format!("{sha256}-{:016x}.compiled", settings.finish()));
+        if let Some(component) = self.read(&entry) {
+            return Ok(component);
+        }
+
+        // One process compiles while the others wait. Without locks each compiles for itself.
+        let lock_path = entry.with_extension("lock");
+        let _lock = File::create(&lock_path).inspect(|file| drop(file.lock()));
+        if let Some(component) = self.read(&entry) {
+            return Ok(component);
+        }
+        let compiled = self.compile(label, bytes);
+        if let Ok(component) = &compiled
+            && let Err(error) = write(&entry, component)
+        {
+            tracing::debug!("{label} will be compiled again next time: {error:#}");
+        }
+        drop(fs::remove_file(lock_path));
+        remove_unused(folder);
+        compiled
+    }
+
+    fn compile(&self, label: &str, bytes: &[u8]) -> Result<Component> {
+        tracing::info!("compiling plugin {label}");
+        Ok(Component::from_binary(&self.engine, bytes)?)
+    }
+
+    fn read(&self, entry: &Path) -> Option<Component> {
+        let bytes = fs::read(entry).ok()?;
+        let (code, checksum) = bytes.split_last_chunk::<32>()?;
+        if Sha256::digest(code)[..] != checksum[..] {
+            return None;
+        }
+        if age(entry) > DAY {
+            drop(File::open(entry).and_then(|file| file.set_modified(SystemTime::now())));
+        }
+        // SAFETY: `write` made these bytes from `Component::serialize`: only this user can write to
+        // the folder, no plugin's folder holds it, and the checksum shows that they are whole.
+        unsafe { Component::deserialize(&self.engine, code) }.ok()
+    }
+}
+
+fn write(entry: &Path, component: &Component) -> Result<()> {
+    let mut bytes = component.serialize()?;
+    bytes.extend(Sha256::digest(&bytes));
+    storage::replace(entry, &bytes)
+}
+
+fn age(path: &Path) -> Duration {
+    let modified = fs::metadata(path).and_then(|about| about.modified());
+    modified.ok().and_then(|time| time.elapsed().ok()).unwrap_or_default()
+}
+
+/// Each build of a plugin under development leaves an entry, of up to tens of megabytes.
+fn remove_unused(folder: &Path) {
+    for path in fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()) {
+        if path.extension().is_some_and(|e| e == "compiled") && age(&path) > DAY * UNUSED_DAYS {
+            drop(fs::remove_file(path));
+        }
+    }
+}

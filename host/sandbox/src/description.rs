@@ -1,0 +1,70 @@
+//! What a plugin says about itself.
+
+use anyhow::{Result, bail};
+use roundpen_core::suggest;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::Fault;
+
+/// A plugin's answer to `describe`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Description {
+    /// What it does.
+    pub summary: String,
+    /// The keys of its `config` table; `None` if it does not list them.
+    pub config: Option<Vec<Setting>>,
+    /// The grants that it asks for.
+    pub grants: AskedGrants,
+    /// Settings with which it works, for checks and docs.
+    pub example: Option<Map<String, Value>>,
+}
+
+/// One key of a plugin's `config` table.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Setting {
+    /// The key.
+    pub name: String,
+    /// Its type, in words.
+    #[serde(rename = "type")]
+    pub kind: String,
+    /// What it means.
+    pub doc: String,
+    /// Whether it must be given.
+    pub required: bool,
+    /// Its value where it is not given.
+    pub default: Option<Value>,
+}
+
+/// The grants that a plugin asks for. They tell people what to grant, and give it nothing.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct AskedGrants {
+    /// Origins, or words that say which.
+    pub http: Vec<String>,
+    /// Names of environment variables.
+    pub env: Vec<String>,
+    /// Whether it reads tensors.
+    pub tensors: bool,
+}
+
+impl Description {
+    pub(crate) fn parse(json: &str) -> Result<Self, Fault> {
+        serde_json::from_str(json).map_err(|error| {
+            Fault::contract(format!("describe gave no JSON object of the contract's form: {error}"))
+        })
+    }
+
+    /// Refuses a key that the plugin does not list.
+    pub(crate) fn check_keys(&self, config: &Map<String, Value>) -> Result<()> {
+        let Some(settings) = &self.config else { return Ok(()) };
+        let known = || settings.iter().map(|setting| setting.name.as_str());
+        if let Some(key) = config.keys().find(|key| known().all(|name| name != *key)) {
+            let hint = suggest::hint(key, known());
+            bail!(Fault::new(crate::FaultKind::Refused, format!("unknown key \"{key}\"; {hint}")));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,247 @@
+//! What a hook reads and asks for during an event. Nothing is copied until the hook asks for it.
+
+use std::ptr::NonNull;
+
+use roundpen_core::array::Array;
+use roundpen_core::engine::TensorKind;
+use roundpen_core::plugin::{Event, Requests, Response};
+use roundpen_core::suggest;
+use wasmtime::Store;
+use wasmtime::component::Resource;
+
+use super::{Answer, Host};
+use crate::bindings::events::{self, TensorInfo, TensorSlice};
+use crate::budget::MAX_METRICS;
+use crate::{Fault, FaultKind};
+
+type Handle = Resource<events::Event>;
+
+const LONGEST_NAME: usize = 4096;
+const FAMILIES: [(&str, TensorKind); 4] = [
+    ("input", TensorKind::Input),
+    ("output", TensorKind::Output),
+    ("weight", TensorKind::Weight),
+    ("gradient", TensorKind::Gradient),
+];
+
+/// The event in progress, and the hook's answer so far.
+pub struct Moment {
+    /// A store's data cannot borrow, so the lifetime is erased; see [`Moment::during`].
+    event: NonNull<Event<'static>>,
+    response: Response,
+    /// The tensor last read, for a hook that reads it piece by piece.
+    tensor: Option<(TensorKind, String, Array)>,
+}
+
+// SAFETY: a `Moment` is in a store only inside `Moment::during`, which holds that store by unique
+// reference on one thread, so it is never on another thread than its event.
+unsafe impl Send for Moment {}
+
+impl Moment {
+    /// Makes `event` readable for the length of `call`, and gives what the hook asked for.
+    pub fn during<T>(
+        store: &mut Store<Host>,
+        event: &Event<'_>,
+        call: impl FnOnce(&mut Store<Host>) -> wasmtime::Result<T>,
+    ) -> wasmtime::Result<(T, Response)> {
+        /// Takes the pointer away again, even if `call` unwinds.
+        struct Scope<'a>(&'a mut Store<Host>);
+
+        impl Drop for Scope<'_> {
+            fn drop(&mut self) {
+                self.0.data_mut().moment = None;
+            }
+        }
+
+        let event = NonNull::from(event).cast();
+        store.data_mut().moment = Some(Self { event, response: Response::default(), tensor: None });
+        let scope = Scope(store);
+        let answer = call(scope.0)?;
+        Ok((answer, std::mem::take(&mut scope.0.data_mut().moment()?.response)))
+    }
+
+    fn event(&self) -> &Event<'_> {
+        // SAFETY: `during` made the pointer from a reference that outlives this `Moment`. `Event` is
+        // covariant, and the result borrows from `self`, so no erased lifetime gets out.
+        unsafe { self.event.as_ref() }
+    }
+
+    fn tensor(&mut self, kind: TensorKind, name: String) -> anyhow::Result<&Array> {
+        let kept =
+            self.tensor.take().filter(|(own, own_name, _)| (*own, own_name) == (kind, &name));
+        let array = match kept {
+            Some((_, _, array)) => array,
+            None => self.event().tensors.read(kind, &name)?,
+        };
+        Ok(&self.tensor.insert((kind, name, array)).2)
+    }
+}
+
+/// The request of that name.
+pub fn request_named(name: &str) -> Result<Requests, Fault> {
+    Requests::from_name(name).ok_or_else(|| {
+        let hint = suggest::hint(name, Requests::NAMED.iter().map(|(name, _)| *name));
+        Fault::contract(format!("no request \"{name}\"; {hint}"))
+    })
+}
+
+impl Host {
+    fn moment(&mut self) -> Result<&mut Moment, Fault> {
+        self.moment.as_mut().ok_or_else(|| Fault::contract("used an event after on-event returned"))
+    }
+
+    fn event(&mut self) -> Result<&Event<'_>, Fault> {
+        Ok(self.moment()?.event())
+    }
+
+    fn granted_family(&self, name: &str) -> Result<TensorKind, String> {
+        self.profile.grants.check_tensors().map_err(|refusal| self.voice.note_denial(refusal))?;
+        let found = FAMILIES.iter().find(|(own, _)| *own == name);
+        found.map(|(_, kind)| *kind).ok_or_else(|| {
+            let hint = suggest::hint(name, FAMILIES.map(|(name, _)| name));
+            format!("no family of tensors \"{name}\"; {hint}")
+        })
+    }
+}
+
+fn sizes(shape: &[usize]) -> Vec<u64> {
+    shape.iter().map(|&size| size as u64).collect()
+}
+
+impl events::Host for Host {}
+
+impl events::HostEvent for Host {
+    fn name(&mut self, _: Handle) -> wasmtime::Result<String> {
+        Ok(self.event()?.kind.name().to_owned())
+    }
+
+    fn step(&mut self, _: Handle) -> wasmtime::Result<u64> {
+        Ok(self.event()?.progress.step)
+    }
+
+    fn epoch(&mut self, _: Handle) -> wasmtime::Result<u64> {
+        Ok(self.event()?.progress.epoch)
+    }
+
+    fn progress(&mut self, _: Handle, counter: String) -> wasmtime::Result<Option<u64>> {
+        Ok(self.event()?.progress.get(&counter))
+    }
+
+    fn number(&mut self, _: Handle, key: String) -> wasmtime::Result<Option<u64>> {
+        let details = self.event()?.details;
+        Ok(match key.as_str() {
+            "batch" => details.batch,
+            "set" => details.set.map(|(position, _)| position as u64),
+            "optimizer" => details.optimizer.map(|(position, _)| position as u64),
+            "sanity" => Some(details.sanity.into()),
+            _ => None,
+        })
+    }
+
+    fn text(&mut self, _: Handle, key: String) -> wasmtime::Result<Option<String>> {
+        let details = self.event()?.details;
+        let text = match key.as_str() {
+            "set" => details.set.map(|(_, name)| name),
+            "optimizer" => details.optimizer.map(|(_, name)| name),
+            "checkpoint" => details.checkpoint,
+            "error" => details.error,
+            _ => None,
+        };
+        Ok(text.map(str::to_owned))
+    }
+
+    fn metric(&mut self, _: Handle, name: String) -> wasmtime::Result<Option<f64>> {
+        Ok(self.event()?.metrics.get(&name).copied())
+    }
+
+    fn metrics(&mut self, _: Handle) -> wasmtime::Result<Vec<(String, f64)>> {
+        Ok(self.event()?.metrics.iter().map(|(name, value)| (name.clone(), *value)).collect())
+    }
+
+    fn rates(&mut self, _: Handle, key: String) -> wasmtime::Result<Vec<(String, f64)>> {
+        let groups = self.event()?.groups.iter();
+        Ok(groups
+            .filter_map(|group| Some((group.name.clone(), *group.values.get(&key)?)))
+            .collect())
+    }
+
+    fn gradient_norm(&mut self, _: Handle) -> Answer<Option<f64>> {
+        Ok(self.event()?.tensors.gradient_norm().map_err(|error| format!("{error:#}")))
+    }
+
+    fn tensors(&mut self, _: Handle, family: String) -> Answer<Vec<TensorInfo>> {
+        let kind = self.granted_family(&family);
+        let tensors = self.event()?.tensors;
+        let info = |(name, shape): (_, Vec<_>)| TensorInfo { name, shape: sizes(&shape) };
+        Ok(kind.map(|kind| tensors.list(kind).into_iter().map(info).collect()))
+    }
+
+    fn read_tensor(
+        &mut self,
+        _: Handle,
+        family: String,
+        name: String,
+        first: u64,
+        count: u64,
+    ) -> Answer<TensorSlice> {
+        let read = |host: &mut Self| -> anyhow::Result<TensorSlice> {
+            let kind = host.granted_family(&family).map_err(anyhow::Error::msg)?;
+            let whole = host.moment()?.tensor(kind, name.clone())?;
+            let (dtype, shape) = (whole.dtype(), sizes(whole.shape()));
+            let elements = (whole.bytes().len() / dtype.size()) as u64;
+            let first = first.min(elements);
+            let count = count.min(elements - first);
+            host.check_transfer(count * size_of::<f64>() as u64).map_err(anyhow::Error::msg)?;
+
+            let (first, count) = (first as usize, count as usize);
+            let bytes = host.moment()?.tensor(kind, name)?.bytes();
+            let part = bytes[first * dtype.size()..][..count * dtype.size()].to_vec();
+            let values = Array::new(dtype, vec![count], part)?.to_f64();
+            Ok(TensorSlice { dtype: dtype.name().to_owned(), shape, values })
+        };
+        Ok(read(self).map_err(|error| format!("{error:#}")))
+    }
+
+    fn request(&mut self, _: Handle, name: String) -> wasmtime::Result<()> {
+        let request = request_named(&name)?;
+        if (Requests::REPORT | Requests::KEEP).contains(request) {
+            Err(Fault::contract(format!("\"{name}\" is asked for by the event's method {name}")))?;
+        }
+        self.moment()?.response.requests |= request;
+        Ok(())
+    }
+
+    fn report(&mut self, _: Handle, name: String, value: f64, weight: f64) -> wasmtime::Result<()> {
+        let name = self.profile.secrets.mask(name);
+        if name.is_empty() || name.len() > LONGEST_NAME || name.contains(char::is_control) {
+            Err(Fault::contract(format!(
+                "a metric's name has 1 to {LONGEST_NAME} bytes and no control character, unlike {name:?}"
+            )))?;
+        }
+        if !(weight.is_finite() && weight >= 0.0) {
+            let problem = format!("reported \"{name}\" with the weight {weight}; give 0 or more");
+            Err(Fault::contract(problem))?;
+        }
+        let response = &mut self.moment()?.response;
+        response.requests |= Requests::REPORT;
+        response.metrics.add(&name, value, weight);
+        self.reported_metrics.insert(name);
+        if self.reported_metrics.len() > MAX_METRICS {
+            let message = format!("reported more than {MAX_METRICS} different metrics, the limit");
+            Err(Fault::new(FaultKind::Limit, message))?;
+        }
+        Ok(())
+    }
+
+    fn keep(&mut self, _: Handle, checkpoints: Vec<String>) -> wasmtime::Result<()> {
+        let checkpoints = checkpoints.into_iter().map(|n| self.profile.secrets.mask(n)).collect();
+        let response = &mut self.moment()?.response;
+        response.requests |= Requests::KEEP;
+        response.keep = Some(checkpoints);
+        Ok(())
+    }
+
+    fn drop(&mut self, _: Handle) -> wasmtime::Result<()> {
+        Ok(())
+    }
+}

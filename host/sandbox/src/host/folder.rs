@@ -1,0 +1,340 @@
+//! A plugin's own folder, with its limit on disk space.
+//!
+//! `cap-std` resolves every path inside the folder, so not even a link that someone else put there
+//! leads out of it.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::FileExt;
+use std::path::{Component, Path, PathBuf};
+
+use cap_std::ambient_authority;
+use cap_std::fs::{Dir, OpenOptions};
+use roundpen_core::config::Size;
+
+/// What a file or a folder costs beyond its bytes, so that empty ones cannot fill the disk either.
+const ENTRY: u64 = 4096;
+const DEEPEST: usize = 32;
+/// Where `replace` writes first.
+const DRAFT: &str = ".roundpen-draft";
+
+/// Why an operation failed.
+#[derive(Debug)]
+pub enum Trouble {
+    /// The path is not allowed.
+    Path(&'static str),
+    /// The folder would hold this much.
+    Full(Size),
+    Io(io::Error),
+}
+
+impl From<io::Error> for Trouble {
+    fn from(error: io::Error) -> Self {
+        Self::Io(error)
+    }
+}
+
+pub struct Folder {
+    path: PathBuf,
+    limit: Size,
+    /// Opened on first use, so that a plugin without files leaves no folder.
+    dir: Option<Dir>,
+    used: u64,
+    /// Files changed since the last [`Folder::sync`].
+    unsynced: HashSet<PathBuf>,
+}
+
+impl Folder {
+    pub fn new(path: PathBuf, limit: Size) -> Self {
+        Self { path, limit, dir: None, used: 0, unsynced: HashSet::new() }
+    }
+
+    /// What the folder holds, as the limit counts it.
+    pub fn used(&self) -> u64 {
+        self.used
+    }
+
+    pub fn open(&mut self, path: &str) -> Result<File, Trouble> {
+        let path = file_path(path)?;
+        Ok(open_plain(self.dir()?, &path)?)
+    }
+
+    pub fn append(&mut self, path: &str, content: &[u8]) -> Result<(), Trouble> {
+        let path = file_path(path)?;
+        let is_new = self.length(&path)?.is_none();
+        self.reserve(content.len() as u64 + if is_new { ENTRY } else { 0 }, 0)?;
+        if is_new {
+            self.make_parents(&path)?;
+        }
+        let mut file =
+            self.dir()?.open_with(&path, OpenOptions::new().append(true).create(true))?;
+        self.unsynced.insert(path);
+        Ok(file.write_all(content)?)
+    }
+
+    pub fn replace(&mut self, path: &str, content: &[u8]) -> Result<(), Trouble> {
+        let path = file_path(path)?;
+        let freed = self.length(&path)?.map_or(0, |length| length + ENTRY);
+        self.reserve(content.len() as u64 + ENTRY, freed)?;
+        self.make_parents(&path)?;
+        let dir = self.dir()?;
+        let written = dir.create(DRAFT).and_then(|mut draft| {
+            draft.write_all(content)?;
+            dir.rename(DRAFT, dir, &path)
+        });
+        written.inspect_err(|_| drop(dir.remove_file(DRAFT)))?;
+        self.unsynced.insert(path);
+        Ok(())
+    }
+
+    pub fn truncate(&mut self, path: &str, length: u64) -> Result<(), Trouble> {
+        let path = file_path(path)?;
+        if let Some(old) = self.length(&path)?.filter(|&old| old > length) {
+            self.dir()?.open_with(&path, OpenOptions::new().write(true))?.set_len(length)?;
+            self.used = self.used.saturating_sub(old - length);
+            self.unsynced.insert(path);
+        }
+        Ok(())
+    }
+
+    pub fn rename(&mut self, source: &str, target: &str) -> Result<(), Trouble> {
+        let (source, target) = (file_path(source)?, file_path(target)?);
+        self.length(&source)?.ok_or(io::Error::from(ErrorKind::NotFound))?;
+        let replaced = self.length(&target)?.filter(|_| source != target);
+        self.make_parents(&target)?;
+        let dir = self.dir()?;
+        dir.rename(&source, dir, &target)?;
+        self.used = self.used.saturating_sub(replaced.map_or(0, |length| length + ENTRY));
+        self.unsynced.remove(&source);
+        self.unsynced.insert(target);
+        Ok(())
+    }
+
+    pub fn remove(&mut self, path: &str) -> Result<(), Trouble> {
+        let path = file_path(path)?;
+        let dir = self.dir()?;
+        let Some(about) = unless_missing(dir.symlink_metadata(&path))? else { return Ok(()) };
+        let freed = if about.is_dir() {
+            let held = measure(&dir.open_dir(&path)?, false)?;
+            dir.remove_dir_all(&path).map(|()| held)?
+        } else {
+            dir.remove_file(&path).map(|()| about.len())?
+        };
+        self.used = self.used.saturating_sub(freed + ENTRY);
+        self.unsynced.remove(&path);
+        Ok(())
+    }
+
+    pub fn list(&mut self, path: &str) -> Result<Vec<String>, Trouble> {
+        let path = Path::new(".").join(inside(path)?);
+        let mut names = Vec::new();
+        for entry in unless_missing(self.dir()?.read_dir(&path))?.into_iter().flatten() {
+            let entry = entry?;
+            let name = entry.file_name().to_string_lossy().into_owned();
+            if !(path == Path::new(".") && is_reserved(&name)) {
+                names.push(if entry.file_type()?.is_dir() { name + "/" } else { name });
+            }
+        }
+        names.sort();
+        Ok(names)
+    }
+
+    pub fn size(&mut self, path: &str) -> Result<Option<u64>, Trouble> {
+        Ok(self.length(&file_path(path)?)?)
+    }
+
+    /// Makes the changed files durable, so that no saved state is ahead of them after a power cut.
+    pub fn sync(&mut self) -> io::Result<()> {
+        let Some(dir) = &self.dir else { return Ok(()) };
+        for path in self.unsynced.drain() {
+            if let Some(file) = unless_missing(dir.open(path))? {
+                file.sync_data()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn dir(&mut self) -> io::Result<&Dir> {
+        let dir = match self.dir.take() {
+            Some(dir) => dir,
+            None => {
+                fs::create_dir_all(&self.path)?;
+                let dir = Dir::open_ambient_dir(&self.path, ambient_authority())?;
+                self.used = measure(&dir, true)?;
+                dir
+            }
+        };
+        Ok(self.dir.insert(dir))
+    }
+
+    fn length(&mut self, path: &Path) -> io::Result<Option<u64>> {
+        match unless_missing(self.dir()?.metadata(path))? {
+            Some(about) if !about.is_file() => Err(io::Error::other("it is not a plain file")),
+            about => Ok(about.map(|about| about.len())),
+        }
+    }
+
+    fn make_parents(&mut self, path: &Path) -> Result<(), Trouble> {
+        let dir = self.dir()?;
+        let parents = path.ancestors().skip(1).filter(|parent| !parent.as_os_str().is_empty());
+        let missing: Vec<&Path> = parents.take_while(|parent| !dir.is_dir(parent)).collect();
+        if let Some(innermost) = missing.first() {
+            self.reserve(missing.len() as u64 * ENTRY, 0)?;
+            self.dir()?.create_dir_all(innermost)?;
+        }
+        Ok(())
+    }
+
+    fn reserve(&mut self, added: u64, freed: u64) -> Result<(), Trouble> {
+        let after = |used: u64| (used + added).saturating_sub(freed);
+        if added > freed && after(self.used) > self.limit.0 {
+            // Another program may have taken files away, as a dashboard does with its inbox.
+            self.used = measure(self.dir()?, true)?;
+            if after(self.used) > self.limit.0 {
+                return Err(Trouble::Full(Size(after(self.used))));
+            }
+        }
+        self.used = after(self.used);
+        Ok(())
+    }
+}
+
+/// Opens a file to read. A pipe would block for ever.
+pub fn open_plain(dir: &Dir, path: &Path) -> io::Result<File> {
+    if !dir.metadata(path)?.is_file() {
+        return Err(io::Error::other("it is not a plain file"));
+    }
+    Ok(dir.open(path)?.into_std())
+}
+
+/// How many of `length` bytes from `offset` a file has.
+pub fn bytes_in_range(file: &File, offset: u64, length: u64) -> io::Result<u64> {
+    Ok(file.metadata()?.len().saturating_sub(offset).min(length))
+}
+
+/// Exactly `length` bytes from `offset`.
+pub fn read_range(file: &File, offset: u64, length: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; length as usize];
+    file.read_exact_at(&mut bytes, offset)?;
+    Ok(bytes)
+}
+
+/// The main rank's folder holds those of the other ranks, which are not its own.
+fn is_reserved(name: &str) -> bool {
+    name == DRAFT || name.strip_prefix("rank-").is_some_and(|rank| rank.parse::<u32>().is_ok())
+}
+
+fn inside(path: &str) -> Result<PathBuf, Trouble> {
+    let mut parts = Vec::new();
+    for part in Path::new(path).components() {
+        match part {
+            Component::Normal(name) => parts.push(name),
+            Component::CurDir => {}
+            _ => {
+                let rule = "it leaves the plugin's folder; give a relative path without \"..\"";
+                return Err(Trouble::Path(rule));
+            }
+        }
+    }
+    if parts.len() > DEEPEST {
+        return Err(Trouble::Path("it is nested too deeply"));
+    }
+    if parts.first().is_some_and(|name| is_reserved(&name.to_string_lossy())) {
+        return Err(Trouble::Path("the host keeps that name for itself, as it does each rank-N"));
+    }
+    Ok(parts.into_iter().collect())
+}
+
+fn file_path(path: &str) -> Result<PathBuf, Trouble> {
+    let path = inside(path)?;
+    if path.as_os_str().is_empty() { Err(Trouble::Path("it names no file")) } else { Ok(path) }
+}
+
+fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+fn measure(dir: &Dir, is_top: bool) -> io::Result<u64> {
+    let mut total = 0;
+    for entry in dir.entries()? {
+        let entry = entry?;
+        if is_top && is_reserved(&entry.file_name().to_string_lossy()) {
+            continue;
+        }
+        let Some(about) = unless_missing(entry.metadata())? else { continue };
+        total +=
+            ENTRY + if about.is_dir() { measure(&entry.open_dir()?, false)? } else { about.len() };
+    }
+    Ok(total)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn folder(limit: u64) -> (tempfile::TempDir, Folder) {
+        let root = tempfile::tempdir().unwrap();
+        let folder = Folder::new(root.path().join("own"), Size(limit));
+        (root, folder)
+    }
+
+    #[test]
+    fn no_path_and_no_link_leads_out() {
+        let (root, mut folder) = folder(1 << 20);
+        let outside = root.path().join("outside");
+        fs::write(&outside, "kept").unwrap();
+        folder.append("./a/b", b"x").unwrap();
+        std::os::unix::fs::symlink(root.path(), root.path().join("own/link")).unwrap();
+        let absolute = outside.to_str().unwrap();
+        for path in ["../outside", "a/../../outside", absolute, "link/outside", "rank-1/a", ""] {
+            assert!(folder.open(path).is_err(), "{path}");
+            assert!(folder.append(path, b"x").is_err(), "{path}");
+            assert!(folder.replace(path, b"x").is_err(), "{path}");
+            assert!(folder.truncate(path, 0).is_err(), "{path}");
+            assert!(folder.rename("a/b", path).is_err(), "{path}");
+            assert!(folder.rename(path, "c").is_err(), "{path}");
+            assert!(folder.remove(path).is_err(), "{path}");
+        }
+        assert_eq!(fs::read_to_string(outside).unwrap(), "kept");
+    }
+
+    #[test]
+    fn the_running_count_equals_what_is_on_disk() {
+        let (_root, mut folder) = folder(1 << 20);
+        let steps: [fn(&mut Folder) -> Result<(), Trouble>; 10] = [
+            |f| f.append("a/b/c", &[0; 100]),
+            |f| f.append("a/b/c", &[0; 50]),
+            |f| f.replace("d", &[0; 70]),
+            |f| f.replace("d", &[0; 20]),
+            |f| f.truncate("a/b/c", 10),
+            |f| f.truncate("a/b/c", 1000),
+            |f| f.rename("d", "d"),
+            |f| f.rename("d", "a/b/c"),
+            |f| f.rename("a/b/c", "e/f"),
+            |f| f.remove("a"),
+        ];
+        for (number, step) in steps.iter().enumerate() {
+            step(&mut folder).unwrap();
+            assert_eq!(folder.used(), measure(folder.dir().unwrap(), true).unwrap(), "{number}");
+        }
+        assert_eq!(folder.list("").unwrap(), ["e/"]);
+        assert_eq!(folder.size("e/f").unwrap(), Some(20));
+        folder.sync().unwrap();
+    }
+
+    #[test]
+    fn the_limit_counts_empty_files_and_those_of_an_earlier_instance() {
+        let (root, mut first) = folder(3 * ENTRY);
+        first.append("a", b"").unwrap();
+        first.append("b", b"").unwrap();
+        let mut second = Folder::new(root.path().join("own"), Size(3 * ENTRY));
+        second.append("c", b"").unwrap();
+        assert!(matches!(second.append("d", b""), Err(Trouble::Full(_))));
+        fs::remove_file(root.path().join("own/a")).unwrap();
+        second.append("d", b"").unwrap();
+    }
+}

@@ -1,0 +1,76 @@
+//! Limits on memories and tables, over all that an instance has.
+
+use std::sync::Arc;
+
+use roundpen_core::config::Size;
+use wasmtime::ResourceLimiter;
+
+use crate::budget::MAX_TABLE_ELEMENTS;
+use crate::profile::Profile;
+use crate::{Fault, FaultKind};
+
+/// Passing a limit is a trap with a clear cause. A plugin that was merely told "no" would abort in
+/// its allocator, with none.
+pub struct Growth {
+    profile: Arc<Profile>,
+    memory: u64,
+    table_elements: usize,
+}
+
+impl Growth {
+    pub fn new(profile: Arc<Profile>) -> Self {
+        Self { profile, memory: 0, table_elements: 0 }
+    }
+}
+
+impl ResourceLimiter for Growth {
+    fn memory_growing(
+        &mut self,
+        current: usize,
+        desired: usize,
+        maximum: Option<usize>,
+    ) -> wasmtime::Result<bool> {
+        let total = self.memory.saturating_add((desired - current) as u64);
+        let limit = self.profile.budget.memory;
+        if total > limit.0 {
+            Err(Fault::limit(&format!("asked for {} of memory", Size(total)), "memory", limit))?;
+        }
+        if maximum.is_some_and(|maximum| desired > maximum) {
+            return Ok(false);
+        }
+        self.memory = total;
+        let mut usage = self.profile.usage();
+        usage.peak_memory = usage.peak_memory.max(total);
+        Ok(true)
+    }
+
+    fn table_growing(
+        &mut self,
+        current: usize,
+        desired: usize,
+        maximum: Option<usize>,
+    ) -> wasmtime::Result<bool> {
+        if maximum.is_some_and(|maximum| desired > maximum) {
+            return Ok(false);
+        }
+        self.table_elements = self.table_elements.saturating_add(desired - current);
+        if self.table_elements > MAX_TABLE_ELEMENTS {
+            let message = format!("its tables passed the limit of {MAX_TABLE_ELEMENTS} elements");
+            Err(Fault::new(FaultKind::Limit, message))?;
+        }
+        Ok(true)
+    }
+
+    // Python brings a core instance for each native library.
+    fn instances(&self) -> usize {
+        1000
+    }
+
+    fn tables(&self) -> usize {
+        100
+    }
+
+    fn memories(&self) -> usize {
+        16
+    }
+}

@@ -1,0 +1,241 @@
+//! One running plugin in a store of its own, and the one way into it: a call with a deadline.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use roundpen_core::config::Size;
+use roundpen_core::plugin::Kind;
+use roundpen_core::run::RunInfo;
+use wasmtime::component::{self, InstancePre, ResourceTableError};
+use wasmtime::{Store, Trap, WasmBacktrace};
+use wasmtime_wasi::I32Exit;
+
+use crate::bindings::{lifecycle, types};
+use crate::budget::{MAX_HANDLES, MAX_STACK};
+use crate::host::{self, Folder, Host, Phase};
+use crate::profile::Profile;
+use crate::runtime::TICK;
+use crate::secrets::names_a_credential;
+use crate::{API_VERSION, Component, Description, Fault, FaultKind};
+
+/// The most of a plugin's error that is passed on.
+const LONGEST_ERROR: usize = 4096;
+
+pub struct Instance {
+    component: Component,
+    cell: Cell,
+    exports: component::Instance,
+    lifecycle: lifecycle::Guest,
+}
+
+/// The store, and whether it can still be entered.
+struct Cell {
+    store: Store<Host>,
+    timers: Option<tokio::runtime::Handle>,
+    /// A store cannot be entered after a trap.
+    broken: Option<Fault>,
+}
+
+impl Instance {
+    pub fn new(component: &Component, profile: Arc<Profile>, muted: bool) -> Result<Self> {
+        let budget = profile.budget;
+        let mut store = Store::new(&component.runtime().engine, Host::new(profile, muted));
+        store.limiter(|host| &mut host.growth);
+        store.set_max_component_handles(MAX_HANDLES);
+        store.set_hostcall_fuel(usize::try_from(budget.transfer.0).unwrap_or(usize::MAX));
+
+        let timers = component.uses_wasi().then(host::timers).transpose()?;
+        let mut cell = Cell { store, timers, broken: None };
+        let linked = component.linked();
+        let exports = cell.call("start-up", Phase::Start, |store| linked.instantiate(store))?;
+        let lifecycle = lifecycle::GuestIndices::new(linked)
+            .and_then(|indices| indices.load(&mut cell.store, &exports))
+            .map_err(mismatch)?;
+        Ok(Self { component: component.clone(), cell, exports, lifecycle })
+    }
+
+    pub fn host(&mut self) -> &mut Host {
+        self.cell.store.data_mut()
+    }
+
+    /// Looks up the interface of the plugin's kind.
+    pub fn interface<T>(
+        &mut self,
+        load: impl FnOnce(
+            &InstancePre<Host>,
+            &mut Store<Host>,
+            &component::Instance,
+        ) -> wasmtime::Result<T>,
+    ) -> Result<T, Fault> {
+        load(self.component.linked(), &mut self.cell.store, &self.exports).map_err(mismatch)
+    }
+
+    /// Calls into the plugin. Messages name the call as `what`.
+    pub fn call<T>(
+        &mut self,
+        what: &'static str,
+        phase: Phase,
+        call: impl FnOnce(&mut Store<Host>) -> wasmtime::Result<T>,
+    ) -> Result<T, Fault> {
+        self.cell.call(what, phase, call)
+    }
+
+    /// An error that the plugin returned, made fit to show.
+    pub fn refusal(&mut self, message: String) -> Fault {
+        Fault::new(FaultKind::Refused, self.host().voice.clean(message, LONGEST_ERROR))
+    }
+
+    pub fn describe(&mut self) -> Result<Description> {
+        let json = self.cell.call("describe", Phase::Start, |s| self.lifecycle.call_describe(s))?;
+        Ok(Description::parse(&json)?)
+    }
+
+    pub fn configure(&mut self) -> Result<()> {
+        let config = self.host().profile.config.clone();
+        self.cell
+            .call("configure", Phase::Start, |s| self.lifecycle.call_configure(s, &config))?
+            .map_err(|message| self.refusal(message))
+            .context("config")
+    }
+
+    /// Opens the door to files and HTTP, and gives the run as the plugin sees it.
+    pub fn enter_run(&mut self, run: &RunInfo, out: &Path) -> Result<types::RunInfo> {
+        let plugin_name = self.host().profile.name.clone();
+        let mut path = out.join("plugins").join(&plugin_name);
+        if let (Some(cache), Ok(real)) =
+            (self.component.runtime().cache.folder(), path.canonicalize())
+        {
+            ensure!(
+                !cache.starts_with(real),
+                "its folder holds the cache of compiled plugins, {}; set ROUNDPEN_CACHE elsewhere",
+                cache.display()
+            );
+        }
+        if run.rank > 0 {
+            path.push(format!("rank-{}", run.rank));
+        }
+        let host = self.host();
+        host.folder = Some(Folder::new(path, host.profile.budget.disk));
+        Ok(types::RunInfo {
+            id: run.id.clone(),
+            name: run.name.clone(),
+            folder: run.folder.to_string_lossy().into_owned(),
+            seed: run.seed,
+            rank: run.rank.try_into()?,
+            ranks: run.ranks.try_into()?,
+            plugin_name,
+        })
+    }
+
+    pub fn save(&mut self) -> Result<Vec<u8>> {
+        let state = self
+            .cell
+            .call("save", Phase::Run, |store| self.lifecycle.call_save(store))?
+            .map_err(|message| self.refusal(message))?;
+        let Host { profile, folder, .. } = self.host();
+        let size = Size(state.len() as u64);
+        let largest = profile.usage().largest_state.max(size.0);
+        profile.usage().largest_state = largest;
+        if size > profile.budget.state {
+            Err(Fault::limit(&format!("saved {size}"), "state", profile.budget.state))?;
+        }
+        if let Some(folder) = folder {
+            folder.sync().context("cannot make its files durable")?;
+        }
+        // A tracker's state must outlive settings that came from variables, such as an experiment's
+        // name, since a replay may lack them. It is no part of a checkpoint.
+        let chosen =
+            if profile.kind == Kind::Tracker { names_a_credential } else { |_: &str| true };
+        Ok(profile.secrets.seal(state, chosen))
+    }
+
+    pub fn restore(&mut self, state: &[u8]) -> Result<()> {
+        let state = self.host().profile.secrets.unseal(state)?;
+        self.cell
+            .call("restore", Phase::Start, |store| self.lifecycle.call_restore(store, &state))?
+            .map_err(|message| self.refusal(message))
+            .context("cannot restore its state")
+    }
+}
+
+impl Cell {
+    fn call<T>(
+        &mut self,
+        what: &'static str,
+        phase: Phase,
+        call: impl FnOnce(&mut Store<Host>) -> wasmtime::Result<T>,
+    ) -> Result<T, Fault> {
+        if let Some(fault) = &self.broken {
+            return Err(fault.clone());
+        }
+        let began = Instant::now();
+        let limit = self.store.data_mut().begin_call(what, phase, began);
+        // The first tick may come at once.
+        self.store.set_epoch_deadline(limit.div_duration_f64(TICK).ceil() as u64 + 1);
+        let result = {
+            let _timers = self.timers.as_ref().map(tokio::runtime::Handle::enter);
+            call(&mut self.store)
+        };
+        let host = self.store.data_mut();
+        let overslept = host.end_call(began);
+        let fault = match result {
+            _ if overslept => host.overrun("waited"),
+            Ok(answer) => return Ok(answer),
+            Err(error) => explain(&error, what, host),
+        };
+        let fault = Fault::new(fault.kind, host.voice.clean(fault.message, LONGEST_ERROR));
+        Err(self.broken.insert(fault).clone())
+    }
+}
+
+fn mismatch(error: wasmtime::Error) -> Fault {
+    Fault::contract(format!(
+        "its exports are not those of plugin API {API_VERSION}: {error:#}; rebuild it against this \
+         version's WIT"
+    ))
+}
+
+/// Says why a call ended without an answer.
+fn explain(error: &wasmtime::Error, what: &str, host: &mut Host) -> Fault {
+    if let Some(fault) = error.downcast_ref::<Fault>() {
+        return fault.clone();
+    }
+    let cause = error.root_cause().to_string();
+    if cause.contains("hostcalls") {
+        let did = format!("handed the host too much at once during {what}");
+        return Fault::limit(&did, "transfer", host.profile.budget.transfer);
+    }
+    if matches!(error.downcast_ref(), Some(ResourceTableError::Full)) {
+        let did =
+            format!("holds over {MAX_HANDLES} handles, which is the limit; drop them after use");
+        return Fault::new(FaultKind::Limit, did);
+    }
+    let place = innermost_function(error).map(|name| format!(", in {name}")).unwrap_or_default();
+    let message = match (error.downcast_ref::<Trap>(), host.panic.take()) {
+        (Some(Trap::Interrupt), _) => return host.overrun("ran"),
+        (_, Some(panic)) => panic,
+        (Some(Trap::StackOverflow), _) => {
+            format!("stack overflow during {what}{place}; the limit is {}", Size(MAX_STACK as u64))
+        }
+        _ => {
+            let how = match error.downcast_ref() {
+                Some(I32Exit(status)) => format!("exited with status {status} during {what}"),
+                None => format!("trapped during {what}{place}: {cause}"),
+            };
+            match host.last_complaint() {
+                Some(line) => format!("{how}; it last printed: {line}"),
+                None => how,
+            }
+        }
+    };
+    Fault::new(FaultKind::Trap, message)
+}
+
+fn innermost_function(error: &wasmtime::Error) -> Option<String> {
+    // Only the backtrace's own text has names demangled; its frames are lines of `MODULE!FUNCTION`.
+    let text = error.downcast_ref::<WasmBacktrace>()?.to_string();
+    let name = text.lines().nth(1)?.split_once('!')?.1.trim();
+    (!name.starts_with("<wasm function")).then(|| name.to_owned())
+}

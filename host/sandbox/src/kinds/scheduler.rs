@@ -1,0 +1,109 @@
+//! A component as a [`Scheduler`].
+
+use anyhow::{Context, Result};
+use roundpen_core::engine::ParameterGroup;
+use roundpen_core::plugin::{Plan, Scheduler};
+use roundpen_core::suggest;
+use wasmtime::Store;
+
+use crate::Fault;
+use crate::bindings::scheduler_api::{self, Group, Guest};
+use crate::host::{Dice, Host, Phase};
+use crate::instance::Instance;
+
+/// A saved state is this, the count of steps, a line break, and the plugin's own bytes.
+const HEADER: &str = "steps ";
+
+type Answer = wasmtime::Result<Result<Vec<Group>, String>>;
+
+pub struct WasmScheduler {
+    instance: Instance,
+    exports: Guest,
+    default_monitor: Option<String>,
+    seed: u64,
+    /// With the seed, all that its randomness depends on.
+    steps: u64,
+}
+
+impl WasmScheduler {
+    pub fn new(mut instance: Instance, seed: u64) -> Result<Self> {
+        instance.host().dice = Some(Dice::new(seed, 0, "configure"));
+        instance.configure()?;
+        let default_monitor = default_monitor(&mut instance)?;
+        Ok(Self { exports: exports(&mut instance)?, instance, default_monitor, seed, steps: 0 })
+    }
+
+    fn reseed(&mut self, what: &str) {
+        self.instance.host().dice = Some(Dice::new(self.seed, self.steps, what));
+    }
+
+    /// Shows `groups` to the plugin, and takes in the values that it returns.
+    fn adjust(
+        &mut self,
+        what: &'static str,
+        phase: Phase,
+        groups: &mut [ParameterGroup],
+        call: impl FnOnce(&Guest, &mut Store<Host>, &[Group]) -> Answer,
+    ) -> Result<()> {
+        self.reseed(what);
+        let shown: Vec<Group> = groups
+            .iter()
+            .map(|g| Group { name: g.name.clone(), values: g.values.clone().into_iter().collect() })
+            .collect();
+        let answer = self.instance.call(what, phase, |store| call(&self.exports, store, &shown))?;
+        for Group { name, values } in answer.map_err(|message| self.instance.refusal(message))? {
+            let Some(group) = groups.iter_mut().find(|group| group.name == name) else {
+                let hint = suggest::hint(&name, shown.iter().map(|group| group.name.as_str()));
+                let message = format!("set values of the unknown group \"{name}\"; {hint}");
+                return Err(Fault::contract(self.instance.refusal(message).message).into());
+            };
+            group.values.extend(values);
+        }
+        Ok(())
+    }
+}
+
+impl Scheduler for WasmScheduler {
+    fn start(&mut self, plan: Plan, groups: &mut [ParameterGroup]) -> Result<()> {
+        let Plan { scheduler_steps, updates, updates_per_epoch } = plan;
+        let plan = scheduler_api::Plan { scheduler_steps, updates, updates_per_epoch };
+        self.adjust("start", Phase::Start, groups, |api, store, g| api.call_start(store, plan, g))
+    }
+
+    fn step(&mut self, metric: Option<f64>, groups: &mut [ParameterGroup]) -> Result<()> {
+        self.steps += 1;
+        self.adjust("step", Phase::Run, groups, |api, store, g| api.call_step(store, metric, g))
+    }
+
+    fn default_monitor(&self) -> Option<String> {
+        self.default_monitor.clone()
+    }
+
+    fn save(&mut self) -> Result<Vec<u8>> {
+        self.reseed("save");
+        Ok([format!("{HEADER}{}\n", self.steps).into_bytes(), self.instance.save()?].concat())
+    }
+
+    fn restore(&mut self, state: &[u8], groups: &mut [ParameterGroup]) -> Result<()> {
+        let (steps, own) = split_state(state).context("the saved state is not a plugin's")?;
+        self.steps = steps;
+        self.reseed("restore");
+        self.instance.restore(own)?;
+        self.adjust("resume", Phase::Start, groups, |api, store, g| api.call_resume(store, g))
+    }
+}
+
+fn split_state(state: &[u8]) -> Option<(u64, &[u8])> {
+    let mut parts = state.strip_prefix(HEADER.as_bytes())?.splitn(2, |&byte| byte == b'\n');
+    Some((str::from_utf8(parts.next()?).ok()?.parse().ok()?, parts.next()?))
+}
+
+fn exports(instance: &mut Instance) -> Result<Guest, Fault> {
+    instance.interface(|linked, s, all| scheduler_api::GuestIndices::new(linked)?.load(s, all))
+}
+
+/// The metric that a configured scheduler follows by default.
+pub fn default_monitor(instance: &mut Instance) -> Result<Option<String>, Fault> {
+    let exports = exports(instance)?;
+    instance.call("default-monitor", Phase::Start, |store| exports.call_default_monitor(store))
+}

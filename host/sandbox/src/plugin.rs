@@ -1,0 +1,108 @@
+//! A plugin with its settings, from which instances are made.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use roundpen_core::config::PluginConfig;
+use roundpen_core::plugin::{Hook, Kind, Scheduler, Subscription};
+use roundpen_core::tracking::TrackerFactory;
+
+use crate::instance::Instance;
+use crate::kinds::{hook, scheduler, tracker};
+use crate::profile::Profile;
+use crate::sandbox::check_pin;
+use crate::{Budget, Component, Description, LogLine, Usage};
+
+/// A checked plugin. Clones share its code, its log rate and its [`Usage`].
+#[derive(Clone)]
+pub struct Plugin {
+    component: Component,
+    profile: Arc<Profile>,
+    description: Description,
+    subscriptions: Vec<Subscription>,
+    default_monitor: Option<String>,
+}
+
+impl Plugin {
+    pub(crate) fn new(component: Component, config: &PluginConfig) -> Result<Self> {
+        check_pin(config, component.sha256())?;
+        let profile = Arc::new(Profile::new(component.kind(), config)?);
+        // Muted, since the real instance will say the same again.
+        let mut trial = Instance::new(&component, profile.clone(), true)?;
+        let description = trial.describe()?;
+        description.check_keys(&config.config).map_err(|error| error.context("config"))?;
+        trial.configure()?;
+
+        let (mut subscriptions, mut default_monitor) = (Vec::new(), None);
+        match component.kind() {
+            Kind::Hook => subscriptions = hook::subscriptions(&mut trial)?,
+            Kind::Scheduler => default_monitor = scheduler::default_monitor(&mut trial)?,
+            Kind::Tracker => drop(tracker::exports(&mut trial)?),
+        }
+        Ok(Self { component, profile, description, subscriptions, default_monitor })
+    }
+
+    /// A new instance of a hook, whose files go under the run folder `out`. It touches none before
+    /// [`Hook::start`].
+    pub fn hook(&self, out: &Path) -> Result<Box<dyn Hook>> {
+        Ok(Box::new(hook::WasmHook::new(self.instance(Kind::Hook)?, out)?))
+    }
+
+    /// A new instance of a scheduler, whose randomness comes from `seed`.
+    pub fn scheduler(&self, seed: u64) -> Result<Box<dyn Scheduler>> {
+        Ok(Box::new(scheduler::WasmScheduler::new(self.instance(Kind::Scheduler)?, seed)?))
+    }
+
+    /// What starts instances of a tracker.
+    pub fn tracker(&self) -> Box<dyn TrackerFactory> {
+        Box::new(tracker::Factory(self.clone()))
+    }
+
+    /// Its code.
+    pub fn component(&self) -> &Component {
+        &self.component
+    }
+
+    /// What it says about itself.
+    pub fn description(&self) -> &Description {
+        &self.description
+    }
+
+    /// The events that a hook wants.
+    pub fn subscriptions(&self) -> &[Subscription] {
+        &self.subscriptions
+    }
+
+    /// The metric that a scheduler follows where the run file names none.
+    pub fn default_monitor(&self) -> Option<&str> {
+        self.default_monitor.as_deref()
+    }
+
+    /// The limits in force.
+    pub fn limits(&self) -> Budget {
+        self.profile.budget
+    }
+
+    /// What its instances have used so far.
+    pub fn usage(&self) -> Usage {
+        self.profile.usage().clone()
+    }
+
+    /// From now on its log lines are kept for [`Plugin::take_logs`] instead of shown.
+    pub fn capture_logs(&self) {
+        self.profile.log().captured.get_or_insert_default();
+    }
+
+    /// The lines captured since the last call.
+    pub fn take_logs(&self) -> Vec<LogLine> {
+        self.profile.log().captured.as_mut().map(std::mem::take).unwrap_or_default()
+    }
+
+    /// A new instance that is not yet configured.
+    pub(crate) fn instance(&self, kind: Kind) -> Result<Instance> {
+        let found = self.component.kind();
+        ensure!(found == kind, "\"{}\" is a {found}, not a {kind}", self.profile.name);
+        Instance::new(&self.component, self.profile.clone(), false)
+    }
+}

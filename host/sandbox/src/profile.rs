@@ -1,0 +1,54 @@
+//! What all instances of one plugin share: its name, rights and limits, and what it has used.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use anyhow::Result;
+use roundpen_core::config::PluginConfig;
+use roundpen_core::plugin::Kind;
+
+use crate::grants::Grants;
+use crate::host::LogState;
+use crate::secrets::Secrets;
+use crate::{Budget, Usage};
+
+pub struct Profile {
+    pub name: String,
+    pub kind: Kind,
+    /// The plugin's own settings, as JSON.
+    pub config: String,
+    pub budget: Budget,
+    pub grants: Grants,
+    pub secrets: Secrets,
+    usage: Mutex<Usage>,
+    log: Mutex<LogState>,
+}
+
+impl Profile {
+    pub fn new(kind: Kind, config: &PluginConfig) -> Result<Self> {
+        let grants = Grants::new(kind, &config.grant)?;
+        let budget = Budget::new(kind, &config.limits);
+        Ok(Self {
+            name: config.name.clone(),
+            kind,
+            config: serde_json::to_string(&config.config)?,
+            budget,
+            secrets: Secrets::new(grants.variables()),
+            grants,
+            usage: Mutex::default(),
+            log: Mutex::new(LogState::new(budget.log_rate)),
+        })
+    }
+
+    pub fn usage(&self) -> MutexGuard<'_, Usage> {
+        lock(&self.usage)
+    }
+
+    pub fn log(&self) -> MutexGuard<'_, LogState> {
+        lock(&self.log)
+    }
+}
+
+/// For data that is sound at any moment, so that another thread's panic changes nothing.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,47 @@
+//! What all plugins of a process share: the engine, its clock, the host's interfaces and the cache.
+
+use std::path::PathBuf;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use wasmtime::component::Linker;
+use wasmtime::{Config, Engine};
+
+use crate::budget::MAX_STACK;
+use crate::cache::Cache;
+use crate::host::{self, Host};
+
+/// How often running code looks at its deadline. Deadlines count ticks, so the time that a job
+/// spends suspended is not held against a plugin.
+pub const TICK: Duration = Duration::from_millis(50);
+
+pub struct Runtime {
+    pub engine: Engine,
+    pub linker: Linker<Host>,
+    pub cache: Cache,
+}
+
+impl Runtime {
+    pub fn new(cache_folder: Option<PathBuf>) -> Result<Self> {
+        let mut config = Config::new();
+        config.epoch_interruption(true).max_wasm_stack(MAX_STACK);
+        // Ranks on different processors must compute the same rates.
+        config.relaxed_simd_deterministic(true);
+        // A trap needs function names alone, and code without these tables loads faster.
+        config.generate_address_map(false).native_unwind_info(false);
+        let engine = Engine::new(&config)?;
+
+        let weak = engine.weak();
+        let tick = move || {
+            while weak.upgrade().inspect(Engine::increment_epoch).is_some() {
+                thread::sleep(TICK);
+            }
+        };
+        let clock = thread::Builder::new().name("plugin-clock".into());
+        clock.spawn(tick).context("cannot start the thread that times plugins")?;
+
+        let linker = host::linker(&engine)?;
+        Ok(Self { cache: Cache::new(&engine, cache_folder), engine, linker })
+    }
+}

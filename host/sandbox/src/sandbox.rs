@@ -1,0 +1,113 @@
+//! Finds plugins and loads them.
+
+use std::borrow::Cow;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use roundpen_core::config::{PluginConfig, Size};
+use roundpen_core::plugin::Kind;
+use roundpen_core::{storage, suggest};
+
+use crate::runtime::Runtime;
+use crate::{Component, Plugin};
+
+/// Far above a plugin that carries a whole Python, and low enough to refuse a data set unread.
+const LARGEST_FILE: Size = Size(512 << 20);
+
+/// Loads plugins. One serves a whole process; it costs nothing until the first plugin.
+pub struct Sandbox {
+    bundled: &'static [(&'static str, &'static [u8])],
+    cache_folder: Option<PathBuf>,
+    runtime: OnceLock<Arc<Runtime>>,
+}
+
+impl Sandbox {
+    /// A sandbox that knows the `bundled` components by name, and uses the user's cache.
+    pub fn new(bundled: &'static [(&'static str, &'static [u8])]) -> Result<Self> {
+        let cache_folder = storage::cache_folder("plugins");
+        Ok(Self { bundled, cache_folder, runtime: OnceLock::new() })
+    }
+
+    /// The names of the bundled plugins.
+    pub fn bundled(&self) -> impl Iterator<Item = &'static str> + use<> {
+        self.bundled.iter().map(|(name, _)| *name)
+    }
+
+    /// Loads one plugin of a run file, and finds all that is wrong with it: the file, its kind,
+    /// API version and SHA-256, the grants, and its own settings. Writes nothing but the cache.
+    pub fn load(&self, config: &PluginConfig, kind: Kind) -> Result<Plugin> {
+        let source = &config.source;
+        let load = || {
+            let bytes = self.read(source)?;
+            let sha256 = storage::sha256(&bytes);
+            check_pin(config, &sha256)?;
+            let component = Component::new(self.runtime()?, source, &bytes, sha256)?;
+            let found = component.kind();
+            ensure!(
+                found == kind,
+                "{source} is a {found}, not a {kind}; list it under [[{found}]]"
+            );
+            Ok(component)
+        };
+        load().with_context(|| format!("{kind} \"{}\"", config.name))?.configure(config)
+    }
+
+    /// The component of any kind with that bundled name, or in that file.
+    pub fn open(&self, source: &str) -> Result<Component> {
+        self.compile(source, &self.read(source)?)
+    }
+
+    /// The component of any kind in `bytes`, which messages call `label`.
+    pub fn compile(&self, label: &str, bytes: &[u8]) -> Result<Component> {
+        Component::new(self.runtime()?, label, bytes, storage::sha256(bytes))
+    }
+
+    fn runtime(&self) -> Result<Arc<Runtime>> {
+        if let Some(runtime) = self.runtime.get() {
+            return Ok(runtime.clone());
+        }
+        let runtime = Runtime::new(self.cache_folder.clone())?;
+        Ok(self.runtime.get_or_init(|| Arc::new(runtime)).clone())
+    }
+
+    fn read(&self, source: &str) -> Result<Cow<'static, [u8]>> {
+        if let Some(path) = PluginConfig::new(source).path() {
+            return read_file(path).map(Cow::Owned);
+        }
+        let found = self.bundled.iter().find(|(name, _)| *name == source);
+        found.map(|(_, bytes)| Cow::Borrowed(*bytes)).ok_or_else(|| {
+            let hint = suggest::hint(source, self.bundled());
+            anyhow!("no bundled plugin \"{source}\"; {hint}. For your own, give its .wasm file")
+        })
+    }
+}
+
+fn read_file(path: &Path) -> Result<Vec<u8>> {
+    let unreadable = || format!("cannot read {}", path.display());
+    let about = fs::metadata(path).with_context(unreadable)?;
+    ensure!(
+        about.is_file(),
+        "{} is no file; give the .wasm file that `roundpen plugin build` makes",
+        path.display()
+    );
+    ensure!(
+        about.len() <= LARGEST_FILE.0,
+        "{} is not a plugin: it has {}, and a component may have {LARGEST_FILE}",
+        path.display(),
+        Size(about.len())
+    );
+    fs::read(path).with_context(unreadable)
+}
+
+pub fn check_pin(config: &PluginConfig, sha256: &str) -> Result<()> {
+    let pinned = config.sha256.as_deref().unwrap_or(sha256);
+    ensure!(
+        pinned.eq_ignore_ascii_case(sha256),
+        "{} has the sha256 {sha256}, but the run file pins {pinned}; restore the file or, if you \
+         trust the new one, change the pin",
+        config.source
+    );
+    Ok(())
+}

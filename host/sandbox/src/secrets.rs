@@ -1,0 +1,180 @@
+//! Keeps the values of granted variables out of logs, the journal and saved states.
+//!
+//! This guards against accidents. A plugin that encodes a secret first is not caught.
+
+use std::cmp::Reverse;
+
+use anyhow::{Result, bail};
+use serde_json::{Map, Value};
+
+use crate::grants::{is_bare_origin, parse_url};
+
+/// Shorter values, such as "1", would match all over the place.
+const SHORTEST: usize = 4;
+const MARK_START: &str = "${roundpen:";
+
+/// The values to hide.
+#[derive(Default)]
+pub struct Secrets {
+    /// Longest first, so that one secret inside another leaves no part showing.
+    forms: Vec<Form>,
+}
+
+/// One way in which a variable's value may be spelt.
+struct Form {
+    variable: String,
+    text: String,
+    /// What stands for it in a saved state.
+    mark: String,
+}
+
+impl Secrets {
+    pub fn new<'a>(variables: impl Iterator<Item = (&'a str, &'a str)>) -> Self {
+        let mut forms = Vec::new();
+        for (variable, value) in variables {
+            let quoted = Value::from(value).to_string();
+            let mut spellings = vec![
+                (String::new(), value.to_owned()),
+                (":json".to_owned(), quoted[1..quoted.len() - 1].to_owned()),
+            ];
+            // What a plugin prints is logged line by line.
+            let lines = (1..).zip(value.lines());
+            spellings
+                .extend(lines.map(|(number, line)| (format!(":{number}"), line.trim().into())));
+            forms.extend(spellings.into_iter().map(|(suffix, text)| {
+                let mark = format!("{MARK_START}{variable}{suffix}}}");
+                Form { variable: variable.to_owned(), text, mark }
+            }));
+        }
+        forms.sort_by_key(|form| Reverse(form.text.len()));
+        Self { forms }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.hidden().next().is_none()
+    }
+
+    /// A bare origin is no secret: the run file must name it too, and so must a refusal.
+    fn hidden(&self) -> impl Iterator<Item = &Form> {
+        let is_origin = |text| parse_url(text).is_ok_and(|url| is_bare_origin(&url));
+        self.forms.iter().filter(move |form| form.text.len() >= SHORTEST && !is_origin(&form.text))
+    }
+
+    /// `text` with `[NAME]` in place of each secret.
+    pub fn mask(&self, text: String) -> String {
+        if self.forms.is_empty() {
+            return text;
+        }
+        String::from_utf8_lossy(&self.mask_bytes(text.into_bytes())).into_owned()
+    }
+
+    pub fn mask_bytes(&self, bytes: Vec<u8>) -> Vec<u8> {
+        let names: Vec<_> = self.hidden().map(|f| (f, format!("[{}]", f.variable))).collect();
+        substitute(bytes, names.iter().map(|(form, name)| (form.text.as_str(), name.as_str())))
+    }
+
+    pub fn mask_json(&self, value: Value) -> Value {
+        match value {
+            Value::String(text) => self.mask(text).into(),
+            Value::Array(items) => items.into_iter().map(|item| self.mask_json(item)).collect(),
+            Value::Object(object) => self.mask_object(object).into(),
+            Value::Number(number) if !self.forms.is_empty() => {
+                let masked = self.mask(number.to_string());
+                if masked == number.to_string() { number.into() } else { masked.into() }
+            }
+            other => other,
+        }
+    }
+
+    pub fn mask_object(&self, object: Map<String, Value>) -> Map<String, Value> {
+        object.into_iter().map(|(key, value)| (self.mask(key), self.mask_json(value))).collect()
+    }
+
+    /// A state with a mark in place of each secret whose variable is `chosen`.
+    pub fn seal(&self, state: Vec<u8>, chosen: fn(&str) -> bool) -> Vec<u8> {
+        let forms = self.hidden().filter(|form| chosen(&form.variable));
+        substitute(state, forms.map(|form| (form.text.as_str(), form.mark.as_str())))
+    }
+
+    /// A sealed state with the variables' present values in place of the marks.
+    pub fn unseal(&self, state: &[u8]) -> Result<Vec<u8>> {
+        let pairs = self.forms.iter().map(|form| (form.mark.as_str(), form.text.as_str()));
+        let state = substitute(state.to_vec(), pairs);
+        let start = MARK_START.as_bytes();
+        if let Some(at) = state.windows(start.len()).position(|window| window == start) {
+            let name = state[at + start.len()..].split(|byte| b":}".contains(byte)).next();
+            let name = String::from_utf8_lossy(name.unwrap_or_default());
+            bail!("its saved state needs the variable {name}; set it, and list it in grant.env");
+        }
+        Ok(state)
+    }
+}
+
+/// Whether a variable's name says that it holds a credential.
+pub fn names_a_credential(variable: &str) -> bool {
+    let variable = variable.to_uppercase();
+    ["TOKEN", "SECRET", "KEY", "PASS", "AUTH", "CRED"].iter().any(|word| variable.contains(word))
+}
+
+/// Replaces in one pass, so that no replacement is searched again. Earlier pairs win.
+fn substitute<'a>(bytes: Vec<u8>, pairs: impl Iterator<Item = (&'a str, &'a str)>) -> Vec<u8> {
+    let pairs: Vec<_> = pairs.collect();
+    if pairs.is_empty() {
+        return bytes;
+    }
+    let mut result = Vec::with_capacity(bytes.len());
+    let mut rest = bytes.as_slice();
+    while let Some((&first, tail)) = rest.split_first() {
+        match pairs.iter().find(|(old, _)| rest.starts_with(old.as_bytes())) {
+            Some((old, new)) => {
+                result.extend_from_slice(new.as_bytes());
+                rest = &rest[old.len()..];
+            }
+            None => {
+                result.push(first);
+                rest = tail;
+            }
+        }
+    }
+    result
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn secrets(variables: &[(&str, &str)]) -> Secrets {
+        Secrets::new(variables.iter().copied())
+    }
+
+    #[test]
+    fn masks_each_spelling_of_a_secret() {
+        let secrets = secrets(&[
+            ("SHORT", "abcd"),
+            ("LONG", "abcdef"),
+            ("QUOTED", "a\"b\"c"),
+            ("PEM", "first line\nsecond line\n"),
+            ("FLAG", "1"),
+            ("URI", "http://127.0.0.1:5000"),
+            ("WEBHOOK", "https://example.org/T000"),
+        ]);
+        for (text, masked) in [
+            ("abcdef abcd", "[LONG] [SHORT]"),
+            (r#"a"b"c {"k":"a\"b\"c"}"#, r#"[QUOTED] {"k":"[QUOTED]"}"#),
+            ("é second line", "é [PEM]"),
+            ("1 at http://127.0.0.1:5000", "1 at http://127.0.0.1:5000"),
+            ("POST https://example.org/T000", "POST [WEBHOOK]"),
+        ] {
+            assert_eq!(secrets.mask(text.into()), masked);
+        }
+    }
+
+    #[test]
+    fn a_sealed_state_takes_the_value_in_force_when_it_is_restored() {
+        let sealed = secrets(&[("TOKEN", "old-value")]).seal(b"t=old-value;".to_vec(), |_| true);
+        assert_eq!(sealed, b"t=${roundpen:TOKEN};");
+        assert_eq!(secrets(&[("TOKEN", "new")]).unseal(&sealed).unwrap(), b"t=new;");
+        let error = secrets(&[]).unseal(&sealed).unwrap_err().to_string();
+        assert!(error.contains("the variable TOKEN;"), "{error}");
+    }
+}
