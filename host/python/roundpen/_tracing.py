@@ -31,10 +31,10 @@ def prepared(model: torch.nn.Module) -> Iterator[None]:
             stack.enter_context(_decomposed_as(layer.input, _recurrent_shapes))
         # transformers leaves out its full-precision regions unless autocast is on, as it may be
         # when the graph runs.
-        for source in {sys.modules.get(type(module).__module__) for module in model.modules()}:
-            if source and source.__name__.startswith("transformers."):
-                if "maybe_autocast" in vars(source):
-                    stack.enter_context(mock.patch.object(source, "maybe_autocast", torch.autocast))
+        for name in {type(module).__module__ for module in model.modules()}:
+            source = sys.modules.get(name)
+            if name.startswith("transformers.") and hasattr(source, "maybe_autocast"):
+                stack.enter_context(mock.patch.object(source, "maybe_autocast", torch.autocast))
         yield
 
 
