@@ -6,17 +6,29 @@
 mod agreement;
 mod bytes;
 mod cache;
+mod guard;
+mod images;
+mod predictions;
+mod progress;
+mod records;
 mod scoring;
+mod table;
 mod tensors;
+#[cfg(test)]
+mod tests;
+mod text;
 
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
+use images::Images;
+pub use predictions::Predictions;
 use roundpen_core::config::{DataConfig, SourceConfig};
 use roundpen_core::data::Dataset;
 pub use scoring::scorer;
 use tensors::{Tensors, Tokens};
+use text::Text;
 
 /// The sets of a run.
 #[derive(Clone)]
@@ -40,11 +52,11 @@ pub fn open_to_predict(config: &DataConfig) -> Result<Sets> {
 }
 
 fn open_sets(config: &DataConfig, to_predict: bool) -> Result<Sets> {
-    let mut opener = Opener::default();
+    let mut opener = Opener { workers: config.num_workers, ..Opener::default() };
     let train = config.train.as_ref().context("data.train is missing")?;
-    let train = opener.open(train).context("data.train")?;
+    let train = opener.open(train, false).context("data.train")?;
     let mut open_other = |key: String, source: &SourceConfig| {
-        let checked = opener.open(source).and_then(|set| {
+        let checked = opener.open(source, to_predict).and_then(|set| {
             let set = if to_predict { agreement::with_blank_targets(set, &*train) } else { set };
             agreement::check(&*set, &*train).map(|()| set)
         });
@@ -60,15 +72,30 @@ fn open_sets(config: &DataConfig, to_predict: bool) -> Result<Sets> {
     Ok(Sets { train, val, test })
 }
 
+/// Remembers the first set of each kind, whose columns, classes and settings the others take.
 #[derive(Default)]
-struct Opener {}
+struct Opener {
+    workers: Option<usize>,
+    table: Option<table::Schema>,
+    images: Option<images::First>,
+    text: Option<text::First>,
+}
 
 impl Opener {
-    fn open(&mut self, source: &SourceConfig) -> Result<Arc<dyn Dataset>> {
+    fn open(&mut self, source: &SourceConfig, to_predict: bool) -> Result<Arc<dyn Dataset>> {
         Ok(match source {
             SourceConfig { file: Some(path), .. } => Arc::new(Tensors::open_named(path)?),
             SourceConfig { tensors: Some(paths), .. } => Arc::new(Tensors::open_each(paths)?),
             SourceConfig { tokens: Some(tokens), .. } => Arc::new(Tokens::open(tokens)?),
+            SourceConfig { csv: Some(table), .. } | SourceConfig { parquet: Some(table), .. } => {
+                Arc::new(table::open(table, &mut self.table, to_predict)?)
+            }
+            SourceConfig { images: Some(images), .. } => {
+                Arc::new(Images::open(images, &mut self.images, self.workers)?)
+            }
+            SourceConfig { text: Some(text), .. } => {
+                Arc::new(Text::open(text, &mut self.text, to_predict)?)
+            }
             _ => bail!("it names no source"),
         })
     }

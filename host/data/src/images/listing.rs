@@ -1,0 +1,99 @@
+//! Finds the images below a folder, in an order that no file system changes.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use sha2::{Digest, Sha256};
+
+const EXTENSIONS: [&str; 5] = ["jpg", "jpeg", "jpe", "jfif", "png"];
+/// Images that a user would expect to count, unlike stray files.
+const OTHER_IMAGES: [&str; 9] = ["avif", "bmp", "gif", "heic", "pgm", "ppm", "tif", "tiff", "webp"];
+
+/// The images of a set, by class and then by path.
+#[derive(Default)]
+pub struct Listing {
+    /// The names of the folders that hold images, sorted.
+    pub classes: Vec<String>,
+    /// Each image's path, and the position of its class; none where the folder has no classes.
+    pub files: Vec<(PathBuf, Option<usize>)>,
+    /// Changes whenever a file does, short of reading them all.
+    pub stamp: Sha256,
+    other_formats: Vec<PathBuf>,
+    /// The folders being walked, by device and inode, since links can make a loop.
+    ancestors: Vec<(u64, u64)>,
+}
+
+impl Listing {
+    /// Lists `root`. Images that lie in it directly count only if it has no classes.
+    pub fn of(root: &Path) -> Result<Self> {
+        ensure!(!root.is_file(), "this is a file; name a folder with a folder for each class");
+        let (mut listing, mut loose) = (Self::default(), Self::default());
+        let own = fs::metadata(root)?;
+        listing.ancestors.push((own.dev(), own.ino()));
+        for path in children(root)? {
+            if !path.is_dir() {
+                loose.visit(&path, None)?;
+                continue;
+            }
+            let before = listing.files.len();
+            listing.visit(&path, Some(listing.classes.len()))?;
+            if listing.files.len() > before {
+                listing.classes.push(path.file_name().unwrap_or_default().display().to_string());
+            }
+        }
+        let others: Vec<_> = listing.other_formats.iter().chain(&loose.other_formats).collect();
+        if let Some(first) = others.first() {
+            let (count, first) = (others.len(), first.display());
+            tracing::warn!("left out {count} images that are not JPEG or PNG, such as {first}");
+        }
+        if listing.files.is_empty() {
+            listing = loose;
+        } else if let Some((first, _)) = loose.files.first() {
+            let (count, first) = (loose.files.len(), first.display());
+            tracing::warn!(
+                "left out {count} images that are in no class's folder, such as {first}"
+            );
+        }
+        ensure!(!listing.files.is_empty(), "it has no JPEG or PNG files; expected CLASS/NAME.jpg");
+        Ok(listing)
+    }
+
+    fn visit(&mut self, path: &Path, class: Option<usize>) -> Result<()> {
+        let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+        let is_image = EXTENSIONS.contains(&&*extension);
+        let metadata = match fs::metadata(path) {
+            Err(_) if !is_image => return Ok(()),
+            found => found.with_context(|| format!("cannot read {}", path.display()))?,
+        };
+        let identity = (metadata.dev(), metadata.ino());
+        if metadata.is_dir() && !self.ancestors.contains(&identity) {
+            self.ancestors.push(identity);
+            children(path)?.iter().try_for_each(|child| self.visit(child, class))?;
+            self.ancestors.pop();
+        } else if metadata.is_file() && is_image {
+            let state = (path, metadata.len(), metadata.ctime(), metadata.ctime_nsec());
+            self.stamp.update(format!("{state:?}"));
+            self.files.push((path.to_owned(), class));
+        } else if OTHER_IMAGES.contains(&&*extension) {
+            self.other_formats.push(path.to_owned());
+        }
+        Ok(())
+    }
+}
+
+/// What a folder holds, sorted, less what operating systems and notebooks leave behind.
+fn children(folder: &Path) -> Result<Vec<PathBuf>> {
+    let unreadable = || format!("cannot list {}", folder.display());
+    let mut paths = Vec::new();
+    for entry in fs::read_dir(folder).with_context(unreadable)? {
+        let entry = entry.with_context(unreadable)?;
+        let name = entry.file_name();
+        if !name.as_encoded_bytes().starts_with(b".") && name != "__MACOSX" && name != "@eaDir" {
+            paths.push(entry.path());
+        }
+    }
+    paths.sort();
+    Ok(paths)
+}

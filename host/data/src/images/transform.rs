@@ -1,0 +1,203 @@
+//! torchvision's transforms, with its arithmetic for sizes and positions.
+
+use anyhow::{Result, ensure};
+use fast_image_resize::images::{TypedCroppedImage, TypedImage, TypedImageRef};
+use fast_image_resize::pixels::U8x3;
+use fast_image_resize::{FilterType, ResizeAlg, ResizeOptions, Resizer};
+use image::RgbImage;
+use roundpen_core::config::{Chance, ImageSize, ImagesConfig, Interpolation};
+use roundpen_core::random::Random;
+
+use super::decode::MOST_PIXELS;
+
+/// Height and width.
+type Size = [u32; 2];
+
+/// A rectangle of an image.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Window {
+    top: u32,
+    left: u32,
+    size: Size,
+}
+
+/// All that is done to a decoded image.
+pub struct Transform {
+    config: ImagesConfig,
+    /// For each channel, the bytes of the `float32` that each level becomes.
+    levels: [[[u8; 4]; 256]; 3],
+}
+
+impl Transform {
+    /// The transforms that `config` names.
+    pub fn new(config: ImagesConfig) -> Self {
+        let levels = std::array::from_fn(|channel| {
+            let own = |values: &[f64]| values[channel % values.len()] as f32;
+            let normalize = config.normalize.as_ref();
+            let (mean, std) = normalize.map_or((0.0, 1.0), |n| (own(&n.mean), own(&n.std)));
+            std::array::from_fn(|level| ((level as f32 / 255.0 - mean) / std).to_le_bytes())
+        });
+        Self { config, levels }
+    }
+
+    /// The size that an image of `size` ends with.
+    pub fn output_size(&self, size: Size) -> Result<Size> {
+        let resized = self.resized(size)?;
+        let crop = self.config.random_resized_crop.or(self.config.center_crop);
+        Ok(crop.map_or(resized, ImageSize::height_and_width))
+    }
+
+    fn resized(&self, size: Size) -> Result<Size> {
+        let side = match self.config.resize {
+            None => return Ok(size),
+            Some(ImageSize::Exact(exact)) => return Ok(exact),
+            Some(ImageSize::Side(side)) => u64::from(side),
+        };
+        let shorter = u64::from(size[0].min(size[1]));
+        let [height, width] = size.map(|own| side * u64::from(own) / shorter);
+        ensure!(height * width <= MOST_PIXELS, "resized, it would have {width} x {height} pixels");
+        Ok([height as u32, width as u32])
+    }
+
+    /// Transforms `image` into `out`: three planes of `float32`, of the size `expected`.
+    pub fn apply(
+        &self,
+        mut image: RgbImage,
+        random: &mut Random,
+        expected: Size,
+        out: &mut [u8],
+    ) -> Result<()> {
+        let config = &self.config;
+        let whole = Window { top: 0, left: 0, size: size_of(&image) };
+        let resized = self.resized(whole.size)?;
+        if resized != whole.size {
+            image = self.resample(&image, whole, resized)?;
+        }
+        if let Some(size) = config.center_crop {
+            image = center_crop(&image, size.height_and_width());
+        }
+        if let Some(size) = config.random_resized_crop {
+            let scale = config.scale.unwrap_or([0.08, 1.0]);
+            let ratio = config.ratio.unwrap_or([3.0 / 4.0, 4.0 / 3.0]);
+            let window = random_window(size_of(&image), scale, ratio, random);
+            image = self.resample(&image, window, size.height_and_width())?;
+        }
+        ensure!(size_of(&image) == expected, "the image changed its size during the run");
+        let mut happens = |chance: Option<Chance>| chance.is_some_and(|p| random.uniform() < p.0);
+        let flips = [config.random_horizontal_flip, config.random_vertical_flip].map(&mut happens);
+        self.write_planes(&image, flips, out);
+        Ok(())
+    }
+
+    fn resample(
+        &self,
+        image: &RgbImage,
+        window: Window,
+        [height, width]: Size,
+    ) -> Result<RgbImage> {
+        let filter = match self.config.interpolation.unwrap_or_default() {
+            Interpolation::Bilinear => FilterType::Bilinear,
+            Interpolation::Bicubic => FilterType::CatmullRom,
+            Interpolation::Lanczos => FilterType::Lanczos3,
+        };
+        let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter));
+        let Window { top, left, size } = window;
+        let source = TypedImageRef::<U8x3>::from_buffer(image.width(), image.height(), image)?;
+        let source = TypedCroppedImage::from_ref(&source, left, top, size[1], size[0])?;
+        let mut out = RgbImage::new(width, height);
+        let mut view = TypedImage::from_buffer(width, height, &mut out)?;
+        Resizer::new().resize_typed(&source, &mut view, &options)?;
+        Ok(out)
+    }
+
+    fn write_planes(&self, image: &RgbImage, [mirrored, upside_down]: [bool; 2], out: &mut [u8]) {
+        let [height, width] = size_of(image).map(|side| side as usize);
+        let pixels = image.as_chunks::<3>().0;
+        let planes = out.as_chunks_mut::<4>().0.chunks_exact_mut(height * width);
+        for (channel, (plane, levels)) in planes.zip(&self.levels).enumerate() {
+            for (y, out) in plane.chunks_exact_mut(width).enumerate() {
+                let y = if upside_down { height - 1 - y } else { y };
+                for (out, pixel) in out.iter_mut().zip(&pixels[y * width..]) {
+                    *out = levels[usize::from(pixel[channel])];
+                }
+                if mirrored {
+                    out.reverse();
+                }
+            }
+        }
+    }
+}
+
+fn size_of(image: &RgbImage) -> Size {
+    [image.height(), image.width()]
+}
+
+/// The middle of `image`, on black where it is too small.
+fn center_crop(image: &RgbImage, size: Size) -> RgbImage {
+    let [top, left] = [0, 1].map(|axis| {
+        let spare = f64::from(size_of(image)[axis]) - f64::from(size[axis]);
+        if spare < 0.0 {
+            (spare / 2.0).trunc() as i64
+        } else {
+            (spare / 2.0).round_ties_even() as i64
+        }
+    });
+    let mut out = RgbImage::new(size[1], size[0]);
+    let (from, to) = (3 * left.max(0) as usize, 3 * (-left).max(0) as usize);
+    let length = 3 * image.width().min(size[1]) as usize;
+    let rows = image.chunks_exact(3 * image.width() as usize).skip(top.max(0) as usize);
+    let out_rows = out.chunks_exact_mut(3 * size[1] as usize).skip((-top).max(0) as usize);
+    for (row, out) in rows.zip(out_rows) {
+        out[to..to + length].copy_from_slice(&row[from..from + length]);
+    }
+    out
+}
+
+/// A window with a random share of the area and a random shape. After ten that do not fit, the
+/// middle, in the allowed shape nearest to the image's.
+fn random_window(size: Size, scale: [f64; 2], ratio: [f64; 2], random: &mut Random) -> Window {
+    let [height, width] = size.map(f64::from);
+    for _ in 0..10 {
+        let mut between = |[least, most]: [f64; 2]| least + (most - least) * random.uniform();
+        let area = height * width * between(scale);
+        let shape = between(ratio.map(f64::ln)).exp();
+        let own = [area / shape, area * shape].map(|square| square.sqrt().round() as u32);
+        if (0..2).all(|axis| (1..=size[axis]).contains(&own[axis])) {
+            let [top, left] =
+                [0, 1].map(|axis| random.below((size[axis] - own[axis] + 1) as usize) as u32);
+            return Window { top, left, size: own };
+        }
+    }
+    let shape = (width / height).clamp(ratio[0], ratio[1]);
+    let own = [height.min(width / shape), width.min(height * shape)];
+    let own = own.map(|side| (side.round() as u32).max(1));
+    Window { top: (size[0] - own[0]) / 2, left: (size[1] - own[1]) / 2, size: own }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn random_windows_keep_their_bounds_and_cover_them() {
+        let mut random = Random::new("test", &[]);
+        let mut areas = Vec::new();
+        for _ in 0..2000 {
+            let window = random_window([300, 400], [0.2, 0.6], [0.75, 4.0 / 3.0], &mut random);
+            let [height, width] = window.size;
+            assert!(window.top + height <= 300 && window.left + width <= 400);
+            assert!((0.74..1.35).contains(&(f64::from(width) / f64::from(height))));
+            areas.push(f64::from(height * width) / 120_000.0);
+        }
+        areas.sort_by(f64::total_cmp);
+        for (found, expected) in [(areas[0], 0.2), (areas[1000], 0.4), (areas[1999], 0.6)] {
+            assert!((found - expected).abs() < 0.02, "{found}");
+        }
+    }
+
+    #[test]
+    fn a_strip_gets_its_middle() {
+        let window = random_window([3, 900], [0.9, 1.0], [1.0, 2.0], &mut Random::new("test", &[]));
+        assert_eq!(window, Window { top: 0, left: 447, size: [3, 6] });
+    }
+}

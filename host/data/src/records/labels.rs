@@ -1,0 +1,257 @@
+//! The column to predict: what its values are, and their numbering, which all sets share.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::Write;
+
+use anyhow::{Result, bail, ensure};
+use roundpen_core::config::Task;
+use roundpen_core::suggest;
+use serde::{Deserialize, Serialize};
+
+use super::{Cell, Notation, Place, Records};
+use crate::tensors::Element;
+
+/// More distinct labels are not remembered, so that memory does not grow with the rows.
+const MOST_CLASSES: usize = 1 << 16;
+/// So few distinct labels are believable as classes, however they are spread.
+const FEW: usize = 20;
+/// Words that stand for a missing value, or mark a spreadsheet's last row.
+const NO_LABELS: [&str; 8] = ["n/a", "#n/a", "na", "<na>", "nan", "null", "?", "total"];
+
+/// How the cells of a target column become numbers.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Labels {
+    /// Each is a quantity.
+    Quantities,
+    /// Each is the number of a class.
+    Numbers,
+    /// Each is the name of a class.
+    Names {
+        numbers: BTreeMap<String, usize>,
+        /// Whether the run file lists them, so that a cell may also give a class's number.
+        listed: bool,
+    },
+}
+
+impl Labels {
+    /// Decides from the run file and, where that is silent, from the cells of `column`.
+    pub fn survey(
+        records: &Records,
+        column: usize,
+        notation: &Notation,
+        task: Option<Task>,
+        classes: Option<&[String]>,
+    ) -> Result<Self> {
+        if let Some(classes) = classes {
+            return Ok(Self::names(classes.iter().cloned(), true));
+        }
+        if task == Some(Task::Regression) {
+            return Ok(Self::Quantities);
+        }
+        let mut seen = Seen::default();
+        records.for_each(&[column], &mut |place, cells| {
+            records.at(place, column, seen.note(place, &cells[0], notation, column))
+        })?;
+        let name = &records.columns()[column];
+        let classifies = task == Some(Task::Classification);
+        match &seen.first_word {
+            Some((place, word)) if seen.numbers * 2 > seen.rows && !classifies => bail!(
+                "{place}, column \"{name}\": {word:?} stands among numbers; mend it, or set \
+                 task = \"classification\""
+            ),
+            Some(_) => seen.words(name, classifies),
+            None => seen.numbers(name, classifies),
+        }
+    }
+
+    fn names(names: impl IntoIterator<Item = String>, listed: bool) -> Self {
+        Self::Names { numbers: names.into_iter().zip(0..).collect(), listed }
+    }
+
+    /// Fails if another set's `task` or `classes` contradict these labels.
+    pub fn confirm(&self, task: Option<Task>, classes: Option<&[String]>) -> Result<()> {
+        let own = if *self == Self::Quantities { Task::Regression } else { Task::Classification };
+        ensure!(
+            task.is_none_or(|task| task == own),
+            "task differs from data.train's; set it there"
+        );
+        let same = classes.is_none() || classes == self.class_names().as_deref();
+        ensure!(same, "classes differ from data.train's; list them there");
+        Ok(())
+    }
+
+    /// The type of what [`Self::write`] writes.
+    pub fn element(&self) -> Element {
+        if *self == Self::Quantities { Element::F32 } else { Element::I64 }
+    }
+
+    /// The name of each class by number, where they have names.
+    pub fn class_names(&self) -> Option<Vec<String>> {
+        let Self::Names { numbers, .. } = self else { return None };
+        let by_number: BTreeMap<_, _> = numbers.iter().map(|(name, at)| (at, name)).collect();
+        Some(by_number.into_values().cloned().collect())
+    }
+
+    /// Writes the label in a cell of `column`.
+    pub fn write(
+        &self,
+        column: usize,
+        cell: &Cell,
+        notation: &Notation,
+        out: &mut impl Write,
+    ) -> Result<()> {
+        let class = match self {
+            Self::Quantities => {
+                let value = notation.number(column, cell, "the target is a quantity")? as f32;
+                return Ok(out.write_all(&value.to_le_bytes())?);
+            }
+            Self::Numbers => {
+                let value =
+                    notation.number(column, cell, "the training set numbers its classes")?;
+                ensure!(is_class(value, 1 << 31), "{value} is no class: 0, 1, 2 and so on");
+                value as usize
+            }
+            Self::Names { numbers, listed } => {
+                look_up(numbers, *listed, &cell.word()?, || notation.try_number(column, cell))?
+            }
+        };
+        Ok(out.write_all(&(class as i64).to_le_bytes())?)
+    }
+}
+
+fn is_class(value: f64, classes: usize) -> bool {
+    value.fract() == 0.0 && (0.0..classes as f64).contains(&value)
+}
+
+fn look_up(
+    numbers: &BTreeMap<String, usize>,
+    listed: bool,
+    word: &str,
+    as_number: impl FnOnce() -> Result<Option<f64>>,
+) -> Result<usize> {
+    if let Some(&class) = numbers.get(word) {
+        return Ok(class);
+    }
+    let lower = word.to_lowercase();
+    let mut alike = numbers.iter().filter(|(name, _)| name.to_lowercase() == lower);
+    if let (Some((_, &class)), None) = (alike.next(), alike.next()) {
+        return Ok(class);
+    }
+    if let Some(value) = as_number()? {
+        if let Some(&class) = numbers.get(&value.to_string()) {
+            return Ok(class);
+        }
+        let all_words = || numbers.keys().all(|name| name.parse::<f64>().is_err());
+        if listed && is_class(value, numbers.len()) && all_words() {
+            return Ok(value as usize);
+        }
+    }
+    let closest = suggest::closest(word, numbers.keys().map(String::as_str));
+    let others = numbers.keys().map(String::as_str).filter(|name| Some(*name) != closest);
+    let hint = suggest::hint(word, closest.into_iter().chain(others).take(FEW));
+    bail!("{word:?} is no class of the training set ({hint}); mend it, or list all in classes")
+}
+
+/// What a column holds.
+#[derive(Default)]
+struct Seen {
+    rows: usize,
+    /// How many cells are numbers.
+    numbers: usize,
+    /// Each spelling, with where it first stands.
+    spellings: BTreeMap<String, Place>,
+    first_word: Option<(Place, String)>,
+    first_fraction: Option<(Place, f64)>,
+    wholes: BTreeSet<i64>,
+    /// Whether a whole number is written as a float, such as `2.0`.
+    float_spelling: bool,
+}
+
+impl Seen {
+    fn note(&mut self, place: Place, cell: &Cell, notation: &Notation, at: usize) -> Result<()> {
+        let word = cell.word()?;
+        // `true` and `false` make better names than 1 and 0, and sort the same.
+        let has_digit =
+            matches!(cell, Cell::Float(_)) || word.contains(|c: char| c.is_ascii_digit());
+        self.rows += 1;
+        match notation.try_number(at, cell)?.filter(|_| has_digit) {
+            None => drop(self.first_word.get_or_insert_with(|| (place, word.to_string()))),
+            Some(value) => {
+                self.numbers += 1;
+                self.float_spelling |= matches!(cell, Cell::Float(_)) || word.contains(['.', ',']);
+                if value.fract() != 0.0 {
+                    self.first_fraction.get_or_insert((place, value));
+                } else if self.wholes.len() <= MOST_CLASSES {
+                    self.wholes.insert(value as i64);
+                }
+            }
+        }
+        if self.spellings.len() <= MOST_CLASSES && !self.spellings.contains_key(&*word) {
+            self.spellings.insert(word.into_owned(), place);
+        }
+        Ok(())
+    }
+
+    fn words(self, column: &str, classifies: bool) -> Result<Labels> {
+        let count = self.spellings.len();
+        ensure!(count <= MOST_CLASSES, "column \"{column}\" has too many labels; list the classes");
+        ensure!(
+            classifies || count <= FEW || count * 2 <= self.rows,
+            "column \"{column}\" has {count} different labels in {} rows; if they are classes, set \
+             task = \"classification\"",
+            self.rows
+        );
+        let mut by_lower_case = BTreeMap::new();
+        for (word, place) in &self.spellings {
+            let lower = word.to_lowercase();
+            ensure!(
+                !NO_LABELS.contains(&&*lower),
+                "{place}, column \"{column}\": {word:?} looks like no label; mend or remove the \
+                 row, or list all classes in classes"
+            );
+            if let Some((other, other_place)) = by_lower_case.insert(lower, (word, place)) {
+                bail!(
+                    "{place}, column \"{column}\": {word:?} differs only in case from {other:?} \
+                     in {other_place}; spell them alike, or list the classes in classes"
+                );
+            }
+        }
+        Ok(Labels::names(self.spellings.into_keys(), false))
+    }
+
+    fn numbers(self, column: &str, classifies: bool) -> Result<Labels> {
+        if let Some((place, value)) = self.first_fraction {
+            ensure!(
+                !classifies,
+                "{place}, column \"{column}\": {value} is no class; list the classes"
+            );
+            return Ok(Labels::Quantities);
+        }
+        let (Some(&least), Some(&most)) = (self.wholes.first(), self.wholes.last()) else {
+            bail!("it has no rows below its header");
+        };
+        let count = self.wholes.len();
+        let small = least >= 0 && most <= FEW as i64;
+        let counted_off = matches!(least, 0 | 1) && most < 2 * count as i64;
+        let recurring = count * 4 <= self.rows && (count <= FEW || counted_off);
+        if !(classifies || small || recurring) {
+            ensure!(
+                self.float_spelling,
+                "column \"{column}\" holds whole numbers from {least} to {most}, which could be \
+                 classes or quantities; set task = \"classification\" or task = \"regression\""
+            );
+            return Ok(Labels::Quantities);
+        }
+        if self.float_spelling && !classifies {
+            tracing::warn!(
+                "column \"{column}\" holds whole numbers only, which are taken as classes; set \
+                 task = \"regression\" if they are quantities"
+            );
+        }
+        if least >= 0 && most < MOST_CLASSES as i64 {
+            return Ok(Labels::Numbers);
+        }
+        ensure!(count <= MOST_CLASSES, "column \"{column}\" has too many labels; list the classes");
+        Ok(Labels::names(self.wholes.iter().map(i64::to_string), false))
+    }
+}

@@ -1,0 +1,130 @@
+//! A table of numbers as `x`, with one column as `y`.
+
+use std::io::Write;
+
+use anyhow::{Result, ensure};
+use roundpen_core::config::TableConfig;
+use serde::{Deserialize, Serialize};
+
+use crate::bytes::Bytes;
+use crate::cache::{self, Key, Part};
+use crate::in_file;
+use crate::records::{Document, Form, Labels, Notation, Records};
+use crate::tensors::{Element, Layout, Stored, Tensors};
+
+/// What a table's columns became. The first table of a run binds the others to it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Schema {
+    features: Vec<String>,
+    target: Option<(String, Labels)>,
+}
+
+/// Opens a table. It follows `first`, or becomes it. With `to_predict` it may lack its target.
+pub fn open(config: &TableConfig, first: &mut Option<Schema>, to_predict: bool) -> Result<Tensors> {
+    in_file(&config.file, || {
+        let bytes = Bytes::open(&config.file)?;
+        let form = Form::new(&config.file, config.delimiter, config.encoding.as_deref());
+        let settings = TableConfig { file: Default::default(), ..config.clone() };
+        let key = Key::new("table", &[&bytes], &(settings, &form, &first, to_predict))?;
+        let ((schema, rows), [x, y]) = cache::get(&key, |parts| {
+            let table = Table { config, first: first.as_ref() };
+            let wanted = table.wanted_names();
+            let document = Document::open(&config.file, &bytes, &form, &wanted)?;
+            table.convert(&document.into_records(&form, &wanted)?, to_predict, parts)
+        })?;
+
+        let x = Stored::new(Layout::plain(Element::F32, vec![rows, schema.features.len()]), x)?;
+        let mut tensors = vec![("x".to_owned(), x)];
+        if let Some((_, labels)) = &schema.target {
+            tensors
+                .push(("y".into(), Stored::new(Layout::plain(labels.element(), vec![rows]), y)?));
+        }
+        let target = &first.get_or_insert(schema).target;
+        Tensors::new(tensors, target.as_ref().and_then(|(_, labels)| labels.class_names()))
+    })
+}
+
+struct Table<'a> {
+    config: &'a TableConfig,
+    first: Option<&'a Schema>,
+}
+
+impl Table<'_> {
+    fn target_name(&self) -> Option<&str> {
+        self.config.target.as_deref().or_else(|| Some(&self.first?.target.as_ref()?.0))
+    }
+
+    fn feature_names(&self) -> Option<&[String]> {
+        self.config.features.as_deref().or_else(|| Some(&self.first?.features))
+    }
+
+    /// Names by which the header is known.
+    fn wanted_names(&self) -> Vec<&str> {
+        let feature = self.feature_names().and_then(<[String]>::first);
+        self.target_name().into_iter().chain(feature.map(String::as_str)).collect()
+    }
+
+    fn features(&self, records: &Records, target: Option<usize>) -> Result<Vec<usize>> {
+        let positions = |names: &[String]| -> Result<Vec<usize>> {
+            names.iter().map(|name| records.column(name)).collect()
+        };
+        let features = match self.feature_names() {
+            Some(names) => positions(names)?,
+            None => {
+                let ignored = positions(self.config.ignore.as_deref().unwrap_or_default())?;
+                let named = records.columns().iter().enumerate().filter(|(_, n)| !n.is_empty());
+                let kept = named.filter(|(at, _)| Some(*at) != target && !ignored.contains(at));
+                // By name, since that is how other sets will find them.
+                positions(&kept.map(|(_, name)| name.clone()).collect::<Vec<_>>())?
+            }
+        };
+        ensure!(!features.is_empty(), "it has no column for x; is delimiter needed?");
+        ensure!(target.is_none_or(|at| !features.contains(&at)), "features lists the target");
+        let needed = self.first.map_or(features.len(), |first| first.features.len());
+        ensure!(features.len() == needed, "features must list {needed} columns, as in data.train");
+        Ok(features)
+    }
+
+    fn labels(&self, records: &Records, column: usize, notation: &Notation) -> Result<Labels> {
+        let (task, classes) = (self.config.task, self.config.classes.as_deref());
+        match self.first.and_then(|first| first.target.as_ref()) {
+            Some((_, labels)) => labels.confirm(task, classes).map(|()| labels.clone()),
+            None => Labels::survey(records, column, notation, task, classes),
+        }
+    }
+
+    /// Writes `x` and `y`, and gives their schema and rows.
+    fn convert(
+        &self,
+        records: &Records,
+        to_predict: bool,
+        [x, y]: &mut [Part; 2],
+    ) -> Result<(Schema, usize)> {
+        let target = match self.target_name() {
+            Some(name) if to_predict => records.find(name)?,
+            name => name.map(|name| records.column(name)).transpose()?,
+        };
+        let features = self.features(records, target)?;
+        let columns: Vec<usize> = features.iter().copied().chain(target).collect();
+        let notation = Notation::survey(records, &columns, self.config.decimal)?;
+        let labels = target.map(|column| self.labels(records, column, &notation)).transpose()?;
+
+        let mut rows = 0;
+        records.for_each(&columns, &mut |place, cells| {
+            for (&column, cell) in features.iter().zip(cells) {
+                let value = notation.number(column, cell, "mend it, or list the column in ignore");
+                x.write_all(&(records.at(place, column, value)? as f32).to_le_bytes())?;
+            }
+            if let (Some(column), Some(labels)) = (target, &labels) {
+                let cell = &cells[features.len()];
+                records.at(place, column, labels.write(column, cell, &notation, y))?;
+            }
+            rows += 1;
+            Ok(())
+        })?;
+        ensure!(rows > 0, "it has no rows below its header");
+        let name = |column: usize| records.columns()[column].clone();
+        let features = features.into_iter().map(name).collect();
+        Ok((Schema { features, target: target.map(name).zip(labels) }, rows))
+    }
+}

@@ -1,0 +1,80 @@
+//! Each reader gives back what was written, and answers any damage without a panic.
+
+mod predictions;
+mod scoring;
+mod tables;
+mod tensors;
+mod texts;
+
+use std::fs;
+
+use anyhow::Result;
+use proptest::prelude::*;
+use proptest::sample::Index;
+use proptest::test_runner::RngSeed;
+use roundpen_core::config::DataConfig;
+use roundpen_core::data::{Batch, Dataset, Draw};
+use serde_json::Value;
+
+use crate::Sets;
+
+/// The same cases on every run.
+fn seeded() -> ProptestConfig {
+    let rng_seed = RngSeed::Fixed(0x726f_756e);
+    ProptestConfig { cases: 128, rng_seed, failure_persistence: None, ..Default::default() }
+}
+
+/// Opens `[data]`, where `@name` stands for the path of the file `name`.
+fn open(data: &Value, files: &[(&str, &[u8])]) -> Result<Sets> {
+    let folder = tempfile::tempdir()?;
+    for (name, bytes) in files {
+        fs::write(folder.path().join(name), bytes)?;
+    }
+    let data = data.to_string().replace("\"@", &format!("\"{}/", folder.path().display()));
+    crate::open(&serde_json::from_str::<DataConfig>(&data)?)
+}
+
+fn everything(set: &dyn Dataset) -> Result<Batch> {
+    set.fetch(&(0..set.rows()).collect::<Vec<_>>(), Draw { seed: 0, epoch: 0 })
+}
+
+fn values(batch: &Batch, name: &str) -> Vec<f64> {
+    batch.get(name).unwrap().to_f64()
+}
+
+#[track_caller]
+fn assert_refused<T>(result: Result<T>, words: &[&str]) {
+    let message = format!("{:#}", result.err().expect("it should be refused"));
+    assert!(words.iter().all(|word| message.contains(word)), "{message}\nlacks one of {words:?}");
+}
+
+/// A few bytes to overwrite.
+fn damage() -> impl Strategy<Value = Vec<(Index, u8)>> {
+    let byte = prop_oneof![any::<u8>(), Just(0xff), Just(b'9'), Just(b'"'), Just(b'\n')];
+    prop::collection::vec((any::<Index>(), byte), 1..5)
+}
+
+fn damaged(mut bytes: Vec<u8>, damage: &[(Index, u8)]) -> Vec<u8> {
+    for (at, byte) in damage {
+        *at.get_mut(&mut bytes) = *byte;
+    }
+    bytes
+}
+
+/// Whatever opens must serve batches of the shape that it promised; a refusal names the file.
+fn assert_sound(opened: Result<Sets>, file: &str) {
+    let set = match opened {
+        Ok(sets) => sets.train,
+        refused => return assert_refused(refused, &[file]),
+    };
+    let batch = match everything(&*set) {
+        Ok(batch) => batch,
+        refused => return assert_refused(refused, &["beyond int64"]),
+    };
+    for field in set.fields() {
+        let array = batch.get(&field.name).unwrap();
+        assert_eq!((array.dtype(), array.shape()[0]), (field.dtype, set.rows()));
+        let mut sizes = field.row_shape.iter().zip(&array.shape()[1..]);
+        assert!(sizes.all(|(promised, &size)| promised.is_none_or(|own| own == size)));
+    }
+}

@@ -1,0 +1,172 @@
+use serde_json::json;
+
+use super::*;
+
+const NAMES: [&str; 4] = ["a, b; c", "café", "say \"hi\"", "two\nlines"];
+
+/// One way to save a table.
+#[derive(Clone, Debug)]
+struct Style {
+    delimiter: &'static str,
+    line_end: &'static str,
+    encoding: &'static str,
+    /// Decimal commas, quotes everywhere, padding, upper case, blank rows, a title, an empty column.
+    habits: [bool; 7],
+}
+
+fn styles() -> impl Strategy<Value = Style> {
+    use prop::sample::select;
+    let encodings =
+        select(&["utf-8", "utf-8-bom", "utf-16le-bom", "utf-16be-bom", "utf-16le", "1252"][..]);
+    (
+        select(&[",", ";", "\t", "|"][..]),
+        select(&["\n", "\r\n", "\r"][..]),
+        encodings,
+        any::<[bool; 7]>(),
+    )
+        .prop_map(|(delimiter, line_end, encoding, habits)| Style {
+            delimiter,
+            line_end,
+            encoding,
+            habits,
+        })
+}
+
+/// Two features in quarters, which never have three decimals, and a class.
+type Rows = Vec<(i16, i16, usize)>;
+
+fn rows() -> impl Strategy<Value = Rows> {
+    prop::collection::vec((any::<i16>(), any::<i16>(), 0..NAMES.len()), 1..12)
+}
+
+fn save(rows: &Rows, style: &Style) -> Vec<u8> {
+    let [commas, quotes, padding, upper, blanks, title, empty_column] = style.habits;
+    let cell = |text: &str| {
+        let quoted = quotes || text.contains(style.delimiter) || text.contains(['"', '\n']);
+        let text = if quoted { format!("\"{}\"", text.replace('"', "\"\"")) } else { text.into() };
+        if padding { format!("  {text} ") } else { text }
+    };
+    let line = |cells: [&str; 3]| {
+        let end = if empty_column { style.delimiter } else { "" };
+        let blank =
+            if blanks { format!("\n{}\n", style.delimiter.repeat(2)) } else { String::new() };
+        format!("{}{end}\n{blank}", cells.map(cell).join(style.delimiter))
+    };
+    let number = |quarters: i16| {
+        (f64::from(quarters) / 4.0).to_string().replace('.', if commas { "," } else { "." })
+    };
+    let mut text = if title { "Kinds, by label; 2026\n\n".to_owned() } else { String::new() };
+    text += &line(if upper { ["WIDTH", "Label", "HEIGHT"] } else { ["width", "label", "height"] });
+    for &(width, height, class) in rows {
+        text += &line([&number(width), NAMES[class], &number(height)]);
+    }
+    let mark = if style.encoding.ends_with("bom") { "\u{feff}" } else { "" };
+    let text = format!("{mark}{}", text.replace('\n', style.line_end));
+    match style.encoding {
+        "utf-8" | "utf-8-bom" => text.into_bytes(),
+        "1252" => encoding_rs::WINDOWS_1252.encode(&text).0.into_owned(),
+        "utf-16be-bom" => text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        _ => text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+    }
+}
+
+fn open_csv(file: &[u8], settings: &Value) -> Result<Sets> {
+    let mut csv = json!({ "file": "@table.csv", "target": "label" });
+    csv.as_object_mut().unwrap().extend(settings.as_object().unwrap().clone());
+    open(&json!({ "train": { "csv": csv } }), &[("table.csv", file)])
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 512, ..seeded() })]
+
+    #[test]
+    fn every_way_of_saving_gives_the_same_table(rows in rows(), style in styles()) {
+        let set = open_csv(&save(&rows, &style), &json!({})).unwrap().train;
+        let batch = everything(&*set).unwrap();
+        let x: Vec<f64> = rows.iter().flat_map(|row| [row.0, row.1]).map(|n| f64::from(n) / 4.0).collect();
+        prop_assert_eq!(values(&batch, "x"), x);
+        let names = set.class_names().unwrap();
+        prop_assert!(names.is_sorted());
+        let labels: Vec<_> = values(&batch, "y").into_iter().map(|y| &*names[y as usize]).collect();
+        prop_assert_eq!(labels, rows.iter().map(|row| NAMES[row.2]).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn damage_is_refused_or_harmless(rows in rows(), style in styles(), damage in damage(), cut: Index) {
+        let file = damaged(save(&rows, &style), &damage);
+        assert_sound(open_csv(&file, &json!({})), "table.csv");
+        assert_sound(open_csv(&file[..cut.index(file.len())], &json!({})), "table.csv");
+    }
+}
+
+#[test]
+fn a_doubtful_cell_is_named_by_row_and_column() {
+    let table = [
+        ("a,label\n1,x\n\n,y\n", "row 4, column \"a\": it is empty"),
+        ("a,label\n1,x\n2,\n", "row 3, column \"label\": it is empty"),
+        ("a,label\nn/a,x\n", "row 2, column \"a\": \"n/a\" is not a number"),
+        ("a,label\nNaN,x\n", "row 2, column \"a\""),
+        ("a,label\n1e60,x\n", "beyond the range"),
+        ("a,label\n5%,x\n", "row 2, column \"a\": \"5%\""),
+        ("a;label\n1.234;x\n", "row 2, column \"a\": \"1.234\" is ambiguous"),
+        ("a;label\n1,5;x\n1.234;x\n", "row 3, column \"a\": \"1.234\" is ambiguous"),
+        ("a,label\n1.5,x\n\"1,234\",x\n", "row 3, column \"a\": \"1,234\" is ambiguous"),
+        ("a,label\n1,5,0\n", "row 2: column 3 holds \"0\""),
+        ("a,b,label\n1,2,x\n1,2\n", "row 3: it ends before column \"label\""),
+        ("a,label\n1,\"x\n2,y\n", "row 2: a quote opens here"),
+        ("a,label\n1,\"x\ny\"\n,z\n", "row 3 (line 4), column \"a\""),
+        ("a,label\n1,0\n2,1\n3,one\n", "row 4, column \"label\": \"one\" stands among numbers"),
+        ("a,label\n1,cat\n2,N/A\n", "row 3, column \"label\": \"N/A\""),
+        ("a,label\n1,cat\n2,Cat\n", "differs only in case"),
+        ("a,label\n1,250000\n2,310000\n", "set task"),
+        ("a,a,label\n1,2,x\n", "columns 1 and 2 are both named"),
+        ("Title\na;b;lable\n1;2;x\n", "did you mean \"lable\""),
+        ("a,label\n", "no rows"),
+    ];
+    for (file, cause) in table {
+        assert_refused(open_csv(file.as_bytes(), &json!({})), &["table.csv", cause]);
+    }
+    assert_refused(open_csv(b"a,label\n1,caf\xc3\xa9\n2,caf\xe9\n", &json!({})), &["line 3"]);
+}
+
+#[test]
+fn the_file_or_a_setting_settles_what_a_cell_means() {
+    let table: [(&str, Value, &[f64], &[f64]); 9] = [
+        ("a;label\n1,250;0\n0,5;1\n", json!({}), &[1.25, 0.5], &[0.0, 1.0]),
+        ("a;label\n1.250;0\n2.000,5;1\n", json!({}), &[1250.0, 2000.5], &[0.0, 1.0]),
+        ("a;label\n1.250;3\n", json!({ "decimal": "," }), &[1250.0], &[3.0]),
+        ("sep=;\n;a;label\n0;7;TRUE\n1;8;FALSE\n", json!({}), &[7.0, 8.0], &[1.0, 0.0]),
+        ("id,a,label\nq,7,0.5\n", json!({ "ignore": ["ID"] }), &[7.0], &[0.5]),
+        (
+            "a,b,label\n1,2,300\n",
+            json!({ "features": ["b", "a"], "task": "regression" }),
+            &[2.0, 1.0],
+            &[300.0],
+        ),
+        ("a,label\n1,1\n2,-1\n", json!({ "task": "classification" }), &[1.0, 2.0], &[1.0, 0.0]),
+        ("a,label\n1,low\n2,1\n", json!({ "classes": ["low", "high"] }), &[1.0, 2.0], &[0.0, 1.0]),
+        ("a,label\n1,x\n\u{feff}a,label\n2,y", json!({}), &[1.0, 2.0], &[0.0, 1.0]),
+    ];
+    for (file, settings, x, y) in table {
+        let batch = everything(&*open_csv(file.as_bytes(), &settings).unwrap().train).unwrap();
+        assert_eq!((&values(&batch, "x")[..], &values(&batch, "y")[..]), (x, y), "{file}");
+    }
+}
+
+#[test]
+fn sets_share_columns_and_classes() {
+    let data = json!({
+        "train": { "csv": { "file": "@train.csv", "target": "label" } },
+        "val": [{ "csv": { "file": "@val.csv" } }],
+    });
+    let with = |val: &str| {
+        let train = b"top speed,b,label\n1,2,cat\n3,4,dog\n5,6,eel\n";
+        open(&data, &[("train.csv", train), ("val.csv", val.as_bytes())])
+    };
+    let sets = with("LABEL;note;b;Top_Speed\neel;x;8;7\nDog;y;10;9\n").unwrap();
+    let batch = everything(&*sets.val[0]).unwrap();
+    assert_eq!(values(&batch, "x"), [7.0, 8.0, 9.0, 10.0]);
+    assert_eq!(values(&batch, "y"), [2.0, 1.0]);
+    assert_refused(with("top speed,b,label\n1,2,dogg\n"), &["data.val", "row 2", "mean \"dog\""]);
+    assert_refused(with("top speed,label\n1,dog\n"), &["val.csv", "no column \"b\""]);
+}

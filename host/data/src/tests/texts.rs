@@ -1,0 +1,95 @@
+use serde_json::json;
+
+use super::*;
+
+const WORDS: [&str; 7] = ["[UNK]", "[PAD]", "</s>", "red", "green", "blue", "é"];
+
+fn tokenizer() -> Vec<u8> {
+    let vocab: serde_json::Map<_, _> =
+        WORDS.iter().zip(0..).map(|(word, id)| (word.to_string(), json!(id))).collect();
+    let model = json!({ "type": "WordLevel", "vocab": vocab, "unk_token": "[UNK]" });
+    let tokenizer = json!({ "model": model, "pre_tokenizer": { "type": "WhitespaceSplit" } });
+    tokenizer.to_string().into_bytes()
+}
+
+fn open_text(name: &str, file: &[u8], max_length: usize) -> Result<Sets> {
+    let text =
+        json!({ "file": format!("@{name}"), "tokenizer": "@t.json", "max_length": max_length });
+    open(&json!({ "train": { "text": text } }), &[(name, file), ("t.json", &tokenizer())])
+}
+
+/// The ids of each text, and its label.
+fn documents() -> impl Strategy<Value = Vec<(Vec<usize>, u8)>> {
+    prop::collection::vec((prop::collection::vec(3..WORDS.len(), 1..9), 0..3u8), 1..8)
+}
+
+fn sentence(ids: &[usize]) -> String {
+    ids.iter().map(|&id| WORDS[id]).collect::<Vec<_>>().join(" ")
+}
+
+fn json_lines(documents: &[(Vec<usize>, u8)]) -> String {
+    let line = |(ids, label): &(Vec<_>, _)| json!({ "label": label, "text": sentence(ids) });
+    documents.iter().map(|document| format!("{}\r\n\r\n", line(document))).collect()
+}
+
+fn padded(ids: &[usize], width: usize, pad: f64) -> impl Iterator<Item = f64> {
+    ids.iter().map(|&id| id as f64).chain(std::iter::repeat(pad)).take(width)
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn labelled_rows_are_truncated_and_padded(documents in documents(), most in 2..10usize) {
+        let row = |(ids, label): &(Vec<_>, _)| format!("{}\t{label}\n", sentence(ids));
+        let table = format!("Text\tLabel\n{}", documents.iter().map(row).collect::<String>());
+        let width = documents.iter().map(|(ids, _)| ids.len()).max().unwrap().min(most);
+        let ids: Vec<f64> = documents.iter().flat_map(|(ids, _)| padded(ids, width, 1.0)).collect();
+        for (name, file) in [("a.jsonl", json_lines(&documents)), ("a.txt", table)] {
+            let batch = everything(&*open_text(name, file.as_bytes(), most).unwrap().train).unwrap();
+            prop_assert_eq!(&values(&batch, "input_ids"), &ids);
+            let mask: Vec<f64> = ids.iter().map(|&id| f64::from(id != 1.0)).collect();
+            prop_assert_eq!(values(&batch, "attention_mask"), mask);
+            let labels: Vec<f64> = documents.iter().map(|(_, label)| f64::from(*label)).collect();
+            prop_assert_eq!(values(&batch, "labels"), labels);
+        }
+    }
+
+    #[test]
+    fn packing_keeps_every_token_that_can_be_predicted(documents in documents(), length in 2..10usize) {
+        let line = |(ids, _): &(Vec<_>, _)| format!("{}\n", json!({ "text": sentence(ids) }));
+        let file: String = documents.iter().map(line).collect();
+        let stream: Vec<usize> = documents.iter().flat_map(|(ids, _)| [&ids[..], &[2]].concat()).collect();
+        let blocks = || stream.chunks(length).filter(|block| block.len() > 1);
+        let batch = everything(&*open_text("a.jsonl", file.as_bytes(), length).unwrap().train).unwrap();
+        for (name, pad) in [("input_ids", 1.0), ("labels", -100.0)] {
+            let expected: Vec<f64> = blocks().flat_map(|block| padded(block, length, pad)).collect();
+            prop_assert_eq!(values(&batch, name), expected);
+        }
+    }
+
+    #[test]
+    fn damage_is_refused_or_harmless(documents in documents(), damage in damage(), cut: Index) {
+        let file = damaged(json_lines(&documents).into_bytes(), &damage);
+        for name in ["a.jsonl", "a.txt"] {
+            assert_sound(open_text(name, &file, 4), name);
+            assert_sound(open_text(name, &file[..cut.index(file.len())], 4), name);
+        }
+    }
+}
+
+#[test]
+fn a_bad_line_is_named_by_number() {
+    let table = [
+        (r#"{"text": "red", "label": 1"#, "line 3 is not valid JSON"),
+        (r#"{"text": "red"}"#, "line 3, column \"label\": it is empty"),
+        (r#"{"text": null, "label": 1}"#, "line 3, column \"text\": it is empty"),
+        (r#"{"text": ["red"], "label": 1}"#, "line 3, column \"text\": it holds a list"),
+        (r#""red""#, "line 3 is no JSON object"),
+    ];
+    for (line, cause) in table {
+        let good = r#"{"text": "blue", "label": 0}"#;
+        let file = format!("{good}\n\n{line}\n{good}\n");
+        assert_refused(open_text("a.jsonl", file.as_bytes(), 4), &["a.jsonl", cause]);
+    }
+}

@@ -1,0 +1,234 @@
+//! Tokenizes a file into the parts of a cache entry.
+
+use anyhow::{Result, bail, ensure};
+use roundpen_core::config::{Task, TextConfig};
+use serde::{Deserialize, Serialize};
+
+use super::encoder::{Encoder, Piece, Writer};
+use crate::bytes::Bytes;
+use crate::cache::Part;
+use crate::progress::Progress;
+use crate::records::{Cell, Document, Form, Labels, Notation, Place, Records};
+
+/// Plain text is tokenized in stretches of at least this many bytes.
+const STRETCH: usize = 1 << 15;
+
+/// What the rows of a text set are.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Mode {
+    /// One text each, with a label.
+    Labelled(Labels),
+    /// Blocks of running tokens.
+    Packed,
+}
+
+/// What an entry holds.
+#[derive(Serialize, Deserialize)]
+pub struct Summary {
+    pub mode: Mode,
+    /// The longest row.
+    pub length: usize,
+    pub pad: u32,
+    pub pads_left: bool,
+}
+
+/// One file's conversion.
+pub struct Conversion<'a> {
+    pub config: &'a TextConfig,
+    pub form: &'a Form<'a>,
+    /// The mode of the run's first text set, if this is a later one.
+    pub first: Option<&'a Mode>,
+    /// Whether the labels may be missing.
+    pub to_predict: bool,
+}
+
+impl Conversion<'_> {
+    /// Writes the ids, the index of rows, and the labels.
+    pub fn run(
+        &self,
+        bytes: &Bytes,
+        mut encoder: Encoder,
+        parts: &mut [Part; 3],
+    ) -> Result<Summary> {
+        let config = self.config;
+        let wanted = [config.column.as_deref().unwrap_or("text")];
+        let needs_columns = config.delimiter.is_some()
+            || config.target.is_some()
+            || config.task.is_some_and(|task| task != Task::LanguageModel)
+            || matches!(self.first, Some(Mode::Labelled(_)));
+        let mode = match Document::open(&config.file, bytes, self.form, &wanted)? {
+            Document::Plain(text) if !needs_columns => {
+                self.pack_plain(text.as_str()?, &mut encoder, &mut parts[0])?
+            }
+            document => {
+                let records = document.into_records(self.form, &wanted)?;
+                let text = records.column(wanted[0]);
+                let text =
+                    text.map_err(|error| anyhow::anyhow!("{error}. Name the text's with column"))?;
+                self.convert_records(&records, text, &mut encoder, parts)?
+            }
+        };
+        Ok(Summary { mode, length: encoder.length, pad: encoder.pad, pads_left: encoder.pads_left })
+    }
+
+    fn convert_records(
+        &self,
+        records: &Records,
+        text: usize,
+        encoder: &mut Encoder,
+        parts: &mut [Part; 3],
+    ) -> Result<Mode> {
+        let config = self.config;
+        let usual = || Ok::<_, anyhow::Error>(records.find("label")?.or(records.find("labels")?));
+        let target = match config.target.as_deref() {
+            _ if config.task == Some(Task::LanguageModel) => None,
+            Some(name) => records.find(name)?,
+            None => usual()?,
+        };
+        let asks_for_labels = config.target.is_some()
+            || config.pair.is_some()
+            || config.classes.is_some()
+            || config.task.is_some_and(|task| task != Task::LanguageModel);
+        match self.first {
+            Some(Mode::Packed) => {
+                ensure!(
+                    !asks_for_labels,
+                    "data.train is packed for a language model; so must this be"
+                );
+                return self.pack_records(records, text, encoder, &mut parts[0]);
+            }
+            None if target.is_none() && !asks_for_labels => {
+                return self.pack_records(records, text, encoder, &mut parts[0]);
+            }
+            Some(Mode::Labelled(_)) if self.to_predict => {}
+            _ if target.is_none() => {
+                records.column(config.target.as_deref().unwrap_or("label"))?;
+            }
+            _ => {}
+        }
+        self.label(records, text, target, encoder, parts)
+    }
+
+    fn label(
+        &self,
+        records: &Records,
+        text: usize,
+        target: Option<usize>,
+        encoder: &mut Encoder,
+        [ids, index, labels_out]: &mut [Part; 3],
+    ) -> Result<Mode> {
+        let config = self.config;
+        let (task, classes) = (config.task, config.classes.as_deref());
+        let notation = Notation::survey(records, target.as_slice(), config.decimal)?;
+        let labels = match (self.first, target) {
+            (Some(Mode::Labelled(labels)), _) => {
+                labels.confirm(task, classes).map(|()| labels.clone())
+            }
+            (_, Some(column)) => Labels::survey(records, column, &notation, task, classes),
+            _ => bail!("it has no column of labels; name it with target"),
+        }?;
+        let pair = config.pair.as_deref().map(|name| records.column(name)).transpose()?;
+        encoder.for_rows(pair.is_some())?;
+
+        let progress = self.progress(records, text)?;
+        let mut writer = Writer::new(encoder, ids, Some(index));
+        let columns: Vec<usize> = [text].into_iter().chain(pair).chain(target).collect();
+        records.for_each(&columns, &mut |place, cells| {
+            if let (Some(column), Some(cell)) = (target, cells.last()) {
+                records.at(place, column, labels.write(column, cell, &notation, labels_out))?;
+            }
+            let read = |at: usize| records.at(place, columns[at], filled(&cells[at]));
+            let pair = pair.map(|_| read(1)).transpose()?;
+            progress.add(1);
+            writer.push(Piece { place, text: read(0)?, pair, is_whole: true })
+        })?;
+        ensure!(writer.finish()? > 0, "it has no rows");
+        Ok(Mode::Labelled(labels))
+    }
+
+    fn pack_records(
+        &self,
+        records: &Records,
+        column: usize,
+        encoder: &mut Encoder,
+        ids: &mut Part,
+    ) -> Result<Mode> {
+        encoder.for_packing()?;
+        let progress = self.progress(records, column)?;
+        let mut writer = Writer::new(encoder, ids, None);
+        records.for_each(&[column], &mut |place, cells| {
+            progress.add(1);
+            match records.at(place, column, text_of(&cells[0]))? {
+                text if text.is_empty() => Ok(()),
+                text => writer.push(Piece { place, text, pair: None, is_whole: true }),
+            }
+        })?;
+        packed(writer)
+    }
+
+    fn pack_plain(&self, mut rest: &str, encoder: &mut Encoder, ids: &mut Part) -> Result<Mode> {
+        encoder.for_packing()?;
+        let progress = Progress::start("tokenizing", &self.config.file, rest.len());
+        let (mut writer, mut line) = (Writer::new(encoder, ids, None), 1);
+        while !rest.is_empty() {
+            let stretch;
+            (stretch, rest) = rest.split_at(end_of_stretch(rest));
+            let text = stretch.replace("\r\n", "\n").replace('\r', "\n");
+            let place = Place::Line(line);
+            line += text.matches('\n').count();
+            writer.push(Piece { place, text, pair: None, is_whole: false })?;
+            progress.add(stretch.len());
+        }
+        packed(writer)
+    }
+
+    /// Counting the rows first also finds a bad line before the slow work starts.
+    fn progress(&self, records: &Records, column: usize) -> Result<Progress> {
+        let mut rows = 0;
+        records.for_each(&[column], &mut |_, _| {
+            rows += 1;
+            Ok(())
+        })?;
+        Ok(Progress::start("tokenizing", &self.config.file, rows))
+    }
+}
+
+fn packed(writer: Writer) -> Result<Mode> {
+    ensure!(writer.finish()? > 1, "it gives fewer than two tokens");
+    Ok(Mode::Packed)
+}
+
+/// Where to cut plain text so that the ids equal those of the whole: before a single space
+/// between two letters, since every usual tokenizer starts a word there. Text without one is cut
+/// before a line end, or at last anywhere.
+fn end_of_stretch(text: &str) -> usize {
+    if text.len() <= 8 * STRETCH {
+        return text.len();
+    }
+    let window = &text.as_bytes()[STRETCH..8 * STRETCH];
+    let is_letter = |byte: u8| byte.is_ascii_alphabetic() || !byte.is_ascii();
+    let cut = |gaps: &[u8]| {
+        let is_gap = |w: &[u8]| is_letter(w[0]) && gaps.contains(&w[1]) && w[2] != b' ';
+        window.windows(3).position(is_gap).map(|at| STRETCH + at + 1)
+    };
+    cut(b" ").or_else(|| cut(b"\r\n")).unwrap_or_else(|| {
+        let at = text.floor_char_boundary(8 * STRETCH);
+        at - usize::from(text[..at].ends_with('\r'))
+    })
+}
+
+fn text_of(cell: &Cell) -> Result<String> {
+    Ok(match cell {
+        Cell::Text(text) => text.to_string(),
+        Cell::Integer(whole) => whole.to_string(),
+        Cell::Float(number) => number.to_string(),
+        Cell::Empty => bail!("it is empty or missing; fill it in, or remove the row"),
+        Cell::Other(what) => bail!("it holds {what}, not text"),
+    })
+}
+
+fn filled(cell: &Cell) -> Result<String> {
+    let text = text_of(cell)?;
+    ensure!(!text.trim().is_empty(), "it is empty; fill it in, or remove the row");
+    Ok(text)
+}

@@ -1,0 +1,177 @@
+//! Text, tokenized once into the cache: labelled rows, or blocks for a language model.
+
+mod convert;
+mod encoder;
+
+use std::ops::Range;
+
+use anyhow::{Context, Result, ensure};
+use convert::{Conversion, Mode, Summary};
+use encoder::Encoder;
+use roundpen_core::array::{Array, DType};
+use roundpen_core::config::TextConfig;
+use roundpen_core::data::{Batch, Dataset, Draw, Field};
+
+use crate::bytes::Bytes;
+use crate::cache::{self, Key};
+use crate::in_file;
+use crate::records::Form;
+use crate::tensors::{Layout, Stored};
+
+/// The label that PyTorch's losses pass over.
+const IGNORED: i64 = -100;
+
+/// The run's first text set, which the others follow.
+pub struct First {
+    config: TextConfig,
+    mode: Mode,
+}
+
+/// Tokenized text.
+pub struct Text {
+    fields: Vec<Field>,
+    summary: Summary,
+    ids: Bytes,
+    index: Bytes,
+    labels: Option<Stored>,
+    classes: Option<Vec<String>>,
+}
+
+impl Text {
+    /// Opens a set. It follows `first`, or becomes it. With `to_predict` it may lack its labels.
+    pub fn open(config: &TextConfig, first: &mut Option<First>, to_predict: bool) -> Result<Self> {
+        let config = first.as_ref().map_or(config.clone(), |first| inherit(config, &first.config));
+        let tokenizer = config.tokenizer.as_deref();
+        let tokenizer = tokenizer.context("text.tokenizer is missing; name a tokenizer.json")?;
+        let json = in_file(tokenizer, || Bytes::open(tokenizer))?;
+        let bytes = in_file(&config.file, || Bytes::open(&config.file))?;
+
+        let form = &Form::new(&config.file, config.delimiter, config.encoding.as_deref());
+        let mode = first.as_ref().map(|first| &first.mode);
+        let settings = TextConfig { file: Default::default(), tokenizer: None, ..config.clone() };
+        let key = Key::new("text", &[&bytes, &json], &(settings, form, mode, to_predict))?;
+        let (summary, [ids, index, labels]) = cache::get(&key, |parts| {
+            let encoder = in_file(tokenizer, || Encoder::new(&json, &config))?;
+            let conversion = Conversion { config: &config, form, first: mode, to_predict };
+            in_file(&config.file, || conversion.run(&bytes, encoder, parts))
+        })?;
+
+        let is_pair = config.pair.is_some();
+        first.get_or_insert(First { config, mode: summary.mode.clone() });
+        Self::new(summary, [ids, index, labels], is_pair)
+    }
+
+    fn new(summary: Summary, [ids, index, labels]: [Bytes; 3], is_pair: bool) -> Result<Self> {
+        let length = (summary.mode == Mode::Packed).then_some(summary.length);
+        let sequence =
+            |name: &str| Field { name: name.into(), dtype: DType::I64, row_shape: vec![length] };
+        let mut fields = vec![sequence("input_ids"), sequence("attention_mask")];
+        fields.extend(is_pair.then(|| sequence("token_type_ids")));
+        let (labels, classes) = match &summary.mode {
+            Mode::Packed => {
+                fields.push(sequence("labels"));
+                (None, None)
+            }
+            Mode::Labelled(kind) if labels.is_empty() => (None, kind.class_names()),
+            Mode::Labelled(kind) => {
+                let layout = Layout::plain(kind.element(), vec![index.len() / 16]);
+                let labels = Stored::new(layout, labels)?;
+                fields.push(Field {
+                    name: "labels".into(),
+                    dtype: labels.dtype(),
+                    row_shape: vec![],
+                });
+                (Some(labels), kind.class_names())
+            }
+        };
+        Ok(Self { fields, summary, ids, index, labels, classes })
+    }
+
+    fn tokens(&self) -> usize {
+        self.ids.len() / 4
+    }
+
+    /// Which ids a row has.
+    fn span(&self, row: usize) -> Range<usize> {
+        if self.summary.mode == Mode::Packed {
+            return row * self.summary.length..self.tokens().min((row + 1) * self.summary.length);
+        }
+        let start = row.checked_sub(1).map_or(0, |before| self.index.offset_at(2 * before));
+        start..self.index.offset_at(2 * row)
+    }
+
+    /// The rows at `indices`, each padded with `pad`. `value` takes a row, a position and its id.
+    fn sequences(
+        &self,
+        indices: &[usize],
+        pad: i64,
+        value: impl Fn(usize, usize, u32) -> i64,
+    ) -> Result<Array> {
+        let packed = self.summary.mode == Mode::Packed;
+        let longest = || indices.iter().map(|&row| self.span(row).len()).max().unwrap_or(1);
+        let width = if packed { self.summary.length } else { longest() };
+        let mut values = vec![pad; indices.len() * width];
+        for (&row, out) in indices.iter().zip(values.chunks_mut(width)) {
+            let ids = &self.ids.as_chunks().0[self.span(row)];
+            let start = if self.summary.pads_left && !packed { width - ids.len() } else { 0 };
+            for (at, (&id, out)) in ids.iter().zip(&mut out[start..]).enumerate() {
+                *out = value(row, at, u32::from_le_bytes(id));
+            }
+        }
+        Array::from_i64(vec![indices.len(), width], &values)
+    }
+}
+
+/// Fills in what `own` leaves out, apart from what describes one file's form.
+fn inherit(own: &TextConfig, first: &TextConfig) -> TextConfig {
+    let (own, first) = (own.clone(), first.clone());
+    TextConfig {
+        tokenizer: own.tokenizer.or(first.tokenizer),
+        column: own.column.or(first.column),
+        pair: own.pair.or(first.pair),
+        target: own.target.or(first.target),
+        max_length: own.max_length.or(first.max_length),
+        pad_token: own.pad_token.or(first.pad_token),
+        eos_token: own.eos_token.or(first.eos_token),
+        ..own
+    }
+}
+
+impl Dataset for Text {
+    fn fields(&self) -> &[Field] {
+        &self.fields
+    }
+
+    fn rows(&self) -> usize {
+        match self.summary.mode {
+            // A last block of one token has nothing to predict.
+            Mode::Packed => (self.tokens() - 1).div_ceil(self.summary.length),
+            Mode::Labelled(_) => self.index.len() / 16,
+        }
+    }
+
+    fn fetch(&self, indices: &[usize], _: Draw) -> Result<Batch> {
+        ensure!(indices.iter().all(|&row| row < self.rows()), "a row is beyond the set's end");
+        let is_second = |row: usize, at| at >= self.index.offset_at(2 * row + 1);
+        let mut tensors = Vec::new();
+        for Field { name, .. } in &self.fields {
+            let array = match (name.as_str(), &self.labels) {
+                ("input_ids", _) => {
+                    self.sequences(indices, self.summary.pad.into(), |_, _, id| id.into())
+                }
+                ("attention_mask", _) => self.sequences(indices, 0, |_, _, _| 1),
+                ("token_type_ids", _) => {
+                    self.sequences(indices, 0, |row, at, _| is_second(row, at).into())
+                }
+                (_, Some(labels)) => labels.gather(indices),
+                (_, None) => self.sequences(indices, IGNORED, |_, _, id| id.into()),
+            };
+            tensors.push((name.clone(), array?));
+        }
+        Ok(Batch { tensors, rows: indices.len() })
+    }
+
+    fn class_names(&self) -> Option<&[String]> {
+        self.classes.as_deref()
+    }
+}
