@@ -1,1 +1,29 @@
 //! Models, optimizers and process groups on libtorch.
+//!
+//! A rank chooses its [`Hardware`], makes a [`TorchEngine`] from a [`Model`], and, unless it is
+//! alone, joins a [`Group`].
+//!
+//! A binary that links this crate finds libtorch without `LD_LIBRARY_PATH` if its build script
+//! passes `DEP_ROUNDPEN_TORCH_LIB` to the linker as a run path.
+
+mod arrays;
+mod bridge;
+pub mod cuda;
+mod engine;
+mod errors;
+mod exported;
+mod group;
+mod hardware;
+mod load;
+mod mlp;
+mod model;
+#[cfg(test)]
+mod testing;
+
+pub use arrays::{to_array, to_tensor};
+pub use bridge::ops::torch_version;
+pub use engine::TorchEngine;
+pub use group::Group;
+pub use hardware::Hardware;
+pub use load::load_model;
+pub use model::{Mode, Model, NamedTensors, Role, Weight};

@@ -16,7 +16,10 @@ pub struct ModelConfig {
     pub mlp: Option<MlpConfig>,
     /// A safetensors file of starting weights.
     pub weights: Option<PathBuf>,
+    /// Whether `weights` may lack trained parameters and hold tensors that the model lacks.
+    pub partial_weights: bool,
     /// Patterns of the parameters that do not train.
+    #[serde(deserialize_with = "super::optimizer::one_or_many")]
     pub freeze: Vec<String>,
     /// Whether `model.safetensors` leaves out the frozen tensors.
     pub save_trained_only: bool,

@@ -1,0 +1,100 @@
+// c10d's Reducer, which sums gradients over ranks in buckets while the backward pass runs.
+//
+// Its last parameter is the "tail", a stand-in whose gradient is whatever else must be summed. The
+// tail is in the last bucket and is always the last to be ready, so it ends each reduction.
+#include <torch/csrc/distributed/c10d/reducer.hpp>
+#include <unordered_set>
+
+#include "group.h"
+
+// Sums where DDP would average.
+class SumHook : public c10d::CommHookInterface {
+ public:
+  explicit SumHook(const Group& group) : group_(group) {}
+
+  Future runHook(c10d::GradBucket& bucket) override {
+    std::vector tensors{bucket.getBufferRef()};
+    auto future = group_.backend_for(tensors[0])->allreduce(tensors)->getFuture();
+    if (tensors[0].is_cuda()) return future;
+    started_.push_back(future);
+    if (bucket.isLast()) {
+      for (auto& started : std::exchange(started_, {})) group_.waiter->wait(started);
+    }
+    return future;
+  }
+
+  at::Tensor parseHookResult(const c10::IValue& result) override {
+    return result.isTensor() ? result.toTensor() : result.toTensorVector()[0];
+  }
+
+ private:
+  Group group_;
+  std::vector<Future> started_;
+};
+
+class Reducer : public c10d::Reducer {
+ public:
+  Reducer(const Group& group, std::vector<at::Tensor> parameters,
+          std::vector<std::vector<size_t>> buckets)
+      : c10d::Reducer(std::move(parameters), std::move(buckets), group.whole, {},
+                      c10d::kDefaultBucketBytesCap, /*find_unused_parameters=*/false,
+                      /*gradient_as_bucket_view=*/true, {}, c10d::kDefaultFirstBucketBytes,
+                      /*skip_all_reduce_unused_params=*/false, /*use_python_reducer=*/false, {}) {
+    // Otherwise it records the order of gradients, without bound, for a rebuild that never comes.
+    has_rebuilt_bucket_ = true;
+    register_comm_hook(std::make_unique<SumHook>(group));
+  }
+
+  // DDP's own search for unused parameters would cost a second all-reduce.
+  void begin(const at::Tensor* loss) {
+    prepare_for_backward({});
+    std::unordered_set<torch::autograd::Node*> reached;
+    std::vector<torch::autograd::Node*> queue;
+    if (loss) queue.push_back(torch::autograd::impl::gradient_edge(*loss).function.get());
+    while (!queue.empty()) {
+      auto* node = queue.back();
+      queue.pop_back();
+      if (!node || !reached.insert(node).second) continue;
+      for (const auto& edge : node->next_edges()) queue.push_back(edge.function.get());
+    }
+    c10::NoGradGuard no_grad;
+    for (size_t i = 0; i + 1 < params_.size(); i++) {
+      if (!reached.contains(grad_accumulators_[i].get())) autograd_hook(i);
+    }
+  }
+
+  // The Reducer can only finish inside a backward pass, so the tail gets one of its own.
+  at::Tensor finish(const at::Tensor& values) {
+    const auto& tail = params_.back();
+    tail.mutable_grad().reset();
+    tail.backward(values);
+    return tail.grad();
+  }
+};
+
+extern "C" {
+
+// `bucket_of` gives each parameter's bucket; buckets are reduced in the order of their numbers.
+char* rp_reducer_open(const Group* group, Tensors parameters, const size_t* bucket_of,
+                      Reducer** out) {
+  return guarded([&] {
+    std::vector<std::vector<size_t>> buckets(bucket_of[parameters.count - 1] + 1);
+    for (size_t i = 0; i < parameters.count; i++) buckets.at(bucket_of[i]).push_back(i);
+    *out = new Reducer(*group, parameters.list(), std::move(buckets));
+  });
+}
+
+char* rp_reducer_close(Reducer* reducer) {
+  return guarded([&] { delete reducer; });
+}
+
+// Comes before the backward pass of `loss`, which is null if there will be none.
+char* rp_reducer_begin(Reducer* reducer, const at::Tensor* loss) {
+  return guarded([&] { reducer->begin(loss); });
+}
+
+// Gives the sum of all ranks' `values`, which is valid until the next reduction.
+char* rp_reducer_finish(Reducer* reducer, const at::Tensor* values, at::Tensor** out) {
+  return guarded([&] { *out = new at::Tensor(reducer->finish(*values)); });
+}
+}

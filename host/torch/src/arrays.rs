@@ -1,0 +1,125 @@
+//! Between the core's arrays and tch's tensors.
+
+use anyhow::{Result, bail};
+use roundpen_core::array::{Array, DType};
+use tch::{Device, Kind, Tensor};
+
+use crate::bridge::ops;
+
+/// What libtorch aligns its own tensors to.
+const ALIGNMENT: usize = 64;
+
+/// tch's name for a type.
+pub fn kind_of(dtype: DType) -> Kind {
+    match dtype {
+        DType::Bool => Kind::Bool,
+        DType::U8 => Kind::Uint8,
+        DType::I8 => Kind::Int8,
+        DType::I16 => Kind::Int16,
+        DType::I32 => Kind::Int,
+        DType::I64 => Kind::Int64,
+        DType::F16 => Kind::Half,
+        DType::BF16 => Kind::BFloat16,
+        DType::F32 => Kind::Float,
+        DType::F64 => Kind::Double,
+    }
+}
+
+/// The core's name for a type.
+pub fn dtype_of(kind: Kind) -> Result<DType> {
+    Ok(match kind {
+        Kind::Bool => DType::Bool,
+        Kind::Uint8 => DType::U8,
+        Kind::Int8 => DType::I8,
+        Kind::Int16 => DType::I16,
+        Kind::Int => DType::I32,
+        Kind::Int64 => DType::I64,
+        Kind::Half => DType::F16,
+        Kind::BFloat16 => DType::BF16,
+        Kind::Float => DType::F32,
+        Kind::Double => DType::F64,
+        other => bail!("tensors of type {other:?} are not supported"),
+    })
+}
+
+/// The size of each dimension.
+pub fn shape_of(tensor: &Tensor) -> Vec<usize> {
+    tensor.size().into_iter().map(|size| size as usize).collect()
+}
+
+/// A copy of a tensor on any device.
+pub fn to_array(tensor: &Tensor) -> Result<Array> {
+    let (dtype, count) = (dtype_of(tensor.f_kind()?)?, tensor.numel());
+    let mut bytes = vec![0; count * dtype.size()];
+    if count > 0 {
+        tensor.f_copy_data_u8(&mut bytes, count)?;
+    }
+    Array::new(dtype, shape_of(tensor), bytes)
+}
+
+/// A tensor on the CPU, which takes over the array's memory where that is aligned well enough.
+pub fn to_tensor(array: Array) -> Result<Tensor> {
+    // MKL's rounding depends on the alignment of its inputs, and exact resume on its rounding.
+    let alignment = if array.dtype().is_float() { ALIGNMENT } else { array.dtype().size() };
+    if !array.bytes().is_empty() && array.bytes().as_ptr().addr().is_multiple_of(alignment) {
+        return ops::adopt(array);
+    }
+    from_bytes(array.dtype(), array.shape(), array.bytes())
+}
+
+/// A tensor on `device`. A copy to a GPU is queued, not waited for.
+pub fn to_device(array: Array, device: Device) -> Result<Tensor> {
+    let is_aligned = array.bytes().as_ptr().addr().is_multiple_of(array.dtype().size());
+    match device {
+        Device::Cpu => to_tensor(array),
+        _ if is_aligned => ops::upload(&ops::adopt(array)?, device),
+        _ => ops::upload(&to_tensor(array)?, device),
+    }
+}
+
+/// A tensor on the CPU with a copy of `bytes`.
+pub fn from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Tensor> {
+    let sizes: Vec<i64> = shape.iter().map(|&size| size as i64).collect();
+    let tensor = Tensor::f_empty(&sizes, (kind_of(dtype), Device::Cpu))?;
+    if shape.iter().product::<usize>() * dtype.size() != bytes.len() {
+        bail!("{} bytes do not make a {dtype} tensor of shape {shape:?}", bytes.len());
+    }
+    if !bytes.is_empty() {
+        // SAFETY: the new tensor is contiguous, on the CPU, and as long as `bytes`.
+        unsafe { bytes.as_ptr().copy_to_nonoverlapping(tensor.data_ptr().cast(), bytes.len()) };
+    }
+    Ok(tensor)
+}
+
+/// The elements of a tensor without gaps or overlaps, in the order of its memory, as a view.
+pub fn flat(tensor: &Tensor) -> Result<Tensor> {
+    Ok(tensor.f_detach()?.f_as_strided([tensor.numel() as i64], [1], None)?)
+}
+
+/// Whether the tensor's elements fill a stretch of memory, once each.
+pub fn is_dense(tensor: &Tensor) -> bool {
+    let mut dimensions: Vec<_> = tensor.stride().into_iter().zip(tensor.size()).collect();
+    dimensions.retain(|&(_, size)| size > 1);
+    dimensions.sort_unstable();
+    let next = |expected, &(stride, size): &(i64, i64)| (stride == expected).then(|| stride * size);
+    dimensions.iter().try_fold(1, next).is_some()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn arrays_of_every_type_survive_the_round_trip() {
+        use DType::*;
+        for dtype in [Bool, U8, I8, I16, I32, I64, F16, BF16, F32, F64] {
+            for shape in [vec![], vec![0, 3], vec![2, 3]] {
+                let length = shape.iter().product::<usize>() * dtype.size();
+                let bytes = (0..length).map(|i| (i % 2) as u8).collect();
+                let array = Array::new(dtype, shape, bytes).unwrap();
+                let tensor = to_tensor(array.clone()).unwrap();
+                assert_eq!((tensor.kind(), to_array(&tensor).unwrap()), (kind_of(dtype), array));
+            }
+        }
+    }
+}

@@ -1,0 +1,250 @@
+//! `store.cpp`, `group.cpp` and `reducer.cpp`.
+
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::ptr::{null, null_mut};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use tch::Tensor;
+use torch_sys::C_tensor;
+
+use super::{List, NewTensor, Outcome, RawList, Text, pointer};
+
+type Handle = *mut c_void;
+type Name = *const c_char;
+
+unsafe extern "C" {
+    fn rp_store_open(
+        host: Name,
+        port: u16,
+        serves: bool,
+        listener: c_int,
+        timeout_ms: i64,
+        out: &mut Handle,
+    ) -> Outcome;
+    fn rp_store_close(store: Handle) -> Outcome;
+    fn rp_store_set(store: Handle, key: Name, value: Name) -> Outcome;
+    fn rp_store_get(store: Handle, key: Name, out: &mut Text) -> Outcome;
+    fn rp_store_claim(store: Handle, key: Name, value: Name, out: &mut Text) -> Outcome;
+    fn rp_store_add(store: Handle, key: Name, amount: i64, out: &mut i64) -> Outcome;
+
+    fn rp_group_open(
+        store: Handle,
+        prefix: Name,
+        rank: c_int,
+        ranks: c_int,
+        place: Name,
+        is_interface: bool,
+        timeout_ms: i64,
+        make_nccl: *const c_void,
+        out: &mut Handle,
+    ) -> Outcome;
+    fn rp_group_close(group: Handle) -> Outcome;
+    fn rp_group_abandon(group: Handle) -> Outcome;
+    fn rp_group_sum(group: Handle, tensor: *const C_tensor) -> Outcome;
+    fn rp_group_broadcast(group: Handle, tensor: *const C_tensor, root: c_int) -> Outcome;
+    fn rp_group_gather(group: Handle, own: *const C_tensor, all: *const C_tensor) -> Outcome;
+
+    fn rp_reducer_open(
+        group: Handle,
+        parameters: RawList,
+        bucket_of: *const usize,
+        out: &mut Handle,
+    ) -> Outcome;
+    fn rp_reducer_close(reducer: Handle) -> Outcome;
+    fn rp_reducer_begin(reducer: Handle, loss: *const C_tensor) -> Outcome;
+    fn rp_reducer_finish(reducer: Handle, values: *const C_tensor, out: &mut NewTensor) -> Outcome;
+}
+
+fn c_string(text: &str) -> CString {
+    CString::new(text.replace('\0', " ")).unwrap_or_default()
+}
+
+fn milliseconds(duration: Duration) -> i64 {
+    duration.as_millis().clamp(1, i32::MAX as u128) as i64
+}
+
+/// A connection to c10d's `TCPStore`, and perhaps its server. A call blocks for as long as the
+/// server is frozen.
+pub struct Store(Handle);
+
+// SAFETY: `TCPStore` locks around each request.
+unsafe impl Send for Store {}
+// SAFETY: as above.
+unsafe impl Sync for Store {}
+
+impl Store {
+    /// Takes over `listener`, a listening socket, if it serves.
+    pub fn open(
+        (host, port): (&str, u16),
+        serves: bool,
+        listener: Option<i32>,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let (host, listener, mut out) = (c_string(host), listener.unwrap_or(-1), null_mut());
+        // SAFETY: the string outlives the call.
+        unsafe {
+            rp_store_open(host.as_ptr(), port, serves, listener, milliseconds(timeout), &mut out)
+        }
+        .result()?;
+        Ok(Self(out))
+    }
+
+    pub fn set(&self, key: &str, value: &str) -> Result<()> {
+        // SAFETY: the store is open, and the strings outlive the call.
+        unsafe { rp_store_set(self.0, c_string(key).as_ptr(), c_string(value).as_ptr()) }.result()
+    }
+
+    pub fn get(&self, key: &str) -> Result<Option<String>> {
+        let mut out = Text::NONE;
+        // SAFETY: the store is open, and the string outlives the call.
+        unsafe { rp_store_get(self.0, c_string(key).as_ptr(), &mut out) }.result()?;
+        Ok(out.take())
+    }
+
+    /// Sets `key` unless it is set, and gives its value.
+    pub fn claim(&self, key: &str, value: &str) -> Result<String> {
+        let (key, value, mut out) = (c_string(key), c_string(value), Text::NONE);
+        // SAFETY: the store is open, and the strings outlive the call.
+        unsafe { rp_store_claim(self.0, key.as_ptr(), value.as_ptr(), &mut out) }.result()?;
+        Ok(out.take().unwrap_or_default())
+    }
+
+    /// Adds to a counter, and gives its new value.
+    pub fn add(&self, key: &str, amount: i64) -> Result<i64> {
+        let mut out = 0;
+        // SAFETY: the store is open, and the string outlives the call.
+        unsafe { rp_store_add(self.0, c_string(key).as_ptr(), amount, &mut out) }.result()?;
+        Ok(out)
+    }
+}
+
+impl Drop for Store {
+    fn drop(&mut self) {
+        // SAFETY: nothing uses the handle after this.
+        let _ = unsafe { rp_store_close(self.0) }.result();
+    }
+}
+
+/// Where Gloo listens for other ranks.
+pub enum Listen {
+    Interface(String),
+    Address(std::net::IpAddr),
+}
+
+/// `MakeNccl` in `group.h`, from a library that stays loaded.
+#[derive(Clone, Copy)]
+pub struct MakeNccl(pub unsafe extern "C" fn());
+
+/// c10d's process group.
+pub struct ProcessGroup {
+    handle: Handle,
+    abandoned: AtomicBool,
+}
+
+// SAFETY: c10d's backends and the bridge's `Waiter` lock their own state.
+unsafe impl Send for ProcessGroup {}
+// SAFETY: as above.
+unsafe impl Sync for ProcessGroup {}
+
+impl ProcessGroup {
+    /// Collective: connects the ranks, with keys under `prefix`.
+    pub fn open(
+        store: &Store,
+        prefix: &str,
+        (rank, ranks): (usize, usize),
+        listen: &Listen,
+        timeout: Duration,
+        nccl: Option<MakeNccl>,
+    ) -> Result<Self> {
+        let (place, is_interface) = match listen {
+            Listen::Interface(name) => (c_string(name), true),
+            Listen::Address(address) => (c_string(&address.to_string()), false),
+        };
+        let mut handle = null_mut();
+        // SAFETY: the store is open and C++ keeps its own reference; the strings outlive the call.
+        let outcome = unsafe {
+            rp_group_open(
+                store.0,
+                c_string(prefix).as_ptr(),
+                rank.try_into()?,
+                ranks.try_into()?,
+                place.as_ptr(),
+                is_interface,
+                milliseconds(timeout),
+                nccl.map_or(null(), |make| make.0 as *const c_void),
+                &mut handle,
+            )
+        };
+        outcome.result().map(|()| Self { handle, abandoned: AtomicBool::new(false) })
+    }
+
+    /// Ends every wait for a collective with an error, now and later.
+    pub fn abandon(&self) {
+        if !self.abandoned.swap(true, Ordering::SeqCst) {
+            // SAFETY: the group is open.
+            let _ = unsafe { rp_group_abandon(self.handle) }.result();
+        }
+    }
+
+    pub fn sum(&self, tensor: &mut Tensor) -> Result<()> {
+        // SAFETY: the group is open, and an unfinished collective keeps its own reference.
+        unsafe { rp_group_sum(self.handle, tensor.as_ptr()) }.result()
+    }
+
+    pub fn broadcast(&self, tensor: &mut Tensor, root: usize) -> Result<()> {
+        // SAFETY: as in `sum`.
+        unsafe { rp_group_broadcast(self.handle, tensor.as_ptr(), root.try_into()?) }.result()
+    }
+
+    /// Fills `all`, which has one row for each rank, with each rank's `own`.
+    pub fn gather(&self, own: &Tensor, all: &mut Tensor) -> Result<()> {
+        // SAFETY: as in `sum`.
+        unsafe { rp_group_gather(self.handle, own.as_ptr(), all.as_ptr()) }.result()
+    }
+}
+
+impl Drop for ProcessGroup {
+    fn drop(&mut self) {
+        // Closing waits for unfinished collectives, so an abandoned group is left open.
+        if !*self.abandoned.get_mut() {
+            // SAFETY: nothing uses the handle after this; reducers keep their own references.
+            let _ = unsafe { rp_group_close(self.handle) }.result();
+        }
+    }
+}
+
+/// c10d's Reducer.
+pub struct Reducer(Handle);
+
+impl Reducer {
+    /// The last of `parameters` is the tail, and is in the last bucket.
+    pub fn open(group: &ProcessGroup, parameters: &List, bucket_of: &[usize]) -> Result<Self> {
+        ensure!(!bucket_of.is_empty() && bucket_of.len() == parameters.0.len());
+        let mut out = null_mut();
+        // SAFETY: there is a bucket for each parameter, and C++ keeps its own references.
+        unsafe { rp_reducer_open(group.handle, parameters.raw(), bucket_of.as_ptr(), &mut out) }
+            .result()?;
+        Ok(Self(out))
+    }
+
+    /// Starts a reduction, which the backward pass of `loss`, if there is one, carries on.
+    pub fn begin(&mut self, loss: Option<&Tensor>) -> Result<()> {
+        // SAFETY: the reducer is open, and the tensor is borrowed for the call.
+        unsafe { rp_reducer_begin(self.0, pointer(loss)) }.result()
+    }
+
+    /// Ends the reduction, and gives the sum of all ranks' `values`, valid until the next one.
+    pub fn finish(&mut self, values: &Tensor) -> Result<Tensor> {
+        // SAFETY: as in `begin`.
+        NewTensor::from(|out| unsafe { rp_reducer_finish(self.0, values.as_ptr(), out) })
+    }
+}
+
+impl Drop for Reducer {
+    fn drop(&mut self) {
+        // SAFETY: nothing uses the handle after this.
+        let _ = unsafe { rp_reducer_close(self.0) }.result();
+    }
+}

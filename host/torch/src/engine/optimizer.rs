@@ -1,0 +1,212 @@
+//! SGD, Adam and AdamW on torch's fused kernels, with state that can be saved and divided.
+
+use std::collections::HashMap;
+
+use anyhow::{Result, ensure};
+use roundpen_core::array::{Array, NamedArrays};
+use roundpen_core::config::{GroupSettings, OptimizerKind};
+use roundpen_core::ranks::Ranks;
+use tch::{Kind, Tensor};
+
+use super::plan::PlannedGroup;
+use super::shards::Cuts;
+use crate::arrays::{shape_of, to_array, to_tensor};
+use crate::bridge::ops::Fused;
+use crate::group::Group;
+use crate::model::Weight;
+
+/// A parameter with its optimizer's state.
+pub struct Parameter {
+    pub name: String,
+    pub tensor: Tensor,
+    kind: Kind,
+    group: usize,
+    /// Adam's count of updates.
+    step: Tensor,
+    /// As in torch, there is none before the first gradient. When sharded, it is this rank's part.
+    state: Vec<Tensor>,
+    cuts: Option<Cuts>,
+}
+
+pub struct Optimizer {
+    pub kind: OptimizerKind,
+    pub groups: Vec<PlannedGroup>,
+    /// In the model's order.
+    pub parameters: Vec<Parameter>,
+    /// This rank, once the state is divided.
+    shard: Option<usize>,
+}
+
+impl Optimizer {
+    pub fn new(kind: OptimizerKind, groups: Vec<PlannedGroup>, weights: &[Weight]) -> Result<Self> {
+        let mut parameters = Vec::new();
+        for (i, Weight { name, tensor, .. }) in weights.iter().enumerate() {
+            if let Some(group) = groups.iter().position(|group| group.members.contains(&i)) {
+                parameters.push(Parameter {
+                    name: name.clone(),
+                    tensor: tensor.shallow_clone(),
+                    kind: tensor.f_kind()?,
+                    group,
+                    step: Tensor::f_scalar_tensor(0, (Kind::Float, tensor.device()))?,
+                    state: Vec::new(),
+                    cuts: None,
+                });
+            }
+        }
+        Ok(Self { kind, groups, parameters, shard: None })
+    }
+
+    /// Keeps only the part of the state that belongs to `rank`.
+    pub fn shard(&mut self, rank: usize, ranks: usize) -> Result<()> {
+        let sizes: Vec<_> = self.parameters.iter().map(|p| p.tensor.numel()).collect();
+        for (parameter, cuts) in self.parameters.iter_mut().zip(Cuts::of(&sizes, ranks)) {
+            parameter.cuts = Some(cuts);
+            parameter.keep_part(rank)?;
+        }
+        self.shard = Some(rank);
+        Ok(())
+    }
+
+    /// Applies each parameter's gradient, if it has one, over `divisor`; unless `skip` is 1.
+    pub fn update(
+        &mut self,
+        gradients: &[Option<Tensor>],
+        divisor: Option<&Tensor>,
+        skip: Option<&Tensor>,
+    ) -> Result<()> {
+        let mut due = Vec::with_capacity(gradients.len());
+        for (i, gradient) in gradients.iter().enumerate() {
+            let Some(gradient) = gradient else { continue };
+            let parameter = &mut self.parameters[i];
+            let part = |tensor: &Tensor| match (&parameter.cuts, self.shard) {
+                (Some(cuts), Some(rank)) => cuts.part(tensor, rank),
+                _ => Ok(tensor.shallow_clone()),
+            };
+            let (values, gradient) = (part(&parameter.tensor)?, part(gradient)?);
+            let needed = state_count(self.kind, &self.groups[parameter.group].settings);
+            let first = self.kind == OptimizerKind::Sgd && parameter.state.len() < needed;
+            while parameter.state.len() < needed {
+                parameter.state.push(values.f_zeros_like()?);
+            }
+            due.push((i, values, gradient, needed, first));
+        }
+
+        let mut calls: Vec<(usize, Kind, Fused)> = Vec::new();
+        for (i, values, gradient, needed, first) in &due {
+            let Parameter { group, kind, step, state, .. } = &self.parameters[*i];
+            let fits = |call: &(usize, Kind, Fused)| {
+                (call.0, call.1, call.2.first) == (*group, *kind, *first)
+            };
+            let n = calls.iter().position(fits).unwrap_or_else(|| {
+                calls.push((*group, *kind, Fused { first: *first, ..Fused::default() }));
+                calls.len() - 1
+            });
+            let fused = &mut calls[n].2;
+            fused.parameters.push(values);
+            fused.gradients.push(gradient);
+            fused.steps.push(step);
+            fused.state.iter_mut().zip(&state[..*needed]).for_each(|(list, own)| list.push(own));
+        }
+        for (group, _, fused) in calls {
+            fused.update(self.kind, &self.groups[group].settings, divisor, skip)?;
+        }
+        Ok(())
+    }
+
+    /// Collective: after a sharded update, gives every rank the parts that the others updated.
+    pub fn share_parameters(&self, group: &Group) -> Result<()> {
+        for rank in (0..group.count()).filter(|_| self.shard.is_some()) {
+            let mut parts = Vec::new();
+            for Parameter { tensor, cuts, .. } in &self.parameters {
+                if let Some(cuts) = cuts.as_ref().filter(|cuts| cuts.has_part(rank)) {
+                    parts.push(cuts.part(tensor, rank)?);
+                }
+            }
+            group.share(&parts, rank)?;
+        }
+        Ok(())
+    }
+
+    /// The bytes of state that this rank holds.
+    pub fn state_size(&self) -> usize {
+        let state = self.parameters.iter().flat_map(|parameter| &parameter.state);
+        state.map(|tensor| tensor.numel() * tensor.kind().elt_size_in_bytes()).sum()
+    }
+
+    /// Collective: adds the whole state, under torch's names, to `saved` on the main rank.
+    pub fn save(&self, group: Option<&Group>, saved: &mut NamedArrays) -> Result<()> {
+        let is_main = group.is_none_or(|group| group.rank() == 0);
+        for parameter in self.parameters.iter().filter(|parameter| !parameter.state.is_empty()) {
+            let name = &parameter.name;
+            if is_main && self.kind != OptimizerKind::Sgd {
+                saved.push((format!("{name}.step"), to_array(&parameter.step)?));
+            }
+            for (key, own) in state_names(self.kind).iter().zip(&parameter.state) {
+                let whole = parameter.gather(own, group)?;
+                if is_main {
+                    saved.push((format!("{name}.{key}"), to_array(&whole)?));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes its own state out of `saved`.
+    pub fn restore(&mut self, saved: &mut HashMap<String, Array>) -> Result<()> {
+        for parameter in &mut self.parameters {
+            let name = &parameter.name;
+            let step = saved.remove(&format!("{name}.step")).map(|step| step.to_f64());
+            drop(
+                parameter
+                    .step
+                    .f_fill_(step.and_then(|step| step.first().copied()).unwrap_or(0.0))?,
+            );
+            parameter.state.clear();
+            for key in state_names(self.kind) {
+                let Some(array) = saved.remove(&format!("{name}.{key}")) else { break };
+                let (found, needed) = (array.shape(), shape_of(&parameter.tensor));
+                ensure!(found == needed, "{name}.{key} has shape {found:?}, not {needed:?}");
+                let mut state = parameter.tensor.f_empty_like()?;
+                state.f_copy_(&to_tensor(array)?)?;
+                parameter.state.push(state);
+            }
+            self.shard.map_or(Ok(()), |rank| parameter.keep_part(rank))?;
+        }
+        Ok(())
+    }
+}
+
+impl Parameter {
+    fn keep_part(&mut self, rank: usize) -> Result<()> {
+        let Some(cuts) = &self.cuts else { return Ok(()) };
+        for state in &mut self.state {
+            *state = cuts.part(state, rank)?.f_to_dtype(self.kind, false, true)?;
+        }
+        Ok(())
+    }
+
+    /// Collective: the whole tensor of which `own` is this rank's part.
+    fn gather(&self, own: &Tensor, group: Option<&Group>) -> Result<Tensor> {
+        let (Some(cuts), Some(group)) = (&self.cuts, group) else { return Ok(own.shallow_clone()) };
+        let whole = self.tensor.f_empty_like()?;
+        cuts.part(&whole, group.rank())?.f_copy_(own)?;
+        for rank in 1..group.count() {
+            group.share([&cuts.part(&whole, rank)?], rank)?;
+        }
+        Ok(whole)
+    }
+}
+
+fn state_names(kind: OptimizerKind) -> &'static [&'static str] {
+    match kind {
+        OptimizerKind::Sgd => &["momentum_buffer"],
+        _ => &["exp_avg", "exp_avg_sq", "max_exp_avg_sq"],
+    }
+}
+
+fn state_count(kind: OptimizerKind, settings: &GroupSettings) -> usize {
+    match kind {
+        OptimizerKind::Sgd => usize::from(settings.momentum != 0.0),
+        _ => 2 + usize::from(settings.amsgrad),
+    }
+}

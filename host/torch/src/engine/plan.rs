@@ -1,0 +1,156 @@
+//! Which optimizer and which group each parameter belongs to.
+
+use anyhow::{Context, Result, bail, ensure};
+use roundpen_core::config::{GroupConfig, GroupSettings, OptimizerConfig, RunConfig};
+use roundpen_core::suggest::closest;
+use wildmatch::WildMatch;
+
+use crate::model::{Role, Weight};
+
+/// Parameters that share their settings.
+pub struct PlannedGroup {
+    pub name: String,
+    pub settings: GroupSettings,
+    /// Positions among the model's weights, in order.
+    pub members: Vec<usize>,
+}
+
+/// Freezes what is not to train, and gives each optimizer's groups.
+pub fn plan(config: &RunConfig, weights: &mut [Weight]) -> Result<Vec<Vec<PlannedGroup>>> {
+    let with_role = |weights: &[Weight], roles: &[Role]| -> Vec<usize> {
+        (0..weights.len()).filter(|&i| roles.contains(&weights[i].role)).collect()
+    };
+    let parameters = with_role(weights, &[Role::Trained, Role::Frozen]);
+    for i in select(&config.model.freeze, &parameters, weights).context("model.freeze")? {
+        weights[i].role = Role::Frozen;
+    }
+    let trained = with_role(weights, &[Role::Trained]);
+    ensure!(!trained.is_empty(), "the model has no parameter to train: all are frozen");
+
+    let shares = divide(&config.optimizer, &trained, weights)?;
+    let idle: Vec<_> = trained.iter().filter(|i| !shares.iter().any(|s| s.contains(i))).collect();
+    if let Some(&&first) = idle.first() {
+        let (count, name) = (idle.len(), &weights[first].name);
+        tracing::warn!("{count} parameters, such as {name}, are in no optimizer and do not train");
+    }
+    for &i in idle {
+        weights[i].role = Role::Frozen;
+    }
+
+    let mut names: Vec<String> = Vec::new();
+    let mut planned = Vec::new();
+    for (optimizer, share) in config.optimizer.iter().zip(shares) {
+        let groups = group(optimizer, share, weights)?;
+        for PlannedGroup { name, .. } in &groups {
+            ensure!(
+                !names.contains(name),
+                "two parameter groups are called \"{name}\"; rename one"
+            );
+            names.push(name.clone());
+        }
+        planned.push(groups);
+    }
+    Ok(planned)
+}
+
+fn name_of(optimizer: &OptimizerConfig) -> &str {
+    if optimizer.name.is_empty() { optimizer.kind.name() } else { &optimizer.name }
+}
+
+/// Each optimizer's share of `trained`.
+fn divide(
+    optimizers: &[OptimizerConfig],
+    trained: &[usize],
+    weights: &[Weight],
+) -> Result<Vec<Vec<usize>>> {
+    let mut shares: Vec<Vec<usize>> = Vec::new();
+    for optimizer in optimizers {
+        let name = name_of(optimizer);
+        let share = select(&optimizer.params, trained, weights)
+            .with_context(|| format!("params of optimizer \"{name}\""))?;
+        for (other, taken) in optimizers.iter().zip(&shares) {
+            if let Some(&i) = share.iter().find(|i| taken.contains(i)) {
+                bail!(
+                    "{} is in the params of optimizers \"{}\" and \"{name}\"; give it to one",
+                    weights[i].name,
+                    name_of(other)
+                );
+            }
+        }
+        shares.push(share);
+    }
+    for (n, optimizer) in optimizers.iter().enumerate().filter(|(_, o)| o.params.is_empty()) {
+        let is_free = |i: &usize| !shares.iter().any(|share| share.contains(i));
+        shares[n] = trained.iter().copied().filter(is_free).collect();
+        ensure!(
+            !shares[n].is_empty(),
+            "no parameter is left for optimizer \"{}\"; give each optimizer its own, \
+             such as params = [\"generator.*\"]",
+            name_of(optimizer)
+        );
+    }
+    Ok(shares)
+}
+
+/// The optimizer's own group, unless it is left empty, and then those of the run file.
+fn group(
+    optimizer: &OptimizerConfig,
+    share: Vec<usize>,
+    weights: &[Weight],
+) -> Result<Vec<PlannedGroup>> {
+    let own = name_of(optimizer);
+    let mut rest = share.clone();
+    let mut groups = Vec::new();
+    for (n, config) in optimizer.group.iter().enumerate() {
+        let name = config.name.clone().unwrap_or_else(|| format!("{own}-{}", n + 1));
+        let mut members = select(&config.params, &share, weights)
+            .with_context(|| format!("params of group \"{name}\""))?;
+        members.retain(|i| rest.contains(i));
+        ensure!(
+            !members.is_empty(),
+            "earlier groups take all the parameters of group \"{name}\"; list it before them"
+        );
+        rest.retain(|i| !members.contains(i));
+        groups.push(PlannedGroup { name, settings: optimizer.settings(config), members });
+    }
+    if !rest.is_empty() {
+        let settings = optimizer.settings(&GroupConfig::default());
+        groups.insert(0, PlannedGroup { name: own.into(), settings, members: rest });
+    }
+    Ok(groups)
+}
+
+/// Those of `candidates` that a pattern matches, unless a later one with `!` before it does too.
+/// A pattern that matches nothing is an error.
+fn select(patterns: &[String], candidates: &[usize], weights: &[Weight]) -> Result<Vec<usize>> {
+    let mut chosen = vec![patterns.first().is_some_and(|p| p.starts_with('!')); weights.len()];
+    for pattern in patterns {
+        let text = pattern.strip_prefix('!').unwrap_or(pattern);
+        let matcher = WildMatch::new(text);
+        let matches = |&&i: &&usize| weights[i].names().any(|name| matcher.matches(name));
+        let matched: Vec<_> = candidates.iter().filter(matches).collect();
+        if matched.is_empty() {
+            let names: Vec<_> = candidates.iter().map(|&i| weights[i].name.as_str()).collect();
+            bail!("\"{pattern}\" matches no parameter here; {}", advice(text, &names));
+        }
+        matched.into_iter().for_each(|&i| chosen[i] = !pattern.starts_with('!'));
+    }
+    Ok(candidates.iter().copied().filter(|&i| chosen[i]).collect())
+}
+
+/// What to write instead of `pattern`.
+pub fn advice(pattern: &str, names: &[&str]) -> String {
+    let wider = [format!("{pattern}.*"), format!("*{pattern}"), format!("*{pattern}*")];
+    let fits = |wider: &&String| names.iter().any(|name| WildMatch::new(wider).matches(name));
+    let meant = wider.iter().find(fits).map(String::as_str);
+    let meant = meant.or_else(|| closest(pattern, names.iter().copied()));
+    let question = meant.map(|meant| format!("did you mean \"{meant}\"? ")).unwrap_or_default();
+    format!("{question}There are {}", some_of(names))
+}
+
+/// The first few names, and how many more there are.
+pub fn some_of(names: &[&str]) -> String {
+    let (shown, rest) = names.split_at(names.len().min(6));
+    let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
+    format!("{}{more}", shown.join(", "))
+}

@@ -1,0 +1,214 @@
+//! How ranks find each other through the store.
+//!
+//! Under torchrun the store outlives an attempt, and nodes may disagree on the attempt's number. So
+//! nothing that is read here can be stale: each rank leaves a random ticket, the main rank answers
+//! that ticket with a random prefix, and every later key is under the prefix.
+
+use std::hash::{BuildHasher, RandomState};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, ToSocketAddrs, UdpSocket};
+use std::os::fd::IntoRawFd;
+use std::sync::mpsc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use roundpen_core::config::Seconds;
+use roundpen_core::ranks::Rendezvous;
+use serde::{Deserialize, Serialize};
+
+use crate::bridge::distributed::{Listen, MakeNccl, ProcessGroup, Store};
+
+/// A store in which all ranks of this attempt have met.
+pub struct Meeting {
+    pub rendezvous: Rendezvous,
+    pub store: Store,
+    /// What every key of this attempt starts with.
+    pub prefix: String,
+    /// Whether the main rank serves the store, rather than a launcher.
+    pub main_serves: bool,
+}
+
+/// The main rank's answer to a ticket.
+#[derive(Serialize, Deserialize)]
+struct Welcome {
+    prefix: String,
+    ranks: usize,
+    serves: bool,
+}
+
+/// How the meeting ended: the address at which ranks reach the store's machine, or the problem.
+type Conclusion = Result<IpAddr, String>;
+
+impl Meeting {
+    /// Meets the others and connects to them, or gives up after the timeout.
+    pub fn hold(rendezvous: &Rendezvous, nccl: Option<MakeNccl>) -> Result<(Self, ProcessGroup)> {
+        let (sender, receiver) = mpsc::channel();
+        let own = rendezvous.clone();
+        // A frozen store blocks its clients for good, so the wait happens on a thread.
+        thread::Builder::new().name("meeting".into()).spawn(move || {
+            let _ = sender.send(Self::attend(own, nccl));
+        })?;
+        let patience = rendezvous.timeout + Duration::from_secs(2);
+        receiver.recv_timeout(patience).map_err(|_| anyhow!(unreachable_store(rendezvous)))?
+    }
+
+    fn attend(rendezvous: Rendezvous, nccl: Option<MakeNccl>) -> Result<(Self, ProcessGroup)> {
+        let Rendezvous { rank, ranks, port, serves, timeout, ref host, .. } = rendezvous;
+        let deadline = Instant::now() + timeout;
+        let is_local = rendezvous.local_ranks == ranks;
+        let address = poll(deadline, || Ok(resolve(host, port)))?
+            .with_context(|| format!("cannot find the address of \"{host}\", the main node"))?;
+        let mut listener = rendezvous.listener.filter(|_| serves);
+        let mut host = host.clone();
+        if serves && listener.is_none() && is_local && address.is_loopback() {
+            // The store itself would listen on every interface.
+            let socket = TcpListener::bind((address, port)).with_context(|| busy_port(port))?;
+            (listener, host) = (Some(socket.into_raw_fd()), address.to_string());
+        }
+        let store = Store::open((&host, port), serves, listener, timeout).with_context(|| {
+            if serves { busy_port(port) } else { unreachable_store(&rendezvous) }
+        })?;
+
+        let mut meeting = Self { rendezvous, store, prefix: String::new(), main_serves: serves };
+        let main_node = match rank {
+            0 => meeting.welcome(address, deadline)?,
+            _ => meeting.arrive(address, deadline)?,
+        };
+        let listen = match std::env::var("GLOO_SOCKET_IFNAME").ok().filter(|name| !name.is_empty())
+        {
+            Some(names) => Listen::Interface(names.split(',').next().unwrap_or_default().into()),
+            None if is_local => Listen::Address(Ipv4Addr::LOCALHOST.into()),
+            None => Listen::Address(own_address_towards(main_node, port)?),
+        };
+        let (store, prefix) = (&meeting.store, &meeting.prefix);
+        let group = ProcessGroup::open(store, prefix, (rank, ranks), &listen, timeout, nccl)
+            .context(
+                "the ranks met, but cannot connect to each other; \
+             set GLOO_SOCKET_IFNAME to the network interface that joins the nodes",
+            )?;
+        Ok((meeting, group))
+    }
+
+    /// The main rank's part.
+    fn welcome(&mut self, mut main_node: IpAddr, deadline: Instant) -> Result<IpAddr> {
+        let Rendezvous { ranks, serves, timeout, .. } = self.rendezvous;
+        self.prefix = format!("roundpen/{}", ticket());
+        let (store, prefix) = (&self.store, &self.prefix);
+        let welcome = serde_json::to_string(&Welcome { prefix: prefix.clone(), ranks, serves })?;
+        let mut absent: Vec<usize> = (1..ranks).collect();
+        poll(deadline, || {
+            for rank in std::mem::take(&mut absent) {
+                if let Some(address) = store.get(&format!("{prefix}/here/{rank}"))? {
+                    // Many systems give their own name a loopback address, useless to other nodes.
+                    if main_node.is_loopback() {
+                        main_node = address.parse()?;
+                    }
+                    continue;
+                }
+                if let Some(ticket) = store.get(&format!("roundpen/ticket/{rank}"))? {
+                    store.set(&format!("roundpen/welcome/{ticket}"), &welcome)?;
+                }
+                absent.push(rank);
+            }
+            Ok(absent.is_empty().then_some(()))
+        })?;
+        let conclusion: Conclusion = match absent.as_slice() {
+            [] => Ok(main_node),
+            absent => Err(format!(
+                "{} did not arrive within {} (trainer.timeout); all {ranks} must be started with \
+                 the same rank count and main node",
+                name_ranks(absent),
+                Seconds(timeout)
+            )),
+        };
+        store.set(&format!("{prefix}/conclusion"), &serde_json::to_string(&conclusion)?)?;
+        if conclusion.is_err() && serves {
+            // The store goes with this process, and those who came have yet to read why.
+            thread::sleep(Duration::from_millis(250));
+        }
+        conclusion.map_err(|problem| anyhow!(problem))
+    }
+
+    /// Every other rank's part.
+    fn arrive(&mut self, address: IpAddr, deadline: Instant) -> Result<IpAddr> {
+        let Rendezvous { rank, ranks, timeout, .. } = self.rendezvous;
+        let (store, ticket) = (&self.store, ticket());
+        let gone = "rank 0 went missing while the ranks were meeting";
+        let read =
+            |key: &str, deadline| poll(deadline, || store.get(key).map_err(|_| anyhow!(gone)));
+        store.set(&format!("roundpen/ticket/{rank}"), &ticket).context(gone)?;
+        let Some(welcome) = read(&format!("roundpen/welcome/{ticket}"), deadline)? else {
+            bail!(
+                "rank 0 did not answer rank {rank} within {} (trainer.timeout); it must be started \
+                 with the same rank count, {ranks}, and no two ranks with the same number",
+                Seconds(timeout)
+            );
+        };
+        let Welcome { prefix, ranks: expected, serves } = serde_json::from_str(&welcome)?;
+        ensure!(
+            ranks == expected,
+            "rank {rank} was started as one of {ranks} ranks, but rank 0 as one of {expected}"
+        );
+        store.set(&format!("{prefix}/here/{rank}"), &address.to_string()).context(gone)?;
+        let conclusion = read(&format!("{prefix}/conclusion"), deadline + Duration::from_secs(1))?
+            .with_context(|| {
+                format!(
+                    "not all {ranks} ranks arrived within {} (trainer.timeout)",
+                    Seconds(timeout)
+                )
+            })?;
+        (self.prefix, self.main_serves) = (prefix, serves);
+        serde_json::from_str::<Conclusion>(&conclusion)?.map_err(|problem| anyhow!(problem))
+    }
+}
+
+/// `rank 1`, or `ranks 1, 2`.
+pub fn name_ranks(ranks: &[usize]) -> String {
+    let numbers: Vec<_> = ranks.iter().map(usize::to_string).collect();
+    format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, numbers.join(", "))
+}
+
+/// Tries until `attempt` gives something or the deadline passes; often at first, then less.
+fn poll<T>(deadline: Instant, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<Option<T>> {
+    let start = Instant::now();
+    loop {
+        let found = attempt()?;
+        if found.is_some() || Instant::now() >= deadline {
+            return Ok(found);
+        }
+        let pause = start.elapsed() / 20;
+        thread::sleep(pause.clamp(Duration::from_millis(1), Duration::from_millis(100)));
+    }
+}
+
+fn ticket() -> String {
+    let half = || RandomState::new().hash_one(std::process::id());
+    format!("{:016x}{:016x}", half(), half())
+}
+
+fn resolve(host: &str, port: u16) -> Option<IpAddr> {
+    let addresses = (host, port).to_socket_addrs().ok()?;
+    addresses.min_by_key(SocketAddr::is_ipv6).map(|address| address.ip())
+}
+
+/// The address of the interface that leads to `peer`. No packet is sent.
+fn own_address_towards(peer: IpAddr, port: u16) -> Result<IpAddr> {
+    let route = || -> std::io::Result<IpAddr> {
+        let socket = UdpSocket::bind(if peer.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })?;
+        socket.connect((peer, port))?;
+        Ok(socket.local_addr()?.ip())
+    };
+    route().with_context(|| format!("no network interface leads to {peer}, the main node"))
+}
+
+fn busy_port(port: u16) -> String {
+    format!("cannot listen for the other ranks on port {port}; choose another port")
+}
+
+fn unreachable_store(Rendezvous { host, port, timeout, .. }: &Rendezvous) -> String {
+    format!(
+        "the ranks did not meet at {host}:{port} within {} (trainer.timeout); \
+         check that rank 0 is running and that this node can reach it",
+        Seconds(*timeout)
+    )
+}

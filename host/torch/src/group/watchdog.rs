@@ -1,0 +1,354 @@
+//! Finds out which rank failed or went missing, and ends this rank's wait for it.
+//!
+//! Each rank writes a heartbeat to the store and reads the next rank's, so the work of a rank does
+//! not grow with their number. The first account of a failure that reaches the store is the verdict
+//! for all. One thread, the courier, talks to the store. As a frozen store blocks it, a second one
+//! watches the courier.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use roundpen_core::ranks::Rendezvous;
+use serde::{Deserialize, Serialize};
+
+use super::meeting::{Meeting, name_ranks};
+use crate::bridge::distributed::ProcessGroup;
+
+/// Between heartbeats, at most.
+const PERIOD: Duration = Duration::from_millis(250);
+/// How long a live rank may take to show it, once a connection has broken.
+const GRACE: Duration = Duration::from_secs(1);
+
+/// What a rank says about itself.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+struct Beat {
+    number: u64,
+    activity: String,
+    step: u64,
+    collectives: u64,
+    has_left: bool,
+}
+
+/// The search for the rank that made a collective fail.
+struct Inquiry {
+    since: Instant,
+    error: String,
+    /// The ranks whose heartbeats have moved since.
+    alive: BTreeSet<usize>,
+}
+
+#[derive(Default)]
+struct State {
+    /// The latest heartbeats of the ranks that this one watches.
+    beats: BTreeMap<usize, Beat>,
+    /// An account for the courier to propose as the verdict.
+    proposal: Option<String>,
+    inquiry: Option<Inquiry>,
+    /// For how long, while this process ran, the store has not answered.
+    store_silence: Duration,
+    store_is_closed: bool,
+    is_leaving: bool,
+    courier_is_done: bool,
+}
+
+struct Shared {
+    meeting: Meeting,
+    group: Weak<ProcessGroup>,
+    place: Mutex<(&'static str, u64)>,
+    collectives: AtomicU64,
+    verdict: OnceLock<String>,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+pub struct Watchdog(Arc<Shared>);
+
+impl Watchdog {
+    pub fn start(meeting: Meeting, group: Weak<ProcessGroup>) -> Result<Self> {
+        let shared = Arc::new(Shared {
+            meeting,
+            group,
+            place: Mutex::new(("start-up", 0)),
+            collectives: AtomicU64::new(0),
+            verdict: OnceLock::new(),
+            state: Mutex::default(),
+            changed: Condvar::new(),
+        });
+        let (courier, guard) = (Arc::clone(&shared), Arc::clone(&shared));
+        thread::Builder::new().name("heartbeat".into()).spawn(move || courier.run_courier())?;
+        thread::Builder::new().name("watchdog".into()).spawn(move || guard.watch_store())?;
+        stop_at_exit(&shared);
+        Ok(Self(shared))
+    }
+
+    pub fn note_place(&self, activity: &'static str, step: u64) {
+        *self.0.place.lock().unwrap_or_else(PoisonError::into_inner) = (activity, step);
+    }
+
+    pub fn enter_collective(&self) {
+        self.0.collectives.fetch_add(1, Ordering::Relaxed);
+    }
+
+    #[cfg(test)]
+    pub fn collectives(&self) -> u64 {
+        self.0.collectives.load(Ordering::Relaxed)
+    }
+
+    pub fn verdict(&self) -> Option<String> {
+        self.0.verdict.get().cloned()
+    }
+
+    /// The account of why a collective failed with `error`. It takes a few seconds at most.
+    pub fn explain(&self, error: &str) -> String {
+        let inquiry =
+            Inquiry { since: Instant::now(), error: error.into(), alive: BTreeSet::new() };
+        self.0.state().inquiry.get_or_insert(inquiry);
+        self.await_verdict(4 * GRACE, |state| self.0.account_of_lost_store(state))
+    }
+
+    /// Reports that this rank failed; gives the verdict if that is another.
+    pub fn fail(&self, cause: &str) -> Option<String> {
+        let own = format!("rank {} failed: {}", self.0.rank(), cause.replace('\0', " "));
+        self.0.state().proposal.get_or_insert_with(|| own.clone());
+        let verdict = self.await_verdict(2 * GRACE, |_| own.clone());
+        (verdict != own).then_some(verdict)
+    }
+
+    fn await_verdict(&self, patience: Duration, fallback: impl Fn(&State) -> String) -> String {
+        self.0.changed.notify_all();
+        // The courier is done once it has a verdict that the others can read, or has lost the store.
+        let state = self
+            .0
+            .wait(patience, |state| state.courier_is_done || state.store_silence >= self.0.limit());
+        let account = fallback(&state);
+        drop(state);
+        self.0.conclude(account)
+    }
+}
+
+impl Drop for Watchdog {
+    fn drop(&mut self) {
+        self.0.leave();
+    }
+}
+
+/// A group often lives as long as its process, but libtorch's globals are destroyed on the way out,
+/// and the courier must not be using them then.
+fn stop_at_exit(shared: &Arc<Shared>) {
+    static RUNNING: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
+    extern "C" fn stop() {
+        let running = RUNNING.lock().unwrap_or_else(PoisonError::into_inner);
+        running.iter().filter_map(Weak::upgrade).for_each(|shared| shared.leave());
+    }
+    let mut running = RUNNING.lock().unwrap_or_else(PoisonError::into_inner);
+    if running.is_empty() {
+        // SAFETY: `stop` is a plain function that does not unwind.
+        unsafe { libc::atexit(stop) };
+    }
+    running.push(Arc::downgrade(shared));
+}
+
+impl Shared {
+    fn leave(&self) {
+        self.state().is_leaving = true;
+        self.changed.notify_all();
+        drop(self.wait(PERIOD, |state| state.courier_is_done));
+    }
+
+    fn rank(&self) -> usize {
+        self.meeting.rendezvous.rank
+    }
+
+    fn key(&self, name: impl std::fmt::Display) -> String {
+        format!("{}/{name}", self.meeting.prefix)
+    }
+
+    fn period(&self) -> Duration {
+        PERIOD.min(self.meeting.rendezvous.timeout / 10)
+    }
+
+    /// The silence that counts as missing; short enough that the others are out by the timeout.
+    fn limit(&self) -> Duration {
+        let timeout = self.meeting.rendezvous.timeout;
+        timeout - (timeout / 3).min(Duration::from_secs(10))
+    }
+
+    /// The time since `last`, except that a stretch in which this process was suspended counts for
+    /// little: the others were most likely suspended too.
+    fn lap(&self, last: &mut Instant) -> Duration {
+        let elapsed = std::mem::replace(last, Instant::now()).elapsed();
+        elapsed.min(4 * self.period())
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn wait(&self, patience: Duration, until: impl Fn(&State) -> bool) -> MutexGuard<'_, State> {
+        let waited = self.changed.wait_timeout_while(self.state(), patience, |state| !until(state));
+        waited.unwrap_or_else(PoisonError::into_inner).0
+    }
+
+    /// Makes `account` the verdict unless there is one, and ends the waits for collectives.
+    fn conclude(&self, account: String) -> String {
+        let verdict = self.verdict.get_or_init(|| account).clone();
+        if let Some(group) = self.group.upgrade() {
+            group.abandon();
+        }
+        self.changed.notify_all();
+        verdict
+    }
+
+    fn run_courier(&self) {
+        let outcome = self.exchange_heartbeats();
+        let mut state = self.state();
+        (state.courier_is_done, state.store_is_closed) = (true, outcome.is_err());
+        self.changed.notify_all();
+    }
+
+    fn exchange_heartbeats(&self) -> Result<()> {
+        let (store, ranks) = (&self.meeting.store, self.meeting.rendezvous.ranks);
+        let next = (self.rank() + 1) % ranks;
+        let (mut silence, mut last) = (Duration::ZERO, Instant::now());
+        for number in 1.. {
+            let (proposal, is_inquiring, has_left) = {
+                let state = self.state();
+                (state.proposal.clone(), state.inquiry.is_some(), state.is_leaving)
+            };
+            let (activity, step) = *self.place.lock().unwrap_or_else(PoisonError::into_inner);
+            let collectives = self.collectives.load(Ordering::Relaxed);
+            let beat = Beat { number, activity: activity.into(), step, collectives, has_left };
+            store.set(&self.key(self.rank()), &serde_json::to_string(&beat)?)?;
+            let verdict = match proposal {
+                Some(proposal) => Some(store.claim(&self.key("verdict"), &proposal)?),
+                None if has_left => break,
+                None => store.get(&self.key("verdict"))?,
+            };
+            if let Some(verdict) = verdict {
+                self.conclude(verdict);
+                return self.let_the_others_read();
+            }
+
+            silence += self.lap(&mut last);
+            // Where the main rank was must be known before the store goes with it.
+            for rank in (0..ranks).filter(|&rank| is_inquiring || rank == next || rank == 0) {
+                if rank != self.rank() && self.read_heartbeat(rank)? && rank == next {
+                    silence = Duration::ZERO;
+                }
+            }
+            let mut state = self.state();
+            state.store_silence = Duration::ZERO;
+            if silence >= self.limit() && !state.beats.get(&next).is_some_and(|beat| beat.has_left)
+            {
+                let account = missing(&state, &[next], &silent_for(silence));
+                state.proposal.get_or_insert(account);
+            } else if let Some(account) = self.judge_inquiry(&state, collectives) {
+                state.proposal.get_or_insert(account);
+            }
+            drop(state);
+            drop(self.wait(self.period(), |state| {
+                state.proposal.is_some()
+                    || state.is_leaving
+                    || state.inquiry.is_some() != is_inquiring
+            }));
+        }
+        Ok(())
+    }
+
+    /// Whether the heartbeat of `rank` has moved.
+    fn read_heartbeat(&self, rank: usize) -> Result<bool> {
+        let Some(beat) = self.meeting.store.get(&self.key(rank))? else { return Ok(false) };
+        let beat: Beat = serde_json::from_str(&beat)?;
+        let mut state = self.state();
+        let has_moved = state.beats.get(&rank).is_some_and(|old| *old != beat);
+        // The first change may be older than the inquiry.
+        if let Some(inquiry) = &mut state.inquiry
+            && has_moved
+            && inquiry.since.elapsed() >= self.period()
+        {
+            inquiry.alive.insert(rank);
+        }
+        state.beats.insert(rank, beat);
+        Ok(has_moved)
+    }
+
+    /// The finding of the inquiry, once there is one.
+    fn judge_inquiry(&self, state: &State, collectives: u64) -> Option<String> {
+        let Inquiry { since, error, alive } = state.inquiry.as_ref()?;
+        let others = (0..self.meeting.rendezvous.ranks).filter(|&rank| rank != self.rank());
+        let (alive, silent): (Vec<_>, Vec<_>) = others.partition(|rank| alive.contains(rank));
+        if !silent.is_empty() {
+            let patience = if silent.len() == 1 { GRACE } else { 3 * GRACE };
+            return (since.elapsed() >= patience).then(|| missing(state, &silent, CLOSED));
+        }
+        let is_behind = |rank: &usize| state.beats[rank].collectives < collectives;
+        Some(match alive.into_iter().filter(is_behind).collect::<Vec<_>>().as_slice() {
+            [] => format!("rank {} lost its connection to the others: {error}", self.rank()),
+            behind => missing(state, behind, "still running, but not back within trainer.timeout"),
+        })
+    }
+
+    /// Keeps the store up, briefly, until the other ranks have the verdict.
+    fn let_the_others_read(&self) -> Result<()> {
+        let Meeting { store, rendezvous, .. } = &self.meeting;
+        let deadline = Instant::now() + GRACE;
+        let mut readers = store.add(&self.key("readers"), 1)?;
+        while rendezvous.serves && readers < rendezvous.ranks as i64 && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(20));
+            readers = store.add(&self.key("readers"), 0)?;
+        }
+        Ok(())
+    }
+
+    fn watch_store(&self) {
+        let mut last = Instant::now();
+        loop {
+            let is_over = |state: &State| state.is_leaving || self.verdict.get().is_some();
+            let mut state = self.wait(self.period(), is_over);
+            if is_over(&state) {
+                return;
+            }
+            state.store_silence += self.lap(&mut last);
+            // At the end of a run the store may close while the last collective is still arriving.
+            let limit =
+                if state.store_is_closed { self.limit().min(2 * GRACE) } else { self.limit() };
+            if state.store_silence >= limit {
+                let account = self.account_of_lost_store(&state);
+                drop(state);
+                self.conclude(account);
+            }
+        }
+    }
+
+    fn account_of_lost_store(&self, state: &State) -> String {
+        let how =
+            if state.store_is_closed { CLOSED.into() } else { silent_for(state.store_silence) };
+        let Rendezvous { host, port, .. } = &self.meeting.rendezvous;
+        if self.meeting.main_serves && self.rank() != 0 {
+            return missing(state, &[0], &how);
+        }
+        let main = if self.rank() == 0 { String::new() } else { last_seen(state, 0, "; rank 0") };
+        format!("the launcher on the main node, {host}:{port}, went missing ({how}){main}")
+    }
+}
+
+const CLOSED: &str = "its connection closed";
+
+fn silent_for(silence: Duration) -> String {
+    format!("no sign of life for {:.0} s: frozen or cut off", silence.as_secs_f64().max(1.0))
+}
+
+fn missing(state: &State, ranks: &[usize], how: &str) -> String {
+    let subject = if ranks.len() == 1 { "; it".into() } else { format!("; rank {}", ranks[0]) };
+    format!("{} went missing ({how}){}", name_ranks(ranks), last_seen(state, ranks[0], &subject))
+}
+
+fn last_seen(state: &State, rank: usize, subject: &str) -> String {
+    let (activity, step) =
+        state.beats.get(&rank).map_or(("start-up", 0), |b| (&b.activity, b.step));
+    format!("{subject} was last seen in {activity} at step {step}")
+}

@@ -1,0 +1,123 @@
+//! The built-in multilayer perceptron.
+
+mod survey;
+
+use anyhow::{Result, ensure};
+use roundpen_core::config::MlpConfig;
+use roundpen_core::data::Dataset;
+use roundpen_core::random::Random;
+use survey::{Survey, Task};
+use tch::{Kind, Reduction, Tensor};
+
+use crate::model::{Mode, Model, NamedTensors, Role, Weight};
+
+/// More than fit in any machine's memory with their optimizer state.
+const MOST_WEIGHTS: usize = 1 << 32;
+
+/// Flattens and standardises `x`, then applies linear layers with ReLU and dropout between them.
+pub struct Mlp {
+    mean: Tensor,
+    std: Tensor,
+    layers: Vec<Layer>,
+    dropout: f64,
+    task: Task,
+}
+
+struct Layer {
+    weight: Tensor,
+    bias: Tensor,
+}
+
+impl Layer {
+    /// Draws from the distribution of `torch.nn.Linear`.
+    fn new(inputs: usize, outputs: usize, random: &mut Random) -> Result<Self> {
+        ensure!(
+            inputs.saturating_mul(outputs) < MOST_WEIGHTS,
+            "model.mlp.hidden makes a layer of {inputs} by {outputs} weights; give fewer units"
+        );
+        let bound = (inputs as f64).sqrt().recip();
+        let mut draw = |count| {
+            let one = |_| ((2.0 * random.uniform() - 1.0) * bound) as f32;
+            Tensor::f_from_slice(&(0..count).map(one).collect::<Vec<_>>())
+        };
+        let weight = draw(outputs * inputs)?.f_view([outputs as i64, inputs as i64])?.f_detach()?;
+        Ok(Self { weight, bias: draw(outputs)? })
+    }
+}
+
+impl Mlp {
+    /// Reads the training set once, and the labels of `others`.
+    pub fn new(
+        config: &MlpConfig,
+        seed: u64,
+        train: &dyn Dataset,
+        others: &[&dyn Dataset],
+    ) -> Result<Self> {
+        let Survey { mean, std, task } = Survey::of(train, others, seed)?;
+        let (Task::Classes(outputs) | Task::Numbers(outputs)) = task;
+        let widths = [&[mean.numel()], config.hidden.as_slice(), &[outputs]].concat();
+        let mut random = Random::new("mlp", &[seed]);
+        let layers = widths.windows(2).map(|pair| Layer::new(pair[0], pair[1], &mut random));
+        Ok(Self {
+            mean,
+            std,
+            layers: layers.collect::<Result<_>>()?,
+            dropout: config.dropout,
+            task,
+        })
+    }
+}
+
+impl Model for Mlp {
+    fn weights(&self) -> Vec<Weight> {
+        let mut weights = vec![
+            Weight::new("mean", &self.mean, Role::Constant),
+            Weight::new("std", &self.std, Role::Constant),
+        ];
+        for (i, Layer { weight, bias }) in self.layers.iter().enumerate() {
+            weights.push(Weight::new(format!("layers.{i}.weight"), weight, Role::Trained));
+            weights.push(Weight::new(format!("layers.{i}.bias"), bias, Role::Trained));
+        }
+        weights
+    }
+
+    fn forward(&mut self, batch: &NamedTensors, mode: Mode) -> Result<NamedTensors> {
+        let x = batch.get("x")?;
+        let rows = x.size()[0];
+        let mut hidden = x.f_reshape([rows, -1])?.f_to_kind(Kind::Float)?.f_sub(&self.mean)?;
+        hidden = hidden.f_div_(&self.std)?;
+        for (i, Layer { weight, bias }) in self.layers.iter().enumerate() {
+            if i > 0 {
+                hidden = hidden.f_relu_()?;
+                if self.dropout > 0.0 && mode == Mode::Training {
+                    hidden = hidden.f_dropout(self.dropout, true)?;
+                }
+            }
+            hidden = hidden.f_linear(weight, Some(bias))?;
+        }
+        Ok(match (self.task, batch.find("y")) {
+            (Task::Classes(_), None) => [("logits", hidden)].into(),
+            (Task::Numbers(_), None) => [("prediction", hidden)].into(),
+            (Task::Classes(_), Some(y)) => {
+                let y = y.f_reshape([rows])?.f_to_kind(Kind::Int64)?;
+                let loss =
+                    hidden.f_cross_entropy_loss(&y, None::<Tensor>, Reduction::Mean, -100, 0.0)?;
+                let acc = hidden.f_argmax(1, false)?.f_eq_tensor(&y)?.f_mean(Kind::Double)?;
+                [("loss", loss), ("acc", acc), ("logits", hidden)].into()
+            }
+            (Task::Numbers(_), Some(y)) => {
+                let prediction = hidden.f_reshape_as(y)?;
+                let loss = prediction.f_mse_loss(&y.f_to_kind(Kind::Float)?, Reduction::Mean)?;
+                [("loss", loss), ("prediction", prediction)].into()
+            }
+        })
+    }
+
+    fn output_names(&self) -> Option<Vec<String>> {
+        let names: &[&str] = match self.task {
+            Task::Classes(_) => &["loss", "acc", "logits"],
+            Task::Numbers(_) => &["loss", "prediction"],
+        };
+        Some(names.iter().map(ToString::to_string).collect())
+    }
+}
