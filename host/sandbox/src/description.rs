@@ -19,6 +19,8 @@ pub struct Description {
     pub grants: AskedGrants,
     /// Settings with which it works, for checks and docs.
     pub example: Option<Map<String, Value>>,
+    /// What a stand-in for its server should answer during checks.
+    pub example_answer: Option<Value>,
 }
 
 /// One key of a plugin's `config` table.

@@ -219,6 +219,10 @@ fn explain(error: &wasmtime::Error, what: &str, host: &mut Host) -> Fault {
         (Some(Trap::StackOverflow), _) => {
             format!("stack overflow during {what}{place}; the limit is {}", Size(MAX_STACK as u64))
         }
+        // Rust and C keep a second stack at the bottom of memory, which overflows to below zero.
+        (Some(Trap::MemoryOutOfBounds), _) if format!("{error:#}").contains("address 0xfff") => {
+            format!("stack overflow during {what}{place}")
+        }
         _ => {
             let how = match error.downcast_ref() {
                 Some(I32Exit(status)) => format!("exited with status {status} during {what}"),

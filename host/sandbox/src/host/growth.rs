@@ -74,3 +74,27 @@ impl ResourceLimiter for Growth {
         16
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use roundpen_core::config::PluginConfig;
+    use roundpen_core::plugin::Kind;
+
+    use super::*;
+
+    #[test]
+    fn several_memories_or_tables_share_one_limit() {
+        let mut config = PluginConfig::new("a");
+        config.limits.memory = Some(Size(1000));
+        let mut growth = Growth::new(Arc::new(Profile::new(Kind::Hook, &config).unwrap()));
+        let message = |result: wasmtime::Result<bool>| result.unwrap_err().to_string();
+
+        assert!(growth.memory_growing(0, 600, None).unwrap());
+        assert!(!growth.memory_growing(600, 800, Some(700)).unwrap());
+        assert!(growth.memory_growing(0, 400, None).unwrap());
+        assert!(message(growth.memory_growing(400, 401, None)).contains("limits.memory"));
+
+        assert!(growth.table_growing(0, MAX_TABLE_ELEMENTS, None).unwrap());
+        assert!(message(growth.table_growing(0, 1, None)).contains("tables"));
+    }
+}

@@ -164,7 +164,16 @@ fn proxy_for(url: &Url, variable: impl Fn(&str) -> Option<String>) -> Option<(St
     if exceptions.split(',').any(|exception| covers(exception.trim(), url)) {
         return None;
     }
-    either_case(&format!("{}_proxy", url.scheme())).or_else(|| either_case("all_proxy"))
+    let (name, address) =
+        either_case(&format!("{}_proxy", url.scheme())).or_else(|| either_case("all_proxy"))?;
+    // To a proxy elsewhere, this machine's loopback address would mean its own.
+    let proxy = Url::parse(&format!("http://{}", address.rsplit("://").next()?));
+    let is_elsewhere = proxy.is_ok_and(|proxy| !is_loopback(&proxy));
+    (!(is_loopback(url) && is_elsewhere)).then_some((name, address))
+}
+
+fn is_loopback(url: &Url) -> bool {
+    ["localhost", "127.0.0.0/8", "::1"].iter().any(|entry| covers(entry, url))
 }
 
 /// Whether an entry of `no_proxy` covers `url`: `*`, a domain, an address or a network.
@@ -197,7 +206,7 @@ mod tests {
 
     #[test]
     fn chooses_the_proxy_by_scheme_and_exceptions() {
-        let no_proxy = "localhost, .corp.test,10.0.0.0/8,::1,one.test:8080";
+        let no_proxy = "a.test, .corp.test,10.0.0.0/8,fd00::1,one.test:8080";
         let variables = [("HTTPS_PROXY", "s"), ("all_proxy", "a"), ("NO_PROXY", no_proxy)];
         let variable = |name: &str| HashMap::from(variables).get(name).map(|&value| value.into());
         for (url, proxy) in [
@@ -208,7 +217,8 @@ mod tests {
             ("https://notcorp.test", Some("s")),
             ("http://10.1.2.3", None),
             ("http://11.1.2.3", Some("a")),
-            ("http://[::1]:80", None),
+            ("http://[fd00::1]:80", None),
+            ("https://127.0.0.1", None),
             ("http://one.test:8080", None),
             ("http://one.test", Some("a")),
         ] {
