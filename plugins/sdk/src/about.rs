@@ -54,9 +54,15 @@ impl About {
         self
     }
 
-    /// A config that works, which `roundpen plugin check` uses where it is given none.
+    /// A config that works, which `roundpen plugin check` uses where it is given none. An address
+    /// at `https://example.org` is pointed at a stand-in server that the check starts.
     pub fn example(self, config: Value) -> Self {
         self.with("example", config)
+    }
+
+    /// What that stand-in server answers to every request; by default `{}`.
+    pub fn example_answer(self, answer: Value) -> Self {
+        self.with("example_answer", answer)
     }
 
     /// Tells people to grant an origin, such as `"the origin of url"`.

@@ -2,8 +2,8 @@
 
 use std::fmt::{self, Display};
 
-use serde::de::value::{BorrowedStrDeserializer, MapDeserializer, SeqDeserializer};
-use serde::de::{self, DeserializeOwned, Deserializer, IntoDeserializer, Visitor};
+use serde::de::value::{BorrowedStrDeserializer, MapAccessDeserializer, SeqDeserializer};
+use serde::de::{self, DeserializeOwned, DeserializeSeed, Deserializer, IntoDeserializer, MapAccess, Visitor};
 use serde_json::Value;
 
 /// Reads `value` as a `T`. Unlike plain serde, it refuses keys that a struct lacks, at any depth,
@@ -76,6 +76,7 @@ impl de::Error for Problem {
     }
 }
 
+#[derive(Clone)]
 struct Strict<'a> {
     value: &'a Value,
     path: String,
@@ -97,14 +98,31 @@ impl<'a> Strict<'a> {
         }
     }
 
-    fn entries(
-        &self,
-        table: &'a serde_json::Map<String, Value>,
-    ) -> impl Iterator<Item = (&'a str, Strict<'a>)> + use<'a> {
+    fn entries(&self, table: &'a serde_json::Map<String, Value>) -> Entries<'a> {
         let prefix = if self.path.is_empty() { String::new() } else { format!("{}.", self.path) };
-        table
-            .iter()
-            .map(move |(key, value)| (key.as_str(), Self { value, path: format!("{prefix}{key}") }))
+        Entries { rest: table.iter(), prefix, next: None }
+    }
+}
+
+struct Entries<'a> {
+    rest: serde_json::map::Iter<'a>,
+    prefix: String,
+    next: Option<Strict<'a>>,
+}
+
+impl<'a> MapAccess<'a> for Entries<'a> {
+    type Error = Problem;
+
+    fn next_key_seed<S: DeserializeSeed<'a>>(&mut self, seed: S) -> Result<Option<S::Value>, Problem> {
+        let Some((key, value)) = self.rest.next() else { return Ok(None) };
+        self.next = Some(Strict { value, path: format!("{}{key}", self.prefix) });
+        seed.deserialize(BorrowedStrDeserializer::new(key)).map(Some)
+    }
+
+    fn next_value_seed<S: DeserializeSeed<'a>>(&mut self, seed: S) -> Result<S::Value, Problem> {
+        let value = self.next.take().ok_or_else(|| de::Error::custom("a value before its key"))?;
+        // `untagged` and `try_from` raise their errors after the value has been read.
+        value.placed(seed.deserialize(value.clone()))
     }
 }
 
@@ -129,7 +147,7 @@ impl<'a> Deserializer<'a> for Strict<'a> {
                 SeqDeserializer::new(items).deserialize_any(visitor)
             }
             Value::Object(table) => {
-                MapDeserializer::new(self.entries(table)).deserialize_any(visitor)
+                visitor.visit_map(self.entries(table))
             }
             plain => plain.deserialize_any(visitor).map_err(de::Error::custom),
         })
@@ -175,7 +193,7 @@ impl<'a> Deserializer<'a> for Strict<'a> {
         self.placed(match self.value {
             Value::String(name) => visitor.visit_enum(BorrowedStrDeserializer::new(name)),
             Value::Object(table) if table.len() == 1 => visitor.visit_enum(
-                de::value::MapAccessDeserializer::new(MapDeserializer::new(self.entries(table))),
+                MapAccessDeserializer::new(self.entries(table)),
             ),
             other => Err(de::Error::custom(format!("{other} is no name; write one in quotes"))),
         })
@@ -230,7 +248,7 @@ mod tests {
         for (config, message) in [
             (json!({}), "the key \"monitor\" is missing"),
             (json!({"monitr": "a"}), "unknown key \"monitr\"; did you mean \"monitor\"?"),
-            (json!({"mode": "mx"}), "mode: unknown value \"mx\"; did you mean \"max\"?"),
+            (json!({"mode": "maxi"}), "mode: unknown value \"maxi\"; did you mean \"max\"?"),
             (json!({"mode": 1}), "mode: 1 is no name"),
             (json!({"delta": "x"}), "delta: invalid type: string \"x\""),
             (json!({"rules": [{"patience": -1}]}), "rules[0].patience: invalid value"),

@@ -1,0 +1,54 @@
+//! `plugin new`: a folder that builds as it is, with its own copy of the WIT and the SDK.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use roundpen_core::plugin::Kind;
+
+use crate::{Language, carried};
+
+/// Writes a working plugin into `folder`, which must be new or empty. The folder's name is the
+/// plugin's.
+pub fn scaffold(folder: &Path, kind: Kind, language: Language) -> Result<()> {
+    let name = folder.file_name().unwrap_or_default().to_string_lossy();
+    ensure!(
+        name.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c)),
+        "\"{}\" cannot name a plugin; use letters, digits, \"-\" and \"_\"",
+        folder.display()
+    );
+    let is_free = fs::read_dir(folder).map_or(!folder.exists(), |mut held| held.next().is_none());
+    ensure!(is_free, "{} exists already; choose another name, or remove it", folder.display());
+    fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
+
+    let own = language.name();
+    let (extension, tools) = match language {
+        Language::Rust => ("rs", "rustup target add wasm32-unknown-unknown"),
+        Language::Python => ("py", "pip install componentize-py"),
+        Language::Js => ("js", "npm install"),
+    };
+    for (template, target) in [
+        (format!("{own}/{kind}.{extension}"), language.source()),
+        (format!("{own}/{}.in", language.manifest()), language.manifest()),
+        ("README.md.in".into(), "README.md"),
+        ("gitignore.in".into(), ".gitignore"),
+    ] {
+        let text = carried::file(&format!("templates/{template}"))?
+            .replace("{{name}}", &name)
+            .replace("{{kind}}", &kind.to_string())
+            .replace("{{source}}", language.source())
+            .replace("{{sdk}}", language.sdk_folder())
+            .replace("{{tools}}", tools);
+        carried::write(&folder.join(target), &text)?;
+    }
+
+    let sdk = folder.join(language.sdk_folder());
+    carried::unpack(&format!("sdk/{own}"), &sdk)?;
+    carried::unpack("wit", &sdk.join("wit"))?;
+    if language == Language::Rust {
+        // The versions that the SDK was tested with; cargo drops the entries that it does not need.
+        carried::write(&folder.join("Cargo.lock"), carried::file("Cargo.lock")?)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,86 @@
+// The export that all three worlds have, and what their other exports share.
+
+import { Retry, bytesOf } from "./plugin.js";
+
+const FITS = {
+  string: (value) => typeof value === "string",
+  integer: Number.isInteger,
+  number: (value) => typeof value === "number",
+  boolean: (value) => typeof value === "boolean",
+  list: Array.isArray,
+  table: (value) => value?.constructor === Object,
+};
+
+const isRequired = (setting) => !("default" in setting) && !setting.optional;
+
+/** An exception in one line. */
+export const explain = (error) =>
+  error instanceof Retry || error?.name === "Error" ? error.message : String(error);
+
+/** Makes a function answer any exception with the contract's error. */
+export function answering(failure, method) {
+  return (...given) => {
+    try {
+      return method(...given);
+    } catch (error) {
+      throw Object.assign(new Error(), { payload: failure(error) });
+    }
+  };
+}
+
+function withDefaults(settings, config) {
+  const entries = Object.entries(settings).map(([key, setting]) => {
+    if (!(key in config)) {
+      if (isRequired(setting)) throw new Error(`the key "${key}" is missing`);
+      return [key, setting.default];
+    }
+    if (FITS[setting.type]?.(config[key]) === false) {
+      throw new Error(`${key} is ${JSON.stringify(config[key])}; its type is ${setting.type}`);
+    }
+    return [key, config[key]];
+  });
+  return Object.fromEntries(entries);
+}
+
+// JSON has no NaN, no infinity and no negative zero, and would empty a Map or a Set unasked.
+function packed(_, value) {
+  if (value instanceof Map || value instanceof Set) {
+    throw new Error("the state holds a Map or a Set; use an object or an array");
+  }
+  if (Object.is(value, -0)) return { $number: "-0" };
+  return typeof value === "number" && !Number.isFinite(value) ? { $number: `${value}` } : value;
+}
+
+const unpacked = (_, value) => (typeof value?.$number === "string" ? Number(value.$number) : value);
+
+/** The export `lifecycle`, and a function that gives the instance which it has configured. */
+export function lifecycleOf(Kind, Exported) {
+  if (!(Exported?.prototype instanceof Kind)) {
+    throw new Error(`the default export of plugin.js must be a class that extends ${Kind.name}`);
+  }
+  let plugin;
+  const lifecycle = {
+    describe: () =>
+      JSON.stringify({
+        summary: Exported.summary,
+        config: Object.entries(Exported.settings).map(([name, setting]) => ({
+          ...setting,
+          name,
+          required: isRequired(setting),
+        })),
+        grants: Exported.needs,
+        example: Exported.example,
+        example_answer: Exported.exampleAnswer,
+      }),
+    configure: answering(explain, (config) => {
+      plugin = new Exported();
+      plugin.settings = withDefaults(Exported.settings, JSON.parse(config));
+      plugin.configure();
+    }),
+    save: answering(explain, () => bytesOf(JSON.stringify(plugin.state ?? null, packed))),
+    restore: answering(explain, (saved) => {
+      plugin.state = JSON.parse(new TextDecoder().decode(saved), unpacked) ?? plugin.state;
+    }),
+  };
+  return { lifecycle, current: () => plugin };
+}

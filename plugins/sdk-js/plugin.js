@@ -1,0 +1,55 @@
+// What all three kinds of plugin share.
+
+/**
+ * A plugin is the default export of plugin.js. Any exception is an error of that call.
+ *
+ * @typedef {{type: "string"|"integer"|"number"|"boolean"|"list"|"table", doc?: string, default?: any, optional?: boolean}} Setting
+ * @typedef {{id: string, name: string, folder: string, seed: bigint, rank: number, ranks: number, pluginName: string}} Run
+ */
+export class Plugin {
+  /** What it does, in one sentence. */
+  static summary = "";
+  /**
+   * The keys of the run file's `config`. One without a default is required, unless `optional`.
+   * @type {Record<string, Setting>}
+   */
+  static settings = {};
+  /** The grants to ask people for: `{ http: ["the origin of url"], env: ["TOKEN"] }`. */
+  static needs = {};
+  /** A config that works, for `roundpen plugin check`, which stands in for https://example.org. */
+  static example = null;
+  /** What that stand-in server answers to every request; by default `{}`. */
+  static exampleAnswer = null;
+
+  /** The config, with its defaults; there from `configure` on. */
+  settings = {};
+  /** What survives a resume or a restart: anything JSON holds, and NaN and the infinities. */
+  state = null;
+
+  /** Checks the settings. Files and HTTP do not work yet. */
+  configure() {}
+}
+
+/** A tracker's "retry later": the same records come again, after `after` seconds or more. */
+export class Retry extends Error {
+  constructor(cause, after) {
+    super(cause);
+    this.after = after;
+  }
+}
+
+/** Calls the host, whose refusal becomes an error with the host's message. */
+export function call(hostCall) {
+  try {
+    return hostCall();
+  } catch (error) {
+    throw typeof error.payload === "string" ? new Error(error.payload) : error;
+  }
+}
+
+/** A string as UTF-8, or the bytes as they are. */
+export const bytesOf = (content) =>
+  typeof content === "string" ? new TextEncoder().encode(content) : content;
+
+/** A 64-bit integer of the host, or its absence, as a number. */
+export const numberOf = (value) => (value === undefined ? undefined : Number(value));

@@ -1,0 +1,110 @@
+// All that a tracker imports.
+
+import { readAttachment } from "roundpen:plugin/journal@0.1.0";
+import * as files from "./files.js";
+import { answering, explain, lifecycleOf } from "./lifecycle.js";
+import { Plugin, Retry, call } from "./plugin.js";
+
+export * as http from "./http.js";
+export * as log from "./log.js";
+export * as system from "./system.js";
+export { Retry, files };
+
+const CHUNK = 2 ** 20;
+
+/**
+ * Follows a run's journal on a thread of its own. Every method does nothing by default, and none
+ * may be async.
+ *
+ * Each record arrives at least once. After `Retry`, this instance gets the whole batch again. After
+ * any other exception, a new instance starts from the last saved `this.state`.
+ *
+ * @typedef {{seq: number, step: number, epoch: number, time: number}} At
+ */
+export class Tracker extends Plugin {
+  /** Comes after the state is restored: cut files back here to what that state describes. */
+  start(run) {}
+  /** Takes the run's settings; later ones add to earlier ones. */
+  config(at, values) {}
+  /** Takes an object of numbers, which may be NaN or infinite. */
+  scalars(at, values) {}
+  text(at, { name, text }) {}
+  /** `png` is an `Attachment`. */
+  image(at, { name, width, height, channels, png }) {}
+  histogram(at, { name, edges, counts, sum, sum_of_squares }) {}
+  table(at, { name, columns, rows }) {}
+  /** `file` is an `Attachment`. */
+  artifact(at, { name, file }) {}
+  /** The run resumed from `at.step`: the records after `keptSeq` are void. */
+  rewind(at, keptSeq) {}
+  /** This attempt at the run is "finished", "stopped", "interrupted" or "failed". */
+  finish(at, status) {}
+  /** Ends each batch: write or send here what the other methods have gathered. */
+  flush() {}
+  /** No more records will come to this instance. It is not called after a crash. */
+  close() {}
+}
+
+/** The file of an image or artifact. It can be read until the batch of its record is flushed. */
+export class Attachment {
+  constructor(seq, size) {
+    Object.assign(this, { seq, size });
+  }
+
+  /** Up to `length` bytes from `offset`; by default the whole file. */
+  read(offset = 0, length = this.size) {
+    return call(() => readAttachment(BigInt(this.seq), BigInt(offset), BigInt(length)));
+  }
+
+  /** Copies it into the plugin's folder. The copy appears whole or not at all. */
+  copyTo(path) {
+    const partial = ".attachment.partial";
+    files.replace(partial, "");
+    for (let offset = 0; offset < this.size; offset += CHUNK) {
+      files.append(partial, this.read(offset, CHUNK));
+    }
+    files.rename(partial, path);
+  }
+}
+
+function deliver(tracker, { kind, seq, step, epoch, time, scalars, details: json }) {
+  const at = { seq: Number(seq), step: Number(step), epoch: Number(epoch), time };
+  if (kind === "scalars") return tracker.scalars(at, Object.fromEntries(scalars));
+  const details = JSON.parse(json);
+  const file = new Attachment(at.seq, details.size);
+  switch (kind) {
+    case "config":
+      return tracker.config(at, details.values);
+    case "text":
+    case "histogram":
+    case "table":
+      return tracker[kind](at, details);
+    case "image":
+      return tracker.image(at, { ...details, png: file });
+    case "artifact":
+      return tracker.artifact(at, { ...details, file });
+    case "rewind":
+      return tracker.rewind(at, details.kept_seq);
+    case "finish":
+      return tracker.finish(at, details.status);
+  }
+}
+
+function failure(error) {
+  const retry = error instanceof Retry;
+  return { message: explain(error), retry, retryAfter: retry ? error.after : undefined };
+}
+
+/** The component's exports; `roundpen plugin build` calls it. */
+export function exportsOf(Exported) {
+  const { lifecycle, current } = lifecycleOf(Tracker, Exported);
+  const api = {
+    start: answering(failure, (run) => void current().start(run)),
+    write: answering(failure, (entries) => {
+      for (const entry of entries) deliver(current(), entry);
+      current().flush();
+    }),
+    close: answering(failure, () => void current().close()),
+  };
+  return { lifecycle, api };
+}

@@ -1,0 +1,26 @@
+"""The exports of the world `hook`."""
+
+from typing import Any
+
+from wit_world.exports.hook_api import Subscription
+
+from ._lifecycle import Current, Lifecycle, answering, explain, require_one, run_of
+from .hook import Event, Hook
+
+__all__ = ["HookApi", "Lifecycle"]
+
+require_one(Hook)
+
+
+class HookApi:
+    def subscriptions(self) -> list[object]:
+        wanted = Current.plugin.subscriptions().items()
+        return [Subscription(event, list(requests)) for event, requests in wanted]
+
+    @answering(explain)
+    def start(self, run: Any) -> None:
+        Current.plugin.start(run_of(run))
+
+    @answering(explain)
+    def on_event(self, event: Any) -> None:
+        Current.plugin.on_event(Event(event))

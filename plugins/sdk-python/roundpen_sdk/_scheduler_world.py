@@ -1,0 +1,39 @@
+"""The exports of the world `scheduler`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from wit_world.exports import scheduler_api
+
+from ._lifecycle import Current, Lifecycle, answering, explain, require_one
+from .scheduler import Group, Plan, Scheduler
+
+__all__ = ["Lifecycle", "SchedulerApi"]
+
+require_one(Scheduler)
+
+
+def _changed(given: list[Any], method: Callable[..., None], *arguments: object) -> list[object]:
+    groups = [Group(group.name, dict(group.values)) for group in given]
+    method(*arguments, groups)
+    return [
+        scheduler_api.Group(group.name, [(k, float(v)) for k, v in group.values.items()])
+        for group in groups
+    ]
+
+
+class SchedulerApi:
+    def default_monitor(self) -> str | None:
+        return Current.plugin.default_monitor()
+
+    @answering(explain)
+    def start(self, plan: Any, groups: list[Any]) -> list[object]:
+        return _changed(groups, Current.plugin.start, Plan(**vars(plan)))
+
+    @answering(explain)
+    def resume(self, groups: list[Any]) -> list[object]:
+        return _changed(groups, Current.plugin.resume)
+
+    @answering(explain)
+    def step(self, metric: float | None, groups: list[Any]) -> list[object]:
+        return _changed(groups, Current.plugin.step, metric)

@@ -1,0 +1,60 @@
+"""The plugin's own folder, `OUT/plugins/NAME/`, from `start` on. `open` does not work.
+
+Paths are relative, with `/` between their parts and no `..`. Folders are made as needed.
+"""
+
+from . import _host
+from ._host import call
+
+CHUNK = 1 << 20
+"""How much one call to the host carries."""
+
+
+def _encoded(content: str | bytes) -> bytes:
+    return content.encode() if isinstance(content, str) else bytes(content)
+
+
+def read_bytes(path: str) -> bytes:
+    """A whole file."""
+    offsets = range(0, size(path) or 1, CHUNK)
+    return b"".join(call(_host.files.read, path, offset, CHUNK) for offset in offsets)
+
+
+def read_text(path: str) -> str:
+    """A whole file, as UTF-8."""
+    return read_bytes(path).decode()
+
+
+def append(path: str, content: str | bytes) -> None:
+    """Adds to the end of a file, which is made if it is missing."""
+    call(_host.files.append, path, _encoded(content))
+
+
+def replace(path: str, content: str | bytes) -> None:
+    """Makes `content` the whole file. A crash leaves the old file or the new one."""
+    call(_host.files.replace, path, _encoded(content))
+
+
+def truncate(path: str, length: int) -> None:
+    """Cuts a file to at most `length` bytes. A missing file stays missing."""
+    call(_host.files.truncate, path, length)
+
+
+def rename(source: str, target: str) -> None:
+    """Moves a file in one step, over any file at `target`."""
+    call(_host.files.rename, source, target)
+
+
+def remove(path: str) -> None:
+    """Removes a file, or a folder with all that it holds. A missing one is no error."""
+    call(_host.files.remove, path)
+
+
+def listdir(path: str = "") -> list[str]:
+    """The sorted names in a folder, with `/` after those of folders."""
+    return call(_host.files.list_folder, path)
+
+
+def size(path: str) -> int | None:
+    """A file's size in bytes, or None if it is missing."""
+    return call(_host.files.size, path)

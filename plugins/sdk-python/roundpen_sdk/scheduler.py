@@ -1,0 +1,51 @@
+"""Learning-rate schedulers."""
+
+from dataclasses import dataclass
+
+from ._plugin import Plugin
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How long the run is expected to be; None where it has no known end."""
+
+    scheduler_steps: int | None
+    updates: int | None
+    updates_per_epoch: int | None
+
+
+@dataclass
+class Group:
+    """Parameters that share their `values`: `lr`, and `momentum` (SGD's, or Adam's first beta)."""
+
+    name: str
+    values: dict[str, float]
+
+    @property
+    def lr(self) -> float:
+        """The learning rate."""
+        return self.values["lr"]
+
+    @lr.setter
+    def lr(self, lr: float) -> None:
+        self.values["lr"] = lr
+
+
+class Scheduler(Plugin):
+    """Sets the rates of one optimizer, by changing the groups that it is given.
+
+    It has a frozen clock, seeded randomness, no files and no grants. An exception ends the run.
+    """
+
+    def default_monitor(self) -> str | None:
+        """The metric to follow, after each validation, where the run file names no `monitor`."""
+        return None
+
+    def start(self, plan: Plan, groups: list[Group]) -> None:
+        """Called once, also on resume, with the run file's values. Sets the first update's."""
+
+    def resume(self, groups: list[Group]) -> None:
+        """Called after the state is restored, with the checkpoint's values."""
+
+    def step(self, metric: float | None, groups: list[Group]) -> None:
+        """Moves one step, on every rank. `metric` is the monitored value, if there is one."""

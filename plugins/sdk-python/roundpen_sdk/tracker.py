@@ -1,0 +1,52 @@
+"""Trackers."""
+
+from typing import Any, Literal
+
+from ._plugin import Plugin, Run
+from .records import Artifact, At, Histogram, Image, Table
+
+
+class Tracker(Plugin):
+    """Follows a run's journal on a thread of its own. Every method does nothing by default.
+
+    Each record arrives at least once. After `Retry`, this instance gets the whole batch again. After
+    any other exception, a new instance starts from the last saved `self.state`.
+    """
+
+    def start(self, run: Run) -> None:
+        """Comes after the state is restored: cut files back here to what that state describes."""
+
+    def config(self, at: At, values: dict[str, Any]) -> None:
+        """Takes the run's settings; later ones add to earlier ones."""
+
+    def scalars(self, at: At, values: dict[str, float]) -> None:
+        """Takes numbers, which may be NaN or infinite."""
+
+    def text(self, at: At, name: str, text: str) -> None:
+        """Takes a text."""
+
+    def image(self, at: At, image: Image) -> None:
+        """Takes a picture."""
+
+    def histogram(self, at: At, histogram: Histogram) -> None:
+        """Takes a histogram."""
+
+    def table(self, at: At, table: Table) -> None:
+        """Takes a table."""
+
+    def artifact(self, at: At, artifact: Artifact) -> None:
+        """Takes a file."""
+
+    def rewind(self, at: At, kept_seq: int) -> None:
+        """The run resumed from `at.step`: the records after `kept_seq` are void."""
+
+    def finish(
+        self, at: At, status: Literal["finished", "stopped", "interrupted", "failed"]
+    ) -> None:
+        """This attempt at the run ended. A rewind may follow."""
+
+    def flush(self) -> None:
+        """Ends each batch: write or send here what the other methods have gathered."""
+
+    def close(self) -> None:
+        """No more records will come to this instance. It is not called after a crash."""
