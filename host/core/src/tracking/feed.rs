@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::anyhow;
 
 use super::position::{Position, PositionFile};
-use super::reader::{Reader, journal_path};
+use super::reader::{Reader, journal_path, last_seq};
 use super::{Record, Tracker, TrackerEntry, TrackerError};
 use crate::run::RunInfo;
 
@@ -42,6 +42,8 @@ pub(super) struct Report {
     pub order: Order,
     /// The last record delivered.
     pub seq: u64,
+    /// How many records this feed has delivered.
+    pub delivered: u64,
     /// Why the last attempt failed, unless one has succeeded since.
     pub trouble: Option<String>,
     pub restarts: u32,
@@ -84,6 +86,7 @@ pub(super) struct Feed {
     position: Position,
     tracker: Option<Box<dyn Tracker>>,
     lock: Option<File>,
+    awaited_seq: Option<u64>,
     offer: Option<Offer>,
     batch_size: usize,
     /// The step of the first record that was last on offer.
@@ -116,6 +119,7 @@ impl Feed {
             position: Position::default(),
             tracker: None,
             lock: None,
+            awaited_seq: None,
             offer: None,
             batch_size: 256,
             step: 0,
@@ -231,8 +235,7 @@ impl Feed {
 
     fn turn(&mut self, order: Order) -> Result<Turn, TrackerError> {
         if self.lock.is_none() {
-            let cause = "another process is feeding it".into();
-            let lock = self.file.lock()?.ok_or(TrackerError::Retry { cause, after: None })?;
+            let Some(lock) = self.file.lock()? else { return self.watch_other_feed(order) };
             self.position = self.file.read()?;
             self.lock = Some(lock);
         }
@@ -265,10 +268,26 @@ impl Feed {
             tracker.write(records)?;
         }
         let position = Position::new(*seq, &tracker.save()?);
+        let count = records.len() as u64;
         self.store(position)?;
+        self.shared.report().delivered += count;
         self.offer = None;
         self.batch_size = next_batch_size(self.batch_size, full, began.elapsed());
         Ok(Turn::Delivered { more: full })
+    }
+
+    /// While another process feeds the tracker, this feed is done once that one has delivered the
+    /// records that there were.
+    fn watch_other_feed(&mut self, order: Order) -> Result<Turn, TrackerError> {
+        self.position = self.file.read()?;
+        self.shared.report().seq = self.position.seq;
+        if order == Order::Drain {
+            let last = last_seq(&journal_path(&self.out, self.run.rank))?;
+            if self.position.seq >= *self.awaited_seq.get_or_insert(last) {
+                return Ok(Turn::Closed);
+            }
+        }
+        Err(TrackerError::Retry { cause: "another process is feeding it".into(), after: None })
     }
 
     fn store(&mut self, position: Position) -> anyhow::Result<()> {

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::TrackerFactory;
 use super::feed::{Feed, Order, Shared};
 use super::position::PositionFile;
-use super::reader::{Reader, journal_path};
+use super::reader::{Reader, journal_path, last_seq};
 use crate::run::RunInfo;
 
 /// One of a run's trackers.
@@ -30,6 +30,8 @@ pub struct TrackerEntry {
 pub struct Delivery {
     /// The tracker's name.
     pub name: String,
+    /// How many records it took from this process.
+    pub delivered: u64,
     /// How many records it has not taken.
     pub undelivered: u64,
     /// The step of the first of those.
@@ -130,6 +132,7 @@ impl Feeds {
             let in_call = report.called.map_or(Duration::ZERO, |called| called.elapsed());
             let mut delivery = Delivery {
                 name: name.clone(),
+                delivered: report.delivered,
                 restarts: report.restarts,
                 disabled: report.disabled,
                 seconds: (report.busy + in_call).as_secs_f64(),
@@ -175,6 +178,14 @@ impl Feeds {
 impl Drop for Feeds {
     fn drop(&mut self) {
         self.order(Order::Quit);
+    }
+}
+
+/// Whether a tracker has taken all of one rank's journal, and was closed after it.
+pub fn is_delivered(out: &Path, name: &str, rank: usize) -> bool {
+    match (PositionFile::new(out, name, rank).read(), last_seq(&journal_path(out, rank))) {
+        (Ok(position), Ok(last)) => position.closed && position.seq >= last,
+        _ => false,
     }
 }
 

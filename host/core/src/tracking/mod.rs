@@ -14,7 +14,8 @@ mod tests;
 mod tracker;
 
 pub use attempt::{Tracking, finish_abandoned};
-pub use feeds::{Delivery, Feeds, TrackerEntry};
+pub use feeds::{Delivery, Feeds, TrackerEntry, is_delivered};
+pub(crate) use handle::check_name;
 pub use handle::{Sink, TrackerHandle};
 pub use journal::Mark;
 pub use position::forget;

@@ -188,6 +188,11 @@ pub fn run_id(out: &Path) -> Result<Option<String>> {
     Ok(identity(&journal_path(out, 0))?.map(|identity| identity.id))
 }
 
+/// The `seq` of the last record in the journal at `path`.
+pub(super) fn last_seq(path: &Path) -> Result<u64> {
+    Ok(Reader::open(path)?.skip_while(|_| true)?.map_or(0, |head| head.seq))
+}
+
 /// Whether the journal at `path` ends with a `finish` record.
 pub fn has_ended(path: &Path) -> Result<bool> {
     let last = Reader::open(path)?.last_record()?;

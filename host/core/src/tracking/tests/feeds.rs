@@ -158,7 +158,7 @@ fn the_wait_ends_though_a_tracker_never_returns() {
 
 #[test]
 fn a_tracker_has_one_feed_at_a_time() {
-    let (out, fake) = (tempdir().unwrap(), Fake::new(|_| Ok(())));
+    let (out, fake) = (tempdir().unwrap(), Fake::new(|_| later()));
     let entries = vec![fake.entry("fake")];
     let _running = Tracking::open(out.path(), &run(0), entries, Mark::default()).unwrap();
     while fake.calls.load(SeqCst) == 0 {

@@ -1,0 +1,111 @@
+//! The page: a fixed script and style around the run's data. The script puts that data into the
+//! document as text alone, so no name or text of a run can become markup.
+
+use std::collections::BTreeMap;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use roundpen_sdk::prelude::*;
+use roundpen_support::{Entry, Item, Output, values};
+
+use crate::{Content, Dashboard};
+
+/// What all images, histograms, tables and texts together may add to the page.
+const PANEL_BYTES: usize = 16 << 20;
+const TABLE_CELLS: usize = 10_000;
+const TEXT_BYTES: usize = 50_000;
+
+const HEAD: &str = concat!(
+    "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n",
+    "<meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n",
+    "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; img-src data:; ",
+    "style-src 'unsafe-inline'; script-src 'unsafe-inline'\">\n",
+    "<title>Roundpen</title>\n<link rel=\"icon\" href=\"data:,\">\n<style>\n",
+    include_str!("page/style.css"),
+    "</style>\n<body>\n<script type=\"application/json\" id=\"data\">",
+);
+const TAIL: &str = concat!(
+    "</script>\n<script>\n\"use strict\";\n",
+    include_str!("page/charts.js"),
+    include_str!("page/page.js"),
+    "</script>\n</body>\n</html>\n",
+);
+
+/// Cuts a text or table that is too long to be read on a page.
+pub fn shortened(mut entry: Entry) -> Entry {
+    const MORE: &str = "… (the journal has the rest)";
+    match &mut entry.item {
+        Item::Text(Text { text, .. }) if text.len() > TEXT_BYTES => {
+            *text = format!("{}{MORE}", &text[..text.floor_char_boundary(TEXT_BYTES)]);
+        }
+        Item::Table(Table { columns, rows, .. }) if columns.len() * rows.len() > TABLE_CELLS => {
+            *rows = rows[..TABLE_CELLS / columns.len()].to_vec();
+            rows.push(vec![MORE.into()]);
+        }
+        _ => {}
+    }
+    entry
+}
+
+pub fn write(dashboard: &Dashboard, names: &[String]) -> Result {
+    let content = &dashboard.content;
+    let config: BTreeMap<_, _> = values::flatten(&content.config)
+        .into_iter()
+        .map(|(key, value)| (key, values::text(value)))
+        .collect();
+    let run = json!({
+        "name": dashboard.name,
+        "id": dashboard.id,
+        "status": content.status.map_or("running", Status::name),
+        "began": content.first.map(|at| at.time),
+        "last": content.last,
+        "config": config,
+        "artifacts": content.artifacts,
+    });
+    let curves: Vec<String> =
+        content.curves.iter().zip(names).filter_map(|(curve, name)| curve.to_json(name)).collect();
+    let data =
+        format!(r#"{{"run":{run},"curves":[{}],"panels":{}}}"#, curves.join(","), panels(content));
+    // Without a `<`, nothing in the data can end its element.
+    let data = data.replace('<', "\\u003c");
+    let mut output = Output::anew("report.html")?;
+    for piece in HEAD.as_bytes().chunks(1 << 20).chain(data.as_bytes().chunks(1 << 20)) {
+        output.pending.extend_from_slice(piece);
+        output.spill()?;
+    }
+    output.flush(TAIL.as_bytes())
+}
+
+/// Every panel's latest version, then the one before, for as long as there is room.
+fn panels(content: &Content) -> Value {
+    let mut versions = vec![Vec::new(); content.panels.len()];
+    let mut room = PANEL_BYTES;
+    let deepest = content.panels.values().map(|panel| panel.items().len()).max().unwrap_or(0);
+    for age in 0..deepest {
+        for (panel, versions) in content.panels.values().zip(&mut versions) {
+            let Some(entry) = panel.items().iter().nth_back(age) else { continue };
+            let Some(value) = version(&entry.item, room) else { continue };
+            if let Some(left) = room.checked_sub(value.to_string().len()) {
+                versions.insert(0, json!({"step": entry.at.step, "value": value}));
+                room = left;
+            }
+        }
+    }
+    let panel =
+        |((kind, name), versions)| json!({"kind": kind, "name": name, "versions": versions});
+    content.panels.keys().cloned().zip(versions).map(panel).collect()
+}
+
+fn version(item: &Item, room: usize) -> Option<Value> {
+    Some(match item {
+        Item::Image { path: Some(path), size, .. } if *size < room as u64 => {
+            STANDARD.encode(files::read(path).ok()?).into()
+        }
+        Item::Histogram(Histogram { edges, counts, .. }) => {
+            json!({"edges": edges, "counts": counts})
+        }
+        Item::Table(Table { columns, rows, .. }) => json!({"columns": columns, "rows": rows}),
+        Item::Text(text) => text.text.as_str().into(),
+        _ => return None,
+    })
+}

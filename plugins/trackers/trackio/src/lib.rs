@@ -1,0 +1,131 @@
+//! Writes a Trackio folder, whose dashboard imports the run as it goes.
+
+mod inbox;
+
+use inbox::Inbox;
+use roundpen_sdk::prelude::*;
+use roundpen_support::{copy_or_warn, notice_dropped, safe_path, values};
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Trackio {
+    project: String,
+    name: String,
+    #[serde(skip)]
+    inbox: Inbox,
+    /// Trackio replaces a run's config, so each change sends all of it.
+    #[serde(skip)]
+    config: Settings,
+}
+
+impl Trackio {
+    fn log(&mut self, at: At, metrics: Settings, with_config: bool) {
+        self.inbox.add(
+            at.seq,
+            json!({
+                "project": self.project,
+                "run": self.name,
+                "metrics": metrics,
+                "step": at.step,
+                "timestamp": values::utc(at.time) + "+00:00",
+                "config": with_config.then_some(&self.config),
+            }),
+        );
+    }
+
+    fn log_one(&mut self, at: At, name: &str, value: Value) {
+        self.log(at, Settings::from_iter([(key(name), value)]), false);
+    }
+
+    fn set_status(&mut self, at: At, status: &str) {
+        self.config.insert("run_status".into(), status.into());
+        self.log(at, Settings::new(), true);
+    }
+
+    fn log_image(&mut self, at: At, image: &Image) {
+        let plain = |c: &char| c.is_alphanumeric() || "-_".contains(*c);
+        let project: String = self.project.chars().filter(plain).collect();
+        let project = if project.is_empty() { "default" } else { &project };
+        let file = format!("{}-{}.png", self.inbox.run_id, at.seq);
+        let path = format!("{project}/{}/{}/{file}", safe_path(&self.name), at.step);
+        if copy_or_warn(image.png, &format!("media/{path}")) {
+            let value = json!({"_type": "trackio.image", "file_path": path, "caption": null});
+            self.log_one(at, &image.name, value);
+        }
+    }
+}
+
+/// Trackio's own client moves the keys that it reserves aside in the same way.
+fn key(name: &str) -> String {
+    let is_reserved = ["project", "run", "timestamp", "step", "time", "metrics"].contains(&name);
+    if is_reserved || name.starts_with("__") { format!("__{name}") } else { name.into() }
+}
+
+impl Tracker for Trackio {
+    fn describe(about: About) -> About {
+        about
+            .doc("project", "The project; else the run's name.")
+            .doc("name", "The name shown for the run; else the run's name and the start of its id.")
+    }
+
+    fn state(&mut self) -> Option<&mut dyn State> {
+        Some(&mut self.config)
+    }
+
+    fn start(&mut self, run: &Run) -> Result {
+        let rank = if run.rank == 0 { String::new() } else { format!("-rank-{}", run.rank) };
+        if self.project.is_empty() {
+            self.project = if run.name.is_empty() { "roundpen".into() } else { run.name.clone() };
+        }
+        if self.name.is_empty() {
+            self.name = format!("{}-{:.8}", run.name, run.id);
+        }
+        self.name += &rank;
+        self.inbox = Inbox::new(format!("{}{rank}", run.id));
+        Ok(())
+    }
+
+    fn record(&mut self, Record { at, body }: &Record) -> Result {
+        let at = *at;
+        match body {
+            Body::Start => self.set_status(at, "running"),
+            Body::Config(more) => {
+                values::merge(&mut self.config, more);
+                self.log(at, Settings::new(), true);
+            }
+            Body::Scalars(scalars) => {
+                let metrics =
+                    scalars.iter().map(|(name, value)| (key(name), values::json_number(*value)));
+                self.log(at, metrics.collect(), false);
+            }
+            Body::Text(Text { name, text }) => {
+                self.log_one(at, name, json!({"_type": "trackio.markdown", "_value": text}));
+            }
+            Body::Image(image) => self.log_image(at, image),
+            Body::Histogram(Histogram { name, edges, counts, .. }) => {
+                self.log_one(
+                    at,
+                    name,
+                    json!({"_type": "trackio.histogram", "bins": edges, "values": counts}),
+                );
+            }
+            Body::Table(table) => {
+                let value = json!({"_type": "trackio.table", "_value": values::row_objects(table)});
+                self.log_one(at, &table.name, value);
+            }
+            Body::Rewind { kept_seq } => {
+                self.inbox.take_back(*kept_seq, at.seq)?;
+                self.set_status(at, "running");
+            }
+            Body::Finish(status) => self.set_status(at, status.name()),
+            other => notice_dropped(other),
+        }
+        Ok(())
+    }
+
+    fn flush(&mut self) -> Result {
+        self.inbox.flush()
+    }
+}
+
+export_tracker!(Trackio);

@@ -1,0 +1,237 @@
+//! Entries as the records of an offline run. The field numbers are those of `wandb_internal.proto`.
+
+use std::collections::BTreeMap;
+
+use roundpen_sdk::prelude::*;
+use roundpen_support::proto::Message;
+use roundpen_support::{Entry, Item, Output, View, safe_path, values};
+
+use crate::frames;
+
+const HISTORY: u32 = 2;
+const SUMMARY: u32 = 3;
+const CONFIG: u32 = 5;
+const FILES: u32 = 6;
+const METRIC: u32 = 12;
+const RUN: u32 = 17;
+const EXIT: u32 = 18;
+
+/// The x axis of every chart. Unlike `_step`, W&B never renumbers it.
+const AXIS: &str = "trainer/global_step";
+
+#[derive(Default)]
+pub struct Identity {
+    pub id: String,
+    pub project: String,
+    pub entity: String,
+    pub name: String,
+    pub group: String,
+    pub tags: Vec<String>,
+    pub notes: String,
+}
+
+/// Values as JSON, by key.
+type Row = BTreeMap<String, String>;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct OfflineRun {
+    #[serde(skip)]
+    pub identity: Identity,
+    /// The time of the first record, which is part of the folder's name.
+    start: Option<f64>,
+    output: Output,
+    config: Settings,
+    /// W&B takes one row a step, so the last waits for a later step or for the end.
+    row: Row,
+    last: At,
+    summary: Row,
+    status: Option<Status>,
+}
+
+impl OfflineRun {
+    pub fn set_start(&mut self, time: f64) {
+        self.start.get_or_insert(time);
+    }
+
+    /// Puts the waiting row, the summary and any exit at the file's end, until more records come.
+    pub fn write_end(&mut self) -> Result {
+        if self.output.length() == 0 {
+            return Ok(());
+        }
+        let mut summary = self.summary.clone();
+        summary.extend(self.row.clone());
+        summary.extend(self.status.map(|status| ("run/status".into(), json!(status).to_string())));
+        let summary = Message::new().bytes(SUMMARY, Message::new().each(1, items(&summary)));
+        let exit = self.status.map(|status| {
+            let code = match status {
+                Status::Finished | Status::Stopped => 0,
+                Status::Failed => 1,
+                Status::Interrupted => 255,
+            };
+            Message::new()
+                .bytes(EXIT, Message::new().integer(1, code).integer(2, self.runtime() as u64))
+        });
+        let mut end = Vec::new();
+        for record in [self.history(), Some(summary), exit].into_iter().flatten() {
+            let offset = self.output.length() + end.len() as u64;
+            frames::push(&mut end, offset, record.as_ref());
+        }
+        self.output.flush(&end)
+    }
+
+    fn folder(&self) -> String {
+        let began = values::utc(self.start.unwrap_or(0.0))[..19].replace(['-', ':'], "");
+        format!("wandb/offline-run-{}-{}", began.replace('T', "_"), self.identity.id)
+    }
+
+    fn runtime(&self) -> f64 {
+        (self.last.time - self.start.unwrap_or(0.0)).max(0.0)
+    }
+
+    fn push(&mut self, record: Message) {
+        let offset = self.output.length();
+        frames::push(&mut self.output.pending, offset, record.as_ref());
+    }
+
+    fn history(&self) -> Option<Message> {
+        if self.row.is_empty() {
+            return None;
+        }
+        let At { step, time, .. } = self.last;
+        let own = [
+            ("_step", json!(step)),
+            (AXIS, json!(step)),
+            ("_timestamp", json!(time)),
+            ("_runtime", json!(self.runtime())),
+        ];
+        let history = Message::new()
+            .each(1, items(&self.row))
+            .each(1, own.map(|(key, value)| item(key, &value.to_string())))
+            .bytes(2, Message::new().integer(1, step));
+        Some(Message::new().bytes(HISTORY, history))
+    }
+
+    fn log(&mut self, name: &str, json: String) {
+        let is_reserved = matches!(name, "_step" | "_timestamp" | "_runtime" | "_wandb" | AXIS);
+        self.row.insert(if is_reserved { format!("{name} (logged)") } else { name.into() }, json);
+    }
+
+    /// Has a file under `files/` uploaded; gives its path there.
+    fn upload<'a>(&mut self, path: &'a str) -> &'a str {
+        let path = path.split_once("/files/").map_or(path, |(_, inside)| inside);
+        let files = Message::new().bytes(1, Message::new().bytes(1, path));
+        self.push(Message::new().bytes(FILES, files));
+        path
+    }
+
+    fn media_path(&self, kind: &str, name: &str, at: At, extension: &str) -> String {
+        let (folder, name) = (self.folder(), safe_path(name));
+        format!("{folder}/files/media/{kind}/{name}_{}_{}.{extension}", at.step, at.seq)
+    }
+}
+
+fn item(key: &str, json: &str) -> Message {
+    Message::new().bytes(1, key).bytes(16, json)
+}
+
+fn items(row: &Row) -> impl Iterator<Item = Message> {
+    row.iter().map(|(key, json)| item(key, json))
+}
+
+impl View for OfflineRun {
+    fn wants(&self, body: &Body) -> bool {
+        !matches!(body, Body::Other { .. })
+    }
+
+    fn place(&self, record: &Record) -> Option<String> {
+        match &record.body {
+            Body::Image(image) => Some(self.media_path("images", &image.name, record.at, "png")),
+            Body::Artifact(artifact) => {
+                Some(format!("{}/files/{}", self.folder(), safe_path(&artifact.name)))
+            }
+            _ => None,
+        }
+    }
+
+    fn is_intact(&self) -> Result<bool> {
+        self.output.is_intact()
+    }
+
+    fn fits(&self, _: &[String]) -> bool {
+        self.output.length() > 0
+    }
+
+    fn begin(&mut self, _: &[String]) -> Result {
+        let (identity, start) = (std::mem::take(&mut self.identity), self.start);
+        *self = Self { identity, start, ..Self::default() };
+        let Some(start) = start else { return Ok(()) };
+        let Identity { id, project, entity, name, group, tags, notes } = &self.identity;
+        files::remove(&format!("{}/files/media/table", self.folder()))?;
+        self.output = Output::anew(&format!("{}/run-{id}.wandb", self.folder()))?;
+        self.output.pending.extend(frames::HEADER);
+        let began =
+            Message::new().integer(1, start as u64).integer(2, (start.fract() * 1e9) as u64);
+        let run = Message::new().bytes(1, id).bytes(2, entity).bytes(3, project).bytes(6, group);
+        let run = run.bytes(8, name).bytes(9, notes).each(10, tags).bytes(17, began);
+        self.push(Message::new().bytes(RUN, run));
+        self.push(Message::new().bytes(METRIC, Message::new().bytes(1, AXIS)));
+        self.push(Message::new().bytes(METRIC, Message::new().bytes(2, "*").bytes(4, AXIS)));
+        Ok(())
+    }
+
+    fn take(&mut self, Entry { at, item: content }: Entry, names: &[String]) -> Result {
+        if at.step != self.last.step
+            && let Some(history) = self.history()
+        {
+            self.push(history);
+            self.summary.extend(std::mem::take(&mut self.row));
+        }
+        self.last = at;
+        match content {
+            Item::Config(more) => {
+                values::merge(&mut self.config, &more);
+                let updates = more.keys().map(|key| item(key, &self.config[key].to_string()));
+                self.push(Message::new().bytes(CONFIG, Message::new().each(1, updates)));
+            }
+            Item::Scalars(scalars) => {
+                for (position, value) in scalars {
+                    // W&B's JSON is Python's, with bare words for what is not finite.
+                    self.log(&names[position], values::text(&values::json_number(value)));
+                }
+            }
+            Item::Text(Text { name, text }) => self.log(&name, json!(text).to_string()),
+            Item::Histogram(Histogram { name, edges, counts, .. }) => {
+                let value = json!({"_type": "histogram", "bins": edges, "values": counts});
+                self.log(&name, value.to_string());
+            }
+            Item::Image { name, width, height, size, path: Some(path) } => {
+                let value = json!({
+                    "_type": "image-file", "path": self.upload(&path), "format": "png",
+                    "width": width, "height": height, "size": size,
+                });
+                self.log(&name, value.to_string());
+            }
+            Item::Table(Table { name, columns, rows }) => {
+                let path = self.media_path("table", &name, at, "table.json");
+                let content = json!({"columns": columns, "data": rows}).to_string();
+                files::replace(&path, &content)?;
+                let value = json!({
+                    "_type": "table-file", "path": self.upload(&path), "size": content.len(),
+                    "ncols": columns.len(), "nrows": rows.len(),
+                });
+                self.log(&name, value.to_string());
+            }
+            Item::Artifact { path: Some(path), .. } => _ = self.upload(&path),
+            Item::Finish(status) => self.status = Some(status),
+            _ => {}
+        }
+        self.output.spill()
+    }
+
+    fn flush(&mut self, _: &[String]) -> Result {
+        if self.status.is_some() || self.output.length() == 0 {
+            return self.write_end();
+        }
+        self.output.flush(&[])
+    }
+}
