@@ -6,13 +6,17 @@ usage() {
   cat <<'TEXT'
 usage: ./x TASK [ARGUMENTS]
 
-  train      the quick start: train on handwritten digits with two ranks
-  build      build the optimized binaries
-  which      print the path of the binary that `build` made
-  test       run every test; arguments go to pytest and select end-to-end tests alone
-  lint       rustfmt, clippy, ruff and mypy
-  roundpen   build, then run the binary in the current folder
-  python     Python, with PyTorch, the roundpen package and the tests' packages
+  train         the quick start: train on handwritten digits with two ranks
+  build         build the optimized binaries, for CUDA too where there is an NVIDIA driver
+                (ROUNDPEN_CUDA=1 or 0 decides otherwise)
+  which         print the path of the binary that `build` made
+  roundpen      build, then run the binary in the current folder
+  python        Python, with PyTorch, the roundpen package and the tests' packages
+  lint          rustfmt, clippy, ruff and mypy
+  test          run the tests; arguments go to pytest, and select end-to-end tests alone
+  test-gpu      the tests that need a GPU
+  test-network  as root: two nodes in network namespaces, and a cut link
+  check-cuda    make the CUDA build, and try it as far as a machine without a GPU can
 
 Any other command, such as cargo, runs inside the toolchain. The toolchain and the build live in
 $ROUNDPEN_HOME (default: ~/.cache/roundpen), so that every checkout shares them.
@@ -24,7 +28,17 @@ home=${ROUNDPEN_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/roundpen}
 toolchain=$home/toolchain
 envs=$toolchain/.pixi/envs
 export CARGO_TARGET_DIR=$home/target
-binary=$CARGO_TARGET_DIR/release/roundpen
+plugins=(--manifest-path plugins/Cargo.toml --target-dir "$CARGO_TARGET_DIR/plugins")
+built=$CARGO_TARGET_DIR/release/roundpen
+
+task=${1:-help}
+shift || true
+cuda=${ROUNDPEN_CUDA:-$([[ -e /proc/driver/nvidia/version || -e /dev/dxg ]] && echo 1 || echo 0)}
+case $task in
+  test) cuda=0 ;;
+  test-gpu | check-cuda) cuda=1 ;;
+esac
+if [[ $cuda == 1 ]]; then binary=$home/cuda/bin/roundpen; else binary=$built; fi
 
 # Makes one environment match pixi.toml.
 install() {
@@ -70,10 +84,9 @@ claim_target() {
 build() {
   claim_target
   (cd "$root" && cargo build --release --locked --workspace --bins "$@")
+  if [[ $cuda == 1 ]]; then python "$root/tools/cuda.py" build "$built" "$home/cuda"; fi
 } >&2
 
-task=${1:-help}
-shift || true
 case $task in
   help | -h | --help) usage; exit ;;
   which) echo "$binary"; exit ;;
@@ -96,22 +109,32 @@ case $task in
     ;;
   test)
     use_test_tools
-    build
+    build --examples
     cd "$root"
     if (($# == 0)); then
       cargo test --release --locked --workspace
-      cargo test --locked --manifest-path plugins/Cargo.toml --workspace
+      cargo test --release --locked --workspace "${plugins[@]}"
     fi
     exec python -m pytest "$@"
+    ;;
+  test-gpu | test-network)
+    use_test_tools
+    build
+    cd "$root"
+    exec python -m pytest "tests/${task#test-}" "$@"
+    ;;
+  check-cuda)
+    build
+    exec python "$root/tools/cuda.py" check "$built" "$home/cuda"
     ;;
   lint)
     use_test_tools
     claim_target
     cd "$root"
-    for manifest in Cargo.toml plugins/Cargo.toml; do
-      cargo fmt --manifest-path "$manifest" --all --check
-      cargo clippy --release --locked --manifest-path "$manifest" --workspace --all-targets -- -D warnings
-    done
+    cargo fmt --all --check
+    cargo fmt --all --check --manifest-path plugins/Cargo.toml
+    cargo clippy --release --locked --workspace --all-targets -- -D warnings
+    cargo clippy --release --locked --workspace --all-targets "${plugins[@]}" -- -D warnings
     ruff check .
     ruff format --check .
     mypy

@@ -4,16 +4,22 @@
 //! ([`engine`]), of other ranks ([`ranks`]), of data ([`data`]) and of plugins ([`plugin`]).
 
 pub mod array;
+pub mod checkpoint;
 pub mod config;
 pub mod data;
 pub mod engine;
+pub mod folder;
 pub mod logging;
 pub mod metrics;
 pub mod plugin;
+pub mod process;
+mod profile;
 pub mod progress;
 pub mod random;
 pub mod ranks;
 pub mod run;
+pub mod session;
 pub mod storage;
 pub mod suggest;
 pub mod tracking;
+pub mod weights;

@@ -8,12 +8,15 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
+/// How the name of a file starts until it is whole.
+pub(crate) const DRAFT_PREFIX: &str = ".draft-";
+
 /// Replaces `path` with what `fill` writes. A crash leaves the old file or the new one.
 pub fn replace_with(path: &Path, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
     let write = || -> Result<()> {
         let folder = path.parent().filter(|p| !p.as_os_str().is_empty()).unwrap_or(Path::new("."));
         let draft = tempfile::Builder::new()
-            .prefix(".draft-")
+            .prefix(DRAFT_PREFIX)
             .permissions(fs::Permissions::from_mode(0o666))
             .tempfile_in(folder)?;
         let mut writer = BufWriter::new(draft.as_file());
@@ -48,7 +51,8 @@ pub fn sha256_of_file(path: &Path) -> Result<String> {
 /// It may not exist yet, and is `None` where the user has no home.
 pub fn cache_folder(kind: &str) -> Option<PathBuf> {
     let variable = |name| std::env::var_os(name).filter(|v| !v.is_empty()).map(PathBuf::from);
-    let user_cache = || variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
+    let user_cache =
+        || variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
     let root = variable("ROUNDPEN_CACHE").or_else(|| Some(user_cache()?.join("roundpen/cache")))?;
     Some(root.join(kind))
 }

@@ -1,10 +1,14 @@
 //! The run file.
 
+mod complete;
 mod data;
+mod load;
 mod metric;
 mod model;
 mod optimizer;
+mod overrides;
 mod plugin;
+mod public;
 mod trainer;
 mod values;
 
@@ -14,7 +18,9 @@ pub use data::*;
 pub use metric::*;
 pub use model::*;
 pub use optimizer::*;
+pub use overrides::Override;
 pub use plugin::*;
+pub use public::{Flat, differences};
 use serde::{Deserialize, Serialize};
 pub use trainer::*;
 pub use values::{Amount, Seconds, Size};

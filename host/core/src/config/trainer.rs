@@ -175,7 +175,9 @@ impl TryFrom<toml::Value> for Precision {
             "32" | "32-true" => Ok(Self::Full),
             "bf16-mixed" => Ok(Self::Bf16Mixed),
             "16-mixed" => Ok(Self::F16Mixed),
-            _ => Err(format!("{value} is no precision; give \"32\", \"bf16-mixed\" or \"16-mixed\"")),
+            _ => {
+                Err(format!("{value} is no precision; give \"32\", \"bf16-mixed\" or \"16-mixed\""))
+            }
         }
     }
 }

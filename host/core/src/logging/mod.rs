@@ -4,9 +4,14 @@
 //! fields change that: `audience` (see [`Audience`]), and `plugin`, which makes the record's target
 //! `plugin::NAME`.
 
+mod filter;
 mod memory;
+mod output;
 
+pub use filter::Filter;
 pub use memory::LogMemory;
+pub use output::{close_file, install, open_file, print, set_quiet, set_rank, set_terminal};
+pub(crate) use output::{has_ordered, show, take_ordered};
 use tracing::Level;
 
 /// Which ranks' records reach the terminal. Each rank's own log file gets them all.
@@ -29,6 +34,15 @@ impl Audience {
             Self::All => "all",
             Self::Ordered => "ordered",
         }
+    }
+}
+
+impl std::str::FromStr for Audience {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        let known = [Self::Main, Self::All, Self::Ordered];
+        known.into_iter().find(|own| own.name() == name).ok_or("give main, all or ordered")
     }
 }
 

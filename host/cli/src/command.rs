@@ -1,0 +1,106 @@
+//! The command line, and its exit statuses.
+
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::{CommandFactory, Parser, Subcommand};
+use roundpen_core::logging::{self, Audience, Filter};
+use roundpen_core::run::Status;
+
+use crate::{doctor, eval, predict, replay, train};
+
+/// The run failed.
+pub(crate) const FAILED: u8 = 1;
+/// The input was bad, and nothing was trained.
+pub(crate) const BAD_INPUT: u8 = 2;
+/// The run was interrupted, with a checkpoint saved.
+pub(crate) const INTERRUPTED: u8 = 75;
+
+const EXAMPLES: &str = "\
+Examples:
+  roundpen train run.toml --ranks 2
+  roundpen train run.toml --set trainer.max_epochs=20 --resume
+  roundpen eval run.toml --checkpoint runs/digits --split test
+  roundpen replay runs/digits --tracker report
+  roundpen plugin new my-tracker --kind tracker --lang python
+
+Exit status: 0 finished, or stopped by a hook; 1 failed; 2 bad input, before any training;
+75 interrupted, with a checkpoint saved.";
+
+/// Trains PyTorch models, with sandboxed WebAssembly trackers, hooks and schedulers.
+#[derive(Parser)]
+#[command(name = "roundpen", version, after_help = EXAMPLES)]
+struct CommandLine {
+    /// Levels to log at, over those in ROUNDPEN_LOG: `warn`, `info,plugin::csv=debug`
+    #[arg(long, global = true, value_name = "LEVELS", help_heading = "Logging")]
+    log_level: Vec<String>,
+    /// Whose records to show: main, all, or all in rank order (ordered). Errors always show
+    #[arg(long, global = true, value_name = "WHOSE", default_value = "main", help_heading = "Logging")]
+    log_ranks: Audience,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Train as a run file says
+    Train(train::Args),
+    /// Evaluate a checkpoint on the validation or test data
+    Eval(eval::Args),
+    /// Write a model's outputs for each row of the validation or test data
+    Predict(predict::Args),
+    /// Feed a finished or running run to trackers
+    Replay(replay::Args),
+    /// Make, build, inspect and check plugins
+    #[command(subcommand)]
+    Plugin(roundpen_plugin::Command),
+    /// Show versions, devices and toolchains, and try an all-reduce
+    Doctor,
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+/// Runs the `roundpen` command.
+pub fn run_command_line() -> ExitCode {
+    let CommandLine { log_level, log_ranks, command } = CommandLine::parse();
+    let filter = log_filter(&log_level);
+    logging::install(filter.as_ref().cloned().unwrap_or_default(), log_ranks);
+    // What can go wrong once work has begun is reported as a status, so an error is bad input.
+    filter.and_then(|_| run(command)).unwrap_or_else(|error| {
+        tracing::error!("{error:#}");
+        BAD_INPUT.into()
+    })
+}
+
+fn run(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Train(args) => train::run(args),
+        Command::Eval(args) => eval::run(args),
+        Command::Predict(args) => predict::run(args),
+        Command::Replay(args) => replay::run(args),
+        Command::Plugin(command) => command.run(),
+        Command::Doctor => doctor::run(),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut CommandLine::command(), "roundpen", &mut script);
+            std::io::Write::write_all(&mut std::io::stdout(), &script)?;
+            Ok(ExitCode::SUCCESS)
+        }
+    }
+}
+
+/// The levels in `ROUNDPEN_LOG`, and those in `flags` over them.
+pub(crate) fn log_filter(flags: &[String]) -> Result<Filter> {
+    let mut filter = Filter::default();
+    filter.add(&std::env::var("ROUNDPEN_LOG").unwrap_or_default()).context("ROUNDPEN_LOG")?;
+    flags.iter().try_for_each(|levels| filter.add(levels)).context("--log-level")?;
+    Ok(filter)
+}
+
+pub(crate) fn exit_status(status: Status) -> u8 {
+    match status {
+        Status::Finished | Status::Stopped => 0,
+        Status::Interrupted => INTERRUPTED,
+        Status::Failed => FAILED,
+    }
+}

@@ -1,0 +1,158 @@
+//! Data that a program brings to a [`Trainer`](crate::Trainer).
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyhow::{Result, ensure};
+use roundpen_core::data::{self, Batch, Contents, Draw, Field, Source, Sources};
+use roundpen_torch::{NamedTensors, to_array};
+use tch::Tensor;
+
+/// A set with numbered rows, the same on every rank. The trainer shuffles it, shares each batch
+/// between the ranks, and reads ahead on another thread.
+pub trait Dataset: Send + 'static {
+    /// How many rows there are.
+    fn rows(&self) -> usize;
+
+    /// The rows at `indices`, as tensors whose dimension 0 is the rows. For an exact resume, let
+    /// any randomness derive from `draw` and the row's index alone.
+    fn fetch(&mut self, indices: &[usize], draw: Draw) -> Result<NamedTensors>;
+
+    /// Called before each pass, also before one that resumes. The rows may change here.
+    fn reload(&mut self, _epoch: u64) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl Dataset for NamedTensors {
+    fn rows(&self) -> usize {
+        self.iter().next().map_or(0, |(_, tensor)| rows_of(tensor))
+    }
+
+    fn fetch(&mut self, indices: &[usize], _: Draw) -> Result<NamedTensors> {
+        let indices: Vec<i64> = indices.iter().map(|&index| index as i64).collect();
+        let indices = Tensor::f_from_slice(&indices)?;
+        self.iter().map(|(name, tensor)| Ok((name, tensor.f_index_select(0, &indices)?))).collect()
+    }
+}
+
+/// A [`Dataset`], or a stream of unknown length.
+pub struct Set(Box<dyn Source>);
+
+impl<D: Dataset> From<D> for Set {
+    fn from(dataset: D) -> Self {
+        Self(Box::new(Reloading { expected_rows: dataset.rows(), dataset: Arc::new(Mutex::new(dataset)) }))
+    }
+}
+
+impl Set {
+    /// A stream. For each pass, `open(epoch, rank, ranks)` gives that rank's own batches.
+    ///
+    /// An epoch lasts until every rank's stream has ended; a rank whose own ended earlier joins the
+    /// remaining updates without rows. A batch without rows is skipped. A resume opens the stream
+    /// again and drops the batches that were used, so it is exact if the stream repeats itself.
+    pub fn stream<I>(open: impl FnMut(u64, usize, usize) -> Result<I> + 'static) -> Self
+    where
+        I: Iterator<Item = Result<NamedTensors>> + 'static,
+    {
+        Self(Box::new(Streaming(open)))
+    }
+}
+
+/// The sets of a run.
+pub struct Data(pub(crate) Sources);
+
+impl Data {
+    /// Data with this training set.
+    pub fn new(train: impl Into<Set>) -> Self {
+        Self(Sources { train: Some(train.into().0), ..Sources::default() })
+    }
+
+    /// Adds a validation set. Its metrics are `val/NAME` if it is the first, and `val/1/NAME` and
+    /// so on after that.
+    pub fn val(self, set: impl Into<Set>) -> Self {
+        let name = Some(self.0.val.len()).filter(|&position| position > 0).map(|position| position.to_string());
+        self.named_val(&name.unwrap_or_default(), set)
+    }
+
+    /// Adds a validation set whose metrics are `val/{name}/NAME`.
+    pub fn named_val(mut self, name: &str, set: impl Into<Set>) -> Self {
+        self.0.val.push((name.into(), set.into().0));
+        self
+    }
+
+    /// Sets the test set, which is evaluated after training.
+    pub fn test(mut self, set: impl Into<Set>) -> Self {
+        self.0.test = Some(set.into().0);
+        self
+    }
+}
+
+struct Reloading<D> {
+    dataset: Arc<Mutex<D>>,
+    expected_rows: usize,
+}
+
+impl<D: Dataset> Source for Reloading<D> {
+    fn open(&mut self, epoch: u64, _: usize, _: usize) -> Result<Contents> {
+        let shared = Shared(self.dataset.clone());
+        shared.lock().reload(epoch)?;
+        Ok(Contents::Rows(Arc::new(shared)))
+    }
+
+    fn rows(&self) -> Option<usize> {
+        Some(self.expected_rows)
+    }
+}
+
+struct Shared<D>(Arc<Mutex<D>>);
+
+impl<D> Shared<D> {
+    fn lock(&self) -> MutexGuard<'_, D> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl<D: Dataset> data::Dataset for Shared<D> {
+    fn fields(&self) -> &[Field] {
+        &[]
+    }
+
+    fn rows(&self) -> usize {
+        self.lock().rows()
+    }
+
+    fn fetch(&self, indices: &[usize], draw: Draw) -> Result<Batch> {
+        to_batch(&self.lock().fetch(indices, draw)?)
+    }
+}
+
+struct Streaming<F>(F);
+
+impl<F, I> Source for Streaming<F>
+where
+    F: FnMut(u64, usize, usize) -> Result<I>,
+    I: Iterator<Item = Result<NamedTensors>> + 'static,
+{
+    fn open(&mut self, epoch: u64, rank: usize, ranks: usize) -> Result<Contents> {
+        let batches = self.0(epoch, rank, ranks)?;
+        Ok(Contents::Stream(Box::new(batches.map(|tensors| to_batch(&tensors?)))))
+    }
+
+    fn rows(&self) -> Option<usize> {
+        None
+    }
+}
+
+fn rows_of(tensor: &Tensor) -> usize {
+    tensor.size().first().map_or(0, |&rows| rows as usize)
+}
+
+fn to_batch(tensors: &NamedTensors) -> Result<Batch> {
+    let mut batch = Batch { tensors: Vec::new(), rows: tensors.rows() };
+    for (name, tensor) in tensors.iter() {
+        let (own, rows) = (rows_of(tensor), batch.rows);
+        ensure!(own == rows, "a batch's tensor \"{name}\" has {own} rows, but its first has {rows}");
+        batch.tensors.push((name.into(), to_array(tensor)?));
+    }
+    Ok(batch)
+}

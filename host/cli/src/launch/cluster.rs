@@ -1,0 +1,142 @@
+//! Our own launcher: one for each node, which starts that node's ranks as copies of this program.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, ToSocketAddrs};
+use std::os::fd::AsRawFd;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use roundpen_core::config::RunConfig;
+use roundpen_core::folder::{FolderLock, Summary};
+use roundpen_core::run::{RunInfo, Status};
+use roundpen_core::tracking;
+
+use super::supervise::{self, Ending};
+use super::{Address, ClusterFlags, member};
+use crate::command::FAILED;
+use crate::plugins::Loaded;
+use crate::signals;
+
+pub(super) const DEFAULT_PORT: u16 = 29_500;
+
+/// How long trackers get to hear of a failure that rank 0 could not tell them.
+const LAST_WORDS: Duration = Duration::from_secs(4);
+
+/// Between attempts, so that the other nodes' ranks have gone before new ones meet.
+const PAUSE_BETWEEN_NODES: Duration = Duration::from_secs(5);
+
+/// The ranks of a run, and this node's part of them.
+pub(crate) struct Cluster {
+    pub ranks: usize,
+    pub local_ranks: usize,
+    pub node: usize,
+    master: Option<Address>,
+}
+
+/// The run folder, on the node that holds its lock.
+type Folder<'a> = Option<(&'a RunConfig, &'a FolderLock)>;
+
+impl Cluster {
+    pub(super) fn new(flags: &ClusterFlags, ranks: Option<usize>, gpus: usize) -> Result<Self> {
+        let (nodes, node) = (usize::from(flags.nodes.unwrap_or(1)), usize::from(flags.node_rank.unwrap_or(0)));
+        let ranks = ranks.unwrap_or(nodes * gpus.max(1));
+        ensure!(
+            nodes == 1 || (flags.node_rank.is_some() && flags.master.is_some()),
+            "--nodes {nodes} needs --node-rank, and --master with an address of node 0"
+        );
+        ensure!(node < nodes, "--node-rank {node} is none of {nodes} nodes; they count from 0");
+        ensure!(
+            ranks.is_multiple_of(nodes),
+            "{ranks} ranks do not divide between {nodes} nodes; --ranks counts the ranks of all nodes together"
+        );
+        Ok(Self { ranks, local_ranks: ranks / nodes, node, master: flags.master.clone() })
+    }
+
+    /// On node 0, the socket on which ranks will meet. Ranks of one machine stay on loopback.
+    pub fn listen(&self) -> Result<Option<TcpListener>> {
+        let Some(Address { host, port }) = &self.master else {
+            return Ok(Some(TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot listen on loopback")?));
+        };
+        let port = port.unwrap_or(DEFAULT_PORT);
+        let address = (host.as_str(), port).to_socket_addrs().ok().and_then(|mut all| all.next());
+        let address = address.with_context(|| format!("--master: cannot find the host \"{host}\""))?;
+        // A machine's own name often resolves to loopback, where the other nodes could not reach it.
+        let is_loopback = address.ip().is_loopback() && (host == "localhost" || host.parse::<IpAddr>().is_ok());
+        let ip = match address.ip() {
+            ip if is_loopback => ip,
+            IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+            IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+        };
+        let bind = || TcpListener::bind((ip, port)).with_context(|| format!("--master: cannot listen on port {port}; choose a free one"));
+        (self.node == 0).then(bind).transpose()
+    }
+
+    /// Runs the ranks to their end, again after a failure if it may, and gives the exit status.
+    pub fn run(&self, mut listener: Option<TcpListener>, folder: Folder<'_>, max_restarts: u32) -> u8 {
+        let mut restarts = 0;
+        loop {
+            let ending = self.attempt(listener.take(), folder, restarts).unwrap_or_else(|error| {
+                tracing::error!("{error:#}");
+                Ending { status: FAILED, cause: Some(format!("{error:#}")) }
+            });
+            if ending.status != FAILED {
+                return ending.status;
+            }
+            if restarts == max_restarts || signals::interrupt().load(Ordering::Relaxed) {
+                if let Some(Err(error)) = folder.map(|(config, _)| self.speak_for_main_rank(config, ending.cause)) {
+                    tracing::warn!("cannot record the failure: {error:#}; `roundpen replay` can tell the trackers");
+                }
+                return FAILED;
+            }
+            restarts += 1;
+            tracing::warn!("restart {restarts} of {max_restarts}, from the last checkpoint");
+            if self.ranks > self.local_ranks {
+                std::thread::sleep(PAUSE_BETWEEN_NODES);
+            }
+        }
+    }
+
+    fn attempt(&self, listener: Option<TcpListener>, folder: Folder<'_>, restarts: u32) -> Result<Ending> {
+        let listener = if restarts == 0 { listener } else { self.listen()? };
+        let (host, port) = match (&self.master, &listener) {
+            (Some(Address { host, port }), _) => (host.clone(), port.unwrap_or(DEFAULT_PORT)),
+            (None, listener) => (Ipv4Addr::LOCALHOST.to_string(), listener.as_ref().context("no socket")?.local_addr()?.port()),
+        };
+        let out = folder.map(|(config, _)| config.out.as_path());
+        out.map_or(Ok(()), Summary::remove)?;
+        let mut ranks = Vec::new();
+        for local_rank in 0..self.local_ranks {
+            let rank = self.node * self.local_ranks + local_rank;
+            // This path leads to the running program even if its file has been replaced since.
+            let mut command = Command::new("/proc/self/exe");
+            let mut arguments = std::env::args_os();
+            command.arg0(arguments.next().unwrap_or_default()).args(arguments);
+            let numbers = [("RANK", rank), ("WORLD_SIZE", self.ranks), ("LOCAL_RANK", local_rank), ("LOCAL_WORLD_SIZE", self.local_ranks)];
+            command.envs(numbers.map(|(name, number)| (name, number.to_string())));
+            command.env("MASTER_ADDR", &host).env("MASTER_PORT", port.to_string());
+            command.env(member::RESTARTS, restarts.to_string()).env_remove(member::LISTENER);
+            // Every rank holds the folder's lock, so that it lasts as long as any of them.
+            let mut inherited: Vec<_> = folder.iter().map(|(_, lock)| lock.as_raw_fd()).collect();
+            if let (0, Some(listener)) = (rank, &listener) {
+                command.env(member::LISTENER, listener.as_raw_fd().to_string());
+                inherited.push(listener.as_raw_fd());
+            }
+            ranks.push(supervise::Rank::start(rank, command, inherited)?);
+        }
+        drop(listener);
+        supervise::watch(ranks, || out.is_some_and(Summary::exists))
+    }
+
+    /// If rank 0 died without a word, tells its trackers and writes its summary.
+    fn speak_for_main_rank(&self, config: &RunConfig, cause: Option<String>) -> Result<()> {
+        let out = &config.out;
+        let Some(id) = tracking::run_id(out)?.filter(|_| !Summary::exists(out)) else { return Ok(()) };
+        let run = RunInfo { id, name: config.name.clone(), folder: out.clone(), seed: config.seed, rank: 0, ranks: self.ranks };
+        let (mark, trackers) = tracking::finish_abandoned(out, &run, Loaded::new(config)?.trackers(), LAST_WORDS)?;
+        let mut summary = Summary::new(Status::Failed, &run.id, mark.step, mark.epoch);
+        (summary.error, summary.trackers) = (cause, trackers);
+        summary.write(out)
+    }
+}

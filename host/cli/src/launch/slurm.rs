@@ -1,0 +1,110 @@
+//! The environment of a task that `srun` started.
+
+use anyhow::{Context, Result};
+
+use super::Member;
+use super::member::{Variables, port_of_job};
+
+/// A batch script has `SLURM_PROCID` too, so only a step's variables count. A step of one task, or
+/// of one task on each of `own_nodes`, starts launchers of ours rather than ranks.
+pub(super) fn member(variables: &Variables<'_>, own_nodes: Option<usize>) -> Result<Option<Member>> {
+    const TASKS: &str = "SLURM_STEP_NUM_TASKS";
+    let Some(ranks) = variables.number(TASKS)?.filter(|&tasks| tasks != own_nodes.unwrap_or(1)) else {
+        return Ok(None);
+    };
+    let list = variables.text("SLURM_STEP_NODELIST").context("srun set no SLURM_STEP_NODELIST")?;
+    let (host, nodes) = first_and_count(&list).with_context(|| format!("cannot read SLURM_STEP_NODELIST={list}"))?;
+    let node = variables.number("SLURM_NODEID")?.unwrap_or(0);
+    let local_rank = variables.required("SLURM_LOCALID", TASKS)?;
+    let local_ranks = match variables.text("SLURM_STEP_TASKS_PER_NODE") {
+        Some(counts) => tasks_on(&counts, node).with_context(|| format!("cannot read SLURM_STEP_TASKS_PER_NODE={counts}"))?,
+        None => usize::div_ceil(ranks, nodes).max(local_rank + 1),
+    };
+    Ok(Some(Member {
+        rank: variables.required("SLURM_PROCID", TASKS)?,
+        ranks,
+        local_rank,
+        local_ranks,
+        is_restart: variables.number::<u32>("SLURM_RESTART_COUNT")?.is_some_and(|count| count > 0),
+        told_by: TASKS,
+        host,
+        port: port_of_job(["SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"].map(|name| variables.text(name))),
+        ..Member::default()
+    }))
+}
+
+/// The first host and the number of hosts in a list such as `gpu[08-11,14],login1`.
+fn first_and_count(list: &str) -> Option<(String, usize)> {
+    let mut depth = 0;
+    let between_hosts = |c| {
+        depth += i32::from(c == '[') - i32::from(c == ']');
+        c == ',' && depth == 0
+    };
+    let groups: Vec<_> = list.split(between_hosts).map(expand).collect::<Option<_>>()?;
+    let count = groups.iter().try_fold(0usize, |sum, (_, count)| sum.checked_add(*count))?;
+    Some((groups.into_iter().next()?.0, count))
+}
+
+/// The same for one pattern, which may have several ranges: `rack[1-2]n[01-04]`.
+fn expand(pattern: &str) -> Option<(String, usize)> {
+    let Some((before, rest)) = pattern.split_once('[') else { return Some((pattern.into(), 1)) };
+    let (ranges, after) = rest.split_once(']')?;
+    let mut count = 0usize;
+    for range in ranges.split(',') {
+        let (low, high) = range.split_once('-').unwrap_or((range, range));
+        count = count.checked_add(high.parse::<usize>().ok()?.checked_sub(low.parse().ok()?)?)?.checked_add(1)?;
+    }
+    let (ending, endings) = expand(after)?;
+    Some((format!("{before}{}{ending}", ranges.split([',', '-']).next()?), count.checked_mul(endings)?))
+}
+
+/// The tasks on one node, from counts such as `2(x3),1`.
+fn tasks_on(counts: &str, mut node: usize) -> Option<usize> {
+    for group in counts.split(',') {
+        let (tasks, repeats) = group.trim_end_matches(')').split_once("(x").unwrap_or((group, "1"));
+        match node.checked_sub(repeats.parse().ok()?) {
+            Some(later) => node = later,
+            None => return tasks.parse().ok(),
+        }
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::ClusterFlags;
+    use super::super::member::read;
+    use super::*;
+
+    #[test]
+    fn node_lists_are_read_in_their_documented_forms() {
+        for (list, expected) in [
+            ("node1", Some(("node1", 1))),
+            ("a,b,c", Some(("a", 3))),
+            ("gpu[08-11,14],login1", Some(("gpu08", 6))),
+            ("lx[15,18,32-33]", Some(("lx15", 4))),
+            ("rack[0-63]_blade[0-41]", Some(("rack0_blade0", 64 * 42))),
+            ("n[1-2].example.org,m[3-4]", Some(("n1.example.org", 4))),
+            ("n[1-", None),
+            ("n[4-2]", None),
+        ] {
+            assert_eq!(first_and_count(list), expected.map(|(host, count)| (host.into(), count)), "{list}");
+        }
+    }
+
+    #[test]
+    fn tasks_are_counted_by_node() {
+        assert_eq!([0, 2, 3, 4].map(|node| tasks_on("2(x3),1", node)), [Some(2), Some(2), Some(1), None]);
+    }
+
+    #[test]
+    fn a_step_makes_ranks_but_a_batch_script_does_not() {
+        let script = "SLURM_JOB_ID=7 SLURM_NTASKS=7 SLURM_PROCID=6 SLURM_LOCALID=0 SLURM_NODEID=3";
+        assert_eq!(read(script, &ClusterFlags::default()).unwrap(), None);
+        let step = format!("{script} SLURM_STEP_NUM_TASKS=7 SLURM_STEP_NODELIST=n[03-06] SLURM_STEP_TASKS_PER_NODE=2(x3),1");
+        let member = read(&step, &ClusterFlags::default()).unwrap().unwrap();
+        assert_eq!((member.rank, member.ranks, member.local_ranks, member.host.as_str()), (6, 7, 1, "n03"));
+        let inner = read(&format!("{step} WORLD_SIZE=2 RANK=1"), &ClusterFlags::default()).unwrap().unwrap();
+        assert_eq!((inner.rank, inner.ranks), (1, 2));
+    }
+}

@@ -1,0 +1,116 @@
+//! Watches one node's ranks: passes signals on, and leaves none behind.
+
+use std::os::fd::RawFd;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, Command, ExitStatus};
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+
+use crate::command::{BAD_INPUT, FAILED, INTERRUPTED};
+use crate::signals;
+
+/// After one rank has failed, the others get this long to notice and end.
+const GRACE: Duration = Duration::from_secs(4);
+/// Rank 0 gets this long once it is known to be saving weights and flushing trackers.
+const LONG_GRACE: Duration = Duration::from_secs(60);
+
+/// How a node's ranks ended.
+pub(super) struct Ending {
+    pub status: u8,
+    /// Why the first to fail did, as far as its exit status tells.
+    pub cause: Option<String>,
+}
+
+/// A rank's process, which is killed when this is dropped.
+pub(super) struct Rank {
+    number: usize,
+    process: Child,
+}
+
+impl Rank {
+    pub fn start(number: usize, mut command: Command, inherited: Vec<RawFd>) -> Result<Self> {
+        let launcher = std::process::id();
+        let prepare = move || {
+            die_with_parent();
+            // A signal must wait until the rank is ready to catch it.
+            signals::hold_back();
+            // SAFETY: plain system calls on descriptors that the launcher keeps open.
+            unsafe {
+                if libc::getppid().cast_unsigned() != launcher {
+                    libc::_exit(FAILED.into());
+                }
+                for &descriptor in &inherited {
+                    libc::fcntl(descriptor, libc::F_SETFD, 0);
+                }
+            }
+            Ok(())
+        };
+        // SAFETY: `prepare` allocates nothing, and makes only async-signal-safe calls.
+        unsafe { command.pre_exec(prepare) };
+        Ok(Self { number, process: command.spawn().with_context(|| format!("cannot start rank {number}"))? })
+    }
+
+    fn ask_to_stop(&self) {
+        // SAFETY: the process has not been waited for, so its id is still its own.
+        unsafe { libc::kill(self.process.id().cast_signed(), libc::SIGTERM) };
+    }
+
+    /// Says why it failed, unless it has said so itself.
+    fn explain(&self, status: ExitStatus) -> String {
+        let number = self.number;
+        let Some(signal) = status.signal() else { return format!("rank {number} ended with {status}") };
+        let name = signal_hook::low_level::signal_name(signal).map_or_else(|| format!("signal {signal}"), str::to_owned);
+        let hint = if signal == libc::SIGKILL { ", by someone or for lack of memory" } else { "" };
+        let cause = format!("rank {number} was killed by {name}{hint}");
+        tracing::error!("{cause}");
+        cause
+    }
+}
+
+impl Drop for Rank {
+    fn drop(&mut self) {
+        self.process.kill().and_then(|()| self.process.wait()).ok();
+    }
+}
+
+/// Has the kernel kill this process when its parent ends. It is async-signal-safe.
+pub(super) fn die_with_parent() {
+    // SAFETY: this `prctl` takes one number, and touches no memory.
+    unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong) };
+}
+
+/// Waits for all `ranks`. `main_is_ending` tells whether rank 0 has noticed a failure.
+pub(super) fn watch(mut ranks: Vec<Rank>, main_is_ending: impl Fn() -> bool) -> Result<Ending> {
+    let interrupt = signals::interrupt();
+    let (mut ending, mut failed_at, mut has_asked) = (Ending { status: 0, cause: None }, None, false);
+    while !ranks.is_empty() {
+        std::thread::sleep(Duration::from_millis(10));
+        if !has_asked && interrupt.load(Ordering::Relaxed) {
+            has_asked = true;
+            ranks.iter().for_each(Rank::ask_to_stop);
+        }
+        for mut rank in std::mem::take(&mut ranks) {
+            let Some(status) = rank.process.try_wait()? else {
+                ranks.push(rank);
+                continue;
+            };
+            match status.code().and_then(|code| u8::try_from(code).ok()) {
+                Some(code @ (0 | INTERRUPTED)) if failed_at.is_none() => ending.status = ending.status.max(code),
+                Some(0 | INTERRUPTED) => {}
+                code => {
+                    let cause = rank.explain(status);
+                    if failed_at.is_none() {
+                        failed_at = Some(Instant::now());
+                        ending = Ending { status: code.filter(|&code| code == BAD_INPUT).unwrap_or(FAILED), cause: Some(cause) };
+                    }
+                }
+            }
+        }
+        if let Some(waited) = failed_at.map(|at| at.elapsed()).filter(|waited| *waited > GRACE) {
+            ranks.retain(|rank| rank.number == 0 && waited < LONG_GRACE && main_is_ending());
+        }
+    }
+    Ok(ending)
+}

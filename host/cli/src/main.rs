@@ -1,0 +1,5 @@
+//! The `roundpen` command.
+
+fn main() -> std::process::ExitCode {
+    roundpen::run_command_line()
+}

@@ -1,0 +1,66 @@
+//! `roundpen train`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use roundpen_core::run::Status;
+
+use crate::job::{Folder, Job, RunFlags, Weights};
+use crate::start::Resume;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    run: RunFlags,
+    /// The run folder, in place of the run file's `out`
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Go on from the newest whole checkpoint in the run folder, or start if there is none
+    #[arg(long)]
+    resume: bool,
+    /// Go on from this checkpoint
+    #[arg(long, value_name = "CHECKPOINT", conflicts_with = "resume")]
+    resume_from: Option<PathBuf>,
+    /// After a failure, start the ranks again from the last checkpoint, this often at most
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    max_restarts: u32,
+    /// Try N batches of each set (default 1), without trackers, and keep nothing
+    #[arg(long, value_name = "N", num_args = 0..=1, require_equals = true, default_missing_value = "1")]
+    #[arg(value_parser = clap::value_parser!(u64).range(1..), conflicts_with_all = ["resume", "resume_from", "profile"])]
+    fast_dev_run: Option<u64>,
+    /// Time each stage and plugin, and write a trace for Perfetto to OUT/profile
+    #[arg(long)]
+    profile: bool,
+}
+
+pub(crate) fn run(args: Args) -> Result<ExitCode> {
+    let mut config = args.run.load(args.out.as_deref())?;
+    args.fast_dev_run.inspect(|&batches| config.shorten_to(batches));
+    let resume = match args.resume_from {
+        Some(path) => Resume::From(path),
+        None if args.resume => Resume::Newest,
+        None => Resume::Never,
+    };
+    let (out, is_trial) = (config.out.clone(), args.fast_dev_run.is_some());
+    let job = Job {
+        folder: if is_trial { Folder::Scratch } else { Folder::Own },
+        max_restarts: args.max_restarts,
+        profile: args.profile,
+        ..Job::new(config, args.run, Weights::Trained(resume))
+    };
+    job.run(|session, is_main| {
+        let summary = session.fit();
+        let (status, step, out) = (summary.status, summary.step, out.display());
+        match status {
+            _ if !is_main => {}
+            Status::Finished | Status::Stopped if is_trial => tracing::info!("the trial run went through; nothing was kept"),
+            _ if is_trial => {}
+            Status::Finished => tracing::info!("finished at step {step}; the results are in {out}"),
+            Status::Stopped => tracing::info!("stopped by a hook at step {step}; the results are in {out}"),
+            Status::Interrupted => tracing::info!("interrupted at step {step} and saved in {out}; add --resume to go on"),
+            Status::Failed => tracing::info!("failed after step {step}; the logs are in {out}"),
+        }
+        Ok(status)
+    })
+}

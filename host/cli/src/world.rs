@@ -1,0 +1,73 @@
+//! This process's place among the ranks, settled once and shared by all its trainers.
+
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Result, anyhow};
+use roundpen_core::config::{RunConfig, TrainerConfig};
+use roundpen_core::process::ProcessState;
+use roundpen_core::ranks::{Alone, Ranks};
+use roundpen_torch::{Group, Hardware, TorchEngine};
+
+use crate::launch::Member;
+
+pub(crate) struct World {
+    group: Option<Arc<Group>>,
+    pub member: Member,
+    pub hardware: Hardware,
+}
+
+static WORLD: OnceLock<World> = OnceLock::new();
+
+impl World {
+    /// The world that this process has joined, if it has.
+    pub fn get() -> Option<&'static Self> {
+        WORLD.get()
+    }
+
+    /// Collective: sets the process's state, and meets the other ranks.
+    pub fn join(member: &Member, hardware: Hardware, device: tch::Device, trainer: &TrainerConfig) -> Result<&'static Self> {
+        ProcessState { device: hardware.device, precision: trainer.precision, ranks: member.ranks }.set()?;
+        let connect = || Group::connect(&member.rendezvous(trainer.timeout.0)?, device);
+        let group = (member.ranks > 1).then(connect).transpose()?;
+        Ok(WORLD.get_or_init(|| Self { group, member: member.clone(), hardware }))
+    }
+
+    pub fn ranks(&self) -> Arc<dyn Ranks> {
+        match &self.group {
+            Some(group) => group.clone(),
+            None => Arc::new(Alone),
+        }
+    }
+
+    /// Collective: has `engine` share weights and gradients with the other ranks'.
+    pub fn attend(&self, engine: &mut TorchEngine) -> Result<()> {
+        self.group.clone().map_or(Ok(()), |group| engine.join(group))
+    }
+
+    /// Tells the other ranks of `error`, or gives the failure of theirs that led to it.
+    pub fn blame(&self, error: anyhow::Error) -> anyhow::Error {
+        self.ranks().fail(&format!("{error:#}")).map_or(error, |account| anyhow!(account))
+    }
+
+    /// Says how the run is laid out. Each run does so once.
+    pub fn announce(&self, config: &RunConfig) {
+        if self.member.rank > 0 {
+            return;
+        }
+        let (ranks, rows) = (self.member.ranks, config.data.batch_size);
+        let (who, backend) = match ranks {
+            1 => ("1 rank".into(), "none"),
+            _ => (format!("{ranks} ranks"), self.hardware.backend()),
+        };
+        let share = match (rows / ranks, rows % ranks) {
+            (even, 0) => even.to_string(),
+            (fewer, _) => format!("{fewer} or {}", fewer + 1),
+        };
+        tracing::info!(
+            "{who} on {}, backend {backend}, precision {}; {share} rows a rank, {} rows an update",
+            self.hardware.describe(),
+            config.trainer.precision,
+            config.rows_per_update()
+        );
+    }
+}

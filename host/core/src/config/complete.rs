@@ -1,0 +1,149 @@
+//! Defaults and checks that span several tables.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use super::{Amount, Checked, OptimizerConfig, PluginConfig, RunConfig, require, within};
+use crate::plugin::Kind;
+use crate::suggest;
+
+impl RunConfig {
+    /// Every plugin with its kind, and its position among those of its kind.
+    pub fn plugins(&self) -> impl Iterator<Item = (Kind, usize, &PluginConfig)> {
+        [
+            (Kind::Scheduler, &self.scheduler),
+            (Kind::Hook, &self.hook),
+            (Kind::Tracker, &self.tracker),
+        ]
+        .into_iter()
+        .flat_map(|(kind, list)| list.iter().enumerate().map(move |(i, p)| (kind, i, p)))
+    }
+
+    /// The position of the optimizer whose rates a scheduler sets.
+    pub fn optimizer_of(&self, scheduler: &PluginConfig) -> usize {
+        let named = |o: &OptimizerConfig| Some(&o.name) == scheduler.optimizer.as_ref();
+        self.optimizer.iter().position(named).unwrap_or(0)
+    }
+
+    /// Rows that one update covers, over all ranks.
+    pub fn rows_per_update(&self) -> u64 {
+        (self.data.batch_size as u64).saturating_mul(self.trainer.accumulate_grad_batches)
+    }
+
+    /// Cuts the run down to `batches` of each set, without trackers.
+    pub fn shorten_to(&mut self, batches: u64) {
+        let trainer = &mut self.trainer;
+        trainer.max_epochs = Some(1);
+        (trainer.max_steps, trainer.max_time) = (-1, None);
+        (trainer.min_epochs, trainer.min_steps, trainer.num_sanity_val_steps) = (0, 0, 0);
+        trainer.limit_train_batches = Amount::Count(batches);
+        trainer.limit_val_batches = Amount::Count(batches);
+        trainer.limit_test_batches = Amount::Count(batches);
+        (trainer.val_check_interval, trainer.check_val_every_n_epoch) = (Amount::ALL, 1);
+        trainer.log_every_n_steps = 1;
+    }
+
+    /// Gives a name to all that has none, and the run its folder and optimizer.
+    pub fn fill_in(&mut self, default_name: &str) {
+        if self.name.is_empty() {
+            self.name = default_name.into();
+        }
+        if self.out.as_os_str().is_empty() {
+            self.out = Path::new("runs").join(self.name.replace('/', "-"));
+        }
+        if self.optimizer.is_empty() {
+            self.optimizer.push(OptimizerConfig::default());
+        }
+        let several = self.optimizer.len() > 1;
+        for (i, optimizer) in self.optimizer.iter_mut().enumerate().filter(|o| o.1.name.is_empty())
+        {
+            let kind = optimizer.kind.name();
+            optimizer.name = if several { format!("{kind}-{i}") } else { kind.into() };
+        }
+        for plugin in self.hook.iter_mut().chain(&mut self.tracker).filter(|p| p.name.is_empty()) {
+            plugin.name = PluginConfig::new(&plugin.source).name;
+        }
+        // Schedulers have no folder, so the same one twice needs no name from the user.
+        for i in 0..self.scheduler.len() {
+            if self.scheduler[i].name.is_empty() {
+                let name = PluginConfig::new(&self.scheduler[i].source).name;
+                let taken = self.scheduler.iter().any(|other| other.name == name);
+                self.scheduler[i].name = if taken { format!("{name}-{i}") } else { name };
+            }
+        }
+        let several = self.data.val.len() > 1;
+        for (i, set) in self.data.val.iter_mut().enumerate().skip(1).filter(|_| several) {
+            set.name.get_or_insert_with(|| i.to_string());
+        }
+    }
+
+    /// Checks all but `[model]` and the data sets, which a program may bring itself.
+    pub fn check(&self) -> Checked {
+        require(self.data.batch_size > 0, "data.batch_size", "is 0; give 1 or more")?;
+        within("trainer", self.trainer.check())?;
+        within("checkpoint", self.checkpoint.check())?;
+        for (i, metric) in self.metric.iter().enumerate() {
+            within(&format!("metric.{i}"), metric.check())?;
+        }
+        for (i, optimizer) in self.optimizer.iter().enumerate() {
+            within(&format!("optimizer.{i}"), optimizer.check())?;
+            let taken = self.optimizer[..i].iter().any(|other| other.name == optimizer.name);
+            require(!taken, &format!("optimizer.{i}.name"), "is taken; give each its own name")?;
+        }
+        let mut names = Vec::new();
+        for (kind, i, plugin) in self.plugins() {
+            within(&format!("{kind}.{i}"), plugin.check(kind))?;
+            let problem = format!("\"{}\" is taken; set name = \"…\" on one of them", plugin.name);
+            require(!names.contains(&&plugin.name), &format!("{kind}.{i}.name"), problem)?;
+            names.push(&plugin.name);
+        }
+        self.scheduler.iter().enumerate().try_for_each(|(i, scheduler)| {
+            within(&format!("scheduler.{i}.optimizer"), self.check_optimizer_of(scheduler))
+        })
+    }
+
+    fn check_optimizer_of(&self, scheduler: &PluginConfig) -> Checked {
+        let names: Vec<&str> = self.optimizer.iter().map(|o| o.name.as_str()).collect();
+        match scheduler.optimizer.as_deref() {
+            Some(name) => {
+                let hint = suggest::hint(name, names.iter().copied());
+                require(names.contains(&name), "", format!("cannot be \"{name}\"; {hint}"))
+            }
+            None => {
+                require(names.len() == 1, "", format!("is needed: one of {}", names.join(", ")))
+            }
+        }
+    }
+
+    pub(super) fn check_inputs(&self) -> Checked {
+        within("model", self.model.check())?;
+        within("data", self.data.check())
+    }
+
+    /// Replaces the path of each input file by what `visit` makes of its key and path.
+    pub(super) fn visit_files(
+        &mut self,
+        mut visit: impl FnMut(&str, &Path) -> Result<PathBuf>,
+    ) -> Result<()> {
+        for (table, files) in [("model", self.model.files()), ("data", self.data.files())] {
+            for (key, path) in files {
+                *path = visit(&format!("{table}.{key}"), path)?;
+            }
+        }
+        let lists = [
+            ("scheduler", &mut self.scheduler),
+            ("hook", &mut self.hook),
+            ("tracker", &mut self.tracker),
+        ];
+        for (kind, list) in lists {
+            for (i, plugin) in list.iter_mut().enumerate() {
+                if let Some(path) = plugin.path() {
+                    plugin.source =
+                        visit(&format!("{kind}.{i}.use"), path)?.to_string_lossy().into();
+                }
+            }
+        }
+        Ok(())
+    }
+}

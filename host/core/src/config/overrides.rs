@@ -1,0 +1,118 @@
+//! `--set KEY=VALUE`.
+
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::{Context, Result, bail, ensure};
+use toml::{Table, Value};
+
+/// One change to a run file. The key is dotted, and picks from a list by position or name:
+/// `optimizer.0.lr`, `hook.early-stopping.config.patience`, or `optimizer.lr` where there is one.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Override {
+    key: String,
+    value: Value,
+}
+
+impl FromStr for Override {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (key, value) = text.split_once('=').context("write KEY=VALUE, as in seed=1")?;
+        let (key, value) = (key.trim(), value.trim());
+        ensure!(key.split('.').all(|part| !part.is_empty()), "\"{key}\" is no key");
+        // A shell takes the quotes off a string, so what is no TOML value is a string.
+        Ok(Self { key: key.into(), value: value.parse().unwrap_or_else(|_| value.into()) })
+    }
+}
+
+impl fmt::Display for Override {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "--set {}", self.key)
+    }
+}
+
+impl Override {
+    pub(super) fn apply(&self, root: &mut Value) -> Result<()> {
+        let mut value = root;
+        for part in self.key.split('.') {
+            value = enter(value, part).with_context(|| self.to_string())?;
+        }
+        *value = self.value.clone();
+        Ok(())
+    }
+
+    /// Whether the setting at `key` comes from this change.
+    pub(super) fn covers(&self, key: &str) -> bool {
+        fn words(key: &str) -> Vec<&str> {
+            key.split('.').filter(|part| part.parse::<usize>().is_err()).collect()
+        }
+        words(key).starts_with(&words(&self.key))
+    }
+}
+
+/// The place of `part` within `value`, made if it is missing.
+fn enter<'a>(value: &'a mut Value, part: &str) -> Result<&'a mut Value> {
+    let position = part.parse::<usize>().ok();
+    if value.is_table() && (position.is_some() || is_called(value, part)) {
+        *value = Value::Array(vec![value.clone()]);
+    }
+    match value {
+        Value::Table(table) => Ok(table.entry(part).or_insert_with(|| Table::new().into())),
+        Value::Array(items) => {
+            let count = items.len();
+            match position.or_else(|| items.iter().position(|item| is_called(item, part))) {
+                Some(index) if index <= count => {
+                    items.resize(count.max(index + 1), Table::new().into());
+                    Ok(&mut items[index])
+                }
+                None if count == 1 => enter(&mut items[0], part),
+                _ => bail!(
+                    "\"{part}\" picks none of the list's {count}; give a name, or a position from 0"
+                ),
+            }
+        }
+        other => bail!("{other} is no table, and so has no key \"{part}\""),
+    }
+}
+
+fn is_called(item: &Value, name: &str) -> bool {
+    let text = |key| item.get(key).and_then(Value::as_str);
+    text("use").is_some() && text("name").or(text("use")) == Some(name)
+        || (text("kind").is_some() || text("file").is_some()) && text("name") == Some(name)
+}
+
+/// The value at a dotted `key` of names and positions.
+pub(super) fn find<'a>(root: &'a mut Value, key: &str) -> Option<&'a mut Value> {
+    key.split('.').try_fold(root, |value, part| match part.parse::<usize>() {
+        Ok(index) => value.get_mut(index),
+        Err(_) => value.get_mut(part),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keys_reach_into_tables_and_lists() {
+        for (before, change, after) in [
+            ("", "trainer.max_steps=3", "trainer = { max_steps = 3 }"),
+            ("", "name=my run", "name = 'my run'"),
+            ("a = [{ lr = 1 }]", "a.lr=2", "a = [{ lr = 2 }]"),
+            ("a = { lr = 1 }", "a.0.lr=2", "a = [{ lr = 2 }]"),
+            ("a = [{}]", "a.1.use=csv", "a = [{}, { use = 'csv' }]"),
+            ("a = [{}, { use = 'b' }]", "a.b.x=[1]", "a = [{}, { use = 'b', x = [1] }]"),
+        ] {
+            let mut root = Value::Table(before.parse().unwrap());
+            change.parse::<Override>().unwrap().apply(&mut root).unwrap();
+            assert_eq!(root, Value::Table(after.parse().unwrap()), "{change}");
+        }
+    }
+
+    #[test]
+    fn an_ambiguous_key_is_refused() {
+        let mut root = Value::Table("a = [{}, {}]".parse().unwrap());
+        assert!("a.lr=1".parse::<Override>().unwrap().apply(&mut root).is_err());
+    }
+}

@@ -1,0 +1,135 @@
+//! The run folder: who may use it, and its summary.
+
+use std::fs::{self, File, TryLockError};
+use std::os::fd::{AsRawFd, RawFd};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::metrics::{Metrics, numbers};
+use crate::run::Status;
+use crate::storage;
+use crate::tracking::Delivery;
+
+const LOCK: &str = ".lock";
+const SUMMARY: &str = "summary.json";
+
+/// What a run would overwrite.
+const OURS: [&str; 5] = ["journal.jsonl", "checkpoints", SUMMARY, "run.toml", "model.safetensors"];
+
+/// Sole use of a run folder. It ends when every process that holds it has ended.
+#[derive(Debug)]
+pub struct FolderLock(File);
+
+impl FolderLock {
+    /// Takes the lock of a folder that has one, and changes nothing.
+    pub fn take_existing(out: &Path) -> Result<Option<Self>> {
+        if out.join(LOCK).exists() { Self::take(out).map(Some) } else { Ok(None) }
+    }
+
+    /// Makes the folder if it is missing, and takes its lock.
+    pub fn take(out: &Path) -> Result<Self> {
+        let open = || File::options().create(true).append(true).open(out.join(LOCK));
+        let file = fs::create_dir_all(out).and_then(|()| open()).with_context(|| {
+            format!("cannot write to the run folder {}; choose another with --out", out.display())
+        })?;
+        // A run that was killed a moment ago may still be letting go.
+        let patience = Instant::now() + Duration::from_secs(2);
+        loop {
+            match file.try_lock() {
+                Ok(()) => return Ok(Self(file)),
+                Err(TryLockError::WouldBlock) if Instant::now() < patience => {
+                    std::thread::sleep(Duration::from_millis(20));
+                }
+                Err(TryLockError::WouldBlock) => bail!(
+                    "{} is in use by another run; wait for it to end, or choose another folder with --out",
+                    out.display()
+                ),
+                Err(TryLockError::Error(error)) => {
+                    tracing::warn!(
+                        "cannot lock {} ({error}); start no second run there",
+                        out.display()
+                    );
+                    return Ok(Self(file));
+                }
+            }
+        }
+    }
+}
+
+impl AsRawFd for FolderLock {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+}
+
+/// Refuses a folder in which a run would overwrite something.
+pub fn check_usable(out: &Path, resuming: bool) -> Result<()> {
+    let shown = out.display();
+    ensure!(!out.is_file(), "the run folder {shown} is a file; choose a folder with --out");
+    let Some(found) = OURS.iter().find(|name| out.join(name).exists()) else { return Ok(()) };
+    let is_a_run = [LOCK, OURS[0], OURS[1]].iter().any(|name| out.join(name).exists());
+    ensure!(is_a_run, "{shown} is no run folder, but has a {found}; choose another with --out");
+    ensure!(
+        resuming,
+        "{shown} already holds a run; add --resume to continue it, or choose another folder with --out"
+    );
+    Ok(())
+}
+
+/// How a run ended: `summary.json`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Summary {
+    /// How it ended.
+    pub status: Status,
+    /// The updates made.
+    pub step: u64,
+    /// The epochs completed.
+    pub epoch: u64,
+    /// The run's id.
+    pub run_id: String,
+    /// The last value of each metric.
+    #[serde(with = "numbers")]
+    pub metrics: Metrics,
+    /// Why it failed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    /// What each tracker has and lacks.
+    #[serde(default)]
+    pub trackers: Vec<Delivery>,
+}
+
+impl Summary {
+    /// A summary without metrics.
+    pub fn new(status: Status, run_id: &str, step: u64, epoch: u64) -> Self {
+        let (run_id, metrics) = (run_id.into(), Metrics::new());
+        Self { status, step, epoch, run_id, metrics, error: None, trackers: Vec::new() }
+    }
+
+    /// Whether the latest attempt in `out` has written its summary.
+    pub fn exists(out: &Path) -> bool {
+        out.join(SUMMARY).exists()
+    }
+
+    /// Writes it to `out`.
+    pub fn write(&self, out: &Path) -> Result<()> {
+        storage::replace(
+            &out.join(SUMMARY),
+            (serde_json::to_string_pretty(self)? + "\n").as_bytes(),
+        )
+    }
+
+    /// Removes an earlier attempt's, which no longer holds.
+    pub fn remove(out: &Path) -> Result<()> {
+        let path = out.join(SUMMARY);
+        match fs::remove_file(&path) {
+            Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
+                Err(error).with_context(|| format!("cannot remove {}", path.display()))
+            }
+            _ => Ok(()),
+        }
+    }
+}
