@@ -15,13 +15,12 @@ use spool::{Output, Spool};
 pub struct Predictions {
     path: PathBuf,
     is_csv: bool,
-    class_names: Vec<String>,
     spools: Vec<Spool>,
 }
 
 impl Predictions {
-    /// Checks that `path` names a format and can be written. `class_names` label the scores.
-    pub fn new(path: &Path, class_names: Option<&[String]>) -> Result<Self> {
+    /// Checks that `path` names a format and can be written.
+    pub fn new(path: &Path) -> Result<Self> {
         let shown = path.display();
         let is_csv = match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
             Some("csv") => true,
@@ -30,8 +29,7 @@ impl Predictions {
         };
         ensure!(!path.is_dir(), "{shown} is a folder; name a file");
         let path = std::path::absolute(path)?;
-        let class_names = class_names.unwrap_or_default().to_vec();
-        let own = Self { path, is_csv, class_names, spools: Vec::new() };
+        let own = Self { path, is_csv, spools: Vec::new() };
         tempfile::tempfile_in(own.folder())
             .map_err(|error| io::Error::from(error.kind()))
             .with_context(|| format!("cannot write in the folder of {shown}"))?;
@@ -52,21 +50,21 @@ impl Predictions {
         let names = outputs.iter().map(|(name, _)| name);
         ensure!(
             names.eq(self.spools.iter().map(|spool| &spool.name)),
-            "the outputs with a value for each row differ between batches; choose them with --outputs"
+            "the outputs with a value for each row differ between batches; choose them with --select"
         );
         let mut spools = self.spools.iter_mut().zip(outputs);
         let pushed = spools.try_for_each(|(spool, (_, array))| spool.push(array));
         pushed.with_context(|| format!("cannot write {}", self.path.display()))
     }
 
-    /// Writes the file, and gives its number of rows.
-    pub fn finish(self) -> Result<usize> {
+    /// Writes the file, and gives its number of rows. `class_names`, if any, label the scores.
+    pub fn finish(self, class_names: &[String]) -> Result<usize> {
         let outputs: Vec<_> = self.spools.into_iter().map(Spool::close).collect::<Result<_>>()?;
         let rows = outputs.first().context("there were no rows to predict")?.shape[0];
         ensure!(outputs.iter().all(|output| output.shape[0] == rows), "the outputs' rows differ");
         storage::replace_with(&self.path, |out| match self.is_csv {
-            true => write_csv(&outputs, &self.class_names, out),
-            false => write_safetensors(&outputs, &self.class_names, out),
+            true => write_csv(&outputs, class_names, out),
+            false => write_safetensors(&outputs, class_names, out),
         })?;
         Ok(rows)
     }

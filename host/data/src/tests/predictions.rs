@@ -8,7 +8,7 @@ use crate::Predictions;
 fn write(name: &str) -> Vec<u8> {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join(name);
-    let mut file = Predictions::new(&path, Some(&["a,b".into(), "c".into()])).unwrap();
+    let mut file = Predictions::new(&path).unwrap();
     for (logits, shape, map) in [([0.1, -2.0], [1, 1, 2], [1, 2]), ([1e-9, 3.0], [1, 2, 1], [3, 4])]
     {
         let logits = ("logits".into(), Array::from_f32(vec![1, 2], &logits).unwrap());
@@ -16,7 +16,7 @@ fn write(name: &str) -> Vec<u8> {
             .unwrap();
     }
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
-    assert_eq!(file.finish().unwrap(), 2);
+    assert_eq!(file.finish(&["a,b".into(), "c".into()]).unwrap(), 2);
     fs::read(path).unwrap()
 }
 
