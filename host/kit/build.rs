@@ -28,7 +28,8 @@ fn main() -> io::Result<()> {
 
 fn embed(name: &str, path: &Path, table: &mut String) -> io::Result<()> {
     if !path.is_dir() {
-        return writeln!(table, "    ({name:?}, include_str!({path:?})),").map_err(io::Error::other);
+        return writeln!(table, "    ({name:?}, include_str!({path:?})),")
+            .map_err(io::Error::other);
     }
     let mut entries = fs::read_dir(path)?.collect::<io::Result<Vec<_>>>()?;
     entries.sort_by_key(fs::DirEntry::file_name);

@@ -1,21 +1,23 @@
 //! The command line.
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use roundpen_core::plugin::Kind;
 
 use crate::project::parse_kind;
-use crate::{BuildFailed, Language};
+use crate::{BuildFailed, Language, PluginConfig, PluginFlags, carried};
 
 /// The `plugin` commands.
 #[derive(Clone, Debug, clap::Subcommand)]
 pub enum Command {
     /// Write a new plugin that builds as it is
-    #[command(after_help = "Example:\n  roundpen plugin new my-tracker --kind tracker --lang python")]
+    #[command(
+        after_help = "Example:\n  roundpen plugin new my-tracker --kind tracker --lang python"
+    )]
     New {
         /// The plugin's name, and the folder to make
         name: PathBuf,
@@ -36,6 +38,41 @@ pub enum Command {
         #[arg(long, short, value_name = "FILE")]
         output: Option<PathBuf>,
     },
+    /// Run the conformance rules on a plugin, in the real sandbox; exits 1 if one fails
+    #[command(after_help = "Examples:\n  roundpen plugin check my-tracker/my-tracker.wasm\n  \
+        roundpen plugin check early-stopping --config patience=5 --junit report.xml")]
+    Check {
+        /// A bundled name or a .wasm file
+        #[arg(value_name = "NAME_OR_WASM")]
+        plugin: String,
+        /// Its config, grants and limits
+        #[command(flatten)]
+        flags: PluginFlags,
+        /// Run this rule alone; may be repeated
+        #[arg(long, value_name = "RULE")]
+        only: Vec<String>,
+        /// Print the report as JSON
+        #[arg(long)]
+        json: bool,
+        /// Write the report as JUnit XML to FILE, or print it
+        #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "-")]
+        junit: Option<PathBuf>,
+    },
+    /// Show a plugin's kind, API version, config, subscriptions and the grants it asks for
+    #[command(after_help = "Example:\n  roundpen plugin inspect torch-lr")]
+    Inspect {
+        /// A bundled name or a .wasm file
+        #[arg(value_name = "NAME_OR_WASM")]
+        plugin: String,
+        /// Its config, grants and limits
+        #[command(flatten)]
+        flags: PluginFlags,
+        /// Print it as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show the bundled plugins
+    List,
 }
 
 fn kinds() -> impl TypedValueParser<Value = Kind> {
@@ -66,9 +103,47 @@ impl Command {
                 }
                 Err(error) => return Err(error),
             },
+            Self::Check { plugin, flags, only, json, junit } => {
+                return check(&configured(&plugin, &flags)?, &only, json, junit.as_deref());
+            }
+            Self::Inspect { plugin, flags, json } => {
+                let found = crate::inspect(&configured(&plugin, &flags)?)?;
+                say(if json { serde_json::to_string_pretty(&found)? } else { found.to_string() });
+            }
+            Self::List => {
+                for (kind, name, summary) in crate::inspect::list()? {
+                    say(format!("{name:17}{:11}{summary}", kind.to_string()));
+                }
+            }
         }
         Ok(ExitCode::SUCCESS)
     }
+}
+
+fn configured(source: &str, flags: &PluginFlags) -> Result<PluginConfig> {
+    let mut plugin = PluginConfig::new(source);
+    flags.apply(&mut plugin)?;
+    Ok(plugin)
+}
+
+fn check(
+    plugin: &PluginConfig,
+    only: &[String],
+    json: bool,
+    junit: Option<&Path>,
+) -> Result<ExitCode> {
+    let prints_junit = junit == Some(Path::new("-"));
+    ensure!(!(json && prints_junit), "--json and --junit cannot both print; give --junit a file");
+    let report = crate::check_only(plugin, only)?;
+    match (json, prints_junit) {
+        (true, _) => say(format!("{:#}", report.to_json())),
+        (_, true) => say(report.to_junit()),
+        _ => say(&report),
+    }
+    if let Some(file) = junit.filter(|_| !prints_junit) {
+        carried::write(file, &(report.to_junit() + "\n"))?;
+    }
+    Ok(if report.passed() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 /// Like `println!`, but a reader that has gone, such as `head`, is no panic.

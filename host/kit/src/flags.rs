@@ -41,7 +41,8 @@ impl PluginFlags {
         }
         for flag in &self.limit {
             let mut limits = serde_json::from_value(serde_json::to_value(&plugin.limits)?)?;
-            let read = set(&mut limits, flag).and_then(|()| Ok(serde_json::from_value(limits.into())?));
+            let read =
+                set(&mut limits, flag).and_then(|()| Ok(serde_json::from_value(limits.into())?));
             plugin.limits = read.with_context(|| format!("--limit {flag}"))?;
         }
         Ok(())
@@ -51,7 +52,8 @@ impl PluginFlags {
 /// Takes `a.b=VALUE`, where what is not TOML is a string, or a whole table in TOML or JSON.
 fn set(table: &mut Map<String, Value>, flag: &str) -> Result<()> {
     if flag.trim_start().starts_with('{') {
-        let Some(Value::Object(whole)) = serde_json::from_str(flag).ok().or_else(|| toml_value(flag))
+        let Some(Value::Object(whole)) =
+            serde_json::from_str(flag).ok().or_else(|| toml_value(flag))
         else {
             bail!("this is no table; write one such as '{{ url = \"…\", every = 2 }}'");
         };
@@ -86,7 +88,8 @@ mod tests {
     fn apply(config: &[&str], grant: &[&str], limit: &[&str]) -> Result<PluginConfig> {
         let own = |flags: &[&str]| flags.iter().map(|&flag| flag.into()).collect();
         let mut plugin = PluginConfig::new("csv");
-        PluginFlags { config: own(config), grant: own(grant), limit: own(limit) }.apply(&mut plugin)?;
+        PluginFlags { config: own(config), grant: own(grant), limit: own(limit) }
+            .apply(&mut plugin)?;
         Ok(plugin)
     }
 
@@ -98,7 +101,10 @@ mod tests {
         let expected =
             json!({"url": "http://a:1", "n": 2, "t": {"day": "2026-01-01"}, "x": [1], "y": true});
         assert_eq!(Value::Object(plugin.config), expected);
-        assert_eq!((plugin.grant.http.len(), plugin.grant.env.len(), plugin.grant.tensors), (1, 1, true));
+        assert_eq!(
+            (plugin.grant.http.len(), plugin.grant.env.len(), plugin.grant.tensors),
+            (1, 1, true)
+        );
         assert_eq!(plugin.limits.memory.unwrap().0, 1 << 20);
         assert_eq!(plugin.limits.call.unwrap().0.as_secs(), 2);
     }

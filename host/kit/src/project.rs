@@ -84,10 +84,16 @@ pub fn declared_kind(folder: &Path, language: Language) -> Result<Kind> {
     let read = || {
         let text = fs::read_to_string(&path)?;
         let (manifest, key, fix): (Value, _, _) = match language {
-            Language::Js => {
-                (serde_json::from_str(&text)?, "/roundpen/kind", r#""roundpen": {"kind": "tracker"}"#)
-            }
-            _ => (toml::from_str(&text)?, "/tool/roundpen/kind", "[tool.roundpen] kind = \"tracker\""),
+            Language::Js => (
+                serde_json::from_str(&text)?,
+                "/roundpen/kind",
+                r#""roundpen": {"kind": "tracker"}"#,
+            ),
+            _ => (
+                toml::from_str(&text)?,
+                "/tool/roundpen/kind",
+                "[tool.roundpen] kind = \"tracker\"",
+            ),
         };
         let kind = manifest.pointer(key).and_then(Value::as_str);
         parse_kind(kind.with_context(|| format!("it names no kind of plugin; add {fix}"))?)

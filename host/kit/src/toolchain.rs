@@ -13,6 +13,9 @@ use crate::project::declared_kind;
 use crate::{Language, carried};
 
 const RUST_TARGET: &str = "wasm32-unknown-unknown";
+/// The host's interfaces are no modules to bundle, and the engine knows today's JavaScript.
+const BUNDLE_CONFIG: &str =
+    "export default { external: [/^roundpen:/], transform: { target: 'es2022' } };\n";
 
 /// The toolchain ran and refused the source; its own messages have gone to standard error.
 #[derive(Debug)]
@@ -38,7 +41,8 @@ pub fn build(folder: &Path, output: Option<&Path>) -> Result<PathBuf> {
         Language::Rust => build_rust(&project)?,
         Language::Python | Language::Js => build_script(&project, language)?,
     };
-    write_whole(&output, &component).with_context(|| format!("cannot write {}", output.display()))?;
+    write_whole(&output, &component)
+        .with_context(|| format!("cannot write {}", output.display()))?;
     Ok(output)
 }
 
@@ -105,14 +109,20 @@ fn build_rust(project: &Path) -> Result<Vec<u8>> {
         .lines()
         .filter_map(|line| serde_json::from_str::<Value>(line).ok())
         .filter(|message| {
-            let path = message["manifest_path"].as_str().and_then(|path| fs::canonicalize(path).ok());
+            let path =
+                message["manifest_path"].as_str().and_then(|path| fs::canonicalize(path).ok());
             path.is_some_and(|path| path == manifest)
         })
-        .filter_map(|message| serde_json::from_value::<Vec<String>>(message["filenames"].clone()).ok())
+        .filter_map(|message| {
+            serde_json::from_value::<Vec<String>>(message["filenames"].clone()).ok()
+        })
         .flatten()
         .find(|file| file.ends_with(".wasm"))
         .with_context(|| {
-            format!("{} makes no .wasm file; add [lib] crate-type = [\"cdylib\"]", manifest.display())
+            format!(
+                "{} makes no .wasm file; add [lib] crate-type = [\"cdylib\"]",
+                manifest.display()
+            )
         })?;
     let module = fs::read(&module).with_context(|| format!("cannot read {module}"))?;
     const EXPORT: &[u8] = b"roundpen:plugin/";
@@ -121,7 +131,8 @@ fn build_rust(project: &Path) -> Result<Vec<u8>> {
         "{} exports no plugin; end src/lib.rs with export_tracker!, export_hook! or export_scheduler!",
         project.display()
     );
-    let component = ComponentEncoder::default().validate(true).module(&module).and_then(|mut e| e.encode());
+    let component =
+        ComponentEncoder::default().validate(true).module(&module).and_then(|mut e| e.encode());
     component.context("cannot make a component of the module; does a dependency need wasm-bindgen?")
 }
 
@@ -160,7 +171,9 @@ fn build_script(project: &Path, language: Language) -> Result<Vec<u8>> {
             quoted(&sdk.join(format!("{kind}.js"))),
         );
         carried::write(&scratch.join("entry.js"), &entry)?;
+        carried::write(&scratch.join("bundle.mjs"), BUNDLE_CONFIG)?;
         tool.arg("componentize").arg(scratch.join("entry.js")).arg("--bundle");
+        tool.arg("--bundle-config").arg(scratch.join("bundle.mjs"));
         tool.arg("--wit").arg(sdk.join("wit")).args(["--world-name", &kind]);
         tool.args(["--disable", "http", "--disable", "fetch-event", "--out"]).arg(&component);
     }

@@ -32,7 +32,9 @@ def explain(error: Exception) -> str:
     own = [frame for frame in frames if frame.filename.endswith("plugin.py")] or frames
     if not own or isinstance(error, Retry):
         return str(error)
-    return f"{type(error).__name__}: {error} ({os.path.basename(own[-1].filename)}:{own[-1].lineno})"
+    return (
+        f"{type(error).__name__}: {error} ({os.path.basename(own[-1].filename)}:{own[-1].lineno})"
+    )
 
 
 def answering(failure: Callable[[Exception], object]) -> Callable[[Any], Any]:
@@ -43,7 +45,7 @@ def answering(failure: Callable[[Exception], object]) -> Callable[[Any], Any]:
         def guarded(*arguments: object) -> object:
             try:
                 return method(*arguments)
-            except Exception as error:
+            except Exception as error:  # noqa: BLE001 (the host gets each one)
                 raise _host.Err(failure(error)) from None
 
         return guarded

@@ -17,7 +17,9 @@ require_one(Tracker)
 
 def _failure(error: Exception) -> object:
     pause = error.after if isinstance(error, Retry) else None
-    return Failure(explain(error), isinstance(error, Retry), None if pause is None else float(pause))
+    return Failure(
+        explain(error), isinstance(error, Retry), None if pause is None else float(pause)
+    )
 
 
 def _deliver(tracker: Tracker, entry: Any) -> None:

@@ -3,7 +3,9 @@
 use std::fmt::{self, Display};
 
 use serde::de::value::{BorrowedStrDeserializer, MapAccessDeserializer, SeqDeserializer};
-use serde::de::{self, DeserializeOwned, DeserializeSeed, Deserializer, IntoDeserializer, MapAccess, Visitor};
+use serde::de::{
+    self, DeserializeOwned, DeserializeSeed, Deserializer, IntoDeserializer, MapAccess, Visitor,
+};
 use serde_json::Value;
 
 /// Reads `value` as a `T`. Unlike plain serde, it refuses keys that a struct lacks, at any depth,
@@ -113,7 +115,10 @@ struct Entries<'a> {
 impl<'a> MapAccess<'a> for Entries<'a> {
     type Error = Problem;
 
-    fn next_key_seed<S: DeserializeSeed<'a>>(&mut self, seed: S) -> Result<Option<S::Value>, Problem> {
+    fn next_key_seed<S: DeserializeSeed<'a>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, Problem> {
         let Some((key, value)) = self.rest.next() else { return Ok(None) };
         self.next = Some(Strict { value, path: format!("{}{key}", self.prefix) });
         seed.deserialize(BorrowedStrDeserializer::new(key)).map(Some)
@@ -146,9 +151,7 @@ impl<'a> Deserializer<'a> for Strict<'a> {
                 });
                 SeqDeserializer::new(items).deserialize_any(visitor)
             }
-            Value::Object(table) => {
-                visitor.visit_map(self.entries(table))
-            }
+            Value::Object(table) => visitor.visit_map(self.entries(table)),
             plain => plain.deserialize_any(visitor).map_err(de::Error::custom),
         })
     }
@@ -192,9 +195,9 @@ impl<'a> Deserializer<'a> for Strict<'a> {
     ) -> Result<V::Value, Problem> {
         self.placed(match self.value {
             Value::String(name) => visitor.visit_enum(BorrowedStrDeserializer::new(name)),
-            Value::Object(table) if table.len() == 1 => visitor.visit_enum(
-                MapAccessDeserializer::new(self.entries(table)),
-            ),
+            Value::Object(table) if table.len() == 1 => {
+                visitor.visit_enum(MapAccessDeserializer::new(self.entries(table)))
+            }
             other => Err(de::Error::custom(format!("{other} is no name; write one in quotes"))),
         })
     }

@@ -1,0 +1,225 @@
+//! The rules for hooks.
+
+use anyhow::{Context, Result, bail};
+use roundpen_core::plugin::{Details, EventKind, Requests};
+
+use super::hook_run::{Act, BATCHES, HookRun};
+use super::samples::{self, LONG_RUN, NON_FINITE, metrics_named};
+use super::subject::Subject;
+use super::{Rule, Verdict, shared};
+
+pub const RULES: &[Rule] = &[
+    Rule {
+        name: "call-order",
+        demand: "It takes the events of a whole run, and a save between any two epochs",
+        fix: "Let save work at any time, and expect no metric before its first value or in the sanity pass",
+        run: |subject| {
+            let mut run = HookRun::started(subject)?;
+            run.save()?;
+            run.play(EPOCHS).map(|()| Verdict::Pass)
+        },
+    },
+    Rule {
+        name: "empty-run",
+        demand: "It takes a run that ends before any step",
+        fix: "Do not count on a batch or a metric before fit-end",
+        run: |subject| HookRun::started(subject)?.end().map(|()| Verdict::Pass),
+    },
+    Rule {
+        name: "declared-requests",
+        demand: "It makes only the requests that its subscriptions declare",
+        fix: "Add the request to that event's subscription, so that ranks vote there",
+        run: declared_requests,
+    },
+    Rule {
+        name: "non-finite",
+        demand: "It takes NaN and infinite metrics and tensors",
+        fix: "Leave out values that are not finite before it sorts, bins or saves them",
+        run: non_finite,
+    },
+    Rule {
+        name: "unicode",
+        demand: "It takes metrics with names in any script",
+        fix: "Treat names as text, and never use one as a path unchanged",
+        run: |subject| with_metrics(subject, &samples::unicode_names()),
+    },
+    Rule {
+        name: "long-names",
+        demand: "It takes metrics with names of 4,096 bytes",
+        fix: "Shorten a name before it adds to it, at the boundary of a character",
+        run: |subject| with_metrics(subject, &samples::long_names()),
+    },
+    Rule {
+        name: "many-keys",
+        demand: "It takes a run with 10,000 metrics",
+        fix: "Ask for the metrics that it needs by name",
+        run: |subject| with_metrics(subject, &samples::many_names()),
+    },
+    Rule {
+        name: "state",
+        demand: "Resumed from any checkpoint, it does what it does in a straight run",
+        fix: "Put all that it remembers between events into its saved state",
+        run: state,
+    },
+    Rule {
+        name: "no-op-handle",
+        demand: "It behaves the same where the tracker handle does nothing",
+        fix: "Use is-active only to skip preparing records, never for requests, reports or state",
+        run: no_op_handle,
+    },
+    Rule {
+        name: "failed-run",
+        demand: "It takes the failure event at any point",
+        fix: "At failure, count on no earlier event and no metric",
+        run: failed_run,
+    },
+    Rule { name: "limits", demand: shared::LIMITS_DEMAND, fix: shared::LIMITS_FIX, run: limits },
+    Rule {
+        name: "grants",
+        demand: shared::GRANTS_DEMAND,
+        fix: shared::GRANTS_FIX,
+        run: |subject| {
+            let mut run = HookRun::new(subject, 0, true)?;
+            let result = run.start().and_then(|()| run.play(EPOCHS));
+            shared::judge_grants(&run.plugin, result)
+        },
+    },
+];
+
+const EPOCHS: u64 = 20;
+
+fn whole_run(subject: &Subject, rank: usize, is_active: bool) -> Result<HookRun> {
+    let mut run = HookRun::new(subject, rank, is_active)?;
+    run.start()?;
+    run.play(EPOCHS)?;
+    Ok(run)
+}
+
+/// The requests in an act, a report and a list to keep included.
+fn requests_of(act: &Act) -> Requests {
+    let when = |holds: bool, request| if holds { request } else { Requests::NONE };
+    act.response.requests
+        | when(!act.response.metrics.is_empty(), Requests::REPORT)
+        | when(act.response.keep.is_some(), Requests::KEEP)
+}
+
+fn all_declared(run: &HookRun) -> Result<Verdict> {
+    for act in &run.acts {
+        let wanted = run.plugin.subscriptions().iter().find(|wanted| wanted.event == act.event);
+        let declared = wanted.map_or(Requests::NONE, |wanted| wanted.requests);
+        if let Some(request) = requests_of(act).without(declared).names().first() {
+            let (event, step) = (act.event.name(), act.step);
+            bail!("at {event}, step {step}, it makes the undeclared request \"{request}\"");
+        }
+    }
+    Ok(Verdict::Pass)
+}
+
+fn declared_requests(subject: &Subject) -> Result<Verdict> {
+    all_declared(&whole_run(subject, 1, false)?).context("on rank 1")?;
+    all_declared(&whole_run(subject, 0, true)?)
+}
+
+fn non_finite(subject: &Subject) -> Result<Verdict> {
+    // From the first step, and after some sound ones.
+    let play = |value, sound_epochs| {
+        let mut run = HookRun::started(subject)?;
+        (0..sound_epochs).try_for_each(|_| run.epoch(BATCHES))?;
+        run.poison = Some(value);
+        (0..2).try_for_each(|_| run.epoch(BATCHES))?;
+        run.resume()?;
+        run.epoch(BATCHES)?;
+        run.end()?;
+        all_declared(&run)
+    };
+    for value in NON_FINITE {
+        play(value, 0).and_then(|_| play(value, 2)).with_context(|| format!("with {value}"))?;
+    }
+    Ok(Verdict::Pass)
+}
+
+fn with_metrics(subject: &Subject, names: &[String]) -> Result<Verdict> {
+    let mut run = HookRun::started(subject)?;
+    run.metrics.extend(metrics_named(names, 0.5));
+    run.play(1).map(|()| Verdict::Pass)
+}
+
+/// One side of an act, in words.
+type Aspect = fn(&Act) -> String;
+
+const DECISIONS: [Aspect; 3] = [
+    |act| format!("asks for {:?}", requests_of(act).names()),
+    |act| format!("keeps {:?}", act.response.keep.as_deref().unwrap_or_default()),
+    |act| format!("reports {:?}", act.response.metrics.means().collect::<Vec<_>>()),
+];
+const RECORDS: Aspect = |act| format!("logs {}", serde_json::json!(act.records));
+
+/// Compares a run with a straight one, in each aspect that two straight runs share: a hook may
+/// report the time, say.
+fn same_as_straight(
+    subject: &Subject,
+    other: &HookRun,
+    aspects: &[Aspect],
+    how: &str,
+) -> Result<Verdict> {
+    let (straight, again) = (whole_run(subject, 0, true)?, whole_run(subject, 0, true)?);
+    let mut verdict = Verdict::Pass;
+    for aspect in aspects {
+        let first_difference = |run: &HookRun| {
+            let mut pairs = straight.acts.iter().zip(&run.acts);
+            pairs.position(|(left, right)| aspect(left) != aspect(right))
+        };
+        if first_difference(&again).is_some() {
+            verdict = Verdict::Note("two straight runs differ too, so not all was compared".into());
+        } else if let Some(index) = first_difference(other) {
+            let act = &straight.acts[index];
+            let (expected, found) = (aspect(act), aspect(&other.acts[index]));
+            let (event, step) = (act.event.name(), act.step);
+            bail!("at {event}, step {step}, it {expected:.200}, but {how} it {found:.200}");
+        }
+    }
+    Ok(verdict)
+}
+
+fn state(subject: &Subject) -> Result<Verdict> {
+    let mut run = HookRun::started(subject)?;
+    run.sanity()?;
+    for _ in 0..EPOCHS {
+        run.epoch(BATCHES)?;
+        run.resume()?;
+    }
+    run.end()?;
+    same_as_straight(subject, &run, &[&DECISIONS[..], &[RECORDS]].concat(), "after a resume")
+}
+
+fn no_op_handle(subject: &Subject) -> Result<Verdict> {
+    whole_run(subject, 1, false).context("on rank 1")?;
+    let run = whole_run(subject, 0, false).context("with a no-op handle")?;
+    same_as_straight(subject, &run, &DECISIONS, "with a no-op handle")
+}
+
+fn failed_run(subject: &Subject) -> Result<Verdict> {
+    for batches in [0, 2] {
+        let mut run = HookRun::started(subject)?;
+        if batches > 0 {
+            run.send(EventKind::EpochStart, Details::default())?;
+        }
+        (0..batches).try_for_each(|batch| run.batch(batch))?;
+        run.send(
+            EventKind::Failure,
+            Details { error: Some("out of memory"), ..Details::default() },
+        )?;
+    }
+    Ok(Verdict::Pass)
+}
+
+fn limits(subject: &Subject) -> Result<Verdict> {
+    const LONG_EPOCH: u64 = 300;
+    let mut run = HookRun::started(subject)?;
+    for _ in 0..LONG_RUN / LONG_EPOCH {
+        run.epoch(LONG_EPOCH)?;
+        run.acts.clear();
+    }
+    run.end()?;
+    shared::judge_usage(&run.plugin, LONG_RUN)
+}

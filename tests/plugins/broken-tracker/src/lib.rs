@@ -1,0 +1,85 @@
+//! A sound tracker, but for one common fault: that which the rule named by `breaks` must find.
+
+use std::time::Duration;
+
+use roundpen_sdk::prelude::*;
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Broken {
+    breaks: String,
+    url: Option<String>,
+    every: Option<u64>,
+    #[serde(skip)]
+    last_step: Option<u64>,
+    #[serde(skip)]
+    hoard: Vec<Vec<u8>>,
+}
+
+impl Tracker for Broken {
+    fn configure(&mut self) -> Result {
+        match self.breaks.as_str() {
+            "configure" => bail!("a licence key is missing"),
+            "bad-config" => log::debug(100 / self.every.unwrap_or(1)),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn state(&mut self) -> Option<&mut dyn State> {
+        if self.breaks == "call-order" {
+            self.last_step.expect("nothing was written");
+        }
+        Some(&mut self.last_step)
+    }
+
+    fn start(&mut self, _: &Run) -> Result {
+        match self.breaks.as_str() {
+            "state" => files::replace("log.txt", "")?,
+            "grants" => drop(files::append("../shared.txt", "mine")),
+            "deadline" => system::sleep(Duration::from_secs(3600)),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn scalars(&mut self, at: At, values: &[(String, f64)]) -> Result {
+        match self.breaks.as_str() {
+            "non-finite" => ensure!(values.iter().all(|(_, v)| v.is_finite()), "not a JSON number"),
+            "unicode" => log::debug(&values[0].0[..1]),
+            "long-names" => values.iter().try_for_each(|(name, _)| files::append(name, "1"))?,
+            "many-keys" => ensure!(values.len() <= 1000, "the service takes 1,000 metrics"),
+            "rewind" if self.last_step >= Some(at.step) => return Ok(()),
+            "limits" => self.hoard.push(vec![1; 1 << 16]),
+            _ => {}
+        }
+        let line = format!("{} {values:?}\n", at.step);
+        match &self.url {
+            Some(url) => {
+                let sent = http::post(url).body(line).send()?.ok();
+                if self.breaks != "server-down" {
+                    sent?;
+                }
+            }
+            None => files::append("log.txt", line)?,
+        }
+        self.last_step = Some(at.step);
+        Ok(())
+    }
+
+    fn table(&mut self, _: At, _: &Table) -> Result {
+        ensure!(self.breaks != "record-kinds", "tables are not supported");
+        Ok(())
+    }
+
+    fn finish(&mut self, _: At, status: Status) -> Result {
+        match self.breaks.as_str() {
+            "empty-run" => log::debug(self.last_step.context("there is no last step")?),
+            "failed-run" if status == Status::Failed => files::remove("log.txt")?,
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+export_tracker!(Broken);

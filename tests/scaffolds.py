@@ -1,0 +1,67 @@
+"""Makes, builds and checks plugins as their authors do, outside the repository."""
+
+import fcntl
+import json
+import os
+import subprocess
+from functools import cache
+
+from components import TARGET, kit
+from harness import ROOT
+
+
+@cache
+def node_modules():
+    """The packages that a JavaScript scaffold asks for, installed once beside the build."""
+    template = (ROOT / "host/kit/templates/js/package.json.in").read_text()
+    manifest, folder = template.replace("{{name}}", "tools"), TARGET / "node"
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        installed = folder / "installed"
+        if not installed.exists() or installed.read_text() != manifest:
+            (folder / "package.json").write_text(manifest)
+            command = ["npm", "install", "--no-audit", "--no-fund", "--no-update-notifier"]
+            subprocess.run(command, cwd=folder, check=True, timeout=400)
+            installed.write_text(manifest)
+    return folder / "node_modules"
+
+
+def scaffold(parent, kind, lang, source=None):
+    """The folder of a new plugin, with `source` in place of the scaffold's code if it is given."""
+    folder = parent / f"{lang}-{kind}"
+    kit("new", folder.name, "--kind", kind, "--lang", lang, cwd=parent)
+    if lang == "js":
+        (folder / "node_modules").symlink_to(node_modules())
+    if source:
+        file = {"rust": "src/lib.rs", "python": "plugin.py", "js": "plugin.js"}[lang]
+        (folder / file).write_text(source)
+    return folder
+
+
+def build(folder):
+    kit("build", cwd=folder)
+    return folder / f"{folder.name}.wasm"
+
+
+def check(plugin, *flags, status=0, **options):
+    """Each rule's outcome, by name."""
+    result = kit("check", plugin, "--json", *flags, status=None, **options)
+    assert result.returncode in (0, 1), result.stderr
+    checks = {check["name"]: check for check in json.loads(result.stdout)["checks"]}
+    assert result.returncode == status, [c for c in checks.values() if c["status"] == "failed"]
+    return checks
+
+
+def cargo_test(folder):
+    """Runs a Rust plugin's one test natively, in the profile whose dependencies are built."""
+    result = subprocess.run(
+        ["cargo", "test", "--release"],
+        cwd=folder,
+        env={**os.environ, "CARGO_TARGET_DIR": str(TARGET)},
+        capture_output=True,
+        text=True,
+        timeout=540,
+        check=False,
+    )
+    assert result.returncode == 0 and "1 passed" in result.stdout, result.stdout + result.stderr
