@@ -17,15 +17,20 @@ struct Scribe {
 }
 
 impl Hook for Scribe {
+    fn subscriptions(&self) -> Vec<Subscription> {
+        vec![On::BatchStart.into(), On::BatchEnd.into()]
+    }
+
     fn on_event(&mut self, event: &Event) -> Result {
         let step = event.step();
-        if let Some(scalars) = self.scalars.get(&step.to_string()) {
-            trackers()?.log_scalars(scalars.clone())?;
-        }
-        if let (1, Some(text)) = (step, &self.text) {
-            trackers()?.log_text("note", text)?;
-        }
-        if self.wait_after.contains(&step) {
+        if event.kind() == On::BatchEnd {
+            if let Some(scalars) = self.scalars.get(&step.to_string()) {
+                trackers()?.log_scalars(scalars.clone())?;
+            }
+            if let (1, Some(text)) = (step, &self.text) {
+                trackers()?.log_text("note", text)?;
+            }
+        } else if self.wait_after.contains(&step) {
             files::replace(&format!("at-{step}"), "")?;
             while files::size(&format!("go-{step}"))?.is_none() {
                 system::sleep(Duration::from_millis(20));

@@ -141,14 +141,17 @@ function listing(title, columns, entries) {
 const main = element("main", {});
 
 function showAll() {
-  const panelSections = Object.keys(SHOW).map((kind) => {
-    const card = (panel) => ({ title: panel.name, names: [panel.name], body: () => panelCard(panel) });
-    const title = kind[0].toUpperCase() + kind.slice(1);
-    return section(title, panels.filter((panel) => panel.kind === kind).map(card));
-  });
+  const cards = (...kinds) =>
+    kinds
+      .flatMap((kind) => panels.filter((panel) => panel.kind === kind))
+      .map((panel) => ({ title: panel.name, names: [panel.name], body: () => panelCard(panel) }));
+  const charts = curveCards();
+  const isPerformance = (card) => card.title.startsWith("perf/");
   main.replaceChildren(
-    section("Curves", curveCards()),
-    ...panelSections,
+    section("Curves", charts.filter((card) => !isPerformance(card))),
+    section("Images and histograms", cards("images", "histograms")),
+    section("Tables and texts", cards("tables", "texts")),
+    section("Performance", charts.filter(isPerformance)),
     listing("Artifacts", ["Name", "Bytes"], Object.entries(run.artifacts)),
     listing("Config", ["Setting", "Value"], Object.entries(run.config)),
   );
