@@ -14,6 +14,7 @@ mod grants;
 mod host;
 mod instance;
 mod kinds;
+mod outline;
 mod plugin;
 mod profile;
 mod runtime;

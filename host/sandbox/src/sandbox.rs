@@ -10,6 +10,7 @@ use roundpen_core::config::{PluginConfig, Size};
 use roundpen_core::plugin::Kind;
 use roundpen_core::{storage, suggest};
 
+use crate::outline::Outline;
 use crate::runtime::Runtime;
 use crate::{Component, Plugin};
 
@@ -43,13 +44,13 @@ impl Sandbox {
             let bytes = self.read(source)?;
             let sha256 = storage::sha256(&bytes);
             check_pin(config, &sha256)?;
-            let component = Component::new(self.runtime()?, source, &bytes, sha256)?;
-            let found = component.kind();
+            let outline = Outline::read(source, &bytes)?;
+            let found = outline.kind;
             ensure!(
                 found == kind,
                 "{source} is a {found}, not a {kind}; list it under [[{found}]]"
             );
-            Ok(component)
+            Component::new(self.runtime()?, source, &bytes, outline, sha256)
         };
         load().with_context(|| format!("{kind} \"{}\"", config.name))?.configure(config)
     }
@@ -61,7 +62,8 @@ impl Sandbox {
 
     /// The component of any kind in `bytes`, which messages call `label`.
     pub fn compile(&self, label: &str, bytes: &[u8]) -> Result<Component> {
-        Component::new(self.runtime()?, label, bytes, storage::sha256(bytes))
+        let outline = Outline::read(label, bytes)?;
+        Component::new(self.runtime()?, label, bytes, outline, storage::sha256(bytes))
     }
 
     fn runtime(&self) -> Result<Arc<Runtime>> {

@@ -14,7 +14,6 @@ const SHORTEST: usize = 4;
 const MARK_START: &str = "${roundpen:";
 
 /// The values to hide.
-#[derive(Default)]
 pub struct Secrets {
     /// Longest first, so that one secret inside another leaves no part showing.
     forms: Vec<Form>,
@@ -26,6 +25,7 @@ struct Form {
     text: String,
     /// What stands for it in a saved state.
     mark: String,
+    is_secret: bool,
 }
 
 impl Secrets {
@@ -43,7 +43,10 @@ impl Secrets {
                 .extend(lines.map(|(number, line)| (format!(":{number}"), line.trim().into())));
             forms.extend(spellings.into_iter().map(|(suffix, text)| {
                 let mark = format!("{MARK_START}{variable}{suffix}}}");
-                Form { variable: variable.to_owned(), text, mark }
+                // A bare origin is none: the run file must name it too, and so must a refusal.
+                let is_origin = parse_url(&text).is_ok_and(|url| is_bare_origin(&url));
+                let is_secret = text.len() >= SHORTEST && !is_origin;
+                Form { variable: variable.to_owned(), text, mark, is_secret }
             }));
         }
         forms.sort_by_key(|form| Reverse(form.text.len()));
@@ -54,15 +57,13 @@ impl Secrets {
         self.hidden().next().is_none()
     }
 
-    /// A bare origin is no secret: the run file must name it too, and so must a refusal.
     fn hidden(&self) -> impl Iterator<Item = &Form> {
-        let is_origin = |text| parse_url(text).is_ok_and(|url| is_bare_origin(&url));
-        self.forms.iter().filter(move |form| form.text.len() >= SHORTEST && !is_origin(&form.text))
+        self.forms.iter().filter(|form| form.is_secret)
     }
 
     /// `text` with `[NAME]` in place of each secret.
     pub fn mask(&self, text: String) -> String {
-        if self.forms.is_empty() {
+        if self.is_empty() {
             return text;
         }
         String::from_utf8_lossy(&self.mask_bytes(text.into_bytes())).into_owned()
@@ -78,7 +79,7 @@ impl Secrets {
             Value::String(text) => self.mask(text).into(),
             Value::Array(items) => items.into_iter().map(|item| self.mask_json(item)).collect(),
             Value::Object(object) => self.mask_object(object).into(),
-            Value::Number(number) if !self.forms.is_empty() => {
+            Value::Number(number) if !self.is_empty() => {
                 let masked = self.mask(number.to_string());
                 if masked == number.to_string() { number.into() } else { masked.into() }
             }

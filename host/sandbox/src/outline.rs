@@ -1,0 +1,135 @@
+//! What a component's file shows before it is compiled: its kind and its API version.
+
+use anyhow::{Result, anyhow, bail, ensure};
+use roundpen_core::plugin::Kind;
+use wasmparser::{Parser, Payload};
+
+use crate::API_VERSION;
+
+const PACKAGE: &str = "roundpen:plugin/";
+
+/// Reading it first refuses a wrong file in milliseconds, and gives the right cause for a newer
+/// plugin that this engine could not even compile.
+pub struct Outline {
+    pub kind: Kind,
+    pub api_version: String,
+    pub uses_wasi: bool,
+}
+
+impl Outline {
+    pub fn read(label: &str, bytes: &[u8]) -> Result<Self> {
+        check_header(label, bytes)?;
+        let (imports, exports) = outer_names(bytes)
+            .map_err(|error| anyhow!("{label} is not a valid WebAssembly component: {error}"))?;
+        Ok(Self {
+            api_version: check_version(label, imports.iter().chain(&exports).copied())?,
+            kind: kind_of(label, &exports)?,
+            uses_wasi: imports.iter().any(|name| name.starts_with("wasi:")),
+        })
+    }
+}
+
+/// The imports and exports of the outermost component.
+fn outer_names(bytes: &[u8]) -> wasmparser::Result<(Vec<&str>, Vec<&str>)> {
+    let (mut imports, mut exports, mut depth) = (Vec::new(), Vec::new(), 0);
+    for payload in Parser::new(0).parse_all(bytes) {
+        match payload? {
+            Payload::Version { .. } => depth += 1,
+            Payload::End(_) => depth -= 1,
+            Payload::ComponentImportSection(section) if depth == 1 => {
+                for import in section {
+                    imports.push(import?.name.name);
+                }
+            }
+            Payload::ComponentExportSection(section) if depth == 1 => {
+                for export in section {
+                    exports.push(export?.name.name);
+                }
+            }
+            _ => {}
+        }
+    }
+    Ok((imports, exports))
+}
+
+fn check_header(label: &str, bytes: &[u8]) -> Result<()> {
+    let problem = match bytes {
+        [0, b'a', b's', b'm', _, _, 1, 0, ..] => return Ok(()),
+        [0, b'a', b's', b'm', _, _, 0, 0, ..] => "it is a core module, which must be wrapped first",
+        [] => "it is empty",
+        _ if bytes.starts_with(b"version https://git-lfs") => "it is a Git LFS pointer to one",
+        _ => "it does not begin as one",
+    };
+    bail!("{label} is not a WebAssembly component: {problem}. `roundpen plugin build` makes one")
+}
+
+/// The interface and the version in a name such as `roundpen:plugin/log@0.1.0`.
+fn interface_of(name: &str) -> Option<(&str, &str)> {
+    let name = name.strip_prefix(PACKAGE)?;
+    Some(name.split_once('@').unwrap_or((name, "without a version")))
+}
+
+/// The newest version of the contract among `names`, if this host offers all of them.
+fn check_version<'a>(label: &str, names: impl Iterator<Item = &'a str>) -> Result<String> {
+    let numbers = |version: &str| -> Vec<u64> {
+        version.split(['.', '-', '+']).map_while(|part| part.parse().ok()).collect()
+    };
+    let offered = numbers(API_VERSION);
+    let mut versions: Vec<&str> = names.filter_map(interface_of).map(|(_, v)| v).collect();
+    versions.sort_by_key(|version| numbers(version));
+    let (Some(oldest), Some(newest)) = (versions.first(), versions.last()) else {
+        bail!(
+            "{label} is a component, but no Roundpen plugin; start one with `roundpen plugin new`"
+        );
+    };
+    ensure!(
+        numbers(newest) <= offered,
+        "{label} needs plugin API {newest}; this host offers {API_VERSION}. Upgrade roundpen, or \
+         rebuild the plugin with SDK {API_VERSION}"
+    );
+    ensure!(
+        numbers(oldest).starts_with(&offered[..2]),
+        "{label} was built for plugin API {oldest}; this host offers {API_VERSION}. Rebuild the \
+         plugin with SDK {API_VERSION}"
+    );
+    Ok((*newest).to_owned())
+}
+
+fn kind_of(label: &str, exports: &[&str]) -> Result<Kind> {
+    let exported = |kind: &Kind| {
+        let mut interfaces = exports.iter().filter_map(|name| interface_of(name));
+        interfaces.any(|(interface, _)| interface == format!("{kind}-api"))
+    };
+    let mut kinds = [Kind::Tracker, Kind::Hook, Kind::Scheduler].into_iter().filter(exported);
+    match (kinds.next(), kinds.next()) {
+        (Some(kind), None) => Ok(kind),
+        _ => bail!(
+            "{label} must export exactly one of tracker-api, hook-api and scheduler-api; build it \
+             for the world tracker, hook or scheduler"
+        ),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_version_that_the_host_lacks_is_refused_with_the_fix() {
+        let check = |version: &str| {
+            let name = format!("roundpen:plugin/lifecycle@{version}");
+            let names = ["wasi:io/poll@0.2.9", "roundpen:plugin/log@0.1.0", &name];
+            check_version("a.wasm", names.into_iter()).map_err(|error| error.to_string())
+        };
+        assert_eq!(check("0.1.0"), Ok("0.1.0".into()));
+        for (version, fix) in [
+            ("0.1.1", "Upgrade"),
+            ("0.10.0", "Upgrade"),
+            ("1.0.0", "Upgrade"),
+            ("0.0.9", "Rebuild"),
+        ] {
+            let error = check(version).unwrap_err();
+            assert!([version, API_VERSION, fix].iter().all(|part| error.contains(part)), "{error}");
+        }
+    }
+}
