@@ -16,7 +16,7 @@ use sha2::{Digest, Sha256};
 use crate::bytes::Bytes;
 
 /// Raise this whenever the same input would give another entry.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const MANIFEST: &str = "manifest.json";
 
 /// The name of an entry.

@@ -12,6 +12,7 @@ mod predictions;
 mod progress;
 mod records;
 mod scoring;
+mod spelling;
 mod table;
 mod tensors;
 #[cfg(test)]

@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
 
+use crate::spelling::canonical;
+
 const EXTENSIONS: [&str; 5] = ["jpg", "jpeg", "jpe", "jfif", "png"];
 /// Images that a user would expect to count, unlike stray files.
 const OTHER_IMAGES: [&str; 9] = ["avif", "bmp", "gif", "heic", "pgm", "ppm", "tif", "tiff", "webp"];
@@ -40,7 +42,9 @@ impl Listing {
             let before = listing.files.len();
             listing.visit(&path, Some(listing.classes.len()))?;
             if listing.files.len() > before {
-                listing.classes.push(path.file_name().unwrap_or_default().display().to_string());
+                listing
+                    .classes
+                    .push(canonical(&path.file_name().unwrap_or_default().to_string_lossy()));
             }
         }
         let others: Vec<_> = listing.other_formats.iter().chain(&loose.other_formats).collect();

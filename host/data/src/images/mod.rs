@@ -24,6 +24,7 @@ use transform::Transform;
 use crate::cache::{self, Key};
 use crate::in_file;
 use crate::progress::Progress;
+use crate::spelling::same_name;
 
 /// The default number of workers, on a machine with more cores.
 const MOST_WORKERS: usize = 8;
@@ -114,7 +115,7 @@ fn inherit(own: &ImagesConfig, first: &ImagesConfig) -> ImagesConfig {
 fn renumber(listing: &mut Listing, classes: &[String]) -> Result<()> {
     let mut numbers = Vec::new();
     for name in &listing.classes {
-        let alike = || classes.iter().position(|own| own.to_lowercase() == name.to_lowercase());
+        let alike = || classes.iter().position(|own| same_name(own, name));
         let Some(number) = classes.iter().position(|own| own == name).or_else(alike) else {
             let hint = suggest::hint(name, classes.iter().map(String::as_str));
             bail!("the folder \"{name}\" is no class of the training set; {hint}");

@@ -100,6 +100,13 @@ impl Transform {
             Interpolation::Bicubic => FilterType::CatmullRom,
             Interpolation::Lanczos => FilterType::Lanczos3,
         };
+        // Sharper filters overshoot and are clipped between the two passes, so their order shows.
+        // The library does the columns first, and Pillow the rows.
+        if filter != FilterType::Bilinear && window.size[0] != height && window.size[1] != width {
+            let size = [window.size[0], width];
+            let half_way = self.resample(image, window, size)?;
+            return self.resample(&half_way, Window { top: 0, left: 0, size }, [height, width]);
+        }
         let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter));
         let Window { top, left, size } = window;
         let source = TypedImageRef::<U8x3>::from_buffer(image.width(), image.height(), image)?;

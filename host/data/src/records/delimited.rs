@@ -6,7 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::encoding::Utf8;
 use super::split::Rows;
-use super::{Cell, Visit, same_name};
+use super::{Cell, Visit};
+use crate::spelling::same_name;
 
 const DELIMITERS: [char; 4] = [',', ';', '\t', '|'];
 /// How far down the header may be.

@@ -59,11 +59,6 @@ pub fn count_lines(text: &[u8]) -> usize {
     (0..text.len()).filter(ends_line).count()
 }
 
-/// Whether a character only pads. Joined files leave byte-order marks in the middle.
-pub fn is_padding(character: char) -> bool {
-    character.is_whitespace() || matches!(character, '\u{feff}' | '\u{200b}')
-}
-
 fn named(label: &str) -> Result<&'static Encoding> {
     let python_style = || Encoding::for_label(label.replace(['-', '_'], "").as_bytes());
     Encoding::for_label(label.as_bytes()).or_else(python_style).with_context(|| {

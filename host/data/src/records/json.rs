@@ -3,8 +3,9 @@
 use anyhow::{Result, anyhow, bail};
 use serde_json::{Deserializer, Map, Value};
 
-use super::encoding::{Utf8, count_lines, is_padding};
-use super::{Cell, Place, Visit, same_name};
+use super::encoding::{Utf8, count_lines};
+use super::{Cell, Place, Visit};
+use crate::spelling::{is_padding, same_name};
 
 /// How many objects are searched for the names of columns.
 const OBJECTS_SEARCHED: usize = 100;

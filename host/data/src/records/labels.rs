@@ -9,6 +9,7 @@ use roundpen_core::suggest;
 use serde::{Deserialize, Serialize};
 
 use super::{Cell, Notation, Place, Records};
+use crate::spelling::{canonical, likeness};
 use crate::tensors::Element;
 
 /// More distinct labels are not remembered, so that memory does not grow with the rows.
@@ -43,7 +44,7 @@ impl Labels {
         classes: Option<&[String]>,
     ) -> Result<Self> {
         if let Some(classes) = classes {
-            return Ok(Self::names(classes.iter().cloned(), true));
+            return Ok(Self::names(classes.iter().map(|name| canonical(name)), true));
         }
         if task == Some(Task::Regression) {
             return Ok(Self::Quantities);
@@ -75,7 +76,8 @@ impl Labels {
             task.is_none_or(|task| task == own),
             "task differs from data.train's; set it there"
         );
-        let same = classes.is_none() || classes == self.class_names().as_deref();
+        let classes = classes.map(|names| names.iter().map(|name| canonical(name)).collect());
+        let same = classes.is_none() || classes == self.class_names();
         ensure!(same, "classes differ from data.train's; list them there");
         Ok(())
     }
@@ -112,7 +114,9 @@ impl Labels {
                 value as usize
             }
             Self::Names { numbers, listed } => {
-                look_up(numbers, *listed, &cell.word()?, || notation.try_number(column, cell))?
+                look_up(numbers, *listed, &canonical(&cell.word()?), || {
+                    notation.try_number(column, cell)
+                })?
             }
         };
         Ok(out.write_all(&(class as i64).to_le_bytes())?)
@@ -132,8 +136,8 @@ fn look_up(
     if let Some(&class) = numbers.get(word) {
         return Ok(class);
     }
-    let lower = word.to_lowercase();
-    let mut alike = numbers.iter().filter(|(name, _)| name.to_lowercase() == lower);
+    let own = likeness(word);
+    let mut alike = numbers.iter().filter(|(name, _)| likeness(name) == own);
     if let (Some((_, &class)), None) = (alike.next(), alike.next()) {
         return Ok(class);
     }
@@ -169,13 +173,13 @@ struct Seen {
 
 impl Seen {
     fn note(&mut self, place: Place, cell: &Cell, notation: &Notation, at: usize) -> Result<()> {
-        let word = cell.word()?;
+        let word = canonical(&cell.word()?);
         // `true` and `false` make better names than 1 and 0, and sort the same.
         let has_digit =
             matches!(cell, Cell::Float(_)) || word.contains(|c: char| c.is_ascii_digit());
         self.rows += 1;
         match notation.try_number(at, cell)?.filter(|_| has_digit) {
-            None => drop(self.first_word.get_or_insert_with(|| (place, word.to_string()))),
+            None => drop(self.first_word.get_or_insert_with(|| (place, word.clone()))),
             Some(value) => {
                 self.numbers += 1;
                 self.float_spelling |= matches!(cell, Cell::Float(_)) || word.contains(['.', ',']);
@@ -186,8 +190,8 @@ impl Seen {
                 }
             }
         }
-        if self.spellings.len() <= MOST_CLASSES && !self.spellings.contains_key(&*word) {
-            self.spellings.insert(word.into_owned(), place);
+        if self.spellings.len() <= MOST_CLASSES {
+            self.spellings.entry(word).or_insert(place);
         }
         Ok(())
     }
@@ -201,17 +205,17 @@ impl Seen {
              task = \"classification\"",
             self.rows
         );
-        let mut by_lower_case = BTreeMap::new();
+        let mut by_likeness = BTreeMap::new();
         for (word, place) in &self.spellings {
-            let lower = word.to_lowercase();
+            let own = likeness(word);
             ensure!(
-                !NO_LABELS.contains(&&*lower),
+                !NO_LABELS.contains(&&*own),
                 "{place}, column \"{column}\": {word:?} looks like no label; mend or remove the \
                  row, or list all classes in classes"
             );
-            if let Some((other, other_place)) = by_lower_case.insert(lower, (word, place)) {
+            if let Some((other, other_place)) = by_likeness.insert(own, (word, place)) {
                 bail!(
-                    "{place}, column \"{column}\": {word:?} differs only in case from {other:?} \
+                    "{place}, column \"{column}\": {word:?} is nearly the same as {other:?} \
                      in {other_place}; spell them alike, or list the classes in classes"
                 );
             }

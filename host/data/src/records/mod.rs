@@ -15,7 +15,6 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 use delimited::Delimited;
 pub use encoding::Utf8;
-use encoding::is_padding;
 use json::Json;
 pub use labels::Labels;
 pub use numbers::Notation;
@@ -24,6 +23,7 @@ use serde::Serialize;
 
 use self::parquet::Parquet;
 use crate::bytes::Bytes;
+use crate::spelling::{is_padding, same_name};
 
 /// One value of a row.
 #[derive(Clone, Debug, PartialEq)]
@@ -156,7 +156,8 @@ impl Records {
         let tests: [fn(&str, &str) -> bool; 2] = [|a, b| a == b, same_name];
         for is_same in tests {
             let columns = self.columns().iter().enumerate();
-            let mut found = columns.filter(|(_, own)| is_same(own, name)).map(|(at, _)| at);
+            let mut found =
+                columns.filter(|(_, own)| !own.is_empty() && is_same(own, name)).map(|(at, _)| at);
             match (found.next(), found.next()) {
                 (Some(first), Some(second)) => bail!(
                     "columns {} and {} are both named \"{name}\"; rename one",
@@ -194,12 +195,4 @@ impl Records {
     pub fn at<T>(&self, place: Place, column: usize, read: Result<T>) -> Result<T> {
         read.with_context(|| format!("{place}, column \"{}\"", self.columns()[column]))
     }
-}
-
-/// Whether two names differ only in case, padding, and what parts their words.
-pub fn same_name(a: &str, b: &str) -> bool {
-    fn letters(name: &str) -> impl Iterator<Item = char> {
-        name.chars().filter(|&c| !is_padding(c) && c != '_').flat_map(char::to_lowercase)
-    }
-    letters(a).eq(letters(b))
 }

@@ -22,15 +22,28 @@ impl Readings {
             let value = Some(if text.len() == 4 { 1.0 } else { 0.0 });
             return Self { point: value, comma: value };
         }
+        if text.contains(is_full_width) {
+            let narrow =
+                |c| if is_full_width(c) { char::from((c as u32 - 0xfee0) as u8) } else { c };
+            return Self::of(&text.chars().map(narrow).collect::<String>());
+        }
         Self { point: parse(text, '.', ','), comma: parse(text, ',', '.') }
     }
+}
+
+/// Whether this is the East Asian wide form of an ASCII character.
+fn is_full_width(character: char) -> bool {
+    ('\u{ff01}'..='\u{ff5e}').contains(&character)
 }
 
 /// Reads `text` with `decimal` as its decimal mark; `other` may then part thousands.
 fn parse(text: &str, decimal: char, other: char) -> Option<f64> {
     let is_currency = |c| matches!(c, '$' | '€' | '£' | '¥' | ' ' | '\u{a0}');
     let text = text.trim_matches(is_currency);
-    let (sign, text) = match text.strip_prefix(['-', '\u{2212}']) {
+    // Ledgers write a negative number in brackets, or with its sign last.
+    let in_ledger =
+        || text.strip_suffix('-').or(text.strip_prefix('(').and_then(|t| t.strip_suffix(')')));
+    let (sign, text) = match text.strip_prefix(['-', '\u{2212}']).or_else(in_ledger) {
         Some(rest) => (-1.0, rest),
         None => (1.0, text.strip_prefix('+').unwrap_or(text)),
     };
@@ -187,6 +200,9 @@ mod tests {
             ("12,34,567.5", Some(1_234_567.5), None),
             ("1\u{202f}234,5 €", None, Some(1234.5)),
             ("1'234.5", Some(1234.5), None),
+            ("(3.5)", Some(-3.5), None),
+            ("3,5-", None, Some(-3.5)),
+            ("５．１", Some(5.1), None),
             ("TRUE", Some(1.0), Some(1.0)),
         ];
         for (text, point, comma) in table {

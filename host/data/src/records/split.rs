@@ -8,7 +8,8 @@ use std::borrow::Cow;
 use anyhow::{Result, bail};
 
 use super::Place;
-use super::encoding::{count_lines, is_padding};
+use super::encoding::count_lines;
+use crate::spelling::is_padding;
 
 /// The rows of a text.
 #[derive(Clone)]

@@ -1,5 +1,6 @@
 //! Each reader gives back what was written, and answers any damage without a panic.
 
+mod images;
 mod predictions;
 mod scoring;
 mod tables;
@@ -69,7 +70,8 @@ fn assert_sound(opened: Result<Sets>, file: &str) {
     };
     let batch = match everything(&*set) {
         Ok(batch) => batch,
-        refused => return assert_refused(refused, &["beyond int64"]),
+        // Some faults show only when a row is read.
+        refused => return assert_refused(refused, &[]),
     };
     for field in set.fields() {
         let array = batch.get(&field.name).unwrap();

@@ -1,3 +1,8 @@
+use std::sync::Arc;
+
+use parquet::data_type::{DoubleType, Int64Type};
+use parquet::file::writer::SerializedFileWriter;
+use parquet::schema::parser::parse_message_type;
 use serde_json::json;
 
 use super::*;
@@ -76,6 +81,24 @@ fn open_csv(file: &[u8], settings: &Value) -> Result<Sets> {
     open(&json!({ "train": { "csv": csv } }), &[("table.csv", file)])
 }
 
+fn parquet(rows: &Rows) -> Vec<u8> {
+    let schema = parse_message_type("message table { required double a; required int64 label; }");
+    let (schema, mut file) = (Arc::new(schema.unwrap()), Vec::new());
+    let mut writer = SerializedFileWriter::new(&mut file, schema, Default::default()).unwrap();
+    let mut group = writer.next_row_group().unwrap();
+    let (a, labels): (Vec<_>, Vec<_>) =
+        rows.iter().map(|row| (f64::from(row.0), row.2 as i64)).unzip();
+    let mut column = group.next_column().unwrap().unwrap();
+    column.typed::<DoubleType>().write_batch(&a, None, None).unwrap();
+    column.close().unwrap();
+    let mut column = group.next_column().unwrap().unwrap();
+    column.typed::<Int64Type>().write_batch(&labels, None, None).unwrap();
+    column.close().unwrap();
+    group.close().unwrap();
+    writer.close().unwrap();
+    file
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 512, ..seeded() })]
 
@@ -88,7 +111,17 @@ proptest! {
         let names = set.class_names().unwrap();
         prop_assert!(names.is_sorted());
         let labels: Vec<_> = values(&batch, "y").into_iter().map(|y| &*names[y as usize]).collect();
-        prop_assert_eq!(labels, rows.iter().map(|row| NAMES[row.2]).collect::<Vec<_>>());
+        prop_assert_eq!(labels, rows.iter().map(|row| NAMES[row.2].replace('\n', " ")).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn parquet_is_read_and_its_damage_is_harmless(rows in rows(), damage in damage()) {
+        let data = json!({ "train": { "parquet": { "file": "@a.parquet", "target": "label" } } });
+        let file = parquet(&rows);
+        let batch = everything(&*open(&data, &[("a.parquet", &file)]).unwrap().train).unwrap();
+        let x: Vec<f64> = rows.iter().map(|row| row.0.into()).collect();
+        prop_assert_eq!(values(&batch, "x"), x);
+        assert_sound(open(&data, &[("a.parquet", &damaged(file, &damage))]), "a.parquet");
     }
 
     #[test]
@@ -117,7 +150,9 @@ fn a_doubtful_cell_is_named_by_row_and_column() {
         ("a,label\n1,\"x\ny\"\n,z\n", "row 3 (line 4), column \"a\""),
         ("a,label\n1,0\n2,1\n3,one\n", "row 4, column \"label\": \"one\" stands among numbers"),
         ("a,label\n1,cat\n2,N/A\n", "row 3, column \"label\": \"N/A\""),
-        ("a,label\n1,cat\n2,Cat\n", "differs only in case"),
+        ("a,label\n1,cat\n2,Cat\n", "nearly the same"),
+        ("a,label\n1,cat\n2,cat.\n", "row 3, column \"label\": \"cat.\" is nearly the same"),
+        ("a,label\n1,cat\n2,ｃａｔ\n", "nearly the same"),
         ("a,label\n1,250000\n2,310000\n", "set task"),
         ("a,a,label\n1,2,x\n", "columns 1 and 2 are both named"),
         ("Title\na;b;lable\n1;2;x\n", "did you mean \"lable\""),
@@ -131,7 +166,8 @@ fn a_doubtful_cell_is_named_by_row_and_column() {
 
 #[test]
 fn the_file_or_a_setting_settles_what_a_cell_means() {
-    let table: [(&str, Value, &[f64], &[f64]); 9] = [
+    let table: [(&str, Value, &[f64], &[f64]); 10] = [
+        ("a,label\n1,é  b\n2,e\u{301}\tb\n", json!({}), &[1.0, 2.0], &[0.0, 0.0]),
         ("a;label\n1,250;0\n0,5;1\n", json!({}), &[1.25, 0.5], &[0.0, 1.0]),
         ("a;label\n1.250;0\n2.000,5;1\n", json!({}), &[1250.0, 2000.5], &[0.0, 1.0]),
         ("a;label\n1.250;3\n", json!({ "decimal": "," }), &[1250.0], &[3.0]),

@@ -53,6 +53,7 @@ impl Conversion<'_> {
         let config = self.config;
         let wanted = [config.column.as_deref().unwrap_or("text")];
         let needs_columns = config.delimiter.is_some()
+            || (config.column.is_some() && self.first.is_none())
             || config.target.is_some()
             || config.task.is_some_and(|task| task != Task::LanguageModel)
             || matches!(self.first, Some(Mode::Labelled(_)));
