@@ -3,11 +3,10 @@
 import zipfile
 
 import pytest
+import roundpen
 import torch
 from torch import nn
 from torch.export.pt2_archive._package import load_pt2
-
-import roundpen
 
 pytestmark = pytest.mark.filterwarnings("error::roundpen.ExportWarning")
 X = torch.arange(8.0).view(2, 4)

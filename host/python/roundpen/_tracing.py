@@ -9,6 +9,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch.distributions import Distribution
 from torch.export._patches import _register_rnn_while_loop_decomposition as _decomposed_as
 
 _SIZE = re.compile(r"L\['batch'\]\['(.*?)'\]\.size\(\)\[(\d+)\]")
@@ -27,6 +28,8 @@ def prepared(model: torch.nn.Module) -> Iterator[None]:
         stack.enter_context(torch.enable_grad())
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", message=r"(?s).*_flat_weights")
+        # Distributions check their arguments by branching on values, which no trace can hold.
+        stack.enter_context(mock.patch.object(Distribution, "_validate_args", False))
         for layer in (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu):
             stack.enter_context(_decomposed_as(layer.input, _recurrent_shapes))
         # transformers leaves out its full-precision regions unless autocast is on, as it may be

@@ -32,9 +32,17 @@ pub struct Step {
 #[derive(Debug)]
 pub enum Action {
     Call(Call, Option<Normalization>),
+    /// Under autocast, libtorch hands an LSTM to oneDNN in 16 bits even on a CPU that lacks them,
+    /// and fails. So on the CPU it keeps full precision.
+    Lstm(Call),
     Arithmetic(Function, Vec<Operand>),
     Region(Scope, Block, Vec<Operand>),
-    Branch { test: Operand, yes: Block, no: Block, operands: Vec<Operand> },
+    Branch {
+        test: Operand,
+        yes: Block,
+        no: Block,
+        operands: Vec<Operand>,
+    },
 }
 
 /// The Python `with` block around a region.
@@ -75,6 +83,13 @@ impl Step {
                 normalization.iter().try_for_each(|normalization| normalization.check(slots))?;
                 call.run(slots, device, tokens, results)?;
             }
+            Action::Lstm(call) if device == Device::Cpu => {
+                Autocast::OFF.around(device, |outer| {
+                    let widened = outer.enabled.then(|| call.widened(slots)).transpose()?;
+                    call.run(widened.as_deref().unwrap_or(slots), device, tokens, results)
+                })?
+            }
+            Action::Lstm(call) => call.run(slots, device, tokens, results)?,
             Action::Arithmetic(function, operands) => {
                 let mut numbers = [Number::Int(0); 3];
                 for (number, operand) in numbers.iter_mut().zip(operands) {
@@ -87,7 +102,7 @@ impl Step {
                 results.extend(match scope {
                     Scope::Gradients(true) => tch::with_grad(body),
                     Scope::Gradients(false) => tch::no_grad(body),
-                    Scope::Autocast(settings) => settings.around(device, body),
+                    Scope::Autocast(settings) => settings.around(device, |_| body()),
                 }?);
             }
             Action::Branch { test, yes, no, operands } => {

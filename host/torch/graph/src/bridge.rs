@@ -177,12 +177,14 @@ impl Drop for Operator {
 }
 
 impl Autocast {
-    /// Runs `body` under these settings, then puts the thread's own back.
-    pub fn around<T>(mut self, device: Device, body: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub const OFF: Self = Self { enabled: false, cache: -1, dtype: -1 };
+
+    /// Runs `body` under these settings, then puts back the thread's own, which `body` is given.
+    pub fn around<T>(mut self, device: Device, body: impl FnOnce(Self) -> Result<T>) -> Result<T> {
         let device = device_code(device)?;
         // SAFETY: `self` is laid out as the bridge's `Autocast`.
         unsafe { check(roundpen_graph_swap_autocast(device, &mut self, true))? };
-        let result = body();
+        let result = body(self);
         // SAFETY: as above.
         unsafe { check(roundpen_graph_swap_autocast(device, &mut self, false))? };
         result

@@ -4,7 +4,7 @@ use std::ffi::CString;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use tch::Device;
+use tch::{Device, Kind};
 
 use crate::bridge::{Operator, Parameter, Tag, Token};
 use crate::names::Names;
@@ -147,6 +147,20 @@ impl Call {
             }
             _ => Err(mismatch()),
         }
+    }
+
+    /// The slots that the call reads, with each 16-bit tensor as `float32`.
+    pub fn widened(&self, slots: &[Value]) -> Result<Vec<Value<'static>>> {
+        let mut widened: Vec<Value> = slots.iter().map(|_| Value::None).collect();
+        for &Hole { slot, .. } in &self.holes {
+            widened[slot] = match slots[slot].tensor() {
+                Some(tensor) if matches!(tensor.f_kind()?, Kind::Half | Kind::BFloat16) => {
+                    Value::Tensor(tensor.f_to_kind(Kind::Float)?)
+                }
+                _ => slots[slot].share(),
+            };
+        }
+        Ok(widened)
     }
 
     /// Calls the operator on the values in `slots`. `tokens` is scratch space.

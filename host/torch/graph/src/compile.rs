@@ -138,7 +138,8 @@ impl Compiler {
         {
             self.modal = Some((node.operator().to_owned(), mode));
         }
-        Ok((Action::Call(call, normalization), origins))
+        let is_lstm = node.operator().starts_with("aten.lstm.");
+        Ok((if is_lstm { Action::Lstm(call) } else { Action::Call(call, normalization) }, origins))
     }
 
     fn higher_order(

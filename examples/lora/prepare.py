@@ -1,0 +1,39 @@
+"""Exports a language model with LoRA adapters, and splits a text file for training on it."""
+
+import argparse
+from pathlib import Path
+
+import roundpen
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+DATA = Path(__file__).parent / "data"
+MODEL = "distilbert/distilgpt2"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path, help="a UTF-8 text file; its last tenth is held out")
+    text = parser.parse_args().text.read_text(encoding="utf-8-sig")
+    cut = len(text) * 9 // 10
+    DATA.mkdir(exist_ok=True)
+    (DATA / "train.txt").write_text(text[:cut], encoding="utf-8")
+    (DATA / "val.txt").write_text(text[cut:], encoding="utf-8")
+    AutoTokenizer.from_pretrained(MODEL).save_pretrained(DATA)
+
+    torch.manual_seed(0)
+    adapters = LoraConfig(
+        task_type="CAUSAL_LM", r=8, lora_alpha=16, target_modules=["c_attn"], fan_in_fan_out=True
+    )
+    # peft freezes all but the adapters, and the exported file records that.
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(MODEL), adapters)
+    model.peft_config["default"].save_pretrained(DATA)
+    # The labels are the tokens themselves: the model shifts them, so the data must not.
+    tokens = torch.zeros(1, 8, dtype=torch.long)
+    example = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "labels": tokens}
+    print("wrote", roundpen.export(model, example, DATA / "model.pt2", dynamic=1, outputs=[]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+//! A user's own model, from a `torch.export` archive.
+
+mod feed;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use roundpen_core::config::DataConfig;
+use roundpen_core::data::Dataset;
+use roundpen_graph::{self as graph, Module, Size};
+use tch::Device;
+
+use crate::model::{Mode, Model, NamedTensors, Role, Weight};
+
+/// Loads the archive at `path` on the CPU, and checks `sets` against it: the training set first,
+/// then those for evaluation.
+pub fn load(path: &Path, data: &DataConfig, sets: &[&dyn Dataset]) -> Result<Box<dyn Model>> {
+    let file = path.display();
+    let module = Module::load(path).with_context(|| format!("cannot load the model {file}"))?;
+    for (index, set) in sets.iter().enumerate() {
+        let mode = if index == 0 { graph::Mode::Training } else { graph::Mode::Evaluation };
+        let which = if index == 0 { "the training set" } else { "a validation or test set" };
+        let whole_batches = index == 0 && data.drop_last;
+        feed::check_fields(module.inputs(mode), set.fields())
+            .and_then(|()| check_rows(module.inputs(mode), data, *set, whole_batches))
+            .with_context(|| format!("{which} does not fit the model {file}"))?;
+    }
+    if let Some((operator, mode)) = module.fixed_mode() {
+        let effect = match mode {
+            graph::Mode::Training => "training mode, so validation runs",
+            graph::Mode::Evaluation => "evaluation mode, so training runs",
+        };
+        tracing::warn!(
+            "{file} has one graph, exported in {effect} {operator} in that mode too; \
+             roundpen.export writes a graph for each mode"
+        );
+    }
+    Ok(Box::new(Exported(module)))
+}
+
+/// A graph of `torch.export.save` may hold for one number of rows alone.
+fn check_rows(
+    inputs: &[graph::Input],
+    data: &DataConfig,
+    set: &dyn Dataset,
+    whole_batches: bool,
+) -> Result<()> {
+    let Some(&Size::Fixed(rows)) = inputs.iter().find_map(|input| input.shape.first()) else {
+        return Ok(());
+    };
+    let divides = |count: usize| (count as i64).checked_rem(rows) == Some(0);
+    ensure!(
+        divides(data.batch_size) && (whole_batches || divides(set.rows())),
+        "the model was exported for exactly {rows} rows, but the set's {} rows come in batches of \
+         {}; write it with roundpen.export(model, batch, path), which lets the rows vary",
+        set.rows(),
+        data.batch_size
+    );
+    Ok(())
+}
+
+struct Exported(Module);
+
+impl Model for Exported {
+    fn weights(&self) -> Vec<Weight> {
+        // Tables that never change and are never saved, such as rotary frequencies, are no state.
+        let state = self.0.weights().iter().filter(|weight| weight.persistent || weight.written);
+        let weight = |weight: &graph::Weight| {
+            let (name, aliases) = weight.names.split_first()?;
+            let role = match weight {
+                graph::Weight { parameter: true, requires_grad: true, .. } => Role::Trained,
+                graph::Weight { written: true, .. } => Role::Buffer,
+                graph::Weight { parameter: true, .. } => Role::Frozen,
+                _ => Role::Constant,
+            };
+            let plain = Weight::new(name, &weight.tensor, role);
+            Some(Weight { aliases: aliases.to_vec(), persistent: weight.persistent, ..plain })
+        };
+        state.filter_map(weight).collect()
+    }
+
+    fn forward(&mut self, batch: &NamedTensors, mode: Mode) -> Result<NamedTensors> {
+        let mode = match mode {
+            Mode::Training => graph::Mode::Training,
+            Mode::Evaluation => graph::Mode::Evaluation,
+        };
+        let inputs = feed::tensors(self.0.inputs(mode), batch)?;
+        Ok(NamedTensors(self.0.run(mode, &inputs)?))
+    }
+
+    fn move_to(&mut self, device: Device) -> Result<()> {
+        self.0.move_to(device)
+    }
+
+    fn identity(&self) -> BTreeMap<String, String> {
+        BTreeMap::from([("model.graph".into(), self.0.graph_hash()[..16].into())])
+    }
+
+    fn file_hash(&self) -> Result<Option<String>> {
+        self.0.file_hash().map(Some)
+    }
+
+    fn output_names(&self) -> Option<Vec<String>> {
+        Some(self.0.output_names(graph::Mode::Training).map(Into::into).collect())
+    }
+}

@@ -1,0 +1,184 @@
+//! Fits data to a graph's inputs: once for a set's fields, and then for each batch.
+
+use anyhow::{Context, Result, bail, ensure};
+use roundpen_core::data::Field;
+use roundpen_core::suggest::hint;
+use roundpen_graph::{Input, Size};
+use tch::{Kind, Tensor};
+
+use crate::arrays::dtype_of;
+use crate::model::NamedTensors;
+
+/// Finds, before training, all that the fields show will not fit.
+pub fn check_fields(inputs: &[Input], fields: &[Field]) -> Result<()> {
+    let mut equal = EqualSizes::default();
+    for input @ Input { name, .. } in inputs {
+        let Some(field) = fields.iter().find(|field| field.name == *name) else {
+            let hint = hint(name, fields.iter().map(|field| field.name.as_str()));
+            bail!(
+                "the model takes \"{name}\", and the data has no tensor of that name; {hint}. \
+                 Tensors are passed to forward by name"
+            );
+        };
+        let wanted = dtype_of(input.kind).with_context(|| format!("input \"{name}\""))?;
+        ensure!(
+            wanted.is_float() || !field.dtype.is_float(),
+            "\"{name}\" is {} in the data, but the model takes {wanted}; store it as integers, or \
+             export with an example of floats",
+            field.dtype
+        );
+        let row = field.row_shape.iter().map(|size| size.map(|size| size as i64));
+        let shape: Vec<Option<i64>> = std::iter::once(None).chain(row).collect();
+        let fitted = fit(input, &shape)?;
+        for (dimension, (size, given)) in input.shape.iter().zip(&fitted).enumerate().skip(1) {
+            ensure!(
+                given.is_some() || !matches!(size, Size::Fixed(_)),
+                "dimension {dimension} of \"{name}\" varies between batches, but the model takes \
+                 {size} alone; name it when exporting: dynamic={{\"{name}\": {dimension}}}"
+            );
+        }
+        equal.add(input, &fitted)?;
+    }
+    Ok(())
+}
+
+/// The batch's tensor for each input, in the type and shape that the graph takes.
+pub fn tensors(inputs: &[Input], batch: &NamedTensors) -> Result<Vec<Tensor>> {
+    let mut equal = EqualSizes::default();
+    let mut tensors = Vec::with_capacity(inputs.len());
+    for input in inputs {
+        let tensor = batch.get(&input.name)?;
+        let shape: Vec<Option<i64>> = tensor.size().into_iter().map(Some).collect();
+        let fitted = fit(input, &shape)?;
+        equal.add(input, &fitted)?;
+        let tensor = convert(tensor, input)?;
+        tensors.push(if fitted == shape {
+            tensor
+        } else {
+            tensor.f_reshape(fitted.into_iter().flatten().collect::<Vec<_>>())?
+        });
+    }
+    Ok(tensors)
+}
+
+fn convert(tensor: &Tensor, input: &Input) -> Result<Tensor> {
+    let kind = tensor.f_kind()?;
+    if kind == input.kind {
+        return Ok(tensor.shallow_clone());
+    }
+    let converted = tensor.f_to_kind(input.kind)?;
+    let (from, to) = (dtype_of(kind)?, dtype_of(input.kind)?);
+    let holds_all = to.is_float() || input.kind == Kind::Int64 && !from.is_float();
+    // Comparing waits for the device, so only a narrowing conversion pays.
+    ensure!(
+        holds_all || converted.f_eq_tensor(tensor)?.f_all()?.f_is_nonzero()?,
+        "\"{}\" has {from} values that do not fit the model's {to}; export with an example of {from}",
+        input.name
+    );
+    Ok(converted)
+}
+
+/// `shape` with dimensions of size 1 added or dropped, so that it is one that `input` admits.
+fn fit(input: &Input, shape: &[Option<i64>]) -> Result<Vec<Option<i64>>> {
+    let fitted = match shape {
+        [rows, row @ ..] if shape.len() != input.shape.len() && !input.shape.is_empty() => {
+            let mut sizes = row.iter().copied().filter(|&size| size != Some(1));
+            let next =
+                |size: &Size| if *size == Size::Fixed(1) { Some(Some(1)) } else { sizes.next() };
+            let row: Option<Vec<_>> = input.shape[1..].iter().map(next).collect();
+            row.filter(|_| sizes.next().is_none()).map(|row| [vec![*rows], row].concat())
+        }
+        _ => (shape.len() == input.shape.len()).then(|| shape.to_vec()),
+    };
+    let admits =
+        |(size, given): (&Size, &Option<i64>)| given.is_none_or(|given| size.admits(given));
+    fitted.filter(|fitted| input.shape.iter().zip(fitted).all(admits)).with_context(|| {
+        let given = shape.iter().map(|size| size.map_or("any".into(), |size| size.to_string()));
+        format!(
+            "\"{}\" has shape [{}] in the data, but the model takes [{}]; export with an example \
+             of the data's shape, and name in `dynamic` the dimensions that vary",
+            input.name,
+            given.collect::<Vec<_>>().join(", "),
+            input.shape.iter().map(Size::to_string).collect::<Vec<_>>().join(", ")
+        )
+    })
+}
+
+/// The dimensions that tracing found equal, of which the graph may read only one.
+#[derive(Default)]
+struct EqualSizes<'a>(Vec<(&'a Size, &'a str, i64)>);
+
+impl<'a> EqualSizes<'a> {
+    fn add(&mut self, input: &'a Input, shape: &[Option<i64>]) -> Result<()> {
+        for (dimension, (size, given)) in input.shape.iter().zip(shape).enumerate() {
+            let (Size::Varying { .. }, &Some(given)) = (size, given) else { continue };
+            match self.0.iter().find(|(other, ..)| *other == size) {
+                Some((_, other, first)) => ensure!(
+                    given == *first,
+                    "dimension {dimension} of \"{}\" is {given}, but the model needs it to match \
+                     the {first} of \"{other}\"",
+                    input.name
+                ),
+                None => self.0.push((size, &input.name, given)),
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use roundpen_core::array::DType;
+
+    use super::*;
+
+    fn varying(formula: &str, max: Option<i64>) -> Size {
+        Size::Varying { formula: formula.into(), max }
+    }
+
+    fn input(name: &str, kind: Kind, row: &[Size]) -> Input {
+        Input { name: name.into(), kind, shape: [&[varying("rows", None)], row].concat() }
+    }
+
+    fn field(name: &str, dtype: DType, row: &[Option<usize>]) -> Field {
+        Field { name: name.into(), dtype, row_shape: row.to_vec() }
+    }
+
+    #[test]
+    fn fields_fit_or_are_refused_with_the_cause() {
+        let image = [input("x", Kind::Float, &[Size::Fixed(1), Size::Fixed(4)])];
+        let length = [varying("length", Some(8))];
+        let text = [input("x", Kind::Int64, &length), input("y", Kind::Int64, &length)];
+        let ids = |name, length| field(name, DType::I32, &[length]);
+        let table: [(&[Input], Vec<Field>, &str); 10] = [
+            (&image, vec![field("x", DType::U8, &[Some(4)])], ""),
+            (&image, vec![field("x", DType::F64, &[Some(4), Some(1), Some(1)])], ""),
+            (&image, vec![field("x", DType::F32, &[Some(5)])], "takes [any, 1, 4]"),
+            (&image, vec![field("x", DType::F32, &[Some(4), Some(1)])], "shape [any, 4, 1]"),
+            (&image, vec![field("x", DType::F32, &[None])], "dynamic={\"x\": 2}"),
+            (&image, vec![field("X", DType::F32, &[Some(4)])], "did you mean \"X\""),
+            (&text, vec![ids("x", None), ids("y", None), ids("unused", Some(1))], ""),
+            (&text, vec![ids("x", Some(9)), ids("y", Some(9))], "takes [any, up to 8]"),
+            (&text, vec![ids("x", Some(4)), ids("y", Some(5))], "match the 4 of \"x\""),
+            (&text, vec![field("x", DType::F32, &[None])], "float32 in the data"),
+        ];
+        for (inputs, fields, cause) in table {
+            let error =
+                check_fields(inputs, &fields).err().map(|e| e.to_string()).unwrap_or_default();
+            assert!(
+                error.contains(cause) && error.is_empty() == cause.is_empty(),
+                "{cause}: {error}"
+            );
+        }
+    }
+
+    #[test]
+    fn narrowing_keeps_every_value_or_fails() {
+        let inputs = [input("mask", Kind::Bool, &[Size::Fixed(1)])];
+        let feed =
+            |values: &[i64]| tensors(&inputs, &[("mask", Tensor::from_slice(values))].into());
+        let mask = &feed(&[1, 0]).unwrap()[0];
+        assert_eq!((mask.kind(), mask.size()), (Kind::Bool, vec![2, 1]));
+        assert!(feed(&[1, 2]).unwrap_err().to_string().contains("do not fit"));
+    }
+}
