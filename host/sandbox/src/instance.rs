@@ -207,7 +207,8 @@ fn explain(error: &wasmtime::Error, what: &str, host: &mut Host) -> Fault {
         let did = format!("handed the host too much at once during {what}");
         return Fault::limit(&did, "transfer", host.profile.budget.transfer);
     }
-    if matches!(error.downcast_ref(), Some(ResourceTableError::Full)) {
+    let is_table_full = matches!(error.downcast_ref(), Some(ResourceTableError::Full));
+    if is_table_full || cause.contains("handle limit") {
         let did =
             format!("holds over {MAX_HANDLES} handles, which is the limit; drop them after use");
         return Fault::new(FaultKind::Limit, did);
