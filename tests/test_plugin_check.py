@@ -22,7 +22,7 @@ TOLD = {
     | {
         "call-order": "before any record: saving",
         "empty-run": "there is no last step",
-        "record-kinds": "writing a table record",
+        "record-kinds": 'writing a "table" record',
         "non-finite": "with the value NaN",
         "unicode": "not a char boundary",
         "long-names": 'under the name "nnnn',
@@ -140,7 +140,7 @@ def test_inspect_shows_what_a_plugin_is_and_asks_for():
     text = kit("inspect", "early-stopping").stdout
     for part in ["hook", "plugin API     0.1.0", "patience", "validation-end, may stop"]:
         assert part in text
-    assert "MLFLOW_TRACKING_TOKEN" in kit("inspect", "mlflow").stdout
+    assert "http: the origin of url" in kit("inspect", "mlflow").stdout
     flags = ["--config", "kind=ReduceLROnPlateau", "--json"]
     found = json.loads(kit("inspect", "torch-lr", *flags).stdout)
     assert (found["kind"], found["default_monitor"]) == ("scheduler", "val/loss")

@@ -15,6 +15,8 @@ from test_sandbox_http import DIRECT, certificate
 pytestmark = pytest.mark.timeout(1200)
 
 LANGUAGES = ["rust", "python", "js"]
+# Building and compiling an interpreter takes about a minute each time.
+RUST_THEN_SLOW = ["rust", *(pytest.param(lang, marks=pytest.mark.slow) for lang in LANGUAGES[1:])]
 TUTORIAL = (ROOT / "docs/tracker-tutorial.md").read_text()
 
 
@@ -40,7 +42,7 @@ def test_a_new_tracker_follows_a_run(tmp_path, lang):
     assert all(name.startswith("train/") for _, name, _ in rows)
 
 
-@pytest.mark.parametrize("lang", LANGUAGES)
+@pytest.mark.parametrize("lang", RUST_THEN_SLOW)
 def test_a_new_hook_stops_a_run(tmp_path, lang):
     hook = {"use": built_and_checked(tmp_path, "hook", lang), "config": {"goal": 0.5}}
     run = Run(tmp_path, hook=hook, trainer={"max_epochs": 50})
@@ -50,7 +52,7 @@ def test_a_new_hook_stops_a_run(tmp_path, lang):
     assert run.summary()["metrics"]["train/lowest_loss"] == pytest.approx(last)
 
 
-@pytest.mark.parametrize("lang", LANGUAGES)
+@pytest.mark.parametrize("lang", RUST_THEN_SLOW)
 def test_a_new_scheduler_sets_rates_across_a_resume(tmp_path, lang):
     scheduler = {"use": built_and_checked(tmp_path, "scheduler", lang), "config": {"every": 3}}
     run = Run(tmp_path, scheduler=scheduler, trainer={"max_epochs": 1})
@@ -59,6 +61,7 @@ def test_a_new_scheduler_sets_rates_across_a_resume(tmp_path, lang):
     assert run.values("lr") == [0.01] * 3 + [0.005] * 3 + [0.0025] * 2
     refused = run.change(scheduler={"config": {"every": 0}}).train("--resume", status=2)
     assert "every is 0; give 1 or more" in refused.stderr
+    assert lang != "python" or re.search(r"ValueError: .* \(plugin.py:\d+\)", refused.stderr)
 
 
 def tutorial_code(language):

@@ -58,6 +58,11 @@ export function lifecycleOf(Kind, Exported) {
   if (!(Exported?.prototype instanceof Kind)) {
     throw new Error(`the default export of plugin.js must be a class that extends ${Kind.name}`);
   }
+  for (const name of Object.getOwnPropertyNames(Exported.prototype)) {
+    if (name in Kind.prototype && Exported.prototype[name][Symbol.toStringTag] === "AsyncFunction") {
+      throw new Error(`${name} must not be async: nothing would await it`);
+    }
+  }
   let plugin;
   const lifecycle = {
     describe: () =>

@@ -1,6 +1,7 @@
 //! The command line.
 
-use std::io::Write;
+use std::fs;
+use std::io::{IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -10,6 +11,9 @@ use roundpen_core::plugin::Kind;
 
 use crate::project::parse_kind;
 use crate::{BuildFailed, Language, PluginConfig, PluginFlags, carried};
+
+/// A component of more bytes than this carries an interpreter.
+const LARGE: u64 = 5 << 20;
 
 /// The `plugin` commands.
 #[derive(Clone, Debug, clap::Subcommand)]
@@ -123,6 +127,10 @@ impl Command {
 fn configured(source: &str, flags: &PluginFlags) -> Result<PluginConfig> {
     let mut plugin = PluginConfig::new(source);
     flags.apply(&mut plugin)?;
+    if std::io::stderr().is_terminal() && fs::metadata(source).is_ok_and(|file| file.len() > LARGE)
+    {
+        eprintln!("Loading {source}; the first time, that takes some seconds");
+    }
     Ok(plugin)
 }
 

@@ -27,14 +27,12 @@ def require_one(kind: type[Plugin]) -> None:
 
 def explain(error: Exception) -> str:
     """An exception in one line, with the last place in the author's code that it passed."""
-    sdk = os.path.dirname(__file__)
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if sdk not in f.filename]
-    own = [frame for frame in frames if frame.filename.endswith("plugin.py")] or frames
-    if not own or isinstance(error, Retry):
+    places = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
+    places = [place for place in places if "roundpen_sdk" not in place[0]]
+    if not places or isinstance(error, Retry):
         return str(error)
-    return (
-        f"{type(error).__name__}: {error} ({os.path.basename(own[-1].filename)}:{own[-1].lineno})"
-    )
+    file, line = max(reversed(places), key=lambda place: place[0].endswith("plugin.py"))
+    return f"{type(error).__name__}: {error} ({os.path.basename(file)}:{line})"
 
 
 def answering(failure: Callable[[Exception], object]) -> Callable[[Any], Any]:

@@ -1,6 +1,7 @@
 """What all three kinds of plugin share."""
 
 import dataclasses
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, dataclass_transform
 
@@ -41,13 +42,17 @@ class Plugin:
     example_answer: ClassVar[object] = None
     """What that stand-in server answers to every request; by default `{}`."""
 
-    def __init_subclass__(cls) -> None:
-        dataclasses.dataclass(kw_only=True, eq=False)(cls)
+    state: Any = None
+    """What survives a resume or a restart: anything that pickle takes. It is no setting."""
 
-    def __post_init__(self) -> None:
-        self.state: Any = None
-        """What survives a resume or a restart: anything that pickle takes."""
-        self.configure()
+    def __init_subclass__(cls) -> None:
+        for name in inspect.get_annotations(cls):
+            if callable(getattr(super(cls, cls), name, None)):
+                raise TypeError(f"the setting {name} would hide the method {name}; rename it")
+        for name, member in vars(cls).items():
+            if inspect.iscoroutinefunction(member) and hasattr(super(cls, cls), name):
+                raise TypeError(f"{name} must not be async: nothing would await it")
+        dataclasses.dataclass(kw_only=True, eq=False)(cls)
 
     def configure(self) -> None:
         """Checks the settings, and sets the first `self.state`. Files and HTTP do not work yet."""

@@ -54,11 +54,13 @@ def create(plugin: Any, config: dict[str, Any]) -> Any:
             raise ValueError(f"{key} is {json.dumps(config[key])}; its type is {_name(hint)}")
         elif hint is float:
             config[key] = float(config[key])
-    return plugin(**config)
+    instance = plugin(**config)
+    instance.configure()
+    return instance
 
 
 def _fields(plugin: Any) -> list[dataclasses.Field[Any]]:
-    return [field for field in dataclasses.fields(plugin) if field.init]
+    return [field for field in dataclasses.fields(plugin) if field.init and field.name != "state"]
 
 
 def _default(field: dataclasses.Field[Any]) -> object:

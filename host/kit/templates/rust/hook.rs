@@ -45,7 +45,8 @@ mod tests {
     fn stops_below_the_goal() -> Result {
         let mut hook = FakeHook::<LowestLoss>::start(json!({ "goal": 0.5 }))?;
         for (step, loss, stops) in [(1, 0.9, false), (2, 0.4, true)] {
-            let outcome = hook.send(FakeEvent::new(On::BatchEnd, step).metric("train/loss", loss))?;
+            let outcome =
+                hook.send(FakeEvent::new(On::BatchEnd, step).metric("train/loss", loss))?;
             assert_eq!(outcome.requests.contains(&Request::Stop), stops);
         }
         Ok(())

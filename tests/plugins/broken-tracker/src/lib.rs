@@ -46,7 +46,7 @@ impl Tracker for Broken {
     fn scalars(&mut self, at: At, values: &[(String, f64)]) -> Result {
         match self.breaks.as_str() {
             "non-finite" => ensure!(values.iter().all(|(_, v)| v.is_finite()), "not a JSON number"),
-            "unicode" => log::debug(&values[0].0[..1]),
+            "unicode" => values.iter().for_each(|(name, _)| log::trace(&name[..1])),
             "long-names" => values.iter().try_for_each(|(name, _)| files::append(name, "1"))?,
             "many-keys" => ensure!(values.len() <= 1000, "the service takes 1,000 metrics"),
             "rewind" if self.last_step >= Some(at.step) => return Ok(()),
