@@ -2,6 +2,7 @@
 
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::fd::IntoRawFd;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
 use std::thread;
 use std::time::Duration;
@@ -9,14 +10,14 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use roundpen_core::config::{Device, Size, TrainerConfig};
 use roundpen_core::ranks::Rendezvous;
+use roundpen_plugin::{Language, find_toolchain};
 use roundpen_torch::cuda::{self, Driver};
 use roundpen_torch::{Group, Hardware};
 
-/// What each language's plugins are built with, and how to get it.
-const TOOLCHAINS: [(&str, &str, &str); 3] = [
-    ("Rust plugins", "cargo", "install Rust, then: rustup target add wasm32-unknown-unknown"),
-    ("Python plugins", "componentize-py", "pip install componentize-py"),
-    ("JavaScript plugins", "jco", "npm install -g @bytecodealliance/jco"),
+const LANGUAGES: [(&str, Language); 3] = [
+    ("Rust plugins", Language::Rust),
+    ("Python plugins", Language::Python),
+    ("JavaScript plugins", Language::Js),
 ];
 
 /// Prints the report. It fails if something that training needs is broken, not if it is absent.
@@ -33,9 +34,11 @@ pub fn run() -> Result<ExitCode> {
     line("CPU", &format!("{cores} cores available"));
 
     check("NVIDIA driver", Driver::find().map(describe_driver));
-    for (topic, loaded) in [("CUDA kernels", cuda::load_kernels()), ("NCCL", cuda::load_nccl())] {
-        let found = loaded.map(|file| format!("loaded {}", file.display()));
-        line(topic, &found.unwrap_or_else(|error| format!("none: {error:#}")));
+    let loaded = |file: PathBuf| format!("loaded {}", file.display());
+    let none = |error: anyhow::Error| format!("none: {error:#}");
+    line("CUDA kernels", &cuda::load_kernels().map_or_else(none, loaded));
+    if cuda::load_kernels().is_ok() {
+        line("NCCL", &cuda::load_nccl().map_or_else(none, loaded));
     }
     let config = TrainerConfig { threads: Some(1), ..TrainerConfig::default() };
     let hardware = Hardware::choose(&config)?;
@@ -46,9 +49,9 @@ pub fn run() -> Result<ExitCode> {
     if hardware.gpus > 0 {
         check("all-reduce, nccl", all_reduce(&hardware, &config, hardware.gpus));
     }
-    for (topic, program, remedy) in TOOLCHAINS {
-        let version = version_of(program);
-        line(topic, &version.unwrap_or_else(|| format!("no {program} on PATH; {remedy}")));
+    for (topic, language) in LANGUAGES {
+        let found = find_toolchain(language, Path::new(".")).map(|program| describe_tool(&program));
+        line(topic, &found.unwrap_or_else(none));
     }
     Ok(if is_healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
@@ -100,9 +103,8 @@ fn all_reduce(hardware: &Hardware, config: &TrainerConfig, ranks: usize) -> Resu
     })
 }
 
-fn version_of(program: &str) -> Option<String> {
-    let output = Command::new(program).arg("--version").stdin(Stdio::null()).output().ok()?;
-    let version = String::from_utf8_lossy(&output.stdout).lines().next()?.trim().to_owned();
-    let named = if version.starts_with(program) { version } else { format!("{program} {version}") };
-    output.status.success().then_some(named)
+fn describe_tool(program: &Path) -> String {
+    let output = Command::new(program).arg("--version").stdin(Stdio::null()).output();
+    let version = output.map(|output| output.stdout).unwrap_or_default();
+    format!("{} ({})", String::from_utf8_lossy(&version).trim(), program.display())
 }

@@ -65,12 +65,16 @@ char* rp_group_open(const Store* store, const char* prefix, int rank, int ranks,
   });
 }
 
-// Waits for unfinished collectives.
-char* rp_group_close(Group* group) {
+// Waits for NCCL's collectives, and stops its threads.
+char* rp_group_shut_down(const Group* group) {
   return guarded([&] {
     if (group->nccl) group->nccl->shutdown();
-    delete group;
   });
+}
+
+// Waits for unfinished collectives.
+char* rp_group_close(Group* group) {
+  return guarded([&] { delete group; });
 }
 
 // Ends every wait for a collective, now and later. Any thread may call it.

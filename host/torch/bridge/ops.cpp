@@ -29,6 +29,18 @@ static std::optional<at::Tensor> optional(const at::Tensor* tensor) {
   return tensor ? std::optional(*tensor) : std::nullopt;
 }
 
+// Adding 1 to an exponent of all ones, which only NaN and infinity have, carries into the top bit.
+__attribute__((optimize("O3"), target_clones("avx2", "default"))) static bool all_finite(
+    const float* values, int64_t count) {
+  uint32_t carries = 0;
+  for (int64_t i = 0; i < count; i++) {
+    uint32_t bits;
+    __builtin_memcpy(&bits, values + i, sizeof bits);
+    carries |= (bits & 0x7f800000) + 0x00800000;
+  }
+  return carries >> 31 == 0;
+}
+
 extern "C" {
 
 // A tensor over `data`, which calls `release(owner)` once it is no longer used.
@@ -64,6 +76,20 @@ char* rp_norms(Tensors tensors, at::Tensor** out) {
     for (auto& tensor : list) half = half && tensor.scalar_type() == at::kHalf;
     auto kind = half ? std::optional(at::kFloat) : std::nullopt;
     for (auto& norm : at::_foreach_norm(list, 2, kind)) *out++ = new at::Tensor(norm);
+  });
+}
+
+// Whether dense tensors hold no NaN and no infinity. A norm would cost a small step 5%.
+char* rp_all_finite(Tensors tensors, bool* out) {
+  return guarded([&] {
+    *out = true;
+    for (const auto& tensor : tensors.list()) {
+      auto kind = tensor.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
+      bool is_small = tensor.numel() < 1 << 20;  // Otherwise threads pay.
+      *out &= is_small && tensor.is_cpu() && tensor.scalar_type() == at::kFloat
+                  ? all_finite(tensor.const_data_ptr<float>(), tensor.numel())
+                  : std::isfinite(tensor.sum(kind).item<double>());
+    }
   });
 }
 

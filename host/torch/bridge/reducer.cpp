@@ -14,6 +14,9 @@ class SumHook : public c10d::CommHookInterface {
 
   Future runHook(c10d::GradBucket& bucket) override {
     std::vector tensors{bucket.getBufferRef()};
+    if (bucket.getIndex() == 0 && bucket.isLast() && is_worth_swapping(tensors[0])) {
+      return swap_and_add(tensors[0]);
+    }
     auto future = group_.backend_for(tensors[0])->allreduce(tensors)->getFuture();
     if (tensors[0].is_cuda()) return future;
     started_.push_back(future);
@@ -28,7 +31,25 @@ class SumHook : public c10d::CommHookInterface {
   }
 
  private:
+  bool is_worth_swapping(const at::Tensor& own) const {
+    return own.is_cpu() && group_.gloo->getSize() == 2 && own.nbytes() <= 4 << 20;
+  }
+
+  // The same sum as Gloo's ring gives two ranks, in one round of messages. A small bucket's time
+  // goes into the rounds, not into the bytes.
+  Future swap_and_add(at::Tensor& own) {
+    if (!received_.defined()) received_ = at::empty_like(own);
+    std::vector<int64_t> in(2, own.numel());
+    in[group_.gloo->getRank()] = 0;
+    auto out = in;  // c10d moves from both.
+    group_.waiter->wait(group_.gloo->alltoall_base(received_, own, in, out)->getFuture());
+    auto done = c10::make_intrusive<c10::ivalue::Future>(c10::TensorType::get());
+    done->markCompleted(own.add_(received_));
+    return done;
+  }
+
   Group group_;
+  at::Tensor received_;
   std::vector<Future> started_;
 };
 

@@ -2,6 +2,7 @@
 
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
+use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -40,6 +41,7 @@ unsafe extern "C" {
         make_nccl: *const c_void,
         out: &mut Handle,
     ) -> Outcome;
+    fn rp_group_shut_down(group: Handle) -> Outcome;
     fn rp_group_close(group: Handle) -> Outcome;
     fn rp_group_abandon(group: Handle) -> Outcome;
     fn rp_group_sum(group: Handle, tensor: *const C_tensor) -> Outcome;
@@ -141,6 +143,7 @@ pub struct MakeNccl(pub unsafe extern "C" fn());
 pub struct ProcessGroup {
     handle: Handle,
     abandoned: AtomicBool,
+    shut_down: Once,
 }
 
 // SAFETY: c10d's backends and the bridge's `Waiter` lock their own state.
@@ -177,7 +180,8 @@ impl ProcessGroup {
                 &mut handle,
             )
         };
-        outcome.result().map(|()| Self { handle, abandoned: AtomicBool::new(false) })
+        outcome.result()?;
+        Ok(Self { handle, abandoned: AtomicBool::new(false), shut_down: Once::new() })
     }
 
     /// Ends every wait for a collective with an error, now and later.
@@ -185,6 +189,14 @@ impl ProcessGroup {
         if !self.abandoned.swap(true, Ordering::SeqCst) {
             // SAFETY: the group is open.
             let _ = unsafe { rp_group_abandon(self.handle) }.result();
+        }
+    }
+
+    /// Stops the threads that use a GPU, which must not outlive CUDA.
+    pub fn shut_down(&self) {
+        if !self.abandoned.load(Ordering::SeqCst) {
+            // SAFETY: the group is open.
+            self.shut_down.call_once(|| drop(unsafe { rp_group_shut_down(self.handle) }.result()));
         }
     }
 
@@ -207,6 +219,7 @@ impl ProcessGroup {
 
 impl Drop for ProcessGroup {
     fn drop(&mut self) {
+        self.shut_down();
         // Closing waits for unfinished collectives, so an abandoned group is left open.
         if !*self.abandoned.get_mut() {
             // SAFETY: nothing uses the handle after this; reducers keep their own references.

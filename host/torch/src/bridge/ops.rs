@@ -50,6 +50,7 @@ unsafe extern "C" {
     ) -> Outcome;
     fn rp_upload(tensor: *const C_tensor, gpu: c_int, out: &mut NewTensor) -> Outcome;
     fn rp_norms(tensors: RawList, out: *mut NewTensor) -> Outcome;
+    fn rp_all_finite(tensors: RawList, out: &mut bool) -> Outcome;
     fn rp_update(update: &RawUpdate) -> Outcome;
     fn rp_backward(loss: *const C_tensor, factor: *const C_tensor, only: RawList) -> Outcome;
     fn rp_gradient(parameter: *const C_tensor, out: &mut NewTensor) -> Outcome;
@@ -142,6 +143,13 @@ pub fn norms(tensors: &List) -> Result<Vec<Tensor>> {
         unsafe { rp_norms(tensors.raw(), norms.as_mut_ptr()) }.result()?;
     }
     Ok(norms.into_iter().filter_map(NewTensor::take).collect())
+}
+
+/// Whether the tensors, which came from [`gradient`], hold no NaN and no infinity.
+pub fn all_finite(gradients: &List) -> Result<bool> {
+    let mut out = false;
+    // SAFETY: gradients are dense, so their elements fill the memory that C++ reads.
+    unsafe { rp_all_finite(gradients.raw(), &mut out) }.result().map(|()| out)
 }
 
 /// Tensors that one fused kernel updates. All are of one type and dense, and each parameter is laid

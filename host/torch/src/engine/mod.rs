@@ -81,7 +81,9 @@ impl TorchEngine {
     /// Moves the model to `device`, loads the starting weights and sets up the optimizers. All
     /// mistakes in `[model]` and `[[optimizer]]` show here. It is not collective.
     pub fn new(model: Box<dyn Model>, config: &RunConfig, device: Device) -> Result<Self> {
-        Self::build(model, config, device, device.is_cuda()).map_err(readable)
+        // Lets a machine without a GPU test the steps that do not wait for one.
+        let pretends = std::env::var_os("ROUNDPEN_ASYNCHRONOUS").is_some_and(|value| value == "1");
+        Self::build(model, config, device, device.is_cuda() || pretends).map_err(readable)
     }
 
     fn build(

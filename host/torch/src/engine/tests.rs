@@ -97,6 +97,22 @@ fn a_window_gives_the_weighted_mean_over_batches_and_ranks_for_one_all_reduce() 
 }
 
 #[test]
+fn an_unused_parameter_that_fills_the_first_bucket_holds_nothing_up() {
+    in_parallel(&connect(&rendezvous(2)), |group| {
+        let ones = |size| Tensor::ones([size], (Kind::Float, Device::Cpu));
+        let line = Line { w: ones(1), unused: ones(7 << 20), statistics: None };
+        let config = RunConfig { optimizer: vec![Default::default()], ..Default::default() };
+        let mut engine = TorchEngine::new(Box::new(line), &config, Device::Cpu).unwrap();
+        engine.join(Arc::clone(group)).unwrap();
+        for _ in 0..2 {
+            step(&mut engine, &[1.0][..group.rank()]);
+        }
+        assert!(value(&engine, TensorKind::Weight, "w") < 0.999);
+        assert_eq!(engine.weights.find("unused").unwrap().tensor.min().double_value(&[]), 1.0);
+    });
+}
+
+#[test]
 fn an_engine_that_does_not_wait_keeps_bad_windows_from_the_weights_and_owns_up_later() {
     let [mut waiting, mut hasty] = [false, true].map(|a| engine(OptimizerKind::AdamW, false, a));
     for x in [3.0, -1.0] {

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use roundpen_core::config::{Clipping, RunConfig};
+use roundpen_core::config::{Clipping, Precision, RunConfig};
 use roundpen_core::engine::{Health, Rider};
 use tch::{Device, Kind, Tensor};
 
@@ -43,8 +43,10 @@ struct Reduced {
     gradients: Vec<Option<Tensor>>,
     /// What turns them into the weighted mean.
     divisor: Number,
-    /// Of that mean.
-    norm: Number,
+    /// Of their sum, if it was needed at once.
+    norm: Option<Number>,
+    /// 1 if a gradient is not finite, and otherwise 0.
+    broken: Number,
     weight: Number,
     faults: Number,
     overflowed: bool,
@@ -77,7 +79,7 @@ impl Window {
     ) -> Self {
         let trainer = &config.trainer;
         let rows = config.data.batch_size as f64 * trainer.accumulate_grad_batches as f64;
-        let scales = trainer.precision == roundpen_core::config::Precision::F16Mixed;
+        let scales = trainer.precision == Precision::F16Mixed;
         let limit = trainer.gradient_clip_val.filter(|&limit| limit > 0.0);
         Self {
             optimizer,
@@ -174,9 +176,17 @@ impl Window {
         }
         let Totals { weight, faults, rider, .. } = totals;
         let divisor = self.factor(&weight, is_plain)?;
-        let norm = self.norm(&gradients)?.over(&divisor)?;
+        let needs_norm =
+            self.queued.is_some() || matches!(self.clipping, Some((Clipping::Norm, _)));
+        let norm = needs_norm.then(|| self.norm(&gradients)).transpose()?;
+        let broken = match &norm {
+            Some(norm) => norm.non_finite()?,
+            None => {
+                Number::Known((!ops::all_finite(&gradients.iter().flatten().collect())?).into())
+            }
+        };
         self.reduced =
-            Some(Reduced { gradients, divisor, norm, weight, faults, overflowed: false });
+            Some(Reduced { gradients, divisor, norm, broken, weight, faults, overflowed: false });
         Ok(rider)
     }
 
@@ -200,7 +210,7 @@ impl Window {
             Health::NonFinite
         } else if reduced.weight.read()? == 0.0 {
             Health::Weightless
-        } else if reduced.norm.read()?.is_finite() {
+        } else if reduced.broken.read()? == 0.0 {
             Health::Sound
         } else if self.scaler.as_ref().is_some_and(Scaler::can_shrink) {
             reduced.overflowed = true;
@@ -212,15 +222,14 @@ impl Window {
 
     /// Above 0 if [`Window::judge`] would find a NaN or an infinity. It does not wait.
     pub fn faults(&self) -> Result<Number> {
-        let Some(Reduced { norm, weight, faults, .. }) = &self.reduced else {
-            return Ok(Number::ZERO);
-        };
-        faults.plus(&norm.weighted(weight)?.non_finite()?)
+        self.reduced.as_ref().map_or(Ok(Number::ZERO), |r| r.faults.plus(&r.broken))
     }
 
     /// The norm of the mean gradient, once it is reduced.
     pub fn mean_norm(&self) -> Result<Option<f64>> {
-        self.reduced.as_ref().map(|reduced| reduced.norm.read()).transpose()
+        let Some(Reduced { gradients, divisor, norm, .. }) = &self.reduced else { return Ok(None) };
+        let norm = norm.clone().map_or_else(|| self.norm(gradients), Ok)?;
+        Ok(Some(norm.over(divisor)?.read()?))
     }
 
     /// The names of the reduced gradients, each with its undivided tensor.
@@ -241,14 +250,14 @@ impl Window {
     pub fn apply(&mut self, faults: &Number) -> Result<()> {
         let reduced = self.reduced.as_mut().context("an update came before its reduction")?;
         let mut divisor = reduced.divisor.clone();
-        match self.clipping {
-            Some((Clipping::Norm, limit)) => {
+        match (self.clipping, &reduced.norm) {
+            (Some((Clipping::Norm, limit)), Some(norm)) => {
                 // As `torch.nn.utils.clip_grad_norm_` has it.
                 let excess =
-                    reduced.norm.plus(&Number::Known(1e-6))?.over(&Number::Known(limit))?;
+                    norm.over(&divisor)?.plus(&Number::Known(1e-6))?.over(&Number::Known(limit))?;
                 divisor = divisor.times(&excess.max(&Number::ONE)?)?;
             }
-            Some((Clipping::Value, limit)) => {
+            (Some((Clipping::Value, limit)), _) => {
                 let high =
                     divisor.times(&Number::Known(limit))?.tensor(Kind::Float, self.device)?;
                 let low = high.f_neg()?;
@@ -256,7 +265,7 @@ impl Window {
                     drop(gradient.f_clamp_tensor_(Some(&low), Some(&high))?);
                 }
             }
-            None => {}
+            _ => {}
         }
         let skip = faults.plus(&reduced.weight.zero()?)?.zero()?.zero()?;
         let unless = |number: &Number, neutral| {

@@ -80,6 +80,7 @@ impl Meeting {
             None if is_local => Listen::Address(Ipv4Addr::LOCALHOST.into()),
             None => Listen::Address(own_address_towards(main_node, port)?),
         };
+        forgo_preemption();
         let (store, prefix) = (&meeting.store, &meeting.prefix);
         let group = ProcessGroup::open(store, prefix, (rank, ranks), &listen, timeout, nccl)
             .context(
@@ -160,6 +161,16 @@ impl Meeting {
         (self.prefix, self.main_serves) = (prefix, serves);
         serde_json::from_str::<Conclusion>(&conclusion)?.map_err(|problem| anyhow!(problem))
     }
+}
+
+/// Keeps this thread, and those that Gloo starts from it, from displacing a running thread when they
+/// wake. Gloo's socket thread spins while a worker holds its lock; where cores are few it displaces
+/// that very worker, which doubles the cost of a small collective.
+fn forgo_preemption() {
+    // SAFETY: it only reads the parameters. If it fails, collectives are merely slower.
+    unsafe {
+        libc::sched_setscheduler(0, libc::SCHED_BATCH, &libc::sched_param { sched_priority: 0 })
+    };
 }
 
 /// `rank 1`, or `ranks 1, 2`.

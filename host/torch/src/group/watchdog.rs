@@ -137,12 +137,15 @@ impl Drop for Watchdog {
 }
 
 /// A group often lives as long as its process, but libtorch's globals are destroyed on the way out,
-/// and the courier must not be using them then.
+/// and no thread must be using them then.
 fn stop_at_exit(shared: &Arc<Shared>) {
     static RUNNING: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
     extern "C" fn stop() {
         let running = RUNNING.lock().unwrap_or_else(PoisonError::into_inner);
-        running.iter().filter_map(Weak::upgrade).for_each(|shared| shared.leave());
+        for shared in running.iter().filter_map(Weak::upgrade) {
+            shared.leave();
+            shared.group.upgrade().inspect(|group| group.shut_down());
+        }
     }
     let mut running = RUNNING.lock().unwrap_or_else(PoisonError::into_inner);
     if running.is_empty() {
@@ -287,7 +290,7 @@ impl Shared {
         }
         let is_behind = |rank: &usize| state.beats[rank].collectives < collectives;
         Some(match alive.into_iter().filter(is_behind).collect::<Vec<_>>().as_slice() {
-            [] => format!("rank {} lost its connection to the others: {error}", self.rank()),
+            [] => format!("rank {} failed in a collective: {error}", self.rank()),
             behind => missing(state, behind, "still running, but not back within trainer.timeout"),
         })
     }
