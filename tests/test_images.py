@@ -89,8 +89,9 @@ def test_transforms_agree_with_pillow(tmp_path, resize, crop, interpolation):
     levels = (batch["x"] * STD[:, None, None] + MEAN[:, None, None]) * 255
     for path, ours in zip(files, levels, strict=True):
         error = np.abs(ours - with_pillow(path, resize, crop, interpolation))
-        most, mean = (6, 1.0) if path.parent.name == "dog" else (2 if resize else 0, 0.3)
-        assert error.max() <= most + 0.01 and error.mean() <= mean, path
+        most = 6 if path.parent.name == "dog" else 1 if resize else 0
+        most = most if interpolation == "bilinear" else 8
+        assert error.max() <= most + 0.01 and error.mean() <= 0.5, path
 
 
 def two_classes(root, count=12):

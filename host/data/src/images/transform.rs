@@ -101,7 +101,7 @@ impl Transform {
             Interpolation::Lanczos => FilterType::Lanczos3,
         };
         // Sharper filters overshoot and are clipped between the two passes, so their order shows.
-        // The library does the columns first, and Pillow the rows.
+        // The library does the columns first; Pillow, for most shapes, the rows.
         if filter != FilterType::Bilinear && window.size[0] != height && window.size[1] != width {
             let size = [window.size[0], width];
             let half_way = self.resample(image, window, size)?;
