@@ -17,6 +17,9 @@ usage: ./x TASK [ARGUMENTS]
   test-gpu      the tests that need a GPU
   test-network  as root: two nodes in network namespaces, and a cut link
   check-cuda    make the CUDA build, and try it as far as a machine without a GPU can
+  bench         compare speed and memory with the Python trainers
+  package       build the wheel, in dist/
+  check-install install from the wheel and from a git URL, and train with each
 
 Any other command, such as cargo, runs inside the toolchain. The toolchain and the build live in
 $ROUNDPEN_HOME (default: ~/.cache/roundpen), so that every checkout shares them.
@@ -35,8 +38,8 @@ task=${1:-help}
 shift || true
 cuda=${ROUNDPEN_CUDA:-$([[ -e /proc/driver/nvidia/version || -e /dev/dxg ]] && echo 1 || echo 0)}
 case $task in
-  test) cuda=0 ;;
-  test-gpu | check-cuda) cuda=1 ;;
+  test | bench) cuda=0 ;;
+  test-gpu | check-cuda | package | check-install) cuda=1 ;;
 esac
 if [[ $cuda == 1 ]]; then binary=$home/cuda/bin/roundpen; else binary=$built; fi
 
@@ -60,6 +63,7 @@ install() {
 use_build_tools() {
   install build
   local prefix=$envs/build
+  export ROUNDPEN_USER_PATH=${ROUNDPEN_USER_PATH:-$PATH}
   export PATH=$prefix/bin:$PATH LIBTORCH=$prefix
   export CC=$prefix/bin/x86_64-conda-linux-gnu-gcc CXX=$prefix/bin/x86_64-conda-linux-gnu-g++
   export AR=$prefix/bin/x86_64-conda-linux-gnu-ar
@@ -83,7 +87,8 @@ claim_target() {
 
 build() {
   claim_target
-  (cd "$root" && cargo build --release --locked --workspace --bins "$@")
+  # With the examples, dependencies get the features that tests need, and so are built only once.
+  (cd "$root" && cargo build --release --locked --workspace --bins --examples "$@")
   if [[ $cuda == 1 ]]; then python "$root/tools/cuda.py" build "$built" "$home/cuda"; fi
 } >&2
 
@@ -97,6 +102,11 @@ case $task in
   build) build "$@" ;;
   roundpen)
     if [[ -x $binary ]]; then build --quiet; else build; fi
+    # Plugins in Python and JavaScript are built with the tests' tools.
+    if [[ ${1:-} == plugin && ${2:-} == build ]]; then
+      install test
+      PATH=$PATH:$envs/test/bin
+    fi
     exec "$binary" "$@"
     ;;
   train)
@@ -109,13 +119,13 @@ case $task in
     ;;
   test)
     use_test_tools
-    build --examples
+    build
     cd "$root"
     if (($# == 0)); then
       cargo test --release --locked --workspace
       cargo test --release --locked --workspace "${plugins[@]}"
     fi
-    exec python -m pytest "$@"
+    exec python -m pytest --numprocesses 2 --dist loadfile "$@"
     ;;
   test-gpu | test-network)
     use_test_tools
@@ -126,6 +136,15 @@ case $task in
   check-cuda)
     build
     exec python "$root/tools/cuda.py" check "$built" "$home/cuda"
+    ;;
+  bench)
+    use_test_tools
+    build
+    exec python "$root/bench/loop/compare.py" "$@"
+    ;;
+  package | check-install)
+    build
+    exec python "$root/tools/package.py" "$task" "$binary" "$home" "$@"
     ;;
   lint)
     use_test_tools

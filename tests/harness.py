@@ -3,12 +3,14 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 from safetensors.numpy import load_file, save_file
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -148,3 +150,24 @@ def assert_same_weights(left, right):
     assert left.keys() == right.keys()
     for name in left:
         assert left[name].tobytes() == right[name].tobytes(), name
+
+
+def rank_processes(launcher):
+    """The ranks that a launcher has started, directly or not, by number."""
+    found = {}
+    for child in psutil.Process(launcher.pid).children(recursive=True):
+        with suppress(psutil.Error, KeyError):
+            found[int(child.environ()["RANK"])] = child
+    return found
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]

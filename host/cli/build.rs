@@ -2,8 +2,8 @@
 
 fn main() {
     let built_with = std::env::var("DEP_ROUNDPEN_TORCH_LIB").expect("roundpen-torch names it");
-    // First the CUDA build's, then that of the Python environment which the wheel is installed in.
-    let path = format!("$ORIGIN/libtorch:$ORIGIN/../../torch/lib:{built_with}");
+    // The CUDA build has its libtorch beside the binary, and the wheel its C++ runtime.
+    let path = format!("$ORIGIN/libtorch:$ORIGIN/runtime:{built_with}");
     println!("cargo:rustc-link-arg=-Wl,--enable-new-dtags,-rpath,{path}");
     println!("cargo:rerun-if-changed=build.rs");
 }

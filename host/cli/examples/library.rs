@@ -5,7 +5,9 @@
 use anyhow::Result;
 use roundpen::tch::nn::{self, Module, VarStore};
 use roundpen::tch::{self, Device, Reduction, Tensor};
-use roundpen::{Data, Dataset, Draw, Mode, Model, NamedTensors, Resume, RunConfig, Set, Trainer, Weight};
+use roundpen::{
+    Data, Dataset, Draw, Mode, Model, NamedTensors, Resume, RunConfig, Set, Trainer, Weight,
+};
 
 struct Line {
     store: VarStore,
@@ -18,7 +20,8 @@ impl Model for Line {
     }
 
     fn forward(&mut self, batch: &NamedTensors, _: Mode) -> Result<NamedTensors> {
-        let loss = self.layer.forward(batch.get("x")?).f_mse_loss(batch.get("y")?, Reduction::Mean)?;
+        let loss =
+            self.layer.forward(batch.get("x")?).f_mse_loss(batch.get("y")?, Reduction::Mean)?;
         Ok([("loss", loss)].into())
     }
 }
@@ -68,7 +71,8 @@ fn main() -> Result<()> {
     // Rank 0 has five batches and an empty one; the other ranks have three.
     let stream = Set::stream(|_epoch, rank, _ranks| {
         let sizes = if rank == 0 { vec![8, 8, 0, 8, 8, 8] } else { vec![8; 3] };
-        let batch = move |(index, rows)| Ok(points((0..rows).map(|row| 100 * rank + 8 * index + row)));
+        let batch =
+            move |(index, rows)| Ok(points((0..rows).map(|row| 100 * rank + 8 * index + row)));
         Ok(sizes.into_iter().enumerate().map(batch))
     });
     let data = Data::new(stream).val(Growing(10));
@@ -77,7 +81,10 @@ fn main() -> Result<()> {
     let validation = trainer.validate(Growing(10))?;
     let test = trainer.test(points(1000..1100))?;
     if trainer.rank() == 0 {
-        println!("{} steps; val/loss {:e}; test/loss {:e}", summary.step, validation["val/loss"], test["test/loss"]);
+        println!(
+            "{} steps; val/loss {:e}; test/loss {:e}",
+            summary.step, validation["val/loss"], test["test/loss"]
+        );
     }
     Ok(())
 }

@@ -7,7 +7,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use roundpen_core::logging::{self, Audience, Filter};
 use roundpen_core::run::Status;
 
-use crate::{doctor, eval, predict, replay, train};
+use crate::{doctor, eval, init, predict, replay, train};
 
 /// The run failed.
 pub(crate) const FAILED: u8 = 1;
@@ -18,6 +18,7 @@ pub(crate) const INTERRUPTED: u8 = 75;
 
 const EXAMPLES: &str = "\
 Examples:
+  roundpen init first-run
   roundpen train run.toml --ranks 2
   roundpen train run.toml --set trainer.max_epochs=20 --resume
   roundpen eval run.toml --checkpoint runs/digits --split test
@@ -35,7 +36,13 @@ struct CommandLine {
     #[arg(long, global = true, value_name = "LEVELS", help_heading = "Logging")]
     log_level: Vec<String>,
     /// Whose records to show: main, all, or all in rank order (ordered). Errors always show
-    #[arg(long, global = true, value_name = "WHOSE", default_value = "main", help_heading = "Logging")]
+    #[arg(
+        long,
+        global = true,
+        value_name = "WHOSE",
+        default_value = "main",
+        help_heading = "Logging"
+    )]
     log_ranks: Audience,
     #[command(subcommand)]
     command: Command,
@@ -43,6 +50,8 @@ struct CommandLine {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Write a small project that trains at once
+    Init(init::Args),
     /// Train as a run file says
     Train(train::Args),
     /// Evaluate a checkpoint on the validation or test data
@@ -74,6 +83,7 @@ pub fn run_command_line() -> ExitCode {
 
 fn run(command: Command) -> Result<ExitCode> {
     match command {
+        Command::Init(args) => init::run(args),
         Command::Train(args) => train::run(args),
         Command::Eval(args) => eval::run(args),
         Command::Predict(args) => predict::run(args),

@@ -40,7 +40,10 @@ pub struct Set(Box<dyn Source>);
 
 impl<D: Dataset> From<D> for Set {
     fn from(dataset: D) -> Self {
-        Self(Box::new(Reloading { expected_rows: dataset.rows(), dataset: Arc::new(Mutex::new(dataset)) }))
+        Self(Box::new(Reloading {
+            expected_rows: dataset.rows(),
+            dataset: Arc::new(Mutex::new(dataset)),
+        }))
     }
 }
 
@@ -70,7 +73,9 @@ impl Data {
     /// Adds a validation set. Its metrics are `val/NAME` if it is the first, and `val/1/NAME` and
     /// so on after that.
     pub fn val(self, set: impl Into<Set>) -> Self {
-        let name = Some(self.0.val.len()).filter(|&position| position > 0).map(|position| position.to_string());
+        let name = Some(self.0.val.len())
+            .filter(|&position| position > 0)
+            .map(|position| position.to_string());
         self.named_val(&name.unwrap_or_default(), set)
     }
 
@@ -151,7 +156,10 @@ fn to_batch(tensors: &NamedTensors) -> Result<Batch> {
     let mut batch = Batch { tensors: Vec::new(), rows: tensors.rows() };
     for (name, tensor) in tensors.iter() {
         let (own, rows) = (rows_of(tensor), batch.rows);
-        ensure!(own == rows, "a batch's tensor \"{name}\" has {own} rows, but its first has {rows}");
+        ensure!(
+            own == rows,
+            "a batch's tensor \"{name}\" has {own} rows, but its first has {rows}"
+        );
         batch.tensors.push((name.into(), to_array(tensor)?));
     }
     Ok(batch)

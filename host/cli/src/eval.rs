@@ -28,8 +28,13 @@ impl Subject {
     pub fn split(&self, config: &RunConfig) -> Result<Split> {
         let (has_val, has_test) = (!config.data.val.is_empty(), config.data.test.is_some());
         let is_test = self.split.as_deref().map_or(has_test && !has_val, |name| name == "test");
-        let (split, is_there) = if is_test { (Split::Test, has_test) } else { (Split::Validation, has_val) };
-        ensure!(is_there, "the run file has no [data.{}]; add it, or choose another --split", split.name());
+        let (split, is_there) =
+            if is_test { (Split::Test, has_test) } else { (Split::Validation, has_val) };
+        ensure!(
+            is_there,
+            "the run file has no [data.{}]; add it, or choose another --split",
+            split.name()
+        );
         Ok(split)
     }
 }
@@ -52,13 +57,17 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     let config = args.run.load(args.out.as_deref())?;
     let split = args.subject.split(&config)?;
     let folder = if args.out.is_some() { Folder::Own } else { Folder::None };
-    let job = Job { folder, ..Job::new(config, args.run, Weights::Loaded(args.subject.checkpoint)) };
+    let job =
+        Job { folder, ..Job::new(config, args.run, Weights::Loaded(args.subject.checkpoint)) };
     job.run(|session, is_main| {
         let summary = session.evaluate(split);
         if is_main && summary.status == Status::Finished {
             let mut stdout = std::io::stdout().lock();
             if args.json {
-                numbers::serialize(&summary.metrics, &mut serde_json::Serializer::new(&mut stdout))?;
+                numbers::serialize(
+                    &summary.metrics,
+                    &mut serde_json::Serializer::new(&mut stdout),
+                )?;
                 writeln!(stdout)?;
             } else {
                 let width = summary.metrics.keys().map(String::len).max().unwrap_or(0);

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use roundpen_core::checkpoint::{self, Checkpoint};
 use roundpen_core::config::{DataConfig, Override, RunConfig};
 use roundpen_core::data::{Scorer, Source, Sources};
-use roundpen_core::engine::{Engine, Snapshot};
+use roundpen_core::engine::Engine;
 use roundpen_core::folder::{self, FolderLock};
 use roundpen_core::run::Status;
 use roundpen_core::session::{self, Session, Setup};
@@ -91,12 +91,23 @@ struct Prepared {
 impl Job {
     pub fn new(config: RunConfig, flags: RunFlags, weights: Weights) -> Self {
         let (cluster, open_data) = (flags.cluster, roundpen_data::open);
-        Self { config, cluster, weights, folder: Folder::None, open_data, max_restarts: 0, profile: false }
+        Self {
+            config,
+            cluster,
+            weights,
+            folder: Folder::None,
+            open_data,
+            max_restarts: 0,
+            profile: false,
+        }
     }
 
     /// Has every rank do `work` with its session; the flag tells the main rank. An error from here
     /// is bad input, and one from `work` a failure.
-    pub fn run(mut self, work: impl FnOnce(Session<'_>, bool) -> Result<Status>) -> Result<ExitCode> {
+    pub fn run(
+        mut self,
+        work: impl FnOnce(Session<'_>, bool) -> Result<Status>,
+    ) -> Result<ExitCode> {
         let member = Member::find(&self.cluster)?;
         if let Some(member) = &member {
             signals::catch()?.until_exit();
@@ -111,7 +122,13 @@ impl Job {
             self.config.tracker.clear();
         }
         let hardware = Hardware::choose(&self.config.trainer)?;
-        let status = match launch::role(member, &self.cluster, self.max_restarts, &self.config.trainer, &hardware)? {
+        let status = match launch::role(
+            member,
+            &self.cluster,
+            self.max_restarts,
+            &self.config.trainer,
+            &hardware,
+        )? {
             Role::Launcher(cluster) => self.launch(&cluster, &hardware)?,
             Role::Rank(member) => self.take_part(member, hardware, work)?,
         };
@@ -130,7 +147,12 @@ impl Job {
         Ok(cluster.run(port, lock.as_ref().map(|lock| (&self.config, lock)), self.max_restarts))
     }
 
-    fn take_part(&self, member: Member, hardware: Hardware, work: impl FnOnce(Session<'_>, bool) -> Result<Status>) -> Result<u8> {
+    fn take_part(
+        &self,
+        member: Member,
+        hardware: Hardware,
+        work: impl FnOnce(Session<'_>, bool) -> Result<Status>,
+    ) -> Result<u8> {
         let (config, is_main) = (&self.config, member.rank == 0);
         let owns_folder = is_main && !member.is_ours;
         let held = self.inspect_folder(owns_folder)?;
@@ -142,10 +164,18 @@ impl Job {
         let plugins = prepared.plugins.instantiate(config, out.as_deref())?;
         logging::set_quiet(false);
 
-        let Some(world) = or_failed(World::join(&member, hardware, device, &config.trainer)) else { return Ok(FAILED) };
+        let Some(world) = or_failed(World::join(&member, hardware, device, &config.trainer)) else {
+            return Ok(FAILED);
+        };
         signals::catch()?.until_exit();
         let (engine, sources) = (&mut prepared.engine, &prepared.sources);
-        session::compare_ranks(world.ranks().as_ref(), config, engine, sources, prepared.plugins.hashes())?;
+        session::compare_ranks(
+            world.ranks().as_ref(),
+            config,
+            engine,
+            sources,
+            prepared.plugins.hashes(),
+        )?;
         let _lock = self.claim_folder(owns_folder, held)?;
 
         let status = world.attend(engine).and_then(|()| {
@@ -209,10 +239,9 @@ impl Job {
             Weights::Trained(_) => None,
             Weights::Loaded(path) => {
                 sources.train = None;
-                let weights = checkpoint::load_weights(path)?;
-                engine
-                    .restore(Snapshot { weights, ..Snapshot::default() })
-                    .with_context(|| format!("{} does not fit the run file's model", path.display()))?;
+                engine.restore(checkpoint::load_weights(path)?).with_context(|| {
+                    format!("{} does not fit the run file's model", path.display())
+                })?;
                 None
             }
         };
@@ -224,7 +253,11 @@ impl Job {
 fn sources(config: &RunConfig, Sets { train, val, test }: Sets) -> Sources {
     let source = |set| Box::new(set) as Box<dyn Source>;
     let names = config.data.val.iter().map(|set| set.name.clone().unwrap_or_default());
-    Sources { train: Some(source(train)), val: names.zip(val.into_iter().map(source)).collect(), test: test.map(source) }
+    Sources {
+        train: Some(source(train)),
+        val: names.zip(val.into_iter().map(source)).collect(),
+        test: test.map(source),
+    }
 }
 
 /// Logs an error that is no fault of the input.

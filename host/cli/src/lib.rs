@@ -8,6 +8,7 @@ mod command;
 mod dataset;
 mod doctor;
 mod eval;
+mod init;
 mod job;
 mod launch;
 mod plugins;

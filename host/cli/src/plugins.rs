@@ -27,7 +27,10 @@ impl Loaded {
     /// Each plugin's hash, which all ranks must share.
     pub fn hashes(&self) -> Flat {
         let hash = |(kind, entry, plugin): &(Kind, PluginConfig, Plugin)| {
-            (format!("the SHA-256 of {kind} \"{}\"", entry.name), plugin.component().sha256().to_owned())
+            (
+                format!("the SHA-256 of {kind} \"{}\"", entry.name),
+                plugin.component().sha256().to_owned(),
+            )
         };
         self.0.iter().map(hash).collect()
     }
@@ -38,9 +41,13 @@ impl Loaded {
         for (kind, entry, plugin) in &self.0 {
             let named = || format!("{kind} \"{}\"", entry.name);
             match (kind, out) {
-                (Kind::Hook, Some(out)) => plugins.hooks.push((entry.clone(), plugin.hook(out).with_context(named)?)),
+                (Kind::Hook, Some(out)) => {
+                    plugins.hooks.push((entry.clone(), plugin.hook(out).with_context(named)?))
+                }
                 (Kind::Scheduler, _) => {
-                    plugins.schedulers.push((entry.clone(), plugin.scheduler(config.seed).with_context(named)?));
+                    plugins
+                        .schedulers
+                        .push((entry.clone(), plugin.scheduler(config.seed).with_context(named)?));
                 }
                 _ => {}
             }

@@ -29,15 +29,21 @@ impl Watcher for Display {
     fn start(&mut self, step: u64, last_step: Option<u64>) {
         (self.started, self.last_step) = ((Instant::now(), step), last_step);
         let is_dumb = std::env::var_os("TERM").is_none_or(|term| term == "dumb");
-        if !std::io::stderr().is_terminal() || is_dumb || !tracing::enabled!(tracing::Level::INFO) {
+        if !std::io::stderr().is_terminal()
+            || is_dumb
+            || !tracing::event_enabled!(tracing::Level::INFO)
+        {
             return;
         }
         let template = match last_step {
             Some(_) => "{prefix} {bar:20.cyan} {pos}/{len} {wide_msg}",
             None => "{prefix} {spinner} step {pos} {wide_msg}",
         };
-        let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
-        let bar = ProgressBar::with_draw_target(last_step, ProgressDrawTarget::stderr()).with_style(style).with_position(step);
+        let style =
+            ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
+        let bar = ProgressBar::with_draw_target(last_step, ProgressDrawTarget::stderr())
+            .with_style(style)
+            .with_position(step);
         let around = bar.clone();
         logging::set_terminal(Some(Box::new(move |line| around.suspend(|| logging::print(line)))));
         self.bar = Some(bar);
@@ -45,16 +51,21 @@ impl Watcher for Display {
 
     fn step(&mut self, progress: &Progress, metrics: &Metrics) {
         let is_first = self.bar.is_some() && progress.step == self.started.1 + 1;
-        if !is_first && self.shown.elapsed() < if self.bar.is_some() { BAR_PERIOD } else { LINE_PERIOD } {
+        if !is_first
+            && self.shown.elapsed() < if self.bar.is_some() { BAR_PERIOD } else { LINE_PERIOD }
+        {
             return;
         }
         self.shown = Instant::now();
         let Progress { step, epoch, .. } = *progress;
         let rate = (step - self.started.1) as f64 / self.started.0.elapsed().as_secs_f64();
-        let left = self.last_step.and_then(|last| Duration::try_from_secs_f64(last.saturating_sub(step) as f64 / rate).ok());
+        let left = self.last_step.and_then(|last| {
+            Duration::try_from_secs_f64(last.saturating_sub(step) as f64 / rate).ok()
+        });
         let left = left.map(|left| format!(", {:#} left", HumanDuration(left))).unwrap_or_default();
         // The losses come first, since a narrow terminal cuts the line.
-        let mut shown: Vec<_> = metrics.iter().filter(|(name, _)| !name.ends_with("_epoch")).collect();
+        let mut shown: Vec<_> =
+            metrics.iter().filter(|(name, _)| !name.ends_with("_epoch")).collect();
         shown.sort_by_key(|(name, _)| (!name.ends_with("/loss"), name.starts_with("lr")));
         let text = format!("{rate:.1} steps/s{left}; {}", format_metrics(shown));
         match &self.bar {

@@ -36,7 +36,10 @@ pub(crate) fn catch() -> Result<Catching> {
     static INSTALLED: OnceLock<std::io::Result<()>> = OnceLock::new();
     CATCHERS.fetch_add(1, SeqCst);
     let catching = Catching(());
-    INSTALLED.get_or_init(install).as_ref().map_err(|error| anyhow!("cannot catch signals: {error}"))?;
+    INSTALLED
+        .get_or_init(install)
+        .as_ref()
+        .map_err(|error| anyhow!("cannot catch signals: {error}"))?;
     set_mask(libc::SIG_UNBLOCK);
     Ok(catching)
 }

@@ -32,7 +32,12 @@ impl Resume {
     }
 
     /// On the main rank: the checkpoint to go on from, once it is known to fit.
-    pub(crate) fn checkpoint(&self, config: &RunConfig, engine: &dyn Engine, sources: &Sources) -> Result<Option<Checkpoint>> {
+    pub(crate) fn checkpoint(
+        &self,
+        config: &RunConfig,
+        engine: &dyn Engine,
+        sources: &Sources,
+    ) -> Result<Option<Checkpoint>> {
         let found = match self {
             Self::Never => None,
             Self::Newest => checkpoint::newest(&config.out)?,
@@ -41,7 +46,10 @@ impl Resume {
         match &found {
             Some(checkpoint) => session::check_resume(checkpoint, config, engine, sources)?,
             None if *self == Self::Newest => {
-                tracing::info!("no checkpoint in {}; starting from the beginning", config.out.display());
+                tracing::info!(
+                    "no checkpoint in {}; starting from the beginning",
+                    config.out.display()
+                );
             }
             None => {}
         }
@@ -60,6 +68,11 @@ pub(crate) fn claim_folder(out: &Path, resuming: bool) -> Result<FolderLock> {
 }
 
 /// What computes the run file's `[[metric]]` tables, if it has any.
-pub(crate) fn scorer(config: &RunConfig, class_names: Option<&[String]>) -> Result<Option<Box<dyn Scorer>>> {
-    (!config.metric.is_empty()).then(|| roundpen_data::scorer(&config.metric, class_names)).transpose()
+pub(crate) fn scorer(
+    config: &RunConfig,
+    class_names: Option<&[String]>,
+) -> Result<Option<Box<dyn Scorer>>> {
+    (!config.metric.is_empty())
+        .then(|| roundpen_data::scorer(&config.metric, class_names))
+        .transpose()
 }

@@ -54,11 +54,17 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
         let (status, step, out) = (summary.status, summary.step, out.display());
         match status {
             _ if !is_main => {}
-            Status::Finished | Status::Stopped if is_trial => tracing::info!("the trial run went through; nothing was kept"),
+            Status::Finished | Status::Stopped if is_trial => {
+                tracing::info!("the trial run went through; nothing was kept")
+            }
             _ if is_trial => {}
             Status::Finished => tracing::info!("finished at step {step}; the results are in {out}"),
-            Status::Stopped => tracing::info!("stopped by a hook at step {step}; the results are in {out}"),
-            Status::Interrupted => tracing::info!("interrupted at step {step} and saved in {out}; add --resume to go on"),
+            Status::Stopped => {
+                tracing::info!("stopped by a hook at step {step}; the results are in {out}")
+            }
+            Status::Interrupted => tracing::info!(
+                "interrupted at step {step} and saved in {out}; add --resume to go on"
+            ),
             Status::Failed => tracing::info!("failed after step {step}; the logs are in {out}"),
         }
         Ok(status)

@@ -88,9 +88,14 @@ impl Trainer {
 
     /// As [`Trainer::fit`], but first calls `prepare` with this rank's tracker handle. It can log at
     /// once, or give a clone to the model; on other ranks than the main one the calls do nothing.
-    pub fn fit_with(&mut self, data: Data, prepare: impl FnOnce(&TrackerHandle) -> Result<()>) -> Result<Summary> {
+    pub fn fit_with(
+        &mut self,
+        data: Data,
+        prepare: impl FnOnce(&TrackerHandle) -> Result<()>,
+    ) -> Result<Summary> {
         let (config, Data(sources), world) = (&self.config, data, self.world);
-        let (engine, mut resume, is_main) = (&mut self.engine, self.resume.clone(), world.member.rank == 0);
+        let (engine, mut resume, is_main) =
+            (&mut self.engine, self.resume.clone(), world.member.rank == 0);
         if world.member.is_restart {
             resume.after_restart(&config.out);
         }
@@ -98,9 +103,18 @@ impl Trainer {
         let open = || {
             let loaded = Loaded::new(config)?;
             session::check_cadence(config, &sources)?;
-            session::compare_ranks(world.ranks().as_ref(), config, engine, &sources, loaded.hashes())?;
-            let lock = is_main.then(|| start::claim_folder(&config.out, resume != Resume::Never)).transpose()?;
-            let checkpoint = if is_main { resume.checkpoint(config, engine, &sources)? } else { None };
+            session::compare_ranks(
+                world.ranks().as_ref(),
+                config,
+                engine,
+                &sources,
+                loaded.hashes(),
+            )?;
+            let lock = is_main
+                .then(|| start::claim_folder(&config.out, resume != Resume::Never))
+                .transpose()?;
+            let checkpoint =
+                if is_main { resume.checkpoint(config, engine, &sources)? } else { None };
             world.announce(config);
             let session = Session::open(Setup {
                 out: Some(config.out.clone()),
@@ -134,7 +148,12 @@ impl Trainer {
     }
 }
 
-fn setup<'a>(config: &'a RunConfig, world: &World, engine: &'a mut TorchEngine, sources: Sources) -> Result<Setup<'a>> {
+fn setup<'a>(
+    config: &'a RunConfig,
+    world: &World,
+    engine: &'a mut TorchEngine,
+    sources: Sources,
+) -> Result<Setup<'a>> {
     Ok(Setup {
         config,
         out: None,
@@ -162,8 +181,15 @@ fn succeeded(summary: Summary) -> Result<Summary> {
 fn world_for(config: &RunConfig) -> Result<&'static World> {
     let trainer = &config.trainer;
     if let (Some(world), Some(in_force)) = (World::get(), ProcessState::get()) {
-        let device = Some(trainer.device).filter(|&device| device != Device::Auto).unwrap_or(in_force.device);
-        ProcessState { device, precision: trainer.precision, ranks: trainer.ranks.unwrap_or(in_force.ranks) }.set()?;
+        let device = Some(trainer.device)
+            .filter(|&device| device != Device::Auto)
+            .unwrap_or(in_force.device);
+        ProcessState {
+            device,
+            precision: trainer.precision,
+            ranks: trainer.ranks.unwrap_or(in_force.ranks),
+        }
+        .set()?;
         return Ok(world);
     }
     let (flags, hardware) = (ClusterFlags::default(), Hardware::choose(trainer)?);

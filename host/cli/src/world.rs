@@ -25,8 +25,14 @@ impl World {
     }
 
     /// Collective: sets the process's state, and meets the other ranks.
-    pub fn join(member: &Member, hardware: Hardware, device: tch::Device, trainer: &TrainerConfig) -> Result<&'static Self> {
-        ProcessState { device: hardware.device, precision: trainer.precision, ranks: member.ranks }.set()?;
+    pub fn join(
+        member: &Member,
+        hardware: Hardware,
+        device: tch::Device,
+        trainer: &TrainerConfig,
+    ) -> Result<&'static Self> {
+        ProcessState { device: hardware.device, precision: trainer.precision, ranks: member.ranks }
+            .set()?;
         let connect = || Group::connect(&member.rendezvous(trainer.timeout.0)?, device);
         let group = (member.ranks > 1).then(connect).transpose()?;
         Ok(WORLD.get_or_init(|| Self { group, member: member.clone(), hardware }))

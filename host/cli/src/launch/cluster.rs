@@ -40,7 +40,8 @@ type Folder<'a> = Option<(&'a RunConfig, &'a FolderLock)>;
 
 impl Cluster {
     pub(super) fn new(flags: &ClusterFlags, ranks: Option<usize>, gpus: usize) -> Result<Self> {
-        let (nodes, node) = (usize::from(flags.nodes.unwrap_or(1)), usize::from(flags.node_rank.unwrap_or(0)));
+        let (nodes, node) =
+            (usize::from(flags.nodes.unwrap_or(1)), usize::from(flags.node_rank.unwrap_or(0)));
         let ranks = ranks.unwrap_or(nodes * gpus.max(1));
         ensure!(
             nodes == 1 || (flags.node_rank.is_some() && flags.master.is_some()),
@@ -57,24 +58,37 @@ impl Cluster {
     /// On node 0, the socket on which ranks will meet. Ranks of one machine stay on loopback.
     pub fn listen(&self) -> Result<Option<TcpListener>> {
         let Some(Address { host, port }) = &self.master else {
-            return Ok(Some(TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot listen on loopback")?));
+            return Ok(Some(
+                TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot listen on loopback")?,
+            ));
         };
         let port = port.unwrap_or(DEFAULT_PORT);
         let address = (host.as_str(), port).to_socket_addrs().ok().and_then(|mut all| all.next());
-        let address = address.with_context(|| format!("--master: cannot find the host \"{host}\""))?;
+        let address =
+            address.with_context(|| format!("--master: cannot find the host \"{host}\""))?;
         // A machine's own name often resolves to loopback, where the other nodes could not reach it.
-        let is_loopback = address.ip().is_loopback() && (host == "localhost" || host.parse::<IpAddr>().is_ok());
+        let is_loopback =
+            address.ip().is_loopback() && (host == "localhost" || host.parse::<IpAddr>().is_ok());
         let ip = match address.ip() {
             ip if is_loopback => ip,
             IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
             IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
         };
-        let bind = || TcpListener::bind((ip, port)).with_context(|| format!("--master: cannot listen on port {port}; choose a free one"));
+        let bind = || {
+            TcpListener::bind((ip, port)).with_context(|| {
+                format!("--master: cannot listen on port {port}; choose a free one")
+            })
+        };
         (self.node == 0).then(bind).transpose()
     }
 
     /// Runs the ranks to their end, again after a failure if it may, and gives the exit status.
-    pub fn run(&self, mut listener: Option<TcpListener>, folder: Folder<'_>, max_restarts: u32) -> u8 {
+    pub fn run(
+        &self,
+        mut listener: Option<TcpListener>,
+        folder: Folder<'_>,
+        max_restarts: u32,
+    ) -> u8 {
         let mut restarts = 0;
         loop {
             let ending = self.attempt(listener.take(), folder, restarts).unwrap_or_else(|error| {
@@ -85,8 +99,12 @@ impl Cluster {
                 return ending.status;
             }
             if restarts == max_restarts || signals::interrupt().load(Ordering::Relaxed) {
-                if let Some(Err(error)) = folder.map(|(config, _)| self.speak_for_main_rank(config, ending.cause)) {
-                    tracing::warn!("cannot record the failure: {error:#}; `roundpen replay` can tell the trackers");
+                if let Some(Err(error)) =
+                    folder.map(|(config, _)| self.speak_for_main_rank(config, ending.cause))
+                {
+                    tracing::warn!(
+                        "cannot record the failure: {error:#}; `roundpen replay` can tell the trackers"
+                    );
                 }
                 return FAILED;
             }
@@ -98,11 +116,19 @@ impl Cluster {
         }
     }
 
-    fn attempt(&self, listener: Option<TcpListener>, folder: Folder<'_>, restarts: u32) -> Result<Ending> {
+    fn attempt(
+        &self,
+        listener: Option<TcpListener>,
+        folder: Folder<'_>,
+        restarts: u32,
+    ) -> Result<Ending> {
         let listener = if restarts == 0 { listener } else { self.listen()? };
         let (host, port) = match (&self.master, &listener) {
             (Some(Address { host, port }), _) => (host.clone(), port.unwrap_or(DEFAULT_PORT)),
-            (None, listener) => (Ipv4Addr::LOCALHOST.to_string(), listener.as_ref().context("no socket")?.local_addr()?.port()),
+            (None, listener) => (
+                Ipv4Addr::LOCALHOST.to_string(),
+                listener.as_ref().context("no socket")?.local_addr()?.port(),
+            ),
         };
         let out = folder.map(|(config, _)| config.out.as_path());
         out.map_or(Ok(()), Summary::remove)?;
@@ -113,7 +139,12 @@ impl Cluster {
             let mut command = Command::new("/proc/self/exe");
             let mut arguments = std::env::args_os();
             command.arg0(arguments.next().unwrap_or_default()).args(arguments);
-            let numbers = [("RANK", rank), ("WORLD_SIZE", self.ranks), ("LOCAL_RANK", local_rank), ("LOCAL_WORLD_SIZE", self.local_ranks)];
+            let numbers = [
+                ("RANK", rank),
+                ("WORLD_SIZE", self.ranks),
+                ("LOCAL_RANK", local_rank),
+                ("LOCAL_WORLD_SIZE", self.local_ranks),
+            ];
             command.envs(numbers.map(|(name, number)| (name, number.to_string())));
             command.env("MASTER_ADDR", &host).env("MASTER_PORT", port.to_string());
             command.env(member::RESTARTS, restarts.to_string()).env_remove(member::LISTENER);
@@ -132,9 +163,19 @@ impl Cluster {
     /// If rank 0 died without a word, tells its trackers and writes its summary.
     fn speak_for_main_rank(&self, config: &RunConfig, cause: Option<String>) -> Result<()> {
         let out = &config.out;
-        let Some(id) = tracking::run_id(out)?.filter(|_| !Summary::exists(out)) else { return Ok(()) };
-        let run = RunInfo { id, name: config.name.clone(), folder: out.clone(), seed: config.seed, rank: 0, ranks: self.ranks };
-        let (mark, trackers) = tracking::finish_abandoned(out, &run, Loaded::new(config)?.trackers(), LAST_WORDS)?;
+        let Some(id) = tracking::run_id(out)?.filter(|_| !Summary::exists(out)) else {
+            return Ok(());
+        };
+        let run = RunInfo {
+            id,
+            name: config.name.clone(),
+            folder: out.clone(),
+            seed: config.seed,
+            rank: 0,
+            ranks: self.ranks,
+        };
+        let (mark, trackers) =
+            tracking::finish_abandoned(out, &run, Loaded::new(config)?.trackers(), LAST_WORDS)?;
         let mut summary = Summary::new(Status::Failed, &run.id, mark.step, mark.epoch);
         (summary.error, summary.trackers) = (cause, trackers);
         summary.write(out)

@@ -27,12 +27,19 @@ impl Variables<'_> {
     }
 
     pub fn number<T: FromStr>(&self, name: &str) -> Result<Option<T>> {
-        let parse = |value: String| value.trim().parse().map_err(|_| anyhow!("{name}={value} in the environment is not a fitting number"));
+        let parse = |value: String| {
+            value
+                .trim()
+                .parse()
+                .map_err(|_| anyhow!("{name}={value} in the environment is not a fitting number"))
+        };
         self.text(name).map(parse).transpose()
     }
 
     pub fn required(&self, name: &str, beside: &str) -> Result<usize> {
-        self.number(name)?.with_context(|| format!("the environment has {beside} but no {name}; set both, or neither"))
+        self.number(name)?.with_context(|| {
+            format!("the environment has {beside} but no {name}; set both, or neither")
+        })
     }
 }
 
@@ -70,7 +77,10 @@ impl Member {
     }
 
     /// The innermost launcher counts, since torchrun and ours may run under srun or mpirun.
-    pub(super) fn from_variables(variables: &Variables<'_>, flags: &ClusterFlags) -> Result<Option<Self>> {
+    pub(super) fn from_variables(
+        variables: &Variables<'_>,
+        flags: &ClusterFlags,
+    ) -> Result<Option<Self>> {
         let found = match (torch_style(variables)?, open_mpi(variables)?) {
             (Some(member), _) | (None, Some(member)) => Some(member),
             (None, None) => slurm::member(variables, flags.nodes.map(usize::from))?,
@@ -87,15 +97,27 @@ impl Member {
             let differs = named.0.as_ref().is_some_and(|host| *host != asked.host)
                 || named.1.zip(asked.port).is_some_and(|(port, asked)| port != asked);
             if differs {
-                let in_force = format!("MASTER_ADDR={} and MASTER_PORT={}", named.0.unwrap_or_default(), named.1.unwrap_or(0));
-                return contradiction(&format!("--master {}", asked.host), &in_force, "drop --master");
+                let in_force = format!(
+                    "MASTER_ADDR={} and MASTER_PORT={}",
+                    named.0.unwrap_or_default(),
+                    named.1.unwrap_or(0)
+                );
+                return contradiction(
+                    &format!("--master {}", asked.host),
+                    &in_force,
+                    "drop --master",
+                );
             }
         }
-        let asked = flags.master.clone().map_or((None, None), |asked| (Some(asked.host), asked.port));
+        let asked =
+            flags.master.clone().map_or((None, None), |asked| (Some(asked.host), asked.port));
         let local = (ranks == local_ranks).then(|| LOOPBACK.to_owned());
         member.host = named.0.or(asked.0).or(local).unwrap_or(member.host);
         member.port = named.1.or(asked.1).unwrap_or(member.port);
-        ensure!(!member.host.is_empty(), "{told_by} puts ranks on several nodes; add --master HOST, an address of rank 0's node");
+        ensure!(
+            !member.host.is_empty(),
+            "{told_by} puts ranks on several nodes; add --master HOST, an address of rank 0's node"
+        );
         Ok(Some(member))
     }
 
@@ -105,11 +127,20 @@ impl Member {
     }
 
     /// Refuses settings that the launcher has already decided otherwise.
-    pub fn check_agreement(&self, ranks: Option<usize>, flags: &ClusterFlags, max_restarts: u32) -> Result<()> {
+    pub fn check_agreement(
+        &self,
+        ranks: Option<usize>,
+        flags: &ClusterFlags,
+        max_restarts: u32,
+    ) -> Result<()> {
         let in_force = format!("{}={}", self.told_by, self.ranks);
         if let Some(asked) = ranks.filter(|&asked| asked != self.ranks) {
             let fix = format!("pass --ranks {}, or have the launcher start {asked}", self.ranks);
-            return contradiction(&format!("ranks = {asked} (--ranks or trainer.ranks)"), &in_force, &fix);
+            return contradiction(
+                &format!("ranks = {asked} (--ranks or trainer.ranks)"),
+                &in_force,
+                &fix,
+            );
         }
         if self.is_ours {
             return Ok(());
@@ -117,11 +148,17 @@ impl Member {
         let (nodes, node) = (self.ranks.div_ceil(self.local_ranks), self.rank / self.local_ranks);
         let layout = format!("{in_force}, which makes this node {node} of {nodes}");
         match (flags.nodes.map(usize::from), flags.node_rank.map(usize::from)) {
-            (Some(asked), _) if asked != nodes => contradiction(&format!("--nodes {asked}"), &layout, "drop --nodes"),
-            (_, Some(asked)) if asked != node => contradiction(&format!("--node-rank {asked}"), &layout, "drop --node-rank"),
-            _ if max_restarts > 0 => {
-                contradiction(&format!("--max-restarts {max_restarts}"), &in_force, "let that launcher restart or requeue them")
+            (Some(asked), _) if asked != nodes => {
+                contradiction(&format!("--nodes {asked}"), &layout, "drop --nodes")
             }
+            (_, Some(asked)) if asked != node => {
+                contradiction(&format!("--node-rank {asked}"), &layout, "drop --node-rank")
+            }
+            _ if max_restarts > 0 => contradiction(
+                &format!("--max-restarts {max_restarts}"),
+                &in_force,
+                "let that launcher restart or requeue them",
+            ),
             _ => Ok(()),
         }
     }
@@ -131,11 +168,22 @@ impl Member {
         let serves = rank == 0 && !self.launcher_serves;
         if serves && listener.is_none() && self.host == LOOPBACK {
             // Left to itself, the store would listen on every interface.
-            let socket = TcpListener::bind((Ipv4Addr::LOCALHOST, port))
-                .with_context(|| format!("cannot listen on port {port}; set MASTER_PORT to a free one"))?;
+            let socket = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).with_context(|| {
+                format!("cannot listen on port {port}; set MASTER_PORT to a free one")
+            })?;
             listener = Some(socket.into_raw_fd());
         }
-        Ok(Rendezvous { rank, ranks, local_rank, local_ranks, host: self.host.clone(), port, serves, listener, timeout })
+        Ok(Rendezvous {
+            rank,
+            ranks,
+            local_rank,
+            local_ranks,
+            host: self.host.clone(),
+            port,
+            serves,
+            listener,
+            timeout,
+        })
     }
 }
 
@@ -158,13 +206,20 @@ fn torch_style(variables: &Variables<'_>) -> Result<Option<Member>> {
         rank,
         ranks,
         local_rank,
-        local_ranks: variables.number("LOCAL_WORLD_SIZE")?.unwrap_or(if is_local { ranks } else { local_rank + 1 }),
+        local_ranks: variables.number("LOCAL_WORLD_SIZE")?.unwrap_or(if is_local {
+            ranks
+        } else {
+            local_rank + 1
+        }),
         is_ours: restarts.is_some(),
-        is_restart: restarts.or(variables.number("TORCHELASTIC_RESTART_COUNT")?).is_some_and(|count| count > 0),
+        is_restart: restarts
+            .or(variables.number("TORCHELASTIC_RESTART_COUNT")?)
+            .is_some_and(|count| count > 0),
         told_by: "WORLD_SIZE",
         host: String::new(),
         port: super::cluster::DEFAULT_PORT,
-        launcher_serves: restarts.is_none() && variables.text("TORCHELASTIC_USE_AGENT_STORE").as_deref() == Some("True"),
+        launcher_serves: restarts.is_none()
+            && variables.text("TORCHELASTIC_USE_AGENT_STORE").as_deref() == Some("True"),
         listener: variables.number(LISTENER)?,
     }))
 }
@@ -178,7 +233,9 @@ fn open_mpi(variables: &Variables<'_>) -> Result<Option<Member>> {
         local_rank: variables.required("OMPI_COMM_WORLD_LOCAL_RANK", SIZE)?,
         local_ranks: variables.required("OMPI_COMM_WORLD_LOCAL_SIZE", SIZE)?,
         told_by: SIZE,
-        port: port_of_job(["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"].map(|name| variables.text(name))),
+        port: port_of_job(
+            ["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"].map(|name| variables.text(name)),
+        ),
         ..Member::default()
     }))
 }
@@ -193,7 +250,10 @@ pub(super) fn port_of_job(job: impl Hash) -> u16 {
 #[cfg(test)]
 pub(super) fn read(environment: &str, flags: &ClusterFlags) -> Result<Option<Member>> {
     let pairs = || environment.split_whitespace().filter_map(|pair| pair.split_once('='));
-    Member::from_variables(&Variables(&|name| pairs().find(|pair| pair.0 == name).map(|pair| pair.1.into())), flags)
+    Member::from_variables(
+        &Variables(&|name| pairs().find(|pair| pair.0 == name).map(|pair| pair.1.into())),
+        flags,
+    )
 }
 
 #[cfg(test)]
@@ -205,9 +265,15 @@ mod tests {
     #[test]
     fn mpi_on_several_nodes_needs_a_master() {
         assert!(read(MPI, &ClusterFlags::default()).unwrap_err().to_string().contains("--master"));
-        let flags = ClusterFlags { master: Some("[fe80::1]:80".parse().unwrap()), ..ClusterFlags::default() };
+        let flags = ClusterFlags {
+            master: Some("[fe80::1]:80".parse().unwrap()),
+            ..ClusterFlags::default()
+        };
         let member = read(MPI, &flags).unwrap().unwrap();
-        assert_eq!((member.rank, member.local_rank, member.host.as_str(), member.port), (3, 1, "fe80::1", 80));
+        assert_eq!(
+            (member.rank, member.local_rank, member.host.as_str(), member.port),
+            (3, 1, "fe80::1", 80)
+        );
     }
 
     #[test]

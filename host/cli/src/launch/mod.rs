@@ -68,5 +68,9 @@ pub(crate) fn role(
         return Ok(Role::Rank(member));
     }
     let cluster = Cluster::new(flags, trainer.ranks, hardware.gpus)?;
-    Ok(if cluster.ranks == 1 && max_restarts == 0 { Role::Rank(Member::alone()) } else { Role::Launcher(cluster) })
+    Ok(if cluster.ranks == 1 && max_restarts == 0 {
+        Role::Rank(Member::alone())
+    } else {
+        Role::Launcher(cluster)
+    })
 }

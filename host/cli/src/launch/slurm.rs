@@ -7,17 +7,23 @@ use super::member::{Variables, port_of_job};
 
 /// A batch script has `SLURM_PROCID` too, so only a step's variables count. A step of one task, or
 /// of one task on each of `own_nodes`, starts launchers of ours rather than ranks.
-pub(super) fn member(variables: &Variables<'_>, own_nodes: Option<usize>) -> Result<Option<Member>> {
+pub(super) fn member(
+    variables: &Variables<'_>,
+    own_nodes: Option<usize>,
+) -> Result<Option<Member>> {
     const TASKS: &str = "SLURM_STEP_NUM_TASKS";
-    let Some(ranks) = variables.number(TASKS)?.filter(|&tasks| tasks != own_nodes.unwrap_or(1)) else {
+    let Some(ranks) = variables.number(TASKS)?.filter(|&tasks| tasks != own_nodes.unwrap_or(1))
+    else {
         return Ok(None);
     };
     let list = variables.text("SLURM_STEP_NODELIST").context("srun set no SLURM_STEP_NODELIST")?;
-    let (host, nodes) = first_and_count(&list).with_context(|| format!("cannot read SLURM_STEP_NODELIST={list}"))?;
+    let (host, nodes) = first_and_count(&list)
+        .with_context(|| format!("cannot read SLURM_STEP_NODELIST={list}"))?;
     let node = variables.number("SLURM_NODEID")?.unwrap_or(0);
     let local_rank = variables.required("SLURM_LOCALID", TASKS)?;
     let local_ranks = match variables.text("SLURM_STEP_TASKS_PER_NODE") {
-        Some(counts) => tasks_on(&counts, node).with_context(|| format!("cannot read SLURM_STEP_TASKS_PER_NODE={counts}"))?,
+        Some(counts) => tasks_on(&counts, node)
+            .with_context(|| format!("cannot read SLURM_STEP_TASKS_PER_NODE={counts}"))?,
         None => usize::div_ceil(ranks, nodes).max(local_rank + 1),
     };
     Ok(Some(Member {
@@ -28,7 +34,10 @@ pub(super) fn member(variables: &Variables<'_>, own_nodes: Option<usize>) -> Res
         is_restart: variables.number::<u32>("SLURM_RESTART_COUNT")?.is_some_and(|count| count > 0),
         told_by: TASKS,
         host,
-        port: port_of_job(["SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"].map(|name| variables.text(name))),
+        port: port_of_job(
+            ["SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"]
+                .map(|name| variables.text(name)),
+        ),
         ..Member::default()
     }))
 }
@@ -52,10 +61,15 @@ fn expand(pattern: &str) -> Option<(String, usize)> {
     let mut count = 0usize;
     for range in ranges.split(',') {
         let (low, high) = range.split_once('-').unwrap_or((range, range));
-        count = count.checked_add(high.parse::<usize>().ok()?.checked_sub(low.parse().ok()?)?)?.checked_add(1)?;
+        count = count
+            .checked_add(high.parse::<usize>().ok()?.checked_sub(low.parse().ok()?)?)?
+            .checked_add(1)?;
     }
     let (ending, endings) = expand(after)?;
-    Some((format!("{before}{}{ending}", ranges.split([',', '-']).next()?), count.checked_mul(endings)?))
+    Some((
+        format!("{before}{}{ending}", ranges.split([',', '-']).next()?),
+        count.checked_mul(endings)?,
+    ))
 }
 
 /// The tasks on one node, from counts such as `2(x3),1`.
@@ -88,23 +102,37 @@ mod tests {
             ("n[1-", None),
             ("n[4-2]", None),
         ] {
-            assert_eq!(first_and_count(list), expected.map(|(host, count)| (host.into(), count)), "{list}");
+            assert_eq!(
+                first_and_count(list),
+                expected.map(|(host, count)| (host.into(), count)),
+                "{list}"
+            );
         }
     }
 
     #[test]
     fn tasks_are_counted_by_node() {
-        assert_eq!([0, 2, 3, 4].map(|node| tasks_on("2(x3),1", node)), [Some(2), Some(2), Some(1), None]);
+        assert_eq!(
+            [0, 2, 3, 4].map(|node| tasks_on("2(x3),1", node)),
+            [Some(2), Some(2), Some(1), None]
+        );
     }
 
     #[test]
     fn a_step_makes_ranks_but_a_batch_script_does_not() {
         let script = "SLURM_JOB_ID=7 SLURM_NTASKS=7 SLURM_PROCID=6 SLURM_LOCALID=0 SLURM_NODEID=3";
         assert_eq!(read(script, &ClusterFlags::default()).unwrap(), None);
-        let step = format!("{script} SLURM_STEP_NUM_TASKS=7 SLURM_STEP_NODELIST=n[03-06] SLURM_STEP_TASKS_PER_NODE=2(x3),1");
+        let step = format!(
+            "{script} SLURM_STEP_NUM_TASKS=7 SLURM_STEP_NODELIST=n[03-06] SLURM_STEP_TASKS_PER_NODE=2(x3),1"
+        );
         let member = read(&step, &ClusterFlags::default()).unwrap().unwrap();
-        assert_eq!((member.rank, member.ranks, member.local_ranks, member.host.as_str()), (6, 7, 1, "n03"));
-        let inner = read(&format!("{step} WORLD_SIZE=2 RANK=1"), &ClusterFlags::default()).unwrap().unwrap();
+        assert_eq!(
+            (member.rank, member.ranks, member.local_ranks, member.host.as_str()),
+            (6, 7, 1, "n03")
+        );
+        let inner = read(&format!("{step} WORLD_SIZE=2 RANK=1"), &ClusterFlags::default())
+            .unwrap()
+            .unwrap();
         assert_eq!((inner.rank, inner.ranks), (1, 2));
     }
 }

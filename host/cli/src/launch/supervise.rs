@@ -49,7 +49,10 @@ impl Rank {
         };
         // SAFETY: `prepare` allocates nothing, and makes only async-signal-safe calls.
         unsafe { command.pre_exec(prepare) };
-        Ok(Self { number, process: command.spawn().with_context(|| format!("cannot start rank {number}"))? })
+        Ok(Self {
+            number,
+            process: command.spawn().with_context(|| format!("cannot start rank {number}"))?,
+        })
     }
 
     fn ask_to_stop(&self) {
@@ -60,8 +63,11 @@ impl Rank {
     /// Says why it failed, unless it has said so itself.
     fn explain(&self, status: ExitStatus) -> String {
         let number = self.number;
-        let Some(signal) = status.signal() else { return format!("rank {number} ended with {status}") };
-        let name = signal_hook::low_level::signal_name(signal).map_or_else(|| format!("signal {signal}"), str::to_owned);
+        let Some(signal) = status.signal() else {
+            return format!("rank {number} ended with {status}");
+        };
+        let name = signal_hook::low_level::signal_name(signal)
+            .map_or_else(|| format!("signal {signal}"), str::to_owned);
         let hint = if signal == libc::SIGKILL { ", by someone or for lack of memory" } else { "" };
         let cause = format!("rank {number} was killed by {name}{hint}");
         tracing::error!("{cause}");
@@ -84,7 +90,8 @@ pub(super) fn die_with_parent() {
 /// Waits for all `ranks`. `main_is_ending` tells whether rank 0 has noticed a failure.
 pub(super) fn watch(mut ranks: Vec<Rank>, main_is_ending: impl Fn() -> bool) -> Result<Ending> {
     let interrupt = signals::interrupt();
-    let (mut ending, mut failed_at, mut has_asked) = (Ending { status: 0, cause: None }, None, false);
+    let (mut ending, mut failed_at, mut has_asked) =
+        (Ending { status: 0, cause: None }, None, false);
     while !ranks.is_empty() {
         std::thread::sleep(Duration::from_millis(10));
         if !has_asked && interrupt.load(Ordering::Relaxed) {
@@ -97,13 +104,18 @@ pub(super) fn watch(mut ranks: Vec<Rank>, main_is_ending: impl Fn() -> bool) -> 
                 continue;
             };
             match status.code().and_then(|code| u8::try_from(code).ok()) {
-                Some(code @ (0 | INTERRUPTED)) if failed_at.is_none() => ending.status = ending.status.max(code),
+                Some(code @ (0 | INTERRUPTED)) if failed_at.is_none() => {
+                    ending.status = ending.status.max(code)
+                }
                 Some(0 | INTERRUPTED) => {}
                 code => {
                     let cause = rank.explain(status);
                     if failed_at.is_none() {
                         failed_at = Some(Instant::now());
-                        ending = Ending { status: code.filter(|&code| code == BAD_INPUT).unwrap_or(FAILED), cause: Some(cause) };
+                        ending = Ending {
+                            status: code.filter(|&code| code == BAD_INPUT).unwrap_or(FAILED),
+                            cause: Some(cause),
+                        };
                     }
                 }
             }

@@ -19,7 +19,7 @@ const FORMAT: u32 = 1;
 const MANIFEST: &str = "manifest.json";
 const STATE: &str = "state.json";
 const OPTIMIZER: &str = "optimizer.safetensors";
-pub(super) const MODEL: &str = "model.safetensors";
+const MODEL: &str = "model.safetensors";
 
 #[derive(Serialize, Deserialize)]
 struct Manifest {
@@ -36,8 +36,22 @@ pub(super) enum Unreadable {
     TooNew(anyhow::Error),
 }
 
+impl From<Unreadable> for anyhow::Error {
+    fn from((Unreadable::Damaged(error) | Unreadable::TooNew(error)): Unreadable) -> Self {
+        error
+    }
+}
+
+/// The weights in a checkpoint's folder, with the engine's own values if it has them.
+pub(super) fn read_weights(folder: &Path) -> Result<Snapshot> {
+    let files = read_files(folder)?;
+    let saved = files.get(STATE).map(|bytes| serde_json::from_slice::<Saved>(bytes)).transpose()?;
+    let extra = saved.map(|saved| saved.engine).unwrap_or_default();
+    Ok(Snapshot { weights: weights::read(&files[MODEL])?, optimizer: Vec::new(), extra })
+}
+
 /// The checked files of a checkpoint's folder.
-pub(super) fn read_files(folder: &Path) -> Result<BTreeMap<String, Vec<u8>>, Unreadable> {
+fn read_files(folder: &Path) -> Result<BTreeMap<String, Vec<u8>>, Unreadable> {
     let shown = folder.display();
     let damaged = |error: anyhow::Error| {
         Unreadable::Damaged(error.context(format!("checkpoint {shown} is damaged")))
@@ -86,7 +100,7 @@ impl Checkpoint {
             "{} is no checkpoint; name a folder such as OUT/checkpoints/step-00000500",
             folder.display()
         );
-        Self::read(folder).map_err(|(Unreadable::Damaged(error) | Unreadable::TooNew(error))| error)
+        Ok(Self::read(folder)?)
     }
 
     pub(super) fn read(folder: &Path) -> Result<Self, Unreadable> {

@@ -6,11 +6,11 @@ use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 
 use super::Checkpoint;
 use super::format::{self, Unreadable};
-use crate::array::NamedArrays;
+use crate::engine::Snapshot;
 use crate::weights;
 
 /// Where a checkpoint is written before it gets its name, and where one goes to be removed.
@@ -70,22 +70,21 @@ pub fn newest(out: &Path) -> Result<Option<Checkpoint>> {
 }
 
 /// The weights in a checkpoint, in a run folder's newest checkpoint, or in a safetensors file.
-pub fn load_weights(path: &Path) -> Result<NamedArrays> {
+/// The snapshot has no optimizer tensors.
+pub fn load_weights(path: &Path) -> Result<Snapshot> {
     let shown = path.display();
     if !path.is_dir() {
         let bytes =
             fs::read(path).with_context(|| format!("cannot read the checkpoint {shown}"))?;
-        return weights::read(&bytes).with_context(|| format!("{shown} is no safetensors file"));
+        let weights =
+            weights::read(&bytes).with_context(|| format!("{shown} is no safetensors file"))?;
+        return Ok(Snapshot { weights, ..Snapshot::default() });
     }
     if shelf(path).is_dir() {
-        let mut checkpoint =
-            newest(path)?.with_context(|| format!("{shown} has no whole checkpoint"))?;
-        return Ok(checkpoint.take_snapshot()?.weights);
+        let newest = newest(path)?.with_context(|| format!("{shown} has no whole checkpoint"))?;
+        return format::read_weights(&newest.path);
     }
-    match format::read_files(path) {
-        Ok(files) => weights::read(&files[format::MODEL]),
-        Err(Unreadable::Damaged(error) | Unreadable::TooNew(error)) => bail!(error),
-    }
+    format::read_weights(path)
 }
 
 /// Moves what was saved after `step`, or all, out of the way of the run that goes on from there.

@@ -14,7 +14,6 @@ use super::media::Media;
 use super::reader::{FORMAT, Reader, identity, journal_path};
 use super::{Body, Record, Sink};
 use crate::run::RunInfo;
-use crate::storage;
 
 /// A place in one rank's journal, as a checkpoint records it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -67,7 +66,7 @@ impl Journal {
                 let (run_id, name) = (run.id.clone(), run.name.clone());
                 let start = Body::Start { format: FORMAT, run_id, name };
                 let at = Mark { seq: seen_seq + 1, ..from };
-                storage::replace_with(&path, |file| write_line(file, at, start, None))?;
+                write_whole(&path, &path, |file| write_line(file, at, start, None))?;
             }
         }
         File::open(out).and_then(|folder| folder.sync_all()).ok();
@@ -162,6 +161,25 @@ fn write_line(
     Ok(to.write_all(b"\n")?)
 }
 
+/// Replaces `target` in one step. The draft is named for the `journal`, and not as other drafts are:
+/// the main rank clears those away while the other ranks open their journals in the same folder.
+fn write_whole(
+    journal: &Path,
+    target: &Path,
+    fill: impl FnOnce(&mut File) -> Result<()>,
+) -> Result<()> {
+    let draft = journal.with_extension("partial");
+    let write = || -> Result<()> {
+        let mut file = File::create(&draft)?;
+        fill(&mut file)?;
+        file.sync_all()?;
+        Ok(fs::rename(&draft, target)?)
+    };
+    write()
+        .inspect_err(|_| drop(fs::remove_file(&draft)))
+        .with_context(|| format!("cannot write {}", target.display()))
+}
+
 /// Moves the records after `from` to a side file, and puts a `rewind` record in their place.
 ///
 /// The journal is replaced, not truncated, so that a crash leaves the old one or the new one, and
@@ -180,13 +198,13 @@ fn cut(path: &Path, start_seq: u64, from: Mark, seen_seq: u64) -> Result<()> {
     let mut old = File::open(path)?;
     if kept_bytes < whole {
         old.seek(SeekFrom::Start(kept_bytes))?;
-        storage::replace_with(&path.with_extension(format!("cut-{seq:08}.jsonl")), |side| {
+        write_whole(path, &path.with_extension(format!("cut-{seq:08}.jsonl")), |side| {
             io::copy(&mut (&old).take(whole - kept_bytes), side)?;
             Ok(())
         })?;
     }
     old.rewind()?;
-    storage::replace_with(path, |new| {
+    write_whole(path, path, |new| {
         io::copy(&mut old.take(kept_bytes), new)?;
         write_line(new, Mark { seq, ..from }, Body::Rewind { kept_seq }, None)
     })

@@ -1,0 +1,156 @@
+"""Ranks that torchrun, mpirun, srun or several launchers of ours start."""
+
+import os
+import shutil
+import sys
+from contextlib import ExitStack
+
+import pytest
+from cues import cue, scripted, wait_at_gate
+from harness import (
+    BINARY,
+    Run,
+    assert_same_weights,
+    blobs,
+    finish,
+    free_port,
+    rank_processes,
+    wait_for,
+)
+
+TABLES = {
+    "model": {"mlp": {"hidden": [16], "dropout": 0.3}},
+    "scheduler": {"use": "torch-lr", "config": {"kind": "ExponentialLR", "gamma": 0.9}},
+    "checkpoint": {"every_n_steps": 2},
+}
+
+
+@pytest.fixture(scope="module")
+def straight(tmp_path_factory):
+    """The weights of two ranks under our own launcher."""
+    run = Run(tmp_path_factory.mktemp("straight"), **TABLES)
+    run.train("--ranks", 2)
+    return run.weights()
+
+
+def torchrun(*flags):
+    meeting = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "--local-addr=127.0.0.1"]
+    return (
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        *meeting,
+        *flags,
+        "--no-python",
+        BINARY,
+    )
+
+
+def kill_rank_1_after_a_checkpoint(run, launcher):
+    release = wait_at_gate(run, 1)
+    wait_for(lambda: "step-00000004" in run.checkpoints())
+    rank_processes(launcher)[1].kill()
+    release()
+
+
+def test_torchrun_restarts_a_killed_rank(tmp_path, straight):
+    run = Run(tmp_path, hook=scripted(cue("batch-end", "wait", step=5, rank=1)), **TABLES)
+    with run.start(program=torchrun("--max-restarts=1")) as launcher:
+        kill_rank_1_after_a_checkpoint(run, launcher)
+        assert "at step 4" in finish(launcher).stderr
+    assert_same_weights(run.weights(), straight)
+    assert [step for step, _ in run.scalars("train/loss")] == list(range(1, 9))
+
+
+def test_our_launcher_restarts_a_killed_rank(tmp_path, straight):
+    run = Run(tmp_path, hook=scripted(cue("batch-end", "wait", step=5, rank=1)), **TABLES)
+    with run.start("--ranks", 2, "--max-restarts", 1) as launcher:
+        kill_rank_1_after_a_checkpoint(run, launcher)
+        assert "restart 1 of 1" in finish(launcher).stderr
+    assert_same_weights(run.weights(), straight)
+
+
+def test_restarts_are_counted(tmp_path):
+    run = Run(tmp_path, hook=scripted(cue("batch-end", "fail", step=5)))
+    assert run.train("--max-restarts", 2, status=1).stderr.count("the script says to fail") == 3
+
+
+def test_mpirun(tmp_path, straight):
+    mpirun = shutil.which("mpirun")
+    assert mpirun, "Open MPI is missing"
+    flags = ["--allow-run-as-root"] if os.geteuid() == 0 else []
+    run = Run(tmp_path, **TABLES)
+    result = run.train(
+        program=(mpirun, *flags, "--oversubscribe", "--host", "localhost:2", "-n", 2, BINARY)
+    )
+    assert result.stderr.count("2 ranks on cpu") == 1
+    assert_same_weights(run.weights(), straight)
+
+
+def test_the_environment_that_srun_gives(tmp_path, straight):
+    run = Run(tmp_path, **TABLES)
+    step = {
+        "JOB_ID": os.getpid(),
+        "STEP_ID": 0,
+        "STEP_NUM_TASKS": 2,
+        "STEP_NODELIST": "localhost",
+        "NODEID": 0,
+    }
+    with ExitStack() as stack:
+        tasks = [{**step, "PROCID": rank, "LOCALID": rank} for rank in [0, 1]]
+        envs = [{f"SLURM_{name}": str(value) for name, value in task.items()} for task in tasks]
+        for process in [stack.enter_context(run.start(env=env)) for env in envs]:
+            finish(process)
+    assert_same_weights(run.weights(), straight)
+
+
+def start_nodes(stack, runs, *flags):
+    master = f"127.0.0.1:{free_port()}"
+    common = ["--nodes", len(runs), "--master", master, *flags]
+    return [
+        stack.enter_context(run.start(*common, "--node-rank", node))
+        for node, run in enumerate(runs)
+    ]
+
+
+def test_two_nodes_with_separate_folders_match_one_and_resume(tmp_path, straight):
+    runs = [Run(tmp_path / f"node-{node}", **TABLES) for node in [0, 1]]
+    for flags in [["--set", "trainer.max_steps=3"], ["--resume"]]:
+        with ExitStack() as stack:
+            for launcher in start_nodes(stack, runs, *flags):
+                finish(launcher)
+    assert_same_weights(runs[0].weights(), straight)
+    assert runs[1].checkpoints() == [] and (runs[1].out / "logs" / "rank-1.log").exists()
+
+
+@pytest.mark.parametrize(
+    ("rows", "tables", "expected"),
+    [
+        (48, {"optimizer": {"lr": 0.5}}, "optimizer.0.lr is 0.5 there and 0.01"),
+        (45, {}, "rows in data.train is 45 there and 48"),
+    ],
+)
+def test_nodes_that_differ_are_told_how(tmp_path, rows, tables, expected):
+    runs = [Run(tmp_path / "node-0"), Run(tmp_path / "node-1", **tables)]
+    blobs(runs[1].folder / "blobs-train.safetensors", rows)
+    with ExitStack() as stack:
+        for launcher in start_nodes(stack, runs):
+            stderr = finish(launcher, status=2).stderr
+            assert "rank 1 differs from rank 0" in stderr and expected in stderr
+
+
+@pytest.mark.parametrize("frozen", [0, 1])
+def test_a_frozen_rank_is_named_within_the_timeout(tmp_path, frozen):
+    hook = scripted(
+        cue("batch-end", "wait", step=2, rank=frozen), cue("batch-end", "sleep", step=2, seconds=1)
+    )
+    runs = [
+        Run(tmp_path / f"node-{node}", hook=hook, trainer={"timeout": "15s"}) for node in [0, 1]
+    ]
+    with ExitStack() as stack:
+        launchers = start_nodes(stack, runs)
+        wait_at_gate(runs[frozen], frozen)
+        rank_processes(launchers[frozen])[frozen].suspend()
+        stderr = finish(launchers[1 - frozen], status=1, deadline=15 + 5).stderr
+    assert f"rank {frozen}" in stderr and "training" in stderr, stderr
