@@ -242,5 +242,7 @@ fn innermost_function(error: &wasmtime::Error) -> Option<String> {
     // Only the backtrace's own text has names demangled; its frames are lines of `MODULE!FUNCTION`.
     let text = error.downcast_ref::<WasmBacktrace>()?.to_string();
     let name = text.lines().nth(1)?.split_once('!')?.1.trim();
+    let name =
+        name.rsplit_once("::h").filter(|(_, hash)| hash.len() == 16).map_or(name, |(n, _)| n);
     (!name.starts_with("<wasm function")).then(|| name.to_owned())
 }

@@ -6,6 +6,7 @@
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 
@@ -16,6 +17,8 @@ use roundpen_core::config::Size;
 /// What a file or a folder costs beyond its bytes, so that empty ones cannot fill the disk either.
 const ENTRY: u64 = 4096;
 const DEEPEST: usize = 32;
+/// Each file's sync waits for the disk, so with more files one sync of everything is quicker.
+const MOST_SINGLE_SYNCS: usize = 64;
 /// Where `replace` writes first.
 const DRAFT: &str = ".roundpen-draft";
 
@@ -147,6 +150,13 @@ impl Folder {
     /// Makes the changed files durable, so that no saved state is ahead of them after a power cut.
     pub fn sync(&mut self) -> io::Result<()> {
         let Some(dir) = &self.dir else { return Ok(()) };
+        if self.unsynced.len() > MOST_SINGLE_SYNCS {
+            self.unsynced.clear();
+            let folder = File::open(&self.path)?;
+            // SAFETY: `folder` keeps the descriptor open for the length of the call.
+            let status = unsafe { libc::syncfs(folder.as_raw_fd()) };
+            return if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) };
+        }
         for path in self.unsynced.drain() {
             if let Some(file) = unless_missing(dir.open(path))? {
                 file.sync_data()?;
@@ -324,6 +334,9 @@ mod tests {
         assert_eq!(folder.list("").unwrap(), ["e/"]);
         assert_eq!(folder.size("e/f").unwrap(), Some(20));
         folder.sync().unwrap();
+        (0..=MOST_SINGLE_SYNCS).for_each(|name| folder.append(&name.to_string(), b"").unwrap());
+        folder.sync().unwrap();
+        assert!(folder.unsynced.is_empty());
     }
 
     #[test]
