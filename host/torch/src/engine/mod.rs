@@ -358,6 +358,7 @@ impl Engine for TorchEngine {
         attempt(|| {
             let is_sound = self.unseen_faults.read()? == 0.0;
             ensure!(is_sound, "a loss or a gradient was not finite since the last logged step");
+            self.weights.make_room_for_a_copy();
             let (group, mut optimizer) = (self.group.as_deref(), Vec::new());
             self.windows
                 .iter()

@@ -76,6 +76,15 @@ impl Weights {
         group.share(own.map(|i| &self.all[i].tensor), 0)
     }
 
+    /// Returns what the activations left in the allocator to the system, so that the copy of a large
+    /// model does not come on top of it.
+    pub fn make_room_for_a_copy(&self) {
+        if self.all.iter().map(|weight| weight.tensor.numel()).sum::<usize>() > 1 << 23 {
+            // SAFETY: it only releases free pages.
+            unsafe { libc::malloc_trim(0) };
+        }
+    }
+
     /// What a checkpoint holds: all that the model cannot supply again.
     pub fn for_checkpoint(&self) -> Result<NamedArrays> {
         let kept = (0..self.all.len()).filter(|&i| !self.is_in_file(i));
