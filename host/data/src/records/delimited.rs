@@ -31,7 +31,7 @@ impl Delimited {
         let whole = text.as_str()?;
         let delimiters = delimiter.as_ref().map_or(&DELIMITERS[..], std::slice::from_ref);
         let tops: Vec<_> = delimiters.iter().map(|&mark| (mark, top_rows(whole, mark))).collect();
-        let mut best: Option<((bool, usize), char, usize, &Vec<String>)> = None;
+        let mut best: Option<(_, _, _, &Vec<String>)> = None;
         for (mark, rows) in &tops {
             for (index, row) in rows.iter().enumerate() {
                 let named = row.iter().any(|cell| wanted.iter().any(|name| same_name(cell, name)));
