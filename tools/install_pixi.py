@@ -23,18 +23,17 @@ def pip_command() -> list[str]:
     sys.exit("x: this Python has no pip. Install pip, or put pixi 0.69 on PATH, and try again.")
 
 
-async def install(prefix: Path, scratch: str) -> None:
+def install(prefix: Path, scratch: str) -> None:
     """Fetch rattler, pixi's own engine, and let it install pixi."""
     options = ["--quiet", "--disable-pip-version-check", "--target", scratch]
     subprocess.run([*pip_command(), "install", *options, RATTLER], check=True)
     sys.path.insert(0, scratch)
     rattler = importlib.import_module("rattler")
-    records = await rattler.solve(
-        ["conda-forge"], [PIXI], virtual_packages=rattler.VirtualPackage.detect()
-    )
-    await rattler.install(records, target_prefix=prefix, show_progress=False)
+    machine = rattler.VirtualPackage.detect()
+    records = asyncio.run(rattler.solve(["conda-forge"], [PIXI], virtual_packages=machine))
+    asyncio.run(rattler.install(records, target_prefix=prefix, show_progress=False))
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        asyncio.run(install(Path(sys.argv[1]), folder))
+        install(Path(sys.argv[1]), folder)

@@ -31,7 +31,6 @@ impl Session<'_> {
         self.writer.wait()?;
         let own = serde_json::to_vec(&self.rank_state()?)?;
         let ranks = self.ranks.all_gather(&own)?;
-        release_free_memory();
         if let Some(snapshot) = self.engine.snapshot()? {
             self.state.seconds = self.report.seconds();
             let saved = Saved {
@@ -106,15 +105,5 @@ impl Session<'_> {
         self.writer.prune(&self.state.spared())?;
         let weights = self.engine.final_weights().context("cannot copy the final weights")?;
         weights::save(&weights, &out.join("model.safetensors"))
-    }
-}
-
-/// Hands back what the last step's activations left free, so that a copy of the state does not
-/// come on top of it.
-fn release_free_memory() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: this only releases pages that no allocation uses.
-    unsafe {
-        libc::malloc_trim(0);
     }
 }
