@@ -21,8 +21,8 @@ Examples:
   roundpen init first-run
   roundpen train run.toml --ranks 2
   roundpen train run.toml --set trainer.max_epochs=20 --resume
-  roundpen eval run.toml --checkpoint runs/digits --split test
-  roundpen replay runs/digits --tracker report
+  roundpen eval run.toml --checkpoint runs/spirals --split test
+  roundpen replay runs/spirals --tracker report
   roundpen plugin new my-tracker --kind tracker --lang python
 
 Exit status: 0 finished, or stopped by a hook; 1 failed; 2 bad input, before any training;

@@ -110,11 +110,11 @@ impl Job {
     ) -> Result<ExitCode> {
         let member = Member::find(&self.cluster)?;
         if let Some(member) = &member {
-            signals::catch()?.until_exit();
+            self.catch_signals()?;
             logging::set_rank(member.rank, member.ranks);
             logging::set_quiet(member.is_checked());
-            if let (true, Weights::Trained(resume)) = (member.is_restart, &mut self.weights) {
-                resume.after_restart(&self.config.out);
+            if let Weights::Trained(resume) = &mut self.weights {
+                resume.after_restart(member, &self.config.out);
             }
         }
         if self.folder == Folder::None {
@@ -142,7 +142,7 @@ impl Job {
         // The model and the data go before the ranks load their own.
         drop(self.prepare(tch::Device::Cpu, is_main)?);
         let port = cluster.listen()?;
-        signals::catch()?.until_exit();
+        self.catch_signals()?;
         let lock = self.claim_folder(is_main, held)?;
         Ok(cluster.run(port, lock.as_ref().map(|lock| (&self.config, lock)), self.max_restarts))
     }
@@ -167,15 +167,9 @@ impl Job {
         let Some(world) = or_failed(World::join(&member, hardware, device, &config.trainer)) else {
             return Ok(FAILED);
         };
-        signals::catch()?.until_exit();
+        self.catch_signals()?;
         let (engine, sources) = (&mut prepared.engine, &prepared.sources);
-        session::compare_ranks(
-            world.ranks().as_ref(),
-            config,
-            engine,
-            sources,
-            prepared.plugins.hashes(),
-        )?;
+        world.compare(config, engine, sources, &prepared.plugins)?;
         let _lock = self.claim_folder(owns_folder, held)?;
 
         let status = world.attend(engine).and_then(|()| {
@@ -217,6 +211,15 @@ impl Job {
             return Ok(held);
         }
         start::claim_folder(&self.config.out, self.resumes()).map(Some)
+    }
+
+    /// Only training has anything to save; a signal ends other work at once.
+    fn catch_signals(&self) -> Result<()> {
+        let catching = signals::catch()?;
+        if matches!(self.weights, Weights::Trained(_)) {
+            catching.until_exit();
+        }
+        Ok(())
     }
 
     fn resumes(&self) -> bool {

@@ -1,5 +1,6 @@
 //! How a run starts, the same for the command and the library.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -8,7 +9,12 @@ use roundpen_core::config::RunConfig;
 use roundpen_core::data::{Scorer, Sources};
 use roundpen_core::engine::Engine;
 use roundpen_core::folder::{self, FolderLock};
-use roundpen_core::session;
+use roundpen_core::{session, storage};
+
+use crate::launch::Member;
+
+/// In a run folder: which torchrun started the run.
+const TORCHRUN_JOB: &str = ".torchrun";
 
 /// Where training starts.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -24,9 +30,13 @@ pub enum Resume {
 }
 
 impl Resume {
-    /// A launcher has started the ranks again, so they go on from what the failed attempt saved.
-    pub(crate) fn after_restart(&mut self, out: &Path) {
-        if !matches!(self, Self::From(_)) || checkpoint::has_any(out) {
+    /// Ranks that a launcher has started again go on from what the failed attempt saved. torchrun
+    /// also restarts ranks that refused a used folder, and those must refuse it again.
+    pub(crate) fn after_restart(&mut self, member: &Member, out: &Path) {
+        let is_same_job =
+            || member.is_ours || fs::read_to_string(out.join(TORCHRUN_JOB)).ok() == torchrun_job();
+        let has_own_start = matches!(self, Self::From(_)) && !checkpoint::has_any(out);
+        if member.is_restart && is_same_job() && !has_own_start {
             *self = Self::Newest;
         }
     }
@@ -64,7 +74,16 @@ pub(crate) fn claim_folder(out: &Path, resuming: bool) -> Result<FolderLock> {
     let lock = held.map_or_else(|| FolderLock::take(out), Ok)?;
     // Another run may have come and gone while this one waited for the lock.
     folder::check_usable(out, resuming)?;
+    if let Some(job) = torchrun_job() {
+        storage::replace(&out.join(TORCHRUN_JOB), job.as_bytes())?;
+    }
     Ok(lock)
+}
+
+/// What tells one torchrun from the next: its id, which has a fixed default, and its process.
+fn torchrun_job() -> Option<String> {
+    let id = std::env::var("TORCHELASTIC_RUN_ID").ok()?;
+    Some(format!("{id} {}", std::os::unix::process::parent_id()))
 }
 
 /// What computes the run file's `[[metric]]` tables, if it has any.

@@ -96,20 +96,12 @@ impl Trainer {
         let (config, Data(sources), world) = (&self.config, data, self.world);
         let (engine, mut resume, is_main) =
             (&mut self.engine, self.resume.clone(), world.member.rank == 0);
-        if world.member.is_restart {
-            resume.after_restart(&config.out);
-        }
+        resume.after_restart(&world.member, &config.out);
         let _catching = signals::catch()?;
         let open = || {
             let loaded = Loaded::new(config)?;
             session::check_cadence(config, &sources)?;
-            session::compare_ranks(
-                world.ranks().as_ref(),
-                config,
-                engine,
-                &sources,
-                loaded.hashes(),
-            )?;
+            world.compare(config, engine, &sources, &loaded)?;
             let lock = is_main
                 .then(|| start::claim_folder(&config.out, resume != Resume::Never))
                 .transpose()?;

@@ -4,11 +4,14 @@ use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, anyhow};
 use roundpen_core::config::{RunConfig, TrainerConfig};
+use roundpen_core::data::Sources;
 use roundpen_core::process::ProcessState;
 use roundpen_core::ranks::{Alone, Ranks};
+use roundpen_core::session;
 use roundpen_torch::{Group, Hardware, TorchEngine};
 
 use crate::launch::Member;
+use crate::plugins::Loaded;
 
 pub(crate) struct World {
     group: Option<Arc<Group>>,
@@ -43,6 +46,19 @@ impl World {
             Some(group) => group.clone(),
             None => Arc::new(Alone),
         }
+    }
+
+    /// Collective: refuses ranks that differ in what they run, or on which kind of device.
+    pub fn compare(
+        &self,
+        config: &RunConfig,
+        engine: &TorchEngine,
+        sources: &Sources,
+        plugins: &Loaded,
+    ) -> Result<()> {
+        let mut more = plugins.hashes();
+        more.insert("the device".into(), self.hardware.device.to_string());
+        session::compare_ranks(self.ranks().as_ref(), config, engine, sources, more)
     }
 
     /// Collective: has `engine` share weights and gradients with the other ranks'.

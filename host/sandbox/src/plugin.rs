@@ -38,7 +38,7 @@ impl Plugin {
         match component.kind() {
             Kind::Hook => subscriptions = hook::subscriptions(&mut trial)?,
             Kind::Scheduler => default_monitor = scheduler::default_monitor(&mut trial)?,
-            Kind::Tracker => drop(tracker::exports(&mut trial)?),
+            Kind::Tracker => _ = tracker::exports(&mut trial)?,
         }
         Ok(Self { component, profile, description, subscriptions, default_monitor })
     }

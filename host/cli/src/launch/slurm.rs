@@ -31,7 +31,6 @@ pub(super) fn member(
         ranks,
         local_rank,
         local_ranks,
-        is_restart: variables.number::<u32>("SLURM_RESTART_COUNT")?.is_some_and(|count| count > 0),
         told_by: TASKS,
         host,
         port: port_of_job(

@@ -176,6 +176,7 @@ impl Session<'_> {
 
     /// The events after the last checkpoint, which a resume takes back.
     fn close(&mut self, status: Status) -> Result<()> {
+        let relied_on = self.state.spared();
         if self.state.in_epoch {
             if self.can_validate() && self.validates_on_stop() {
                 self.validate()?;
@@ -185,7 +186,7 @@ impl Session<'_> {
         if status == Status::Finished && self.state.out_of_time {
             tracing::info!("trainer.max_time is up");
         }
-        self.save_final_weights()?;
+        self.save_final_weights(&relied_on)?;
         self.emit(EventKind::FitEnd, Details::default())?;
         if self.has_split(Split::Test) {
             self.evaluate_split(Split::Test)?;

@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 
 use super::cadence::{self, Length};
 use super::{Session, State};
-use crate::checkpoint::{Checkpoint, Saved};
+use crate::checkpoint::{Checkpoint, Saved, has_any};
 use crate::config::{Flat, RunConfig, differences};
 use crate::data::{Position, Sources};
 use crate::engine::Engine;
@@ -75,8 +75,9 @@ pub fn check_resume(
 }
 
 fn check_same_run(checkpoint: &Checkpoint, out: &Path) -> Result<()> {
+    // A new run that failed before its own first checkpoint starts from the other's again.
     ensure!(
-        tracking::run_id(out)?.is_none_or(|id| id == checkpoint.saved.run_id),
+        !has_any(out) || tracking::run_id(out)?.is_none_or(|id| id == checkpoint.saved.run_id),
         "{} belongs to another run than the one in {}; go on from it in a new folder, with --out",
         checkpoint.path.display(),
         out.display()

@@ -1,6 +1,6 @@
 //! Copies the run's state for checkpoints, and writes its final weights.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
 
@@ -99,10 +99,11 @@ impl Session<'_> {
         Ok(())
     }
 
-    pub(super) fn save_final_weights(&mut self) -> Result<()> {
+    /// `relied_on` is what the last checkpoint spares, which a resume would look for.
+    pub(super) fn save_final_weights(&mut self, relied_on: &BTreeSet<String>) -> Result<()> {
         let Some(out) = self.main_folder() else { return Ok(()) };
         let _span = self.profiler.span("checkpoint");
-        self.writer.prune(&self.state.spared())?;
+        self.writer.prune(&(&self.state.spared() | relied_on))?;
         let weights = self.engine.final_weights().context("cannot copy the final weights")?;
         weights::save(&weights, &out.join("model.safetensors"))
     }

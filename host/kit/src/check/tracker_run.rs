@@ -66,7 +66,7 @@ impl<'a> TrackerRun<'a> {
     }
 
     pub fn instance(&mut self) -> Result<&mut dyn Tracker> {
-        Ok(self.instance.as_deref_mut().context("the tracker has not started")?)
+        Ok(self.instance.as_mut().context("the tracker has not started")?.as_mut())
     }
 
     /// The journal's next record.

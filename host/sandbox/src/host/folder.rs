@@ -315,7 +315,8 @@ mod tests {
     #[test]
     fn the_running_count_equals_what_is_on_disk() {
         let (_root, mut folder) = folder(1 << 20);
-        let steps: [fn(&mut Folder) -> Result<(), Trouble>; 10] = [
+        type Step = fn(&mut Folder) -> Result<(), Trouble>;
+        let steps: [Step; 10] = [
             |f| f.append("a/b/c", &[0; 100]),
             |f| f.append("a/b/c", &[0; 50]),
             |f| f.replace("d", &[0; 70]),
