@@ -123,7 +123,7 @@ case $task in
     cd "$root"
     if (($# == 0)); then
       cargo test --release --locked --workspace
-      cargo test --release --locked --workspace "${plugins[@]}"
+      cargo test --locked --workspace "${plugins[@]}"
     fi
     exec python -m pytest --numprocesses 2 --dist loadfile "$@"
     ;;

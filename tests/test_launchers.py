@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -61,6 +62,14 @@ def test_torchrun_restarts_a_killed_rank(tmp_path, straight):
         assert "at step 4" in finish(launcher).stderr
     assert_same_weights(run.weights(), straight)
     assert [step for step, _ in run.scalars("train/loss")] == list(range(1, 9))
+
+
+def test_a_restart_by_torchrun_does_not_take_over_a_used_folder(tmp_path):
+    run = Run(tmp_path)
+    run.train()
+    journal = run.journal()
+    stderr = run.train(program=torchrun("--max-restarts=1"), status=1).stderr
+    assert stderr.count("already holds a run") == 2 and run.journal() == journal
 
 
 def test_our_launcher_restarts_a_killed_rank(tmp_path, straight):
@@ -142,15 +151,15 @@ def test_nodes_that_differ_are_told_how(tmp_path, rows, tables, expected):
 
 @pytest.mark.parametrize("frozen", [0, 1])
 def test_a_frozen_rank_is_named_within_the_timeout(tmp_path, frozen):
-    hook = scripted(
-        cue("batch-end", "wait", step=2, rank=frozen), cue("batch-end", "sleep", step=2, seconds=1)
-    )
+    hook = scripted(cue("batch-end", "wait", step=2, rank=frozen))
     runs = [
         Run(tmp_path / f"node-{node}", hook=hook, trainer={"timeout": "15s"}) for node in [0, 1]
     ]
     with ExitStack() as stack:
         launchers = start_nodes(stack, runs)
         wait_at_gate(runs[frozen], frozen)
+        # A rank's place travels with its heartbeats, four a second.
+        time.sleep(3)
         rank_processes(launchers[frozen])[frozen].suspend()
         stderr = finish(launchers[1 - frozen], status=1, deadline=15 + 5).stderr
-    assert f"rank {frozen}" in stderr and "training" in stderr, stderr
+    assert f"rank {frozen}" in stderr and "training at step 2" in stderr, stderr

@@ -110,7 +110,11 @@ impl Job {
     ) -> Result<ExitCode> {
         let member = Member::find(&self.cluster)?;
         if let Some(member) = &member {
-            self.catch_signals()?;
+            // Another launcher ends ranks with a signal when one refuses its input, so until they
+            // have met, theirs keep the default.
+            if member.is_ours {
+                self.catch_signals()?;
+            }
             logging::set_rank(member.rank, member.ranks);
             logging::set_quiet(member.is_checked());
             if let Weights::Trained(resume) = &mut self.weights {
