@@ -74,6 +74,8 @@ use_build_tools() {
 use_test_tools() {
   install test
   export PATH=$envs/test/bin:$PATH ROUNDPEN_BIN=$binary
+  # The packages come without bytecode, and compiling it anew costs each process seconds.
+  unset PYTHONDONTWRITEBYTECODE
 }
 
 # Cargo judges our own crates by file times, which say nothing about another checkout's files.

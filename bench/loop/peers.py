@@ -89,7 +89,18 @@ def accelerate(job: Job, model: torch.nn.Module) -> torch.Tensor:
     return loss
 
 
+def hide_transformers() -> None:
+    """Lightning imports `transformers` if it is installed, which this work should not pay for."""
+    from lightning_utilities.core.imports import RequirementCache
+
+    is_there = RequirementCache.__bool__
+    RequirementCache.__bool__ = lambda own: (
+        "transformers" not in str(own.requirement) and is_there(own)
+    )
+
+
 def lightning(job: Job, model: torch.nn.Module) -> torch.Tensor:
+    hide_transformers()
     import lightning as L
     from lightning.pytorch.loggers import TensorBoardLogger
 
