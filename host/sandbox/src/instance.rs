@@ -2,7 +2,6 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use roundpen_core::config::Size;
@@ -16,7 +15,6 @@ use crate::bindings::{lifecycle, types};
 use crate::budget::{MAX_HANDLES, MAX_STACK};
 use crate::host::{self, Folder, Host, Phase};
 use crate::profile::Profile;
-use crate::runtime::TICK;
 use crate::secrets::names_a_credential;
 use crate::{API_VERSION, Component, Description, Fault, FaultKind};
 
@@ -41,7 +39,8 @@ struct Cell {
 impl Instance {
     pub fn new(component: &Component, profile: Arc<Profile>, muted: bool) -> Result<Self> {
         let budget = profile.budget;
-        let mut store = Store::new(&component.runtime().engine, Host::new(profile, muted));
+        let host = Host::new(profile, muted, component.uses_wasi());
+        let mut store = Store::new(&component.runtime().engine, host);
         store.limiter(|host| &mut host.growth);
         store.set_max_component_handles(MAX_HANDLES);
         store.set_hostcall_fuel(usize::try_from(budget.transfer.0).unwrap_or(usize::MAX));
@@ -161,6 +160,8 @@ impl Instance {
 }
 
 impl Cell {
+    /// Between two calls a training step empties the processor's caches, so each line of code and
+    /// each allocation that this touches is fetched anew. What only a failure needs is kept apart.
     fn call<T>(
         &mut self,
         what: &'static str,
@@ -170,23 +171,30 @@ impl Cell {
         if let Some(fault) = &self.broken {
             return Err(fault.clone());
         }
-        let began = Instant::now();
-        let limit = self.store.data_mut().begin_call(what, phase, began);
-        // The first tick may come at once.
-        self.store.set_epoch_deadline(limit.div_duration_f64(TICK).ceil() as u64 + 1);
+        let ticks = self.store.data_mut().begin_call(what, phase);
+        self.store.set_epoch_deadline(ticks);
         let result = {
             let _timers = self.timers.as_ref().map(tokio::runtime::Handle::enter);
             call(&mut self.store)
         };
+        let overslept = self.store.data_mut().end_call();
+        match result {
+            _ if overslept => Err(self.fail(what, None)),
+            Ok(answer) => Ok(answer),
+            Err(error) => Err(self.fail(what, Some(error))),
+        }
+    }
+
+    /// Closes the store after `error` or, without one, after a wait that the deadline cut short.
+    #[cold]
+    fn fail(&mut self, what: &str, error: Option<wasmtime::Error>) -> Fault {
         let host = self.store.data_mut();
-        let overslept = host.end_call(began);
-        let fault = match result {
-            _ if overslept => host.overrun("waited"),
-            Ok(answer) => return Ok(answer),
-            Err(error) => explain(&error, what, host),
+        let fault = match error {
+            Some(error) => explain(&error, what, host),
+            None => host.overrun("waited"),
         };
         let fault = Fault::new(fault.kind, host.voice.clean(fault.message, LONGEST_ERROR));
-        Err(self.broken.insert(fault).clone())
+        self.broken.insert(fault).clone()
     }
 }
 

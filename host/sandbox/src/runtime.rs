@@ -16,6 +16,12 @@ use crate::host::{self, Host};
 /// spends suspended is not held against a plugin.
 pub const TICK: Duration = Duration::from_millis(50);
 
+/// How many ticks take at least `time`, given that the first may come at once.
+pub fn ticks(time: Duration) -> u64 {
+    // Wasmtime adds them to the ticks so far, which must not overflow.
+    time.as_nanos().div_ceil(TICK.as_nanos()).min(1 << 62) as u64 + 1
+}
+
 pub struct Runtime {
     pub engine: Engine,
     pub linker: Linker<Host>,

@@ -33,6 +33,7 @@ use crate::Fault;
 use crate::bindings::{Everything, types};
 use crate::budget::MAX_HANDLES;
 use crate::profile::Profile;
+use crate::runtime::ticks;
 
 /// What an imported function gives: the outer error ends the plugin, the inner one is its to handle.
 type Answer<T> = wasmtime::Result<Result<T, String>>;
@@ -59,6 +60,12 @@ pub struct Host {
     pub trackers: Option<TrackerHandle>,
     pub attachments: Attachments,
     call: Call,
+    /// The time limit of each [`Phase`], as a time and in ticks.
+    allowed: [(Duration, u64); 2],
+    /// This instance's longest call after start-up.
+    longest_call: Duration,
+    /// Without WASI, a call has no timers to set and no output to collect.
+    uses_wasi: bool,
     table: ResourceTable,
     wasi: wasi::Wasi,
     transport: transport::Transport,
@@ -74,7 +81,7 @@ pub struct Host {
 struct Call {
     what: &'static str,
     phase: Phase,
-    deadline: Instant,
+    began: Instant,
 }
 
 pub fn linker(engine: &Engine) -> wasmtime::Result<Linker<Host>> {
@@ -85,10 +92,11 @@ pub fn linker(engine: &Engine) -> wasmtime::Result<Linker<Host>> {
 }
 
 impl Host {
-    pub fn new(profile: Arc<Profile>, muted: bool) -> Self {
+    pub fn new(profile: Arc<Profile>, muted: bool, uses_wasi: bool) -> Self {
         let voice = log::Voice::new(profile.clone(), muted);
         let mut table = ResourceTable::new();
         table.set_max_capacity(MAX_HANDLES);
+        let limits = [profile.budget.start, profile.budget.call];
         Self {
             growth: growth::Growth::new(profile.clone()),
             panic: None,
@@ -96,7 +104,10 @@ impl Host {
             folder: None,
             trackers: None,
             attachments: Attachments::default(),
-            call: Call { what: "start-up", phase: Phase::Start, deadline: Instant::now() },
+            call: Call { what: "start-up", phase: Phase::Start, began: Instant::now() },
+            allowed: limits.map(|Seconds(limit)| (limit, ticks(limit))),
+            longest_call: Duration::ZERO,
+            uses_wasi,
             table,
             wasi: wasi::Wasi::new(&voice, profile.kind),
             transport: transport::Transport::default(),
@@ -109,27 +120,32 @@ impl Host {
         }
     }
 
-    /// Starts the clock of a call, and says how long it may take.
-    pub fn begin_call(&mut self, what: &'static str, phase: Phase, now: Instant) -> Duration {
-        let (_, Seconds(limit)) = self.time_limit(phase);
-        self.call = Call { what, phase, deadline: now + limit };
+    /// Starts the clock of a call, and says how many ticks it may take.
+    pub fn begin_call(&mut self, what: &'static str, phase: Phase) -> u64 {
+        let (limit, ticks) = self.allowed[phase as usize];
+        self.call = Call { what, phase, began: Instant::now() };
         self.panic = None;
-        self.wasi.begin_call(self.call.deadline);
-        limit
+        if self.uses_wasi {
+            self.wasi.begin_call(self.call.began + limit);
+        }
+        ticks
     }
 
     /// Ends a call, and says whether a wait inside it was cut short by the deadline.
-    pub fn end_call(&mut self, began: Instant) -> bool {
-        if self.call.phase == Phase::Run {
+    pub fn end_call(&mut self) -> bool {
+        let took = self.call.began.elapsed();
+        if self.call.phase == Phase::Run && took > self.longest_call {
+            self.longest_call = took;
             let mut usage = self.profile.usage();
-            usage.longest_call = usage.longest_call.max(began.elapsed());
+            usage.longest_call = usage.longest_call.max(took);
         }
-        self.wasi.end_call()
+        self.uses_wasi && self.wasi.end_call()
     }
 
     /// The fault of a plugin that `did` something for longer than this call may take.
     pub fn overrun(&self, did: &str) -> Fault {
-        let (key, limit) = self.time_limit(self.call.phase);
+        let key = if self.call.phase == Phase::Start { "start" } else { "call" };
+        let limit = Seconds(self.time_limit());
         Fault::limit(&format!("{did} past the deadline during {}", self.call.what), key, limit)
     }
 
@@ -138,15 +154,12 @@ impl Host {
         self.wasi.last_complaint()
     }
 
-    fn time_limit(&self, phase: Phase) -> (&'static str, Seconds) {
-        match phase {
-            Phase::Start => ("start", self.profile.budget.start),
-            Phase::Run => ("call", self.profile.budget.call),
-        }
+    fn time_limit(&self) -> Duration {
+        self.allowed[self.call.phase as usize].0
     }
 
     fn time_left(&self) -> Duration {
-        self.call.deadline.saturating_duration_since(Instant::now())
+        self.time_limit().saturating_sub(self.call.began.elapsed())
     }
 
     /// Why `what` cannot be used by this plugin, or not yet.

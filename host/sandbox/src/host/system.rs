@@ -13,15 +13,28 @@ use crate::grants::{is_variable_name, parse_url};
 /// A scheduler's randomness for one call. Nothing carries over between calls, so a resumed run
 /// draws what the straight run drew.
 pub struct Dice {
-    own: Random,
-    /// Apart from `own`, since a language's runtime draws when it pleases, such as on first use.
-    pub(super) wasi: Random,
+    seed: u64,
+    steps: u64,
+    call: &'static str,
+    /// One for each [`Stream`], made at its first draw: most calls draw nothing.
+    streams: [Option<Random>; 2],
+}
+
+/// Two, since a language's runtime draws when it pleases, such as on first use.
+#[derive(Clone, Copy)]
+pub(super) enum Stream {
+    Own,
+    Wasi,
 }
 
 impl Dice {
-    pub fn new(seed: u64, steps: u64, call: &str) -> Self {
-        let stream = |number| Random::new(call, &[seed, steps, number]);
-        Self { own: stream(0), wasi: stream(1) }
+    pub fn new(seed: u64, steps: u64, call: &'static str) -> Self {
+        Self { seed, steps, call, streams: [None, None] }
+    }
+
+    pub(super) fn draw(&mut self, stream: Stream) -> u64 {
+        let start = || Random::new(self.call, &[self.seed, self.steps, stream as u64]);
+        self.streams[stream as usize].get_or_insert_with(start).next_u64()
     }
 }
 
@@ -44,7 +57,7 @@ impl system::Host for Host {
 
     fn random_bits(&mut self) -> wasmtime::Result<u64> {
         match &mut self.dice {
-            Some(dice) => Ok(dice.own.next_u64()),
+            Some(dice) => Ok(dice.draw(Stream::Own)),
             None => self.wasi.secure_bits(),
         }
     }

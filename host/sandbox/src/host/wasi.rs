@@ -23,6 +23,7 @@ use wasmtime_wasi::{HostWallClock, WasiCtx, WasiCtxView, WasiView, async_trait};
 
 use super::Host;
 use super::log::Voice;
+use super::system::Stream;
 use crate::profile::lock;
 use crate::{Fault, FaultKind};
 
@@ -172,14 +173,14 @@ impl random::Host for Host {
             Err(Fault::new(FaultKind::Limit, message))?;
         }
         match &mut self.dice {
-            Some(dice) => Ok((0..count).map(|_| dice.wasi.next_u64() as u8).collect()),
+            Some(dice) => Ok((0..count).map(|_| dice.draw(Stream::Wasi) as u8).collect()),
             None => self.wasi.context.random().get_random_bytes(count),
         }
     }
 
     fn get_random_u64(&mut self) -> wasmtime::Result<u64> {
         match &mut self.dice {
-            Some(dice) => Ok(dice.wasi.next_u64()),
+            Some(dice) => Ok(dice.draw(Stream::Wasi)),
             None => self.wasi.secure_bits(),
         }
     }

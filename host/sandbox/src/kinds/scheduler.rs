@@ -23,6 +23,8 @@ pub struct WasmScheduler {
     seed: u64,
     /// With the seed, all that its randomness depends on.
     steps: u64,
+    /// The groups as the plugin last saw them, kept so that a step need not copy their names.
+    shown: Vec<Group>,
 }
 
 impl WasmScheduler {
@@ -30,10 +32,11 @@ impl WasmScheduler {
         instance.host().dice = Some(Dice::new(seed, 0, "configure"));
         instance.configure()?;
         let default_monitor = default_monitor(&mut instance)?;
-        Ok(Self { exports: exports(&mut instance)?, instance, default_monitor, seed, steps: 0 })
+        let exports = exports(&mut instance)?;
+        Ok(Self { instance, exports, default_monitor, seed, steps: 0, shown: Vec::new() })
     }
 
-    fn reseed(&mut self, what: &str) {
+    fn reseed(&mut self, what: &'static str) {
         self.instance.host().dice = Some(Dice::new(self.seed, self.steps, what));
     }
 
@@ -46,11 +49,9 @@ impl WasmScheduler {
         call: impl FnOnce(&Guest, &mut Store<Host>, &[Group]) -> Answer,
     ) -> Result<()> {
         self.reseed(what);
-        let shown: Vec<Group> = groups
-            .iter()
-            .map(|g| Group { name: g.name.clone(), values: g.values.clone().into_iter().collect() })
-            .collect();
-        let answer = self.instance.call(what, phase, |store| call(&self.exports, store, &shown))?;
+        refresh(&mut self.shown, groups);
+        let shown = &self.shown;
+        let answer = self.instance.call(what, phase, |store| call(&self.exports, store, shown))?;
         for Group { name, values } in answer.map_err(|message| self.instance.refusal(message))? {
             let Some(group) = groups.iter_mut().find(|group| group.name == name) else {
                 let hint = suggest::hint(&name, shown.iter().map(|group| group.name.as_str()));
@@ -90,6 +91,19 @@ impl Scheduler for WasmScheduler {
         self.reseed("restore");
         self.instance.restore(own)?;
         self.adjust("resume", Phase::Start, groups, |api, store, g| api.call_resume(store, g))
+    }
+}
+
+/// Makes `shown` a copy of `groups`, in the memory that it already has.
+fn refresh(shown: &mut Vec<Group>, groups: &[ParameterGroup]) {
+    shown.resize_with(groups.len(), || Group { name: String::new(), values: Vec::new() });
+    for (shown, group) in shown.iter_mut().zip(groups) {
+        shown.name.clone_from(&group.name);
+        shown.values.resize_with(group.values.len(), Default::default);
+        for ((shown_key, shown_value), (key, value)) in shown.values.iter_mut().zip(&group.values) {
+            shown_key.clone_from(key);
+            *shown_value = *value;
+        }
     }
 }
 
