@@ -10,7 +10,8 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use roundpen_core::plugin::Kind;
 
 use crate::project::parse_kind;
-use crate::{BuildFailed, Language, PluginConfig, PluginFlags, carried};
+use crate::toolchain::BuildFailed;
+use crate::{Language, PluginConfig, PluginFlags, carried};
 
 /// A component of more bytes than this carries an interpreter.
 const LARGE: u64 = 5 << 20;
@@ -88,7 +89,7 @@ impl Command {
     pub fn run(self) -> Result<ExitCode> {
         match self {
             Self::New { name, kind, lang } => {
-                crate::scaffold(&name, kind, lang)?;
+                crate::scaffold::scaffold(&name, kind, lang)?;
                 let source = name.join(lang.source());
                 say(format!(
                     "Wrote a {kind} in {}. Next: roundpen plugin build {}",
@@ -111,7 +112,7 @@ impl Command {
                 return check(&configured(&plugin, &flags)?, &only, json, junit.as_deref());
             }
             Self::Inspect { plugin, flags, json } => {
-                let found = crate::inspect(&configured(&plugin, &flags)?)?;
+                let found = crate::inspect::inspect(&configured(&plugin, &flags)?)?;
                 say(if json { serde_json::to_string_pretty(&found)? } else { found.to_string() });
             }
             Self::List => {
@@ -142,7 +143,7 @@ fn check(
 ) -> Result<ExitCode> {
     let prints_junit = junit == Some(Path::new("-"));
     ensure!(!(json && prints_junit), "--json and --junit cannot both print; give --junit a file");
-    let report = crate::check_only(plugin, only)?;
+    let report = crate::check::check_only(plugin, only)?;
     match (json, prints_junit) {
         (true, _) => say(format!("{:#}", report.to_json())),
         (_, true) => say(report.to_junit()),

@@ -13,7 +13,6 @@ use crate::check::Subject;
 
 /// What a plugin is, and what it asks for.
 #[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
 pub struct Inspection {
     /// The bundled name or the file.
     pub plugin: String,
@@ -47,7 +46,7 @@ pub struct Subscribed {
 
 /// Asks a plugin about itself. Keys that its config lacks come from the plugin's own example.
 pub fn inspect(plugin: &PluginConfig) -> Result<Inspection> {
-    let component = Sandbox::new(roundpen_bundled::ALL)?.open(&plugin.source)?;
+    let component = Sandbox::new(roundpen_bundled::ALL)?.open(plugin)?;
     let mut inspection = Inspection {
         plugin: plugin.source.clone(),
         kind: component.kind().to_string(),
@@ -79,7 +78,7 @@ pub fn list() -> Result<Vec<(Kind, &'static str, String)>> {
     let sandbox = Sandbox::new(roundpen_bundled::ALL)?;
     let mut rows = Vec::new();
     for name in sandbox.bundled() {
-        let component = sandbox.open(name)?;
+        let component = sandbox.open(&PluginConfig::new(name))?;
         rows.push((component.kind(), name, component.describe()?.summary));
     }
     rows.sort_by_key(|&(kind, name, _)| (kind as u8, name));

@@ -1,6 +1,6 @@
 //! Scaffolds, builds, inspects and checks plugins, without libtorch.
 //!
-//! [`check`] is the conformance kit for an author's own tests; [`Command`] is the command line.
+//! As a library, it has [`build`] and [`check`] for a plugin author's own tests.
 
 mod carried;
 mod check;
@@ -11,12 +11,9 @@ mod project;
 mod scaffold;
 mod toolchain;
 
-pub use check::{Outcome, Report, Rule, Status, check, check_only, rules};
-pub use command::Command;
-pub use flags::PluginFlags;
-pub use inspect::{Inspection, Subscribed, inspect};
-pub use project::Language;
+pub use check::{Outcome, Report, Status, check};
 pub use roundpen_core::config::PluginConfig;
-pub use roundpen_core::plugin::Kind;
-pub use scaffold::scaffold;
-pub use toolchain::{BuildFailed, build, find_toolchain};
+pub use toolchain::build;
+// For the two binaries alone: these may change in any release.
+#[doc(hidden)]
+pub use {command::Command, flags::PluginFlags, project::Language, toolchain::find_toolchain};

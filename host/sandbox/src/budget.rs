@@ -26,6 +26,10 @@ pub struct Budget {
     pub call: Seconds,
     /// Each call up to and including `start` and `restore`.
     pub start: Seconds,
+    /// Compiling its file.
+    pub compile: Seconds,
+    /// The memory that compiling takes.
+    pub compile_memory: Size,
     /// Its saved state.
     pub state: Size,
     /// The files in its folder.
@@ -52,6 +56,8 @@ impl Budget {
             memory: limits.memory.unwrap_or(Size(512 * MIB)),
             call: limits.call.unwrap_or(seconds(call)),
             start: limits.start.unwrap_or(seconds(30)),
+            compile: limits.compile.unwrap_or(seconds(600)),
+            compile_memory: limits.compile_memory.unwrap_or(Size(4 * GIB)),
             state,
             disk: limits.disk.unwrap_or(Size(4 * GIB)),
             journal: limits.journal.unwrap_or(Size(16 * GIB)),
@@ -64,6 +70,7 @@ impl Budget {
 
 /// What all instances of a plugin have used so far. Sizes are in bytes.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Usage {
     /// The most linear memory that one instance had.
     pub peak_memory: u64,

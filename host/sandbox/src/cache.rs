@@ -9,7 +9,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use roundpen_core::storage;
 use sha2::{Digest, Sha256};
 use wasmtime::Engine;
@@ -53,9 +53,26 @@ impl Cache {
         self.folder.as_deref()
     }
 
-    /// The compiled form of `bytes`, whose SHA-256 is `sha256`.
-    pub fn get(&self, label: &str, bytes: &[u8], sha256: &str) -> Result<Component> {
-        let Some(folder) = &self.folder else { return self.compile(label, bytes) };
+    /// The code of the file whose SHA-256 is `sha256`, from the cache or else from `compile`.
+    ///
+    /// # Safety
+    ///
+    /// `compile` must give what `Engine::precompile_component` gave.
+    pub unsafe fn get(
+        &self,
+        label: &str,
+        sha256: &str,
+        compile: impl Fn() -> Result<Vec<u8>>,
+    ) -> Result<Component> {
+        let compile = || -> Result<(Component, Vec<u8>)> {
+            tracing::info!("compiling plugin {label}");
+            let code = compile()?;
+            // SAFETY: the caller vouches for the code.
+            let loaded = unsafe { Component::deserialize(&self.engine, &code) };
+            let loaded = loaded.map_err(anyhow::Error::from);
+            Ok((loaded.with_context(|| format!("cannot load the code of {label}"))?, code))
+        };
+        let Some(folder) = &self.folder else { return Ok(compile()?.0) };
         let mut settings = DefaultHasher::new();
         self.engine.precompile_compatibility_hash().hash(&mut settings);
         let entry = folder.join(format!("{sha256}-{:016x}.compiled", settings.finish()));
@@ -69,20 +86,15 @@ impl Cache {
         if let Some(component) = self.read(&entry) {
             return Ok(component);
         }
-        let compiled = self.compile(label, bytes);
-        if let Ok(component) = &compiled
-            && let Err(error) = write(&entry, component)
-        {
-            tracing::debug!("{label} will be compiled again next time: {error:#}");
-        }
+        let compiled = compile().map(|(component, code)| {
+            if let Err(error) = write(&entry, code) {
+                tracing::debug!("{label} will be compiled again next time: {error:#}");
+            }
+            component
+        });
         drop(fs::remove_file(lock_path));
         remove_unused(folder);
         compiled
-    }
-
-    fn compile(&self, label: &str, bytes: &[u8]) -> Result<Component> {
-        tracing::info!("compiling plugin {label}");
-        Ok(Component::from_binary(&self.engine, bytes)?)
     }
 
     fn read(&self, entry: &Path) -> Option<Component> {
@@ -94,16 +106,15 @@ impl Cache {
         if age(entry) > DAY {
             drop(File::open(entry).and_then(|file| file.set_modified(SystemTime::now())));
         }
-        // SAFETY: `write` made these bytes from `Component::serialize`: only this user can write to
+        // SAFETY: `write` was given these bytes by the compiler: only this user can write to
         // the folder, no plugin's folder holds it, and the checksum shows that they are whole.
         unsafe { Component::deserialize(&self.engine, code) }.ok()
     }
 }
 
-fn write(entry: &Path, component: &Component) -> Result<()> {
-    let mut bytes = component.serialize()?;
-    bytes.extend(Sha256::digest(&bytes));
-    storage::replace(entry, &bytes)
+fn write(entry: &Path, mut code: Vec<u8>) -> Result<()> {
+    code.extend(Sha256::digest(&code));
+    storage::replace(entry, &code)
 }
 
 fn age(path: &Path) -> Duration {

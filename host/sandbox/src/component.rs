@@ -7,12 +7,13 @@ use roundpen_core::config::PluginConfig;
 use roundpen_core::plugin::Kind;
 use wasmtime::component::InstancePre;
 
+use crate::budget::Budget;
 use crate::host::Host;
 use crate::instance::Instance;
 use crate::outline::Outline;
 use crate::profile::Profile;
 use crate::runtime::Runtime;
-use crate::{API_VERSION, Description, Plugin};
+use crate::{API_VERSION, Description, Plugin, compiler};
 
 /// A plugin's compiled code, before it has settings or grants. Clones share the code.
 #[derive(Clone)]
@@ -30,22 +31,28 @@ struct Compiled {
 impl Component {
     pub(crate) fn new(
         runtime: Arc<Runtime>,
-        label: &str,
+        config: &PluginConfig,
         bytes: &[u8],
         outline: Outline,
         sha256: String,
     ) -> Result<Self> {
-        let code = runtime.cache.get(label, bytes, &sha256).map_err(|error| {
-            anyhow!("{label} is not a valid WebAssembly component: {}", error.root_cause())
-        })?;
+        let label = &config.source;
+        let compile = || match config.path() {
+            Some(_) => compiler::compile(label, bytes, &Budget::new(outline.kind, &config.limits)),
+            // A bundled plugin compiles in less time than a process with libtorch takes to start.
+            None => runtime.engine.precompile_component(bytes).map_err(anyhow::Error::from),
+        };
+        // SAFETY: both ways give the output of `precompile_component`, unchanged.
+        let code = unsafe { runtime.cache.get(label, &sha256, compile) }?;
         let linked = runtime.linker.instantiate_pre(&code).map_err(|error| {
             anyhow!(
                 "{label} imports what the sandbox does not offer: {error:#}. A plugin has the \
                  interfaces of roundpen:plugin@{API_VERSION}, and WASI 0.2 without wasi:http; \
-                 rebuild it with `roundpen plugin build`"
+                 rebuild it with `roundpen plugin build` or, for a newer part of WASI, upgrade \
+                 roundpen"
             )
         })?;
-        let (label, size) = (label.to_owned(), bytes.len());
+        let (label, size) = (label.clone(), bytes.len());
         Ok(Self(Arc::new(Compiled { runtime, linked, label, outline, sha256, size })))
     }
 

@@ -14,6 +14,7 @@ pub struct Fault {
 
 /// What sort of failure a [`Fault`] is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum FaultKind {
     /// The plugin returned an error.
     Refused,
@@ -38,8 +39,8 @@ impl Fault {
 
     /// The plugin `did` something beyond the run file's `limits.KEY`.
     pub(crate) fn limit(did: &str, key: &str, limit: impl fmt::Display) -> Self {
-        let kind =
-            if matches!(key, "call" | "start") { FaultKind::Deadline } else { FaultKind::Limit };
+        let is_time = matches!(key, "call" | "start" | "compile");
+        let kind = if is_time { FaultKind::Deadline } else { FaultKind::Limit };
         let fix = format!("if it needs more, raise limits.{key}");
         Self::new(kind, format!("{did}, beyond its {key} limit of {limit}; {fix}"))
     }

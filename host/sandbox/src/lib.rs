@@ -3,10 +3,13 @@
 //! A [`Sandbox`] compiles a file into a [`Component`]. With a run file's settings that becomes a
 //! [`Plugin`], which makes instances behind the core's traits for hooks, schedulers and trackers.
 //! Whatever an instance does, its caller gets an answer or a [`Fault`] within the time limit.
+//!
+//! This crate is a part of `roundpen` and `roundpen-plugin`, and its API may change in any release.
 
 mod bindings;
 mod budget;
 mod cache;
+mod compiler;
 mod component;
 mod description;
 mod fault;
@@ -20,14 +23,14 @@ mod profile;
 mod runtime;
 mod sandbox;
 mod secrets;
+mod spellings;
 
-pub use budget::{Budget, Usage};
+pub use budget::Usage;
 pub use component::Component;
 pub use description::{AskedGrants, Description, Setting};
 pub use fault::{Fault, FaultKind};
-pub use host::LogLine;
 pub use plugin::Plugin;
 pub use sandbox::Sandbox;
 
 /// The version of the plugin contract that this host offers.
-pub const API_VERSION: &str = "0.1.0";
+const API_VERSION: &str = "0.1.0";

@@ -7,6 +7,9 @@ use wasmparser::{Parser, Payload};
 use crate::API_VERSION;
 
 const PACKAGE: &str = "roundpen:plugin/";
+/// This much is read in the host's own process, so what a file can make it hold is bounded.
+const MOST_NAMES: usize = 10_000;
+const DEEPEST: usize = 100;
 
 /// Reading it first refuses a wrong file in milliseconds, and gives the right cause for a newer
 /// plugin that this engine could not even compile.
@@ -30,24 +33,27 @@ impl Outline {
 }
 
 /// The imports and exports of the outermost component.
-fn outer_names(bytes: &[u8]) -> wasmparser::Result<(Vec<&str>, Vec<&str>)> {
+fn outer_names(bytes: &[u8]) -> Result<(Vec<&str>, Vec<&str>)> {
     let (mut imports, mut exports, mut depth) = (Vec::new(), Vec::new(), 0);
     for payload in Parser::new(0).parse_all(bytes) {
         match payload? {
             Payload::Version { .. } => depth += 1,
             Payload::End(_) => depth -= 1,
             Payload::ComponentImportSection(section) if depth == 1 => {
-                for import in section {
+                for import in section.into_iter().take(MOST_NAMES + 1) {
                     imports.push(import?.name.name);
                 }
             }
             Payload::ComponentExportSection(section) if depth == 1 => {
-                for export in section {
+                for export in section.into_iter().take(MOST_NAMES + 1) {
                     exports.push(export?.name.name);
                 }
             }
             _ => {}
         }
+        ensure!(depth <= DEEPEST, "it nests more than {DEEPEST} components");
+        let names = imports.len() + exports.len();
+        ensure!(names <= MOST_NAMES, "it has more than {MOST_NAMES} imports and exports");
     }
     Ok((imports, exports))
 }
@@ -113,6 +119,21 @@ fn kind_of(label: &str, exports: &[&str]) -> Result<Kind> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn deep_nesting_and_floods_of_names_are_refused() {
+        const HEADER: &[u8] = b"\0asm\x0d\0\x01\0";
+        let nested = (0..DEEPEST).fold(HEADER.to_vec(), |inner, _| {
+            let size = [inner.len() as u8 | 0x80, (inner.len() >> 7) as u8];
+            [HEADER, &[4], &size, &inner].concat()
+        });
+        // A section with one import, of a function named "a".
+        let flood = [HEADER, &b"\x0a\x06\x01\0\x01a\x01\0".repeat(MOST_NAMES + 1)].concat();
+        for (bytes, words) in [(nested, "nests more than"), (flood, "imports and exports")] {
+            let error = Outline::read("a.wasm", &bytes).err().unwrap().to_string();
+            assert!(error.contains(words), "{error}");
+        }
+    }
 
     #[test]
     fn a_version_that_the_host_lacks_is_refused_with_the_fix() {

@@ -11,22 +11,19 @@ use roundpen_core::tracking::TrackerFactory;
 use crate::instance::Instance;
 use crate::kinds::{hook, scheduler, tracker};
 use crate::profile::Profile;
-use crate::sandbox::check_pin;
-use crate::{Budget, Component, Description, LogLine, Usage};
+use crate::{Component, Usage};
 
 /// A checked plugin. Clones share its code, its log rate and its [`Usage`].
 #[derive(Clone)]
 pub struct Plugin {
     component: Component,
     profile: Arc<Profile>,
-    description: Description,
     subscriptions: Vec<Subscription>,
     default_monitor: Option<String>,
 }
 
 impl Plugin {
     pub(crate) fn new(component: Component, config: &PluginConfig) -> Result<Self> {
-        check_pin(config, component.sha256())?;
         let profile = Arc::new(Profile::new(component.kind(), config)?);
         // Muted, since the real instance will say the same again.
         let mut trial = Instance::new(&component, profile.clone(), true)?;
@@ -40,7 +37,7 @@ impl Plugin {
             Kind::Scheduler => default_monitor = scheduler::default_monitor(&mut trial)?,
             Kind::Tracker => _ = tracker::exports(&mut trial)?,
         }
-        Ok(Self { component, profile, description, subscriptions, default_monitor })
+        Ok(Self { component, profile, subscriptions, default_monitor })
     }
 
     /// A new instance of a hook, whose files go under the run folder `out`. It touches none before
@@ -64,11 +61,6 @@ impl Plugin {
         &self.component
     }
 
-    /// What it says about itself.
-    pub fn description(&self) -> &Description {
-        &self.description
-    }
-
     /// The events that a hook wants.
     pub fn subscriptions(&self) -> &[Subscription] {
         &self.subscriptions
@@ -79,9 +71,9 @@ impl Plugin {
         self.default_monitor.as_deref()
     }
 
-    /// The limits in force.
-    pub fn limits(&self) -> Budget {
-        self.profile.budget
+    /// How many lines a second it may log.
+    pub fn log_rate(&self) -> u32 {
+        self.profile.budget.log_rate
     }
 
     /// What its instances have used so far.
@@ -89,14 +81,9 @@ impl Plugin {
         self.profile.usage().clone()
     }
 
-    /// From now on its log lines are kept for [`Plugin::take_logs`] instead of shown.
-    pub fn capture_logs(&self) {
-        self.profile.log().captured.get_or_insert_default();
-    }
-
-    /// The lines captured since the last call.
-    pub fn take_logs(&self) -> Vec<LogLine> {
-        self.profile.log().captured.as_mut().map(std::mem::take).unwrap_or_default()
+    /// From now on its log lines count in its [`Usage`], but are not shown.
+    pub fn hide_log(&self) {
+        self.profile.log().is_hidden = true;
     }
 
     /// A new instance that is not yet configured.

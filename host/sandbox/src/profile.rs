@@ -6,10 +6,11 @@ use anyhow::Result;
 use roundpen_core::config::PluginConfig;
 use roundpen_core::plugin::Kind;
 
+use crate::Usage;
+use crate::budget::Budget;
 use crate::grants::Grants;
 use crate::host::LogState;
 use crate::secrets::Secrets;
-use crate::{Budget, Usage};
 
 pub struct Profile {
     pub name: String,

@@ -28,16 +28,20 @@ pub struct Runtime {
     pub cache: Cache,
 }
 
+/// An engine with the settings that all code is compiled for.
+pub fn engine() -> Result<Engine> {
+    let mut config = Config::new();
+    config.epoch_interruption(true).max_wasm_stack(MAX_STACK);
+    // Ranks on different processors must compute the same rates.
+    config.relaxed_simd_deterministic(true);
+    // A trap needs function names alone, and code without these tables loads faster.
+    config.generate_address_map(false).native_unwind_info(false);
+    Ok(Engine::new(&config)?)
+}
+
 impl Runtime {
     pub fn new(cache_folder: Option<PathBuf>) -> Result<Self> {
-        let mut config = Config::new();
-        config.epoch_interruption(true).max_wasm_stack(MAX_STACK);
-        // Ranks on different processors must compute the same rates.
-        config.relaxed_simd_deterministic(true);
-        // A trap needs function names alone, and code without these tables loads faster.
-        config.generate_address_map(false).native_unwind_info(false);
-        let engine = Engine::new(&config)?;
-
+        let engine = engine()?;
         let weak = engine.weak();
         let tick = move || {
             while weak.upgrade().inspect(Engine::increment_epoch).is_some() {

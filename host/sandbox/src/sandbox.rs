@@ -39,31 +39,23 @@ impl Sandbox {
     /// Loads one plugin of a run file, and finds all that is wrong with it: the file, its kind,
     /// API version and SHA-256, the grants, and its own settings. Writes nothing but the cache.
     pub fn load(&self, config: &PluginConfig, kind: Kind) -> Result<Plugin> {
-        let source = &config.source;
-        let load = || {
-            let bytes = self.read(source)?;
-            let sha256 = storage::sha256(&bytes);
-            check_pin(config, &sha256)?;
-            let outline = Outline::read(source, &bytes)?;
-            let found = outline.kind;
-            ensure!(
-                found == kind,
-                "{source} is a {found}, not a {kind}; list it under [[{found}]]"
-            );
-            Component::new(self.runtime()?, source, &bytes, outline, sha256)
-        };
-        load().with_context(|| format!("{kind} \"{}\"", config.name))?.configure(config)
+        let component = self.compile(config, Some(kind));
+        component.with_context(|| format!("{kind} \"{}\"", config.name))?.configure(config)
     }
 
-    /// The component of any kind with that bundled name, or in that file.
-    pub fn open(&self, source: &str) -> Result<Component> {
-        self.compile(source, &self.read(source)?)
+    /// The component of any kind that `config` names, compiled within its limits.
+    pub fn open(&self, config: &PluginConfig) -> Result<Component> {
+        self.compile(config, None)
     }
 
-    /// The component of any kind in `bytes`, which messages call `label`.
-    pub fn compile(&self, label: &str, bytes: &[u8]) -> Result<Component> {
-        let outline = Outline::read(label, bytes)?;
-        Component::new(self.runtime()?, label, bytes, outline, storage::sha256(bytes))
+    fn compile(&self, config: &PluginConfig, wanted: Option<Kind>) -> Result<Component> {
+        let (source, bytes) = (&config.source, self.read(config)?);
+        let sha256 = storage::sha256(&bytes);
+        check_pin(config, &sha256)?;
+        let outline = Outline::read(source, &bytes)?;
+        let (found, kind) = (outline.kind, wanted.unwrap_or(outline.kind));
+        ensure!(found == kind, "{source} is a {found}, not a {kind}; list it under [[{found}]]");
+        Component::new(self.runtime()?, config, &bytes, outline, sha256)
     }
 
     fn runtime(&self) -> Result<Arc<Runtime>> {
@@ -74,10 +66,11 @@ impl Sandbox {
         Ok(self.runtime.get_or_init(|| Arc::new(runtime)).clone())
     }
 
-    fn read(&self, source: &str) -> Result<Cow<'static, [u8]>> {
-        if let Some(path) = PluginConfig::new(source).path() {
+    fn read(&self, config: &PluginConfig) -> Result<Cow<'static, [u8]>> {
+        if let Some(path) = config.path() {
             return read_file(path).map(Cow::Owned);
         }
+        let source = config.source.as_str();
         let found = self.bundled.iter().find(|(name, _)| *name == source);
         found.map(|(_, bytes)| Cow::Borrowed(*bytes)).ok_or_else(|| {
             let hint = suggest::hint(source, self.bundled());
@@ -103,7 +96,7 @@ fn read_file(path: &Path) -> Result<Vec<u8>> {
     fs::read(path).with_context(unreadable)
 }
 
-pub fn check_pin(config: &PluginConfig, sha256: &str) -> Result<()> {
+fn check_pin(config: &PluginConfig, sha256: &str) -> Result<()> {
     let pinned = config.sha256.as_deref().unwrap_or(sha256);
     ensure!(
         pinned.eq_ignore_ascii_case(sha256),

@@ -1,16 +1,15 @@
 //! Keeps the values of granted variables out of logs, the journal and saved states.
 //!
-//! This guards against accidents. A plugin that encodes a secret first is not caught.
+//! This guards against accidents. It knows the encodings that HTTP and JSON use, one at a time; a
+//! plugin that means to hide a secret is not caught.
 
 use std::cmp::Reverse;
 
 use anyhow::{Result, bail};
 use serde_json::{Map, Value};
 
-use crate::grants::{is_bare_origin, parse_url};
+use crate::spellings::{Spelling, spellings};
 
-/// Shorter values, such as "1", would match all over the place.
-const SHORTEST: usize = 4;
 const MARK_START: &str = "${roundpen:";
 
 /// The values to hide.
@@ -25,29 +24,21 @@ struct Form {
     text: String,
     /// What stands for it in a saved state.
     mark: String,
+    /// Whether it is looked for. All forms can be restored, since the value may have changed.
     is_secret: bool,
 }
 
 impl Secrets {
     pub fn new<'a>(variables: impl Iterator<Item = (&'a str, &'a str)>) -> Self {
-        let mut forms = Vec::new();
+        let mut forms: Vec<Form> = Vec::new();
         for (variable, value) in variables {
-            let quoted = Value::from(value).to_string();
-            let mut spellings = vec![
-                (String::new(), value.to_owned()),
-                (":json".to_owned(), quoted[1..quoted.len() - 1].to_owned()),
-            ];
-            // What a plugin prints is logged line by line.
-            let lines = (1..).zip(value.lines());
-            spellings
-                .extend(lines.map(|(number, line)| (format!(":{number}"), line.trim().into())));
-            forms.extend(spellings.into_iter().map(|(suffix, text)| {
-                let mark = format!("{MARK_START}{variable}{suffix}}}");
-                // A bare origin is none: the run file must name it too, and so must a refusal.
-                let is_origin = parse_url(&text).is_ok_and(|url| is_bare_origin(&url));
-                let is_secret = text.len() >= SHORTEST && !is_origin;
-                Form { variable: variable.to_owned(), text, mark, is_secret }
-            }));
+            let first = forms.len();
+            for Spelling { name, text, is_telling } in spellings(value) {
+                let is_new = forms[first..].iter().all(|form| form.text != text);
+                let mark = format!("{MARK_START}{variable}{name}}}");
+                let is_secret = is_telling && is_new;
+                forms.push(Form { variable: variable.to_owned(), text, mark, is_secret });
+            }
         }
         forms.sort_by_key(|form| Reverse(form.text.len()));
         Self { forms }
@@ -123,10 +114,15 @@ fn substitute<'a>(bytes: Vec<u8>, pairs: impl Iterator<Item = (&'a str, &'a str)
     if pairs.is_empty() {
         return bytes;
     }
+    let mut may_begin = [false; 256];
+    for first in pairs.iter().filter_map(|(old, _)| old.bytes().next()) {
+        may_begin[usize::from(first)] = true;
+    }
     let mut result = Vec::with_capacity(bytes.len());
     let mut rest = bytes.as_slice();
     while let Some((&first, tail)) = rest.split_first() {
-        match pairs.iter().find(|(old, _)| rest.starts_with(old.as_bytes())) {
+        let candidates = if may_begin[usize::from(first)] { &pairs[..] } else { &[] };
+        match candidates.iter().find(|(old, _)| rest.starts_with(old.as_bytes())) {
             Some((old, new)) => {
                 result.extend_from_slice(new.as_bytes());
                 rest = &rest[old.len()..];
@@ -168,6 +164,37 @@ mod tests {
         ] {
             assert_eq!(secrets.mask(text.into()), masked);
         }
+    }
+
+    /// The encoded texts come from Python's `base64`, `urllib.parse` and `json`.
+    #[test]
+    fn masks_and_seals_an_encoded_secret() {
+        let secrets = secrets(&[("KEY", "k3y/é ~*?>>>!"), ("URI", "https://me:p%40ssword@a.test")]);
+        for (text, masked) in [
+            ("azN5L8OpIH4qPz4+PiE=", "[KEY]E="),
+            ("YXBpOmszeS/DqSB+Kj8+Pj4h", "YXBpOm[KEY]"),
+            ("dXNlcjprM3kvw6kgfio/Pj4+IQ==", "dXNlcjp[KEY]Q=="),
+            ("azN5L8OpIH4qPz4-PiE=", "[KEY]E="),
+            ("bWU6cEBzc3dvcmQ=", "bWU6[URI]Q="),
+            ("k3y/%C3%A9%20~%2A%3F%3E%3E%3E%21", "[KEY]"),
+            ("k3y%2F%C3%A9%20~%2A%3F%3E%3E%3E%21", "[KEY]"),
+            ("k3y%2F%C3%A9%20~*%3F%3E%3E%3E!", "[KEY]"),
+            ("k3y%2F%C3%A9+~%2A%3F%3E%3E%3E%21", "[KEY]"),
+            ("k3y/\\u00e9 ~*?>>>!", "[KEY]"),
+            ("p@ssword", "[URI]"),
+        ] {
+            assert_eq!(secrets.mask(text.into()), masked);
+            let sealed = secrets.seal(text.into(), |_| true);
+            assert_ne!(sealed, text.as_bytes());
+            assert_eq!(secrets.unseal(&sealed).unwrap(), text.as_bytes());
+        }
+    }
+
+    #[test]
+    fn leaves_the_encodings_of_what_is_no_secret() {
+        let secrets = secrets(&[("SHORT", "a/b"), ("URI", "http://a.test"), ("EMPTY", "")]);
+        let text = "a%2Fb YS9i http%3A%2F%2Fa.test aHR0cDovL2EudGVzdA==";
+        assert_eq!(secrets.mask(text.into()), text);
     }
 
     #[test]

@@ -131,6 +131,10 @@ pub struct Limits {
     pub call: Option<Seconds>,
     /// Starting up.
     pub start: Option<Seconds>,
+    /// Compiling its file.
+    pub compile: Option<Seconds>,
+    /// The memory that compiling takes.
+    pub compile_memory: Option<Size>,
     /// Its saved state.
     pub state: Option<Size>,
     /// The files in its folder.

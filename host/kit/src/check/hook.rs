@@ -8,7 +8,7 @@ use super::samples::{self, LONG_RUN, NON_FINITE, metrics_named};
 use super::subject::Subject;
 use super::{Rule, Verdict, shared};
 
-pub const RULES: &[Rule] = &[
+pub(super) const RULES: &[Rule] = &[
     Rule {
         name: "call-order",
         demand: "It takes the events of a whole run, and a save between any two epochs",

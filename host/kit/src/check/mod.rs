@@ -23,13 +23,13 @@ pub(crate) use subject::Subject;
 
 /// One thing that every plugin of a kind must do.
 #[derive(Clone, Copy)]
-pub struct Rule {
+struct Rule {
     /// Its name in reports and for `--only`.
-    pub name: &'static str,
+    name: &'static str,
     /// What it demands.
-    pub demand: &'static str,
+    demand: &'static str,
     /// How to mend a plugin that breaks it.
-    pub fix: &'static str,
+    fix: &'static str,
     run: fn(&Subject) -> Result<Verdict>,
 }
 
@@ -42,7 +42,7 @@ enum Verdict {
 }
 
 /// The rules for one kind of plugin, in the order that they run.
-pub fn rules(kind: Kind) -> Vec<Rule> {
+fn rules(kind: Kind) -> Vec<Rule> {
     let own = match kind {
         Kind::Tracker => tracker::RULES,
         Kind::Hook => hook::RULES,
@@ -68,8 +68,8 @@ pub fn check(plugin: &PluginConfig) -> Result<Report> {
 }
 
 /// Like [`check`], for the named rules alone; no names means all.
-pub fn check_only(plugin: &PluginConfig, names: &[String]) -> Result<Report> {
-    let component = Sandbox::new(roundpen_bundled::ALL)?.open(&plugin.source)?;
+pub(crate) fn check_only(plugin: &PluginConfig, names: &[String]) -> Result<Report> {
+    let component = Sandbox::new(roundpen_bundled::ALL)?.open(plugin)?;
     let mut rules = rules(component.kind());
     for name in names {
         let known = || rules.iter().map(|rule| rule.name);

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::Rule;
 
 /// What a check found.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Report {
     /// The bundled name or the file.
@@ -45,10 +45,13 @@ pub struct Outcome {
 /// Whether a rule held.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-#[allow(missing_docs)]
+#[non_exhaustive]
 pub enum Status {
+    /// It held.
     Passed,
+    /// The plugin broke it.
     Failed,
+    /// It did not apply, or could not run.
     Skipped,
 }
 
@@ -82,7 +85,7 @@ impl Report {
     }
 
     /// The report as `--json` prints it.
-    pub fn to_json(&self) -> Value {
+    pub(crate) fn to_json(&self) -> Value {
         let Self { plugin, kind, api_version, checks } = self;
         json!({
             "format": 1, "plugin": plugin, "kind": kind, "api_version": api_version,
@@ -91,7 +94,7 @@ impl Report {
     }
 
     /// The report as JUnit XML, with one test case for each rule.
-    pub fn to_junit(&self) -> String {
+    pub(crate) fn to_junit(&self) -> String {
         let plugin = escape(&self.plugin);
         let cases = self.checks.iter().map(|check| {
             let detail = escape(check.detail.as_deref().unwrap_or_default());

@@ -9,7 +9,7 @@ use super::samples::{self, LONG_RUN, NON_FINITE, val_loss};
 use super::subject::Subject;
 use super::{Rule, Verdict, is_refusal, shared};
 
-pub const RULES: &[Rule] = &[
+pub(super) const RULES: &[Rule] = &[
     Rule {
         name: "call-order",
         demand: "It takes a save and a resume before its first step",

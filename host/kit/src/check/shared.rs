@@ -10,7 +10,7 @@ use super::{Rule, Verdict, is_refusal};
 
 pub const CONFIGURE: &str = "configure";
 
-pub const RULES: &[Rule] = &[
+pub(super) const RULES: &[Rule] = &[
     Rule {
         name: CONFIGURE,
         demand: "It describes itself and takes its config",
@@ -66,14 +66,14 @@ fn bad_config(subject: &Subject) -> Result<Verdict> {
 
 /// Judges what a plugin has used in a run of `steps` that it came through.
 pub fn judge_usage(plugin: &Plugin, steps: u64) -> Result<Verdict> {
-    let (usage, limits) = (plugin.usage(), plugin.limits());
+    let usage = plugin.usage();
     // A check runs faster than training does, so a line a step may pass the rate here alone.
     ensure!(
         usage.dropped_log_lines == 0 || usage.log_lines <= 2 * steps,
         "it logged {} lines in {steps} steps; {} were dropped, beyond its log_rate of {} a second",
         usage.log_lines,
         usage.dropped_log_lines,
-        limits.log_rate
+        plugin.log_rate()
     );
     Ok(Verdict::Note(format!(
         "{steps} steps used {} of memory, {} of state and {} of disk; the longest call took {:.1?}",

@@ -71,7 +71,7 @@ impl Subject {
 
     pub fn plugin_with(&self, config: &PluginConfig) -> Result<Plugin> {
         let plugin = self.component.configure(config).map_err(without_name)?;
-        plugin.capture_logs();
+        plugin.hide_log();
         Ok(plugin)
     }
 }

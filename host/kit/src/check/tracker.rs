@@ -15,7 +15,7 @@ use super::subject::Subject;
 use super::tracker_run::TrackerRun;
 use super::{Rule, Verdict, shared};
 
-pub const RULES: &[Rule] = &[
+pub(super) const RULES: &[Rule] = &[
     Rule {
         name: "call-order",
         demand: "It takes its calls in every order that the contract allows",

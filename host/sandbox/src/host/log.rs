@@ -13,32 +13,21 @@ use crate::profile::Profile;
 const LONGEST_LINE: usize = 8192;
 /// How many seconds' worth of lines may come at once.
 const BURST_SECONDS: f64 = 5.0;
-const MOST_CAPTURED: usize = 10_000;
 const MOST_DENIALS: usize = 20;
-
-/// One captured line of a plugin's log.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct LogLine {
-    /// How serious it is.
-    pub level: Level,
-    /// Which ranks would show it.
-    pub audience: Audience,
-    /// The line as it would be shown.
-    pub message: String,
-}
 
 /// Belongs to the plugin, so a restarted tracker neither repeats itself nor gets a fresh allowance.
 pub struct LogState {
     /// Debug and trace lines have an allowance of their own, and so cannot crowd out a warning.
     allowances: [Allowance; 2],
     memory: LogMemory,
-    pub captured: Option<Vec<LogLine>>,
+    /// Lines are counted, and not shown.
+    pub is_hidden: bool,
 }
 
 impl LogState {
     pub fn new(rate: u32) -> Self {
         let allowance = Allowance::new(rate, Instant::now());
-        Self { allowances: [allowance; 2], memory: LogMemory::default(), captured: None }
+        Self { allowances: [allowance; 2], memory: LogMemory::default(), is_hidden: false }
     }
 }
 
@@ -120,12 +109,8 @@ impl Voice {
     }
 
     fn show(&self, level: Level, audience: Audience, message: String) {
-        match &mut self.profile.log().captured {
-            None => log_for_plugin(&self.profile.name, level, audience, &message),
-            Some(lines) if lines.len() < MOST_CAPTURED => {
-                lines.push(LogLine { level, audience, message });
-            }
-            Some(_) => {}
+        if !self.profile.log().is_hidden {
+            log_for_plugin(&self.profile.name, level, audience, &message);
         }
     }
 

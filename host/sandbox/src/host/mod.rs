@@ -26,7 +26,7 @@ pub use self::events::{Moment, request_named};
 pub use self::folder::Folder;
 pub use self::http::Request;
 pub use self::journal::Attachments;
-pub use self::log::{LogLine, LogState};
+pub use self::log::LogState;
 pub use self::system::Dice;
 pub use self::wasi::timers;
 use crate::Fault;

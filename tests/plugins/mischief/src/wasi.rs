@@ -4,14 +4,14 @@ wit_bindgen::generate!({
     inline: "
         package test:mischief;
         world runtime {
-            import wasi:cli/environment@0.2.3;
-            import wasi:cli/stdout@0.2.3;
-            import wasi:clocks/monotonic-clock@0.2.3;
-            import wasi:clocks/wall-clock@0.2.3;
-            import wasi:filesystem/preopens@0.2.3;
-            import wasi:random/random@0.2.3;
+            import wasi:cli/environment@0.2.10;
+            import wasi:cli/stdout@0.2.10;
+            import wasi:clocks/monotonic-clock@0.2.10;
+            import wasi:clocks/wall-clock@0.2.10;
+            import wasi:filesystem/preopens@0.2.10;
+            import wasi:random/random@0.2.10;
         }
-        package wasi:io@0.2.3 {
+        package wasi:io@0.2.10 {
             interface error { resource error; }
             interface poll { resource pollable { block: func(); } }
             interface streams {
@@ -22,16 +22,16 @@ wit_bindgen::generate!({
                 }
             }
         }
-        package wasi:cli@0.2.3 {
+        package wasi:cli@0.2.10 {
             interface environment { get-environment: func() -> list<tuple<string, string>>; }
             interface stdout {
-                use wasi:io/streams@0.2.3.{output-stream};
+                use wasi:io/streams@0.2.10.{output-stream};
                 get-stdout: func() -> output-stream;
             }
         }
-        package wasi:clocks@0.2.3 {
+        package wasi:clocks@0.2.10 {
             interface monotonic-clock {
-                use wasi:io/poll@0.2.3.{pollable};
+                use wasi:io/poll@0.2.10.{pollable};
                 now: func() -> u64;
                 subscribe-duration: func(when: u64) -> pollable;
             }
@@ -40,14 +40,14 @@ wit_bindgen::generate!({
                 now: func() -> datetime;
             }
         }
-        package wasi:filesystem@0.2.3 {
+        package wasi:filesystem@0.2.10 {
             interface types { resource descriptor; }
             interface preopens {
                 use types.{descriptor};
                 get-directories: func() -> list<tuple<descriptor, string>>;
             }
         }
-        package wasi:random@0.2.3 {
+        package wasi:random@0.2.10 {
             interface random { get-random-u64: func() -> u64; }
         }
     ",
