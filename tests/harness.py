@@ -145,6 +145,11 @@ class Run:
         return sorted(path.name for path in (self.out / "checkpoints").glob("step-*"))
 
 
+def contents(folder):
+    """The bytes of every file below a folder, by path."""
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def assert_same_weights(left, right):
     """Bit for bit."""
     assert left.keys() == right.keys()

@@ -13,6 +13,7 @@ from harness import (
     Run,
     assert_same_weights,
     blobs,
+    contents,
     finish,
     free_port,
     rank_processes,
@@ -149,8 +150,57 @@ def test_nodes_that_differ_are_told_how(tmp_path, rows, tables, expected):
             assert "rank 1 differs from rank 0" in stderr and expected in stderr
 
 
+def test_a_node_with_another_model_leaves_the_run_folder_alone(tmp_path):
+    runs = [Run(tmp_path / f"node-{node}") for node in [0, 1]]
+    runs[0].train()
+    before = contents(runs[0].out)
+    runs[1].change(model={"mlp": {"hidden": [8]}})
+    with ExitStack() as stack:
+        for launcher in start_nodes(stack, runs, "--resume"):
+            assert "rank 1 differs from rank 0" in finish(launcher, status=2).stderr
+    assert contents(runs[0].out) == before
+
+
+def use_the_folder(run):
+    (run.out / "checkpoints").mkdir(parents=True)
+    return "already holds a run"
+
+
+def lose_the_data(run):
+    (run.folder / "blobs-val.safetensors").unlink()
+    return "blobs-val.safetensors, which does not exist"
+
+
+def misspell_a_key(run):
+    run.change(trainer={"max_epoch": 1})
+    return 'did you mean "max_epochs"'
+
+
+@pytest.mark.parametrize(
+    ("node", "spoil"), [(0, use_the_folder), (1, lose_the_data), (0, misspell_a_key)]
+)
+def test_bad_input_on_one_node_ends_the_other_with_its_cause(tmp_path, node, spoil):
+    runs = [Run(tmp_path / f"node-{node}") for node in [0, 1]]
+    cause = spoil(runs[node])
+    with ExitStack() as stack:
+        launchers = start_nodes(stack, runs, "--ranks", 4)
+        said = [finish(launcher, status=2, deadline=90).stderr for launcher in launchers]
+    assert said[node].count(cause) == 1, said
+    assert f"rank {2 * node} refused its input" in said[1 - node] and cause in said[1 - node], said
+
+
+def test_a_refusal_waits_for_a_late_rank_that_has_no_launcher(tmp_path):
+    run = Run(tmp_path)
+    cause = use_the_folder(run)
+    env = {"WORLD_SIZE": "2", "MASTER_PORT": str(free_port())}
+    with run.start(env={**env, "RANK": "0"}) as main:
+        assert cause in main.stderr.readline()
+        assert cause in run.train(env={**env, "RANK": "1"}, status=2, deadline=90).stderr
+        finish(main, status=2, deadline=30)
+
+
 @pytest.mark.parametrize("frozen", [0, 1])
-def test_a_frozen_rank_is_named_within_the_timeout(tmp_path, frozen):
+def test_a_frozen_rank_is_named_within_the_timeout_and_ended_by_its_launcher(tmp_path, frozen):
     hook = scripted(cue("batch-end", "wait", step=2, rank=frozen))
     runs = [
         Run(tmp_path / f"node-{node}", hook=hook, trainer={"timeout": "15s"}) for node in [0, 1]
@@ -162,4 +212,5 @@ def test_a_frozen_rank_is_named_within_the_timeout(tmp_path, frozen):
         time.sleep(3)
         rank_processes(launchers[frozen])[frozen].suspend()
         stderr = finish(launchers[1 - frozen], status=1, deadline=15 + 5).stderr
+        assert f"rank {frozen} was frozen for 15s" in finish(launchers[frozen], 1, 60).stderr
     assert f"rank {frozen}" in stderr and "training at step 2" in stderr, stderr

@@ -10,8 +10,10 @@ import time
 import numpy as np
 import psutil
 import pytest
+import torch
 from cues import cue, folder, scripted, wait_at_gate
-from harness import Run, assert_same_weights, finish, rank_processes, wait_for
+from harness import Run, assert_same_weights, contents, finish, rank_processes, wait_for
+from roundpen import export
 from safetensors.numpy import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -245,6 +247,40 @@ def test_what_may_change_on_resume_and_what_may_not(tmp_path):
     ]:
         assert expected in run.train("--resume", "--set", change, status=2).stderr
     assert run.journal() == journal
+
+
+def test_a_changed_base_model_is_refused_before_the_folder_changes(tmp_path):
+    class Adapted(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.base = torch.nn.Linear(8, 8).requires_grad_(False)
+            self.head = torch.nn.Linear(8, 3)
+
+        def forward(self, x, y):
+            return {"loss": torch.nn.functional.cross_entropy(self.head(self.base(x)), y)}
+
+    def write(name):
+        model, batch = Adapted(), {"x": torch.zeros(2, 8), "y": torch.zeros(2, dtype=torch.long)}
+        export(model, batch, tmp_path / f"{name}.pt2")
+        weights = {key: value.numpy() for key, value in model.state_dict().items()}
+        save_file(weights, tmp_path / f"{name}.safetensors")
+
+    write("base")
+    write("other")
+    run = Run(tmp_path, model={"file": "base.pt2", "weights": "base.safetensors"})
+    run.train()
+    before = contents(run.out)
+    older = ["--resume-from", run.out / "checkpoints" / "step-00000004"]
+    for ranks, change, expected in [
+        (1, "model.file=other.pt2", "SHA-256 was"),
+        (2, "model.file=other.pt2", "SHA-256 was"),
+        (1, "model.weights=other.safetensors", "frozen tensor base."),
+    ]:
+        assert expected in run.train(*older, "--ranks", ranks, "--set", change, status=2).stderr
+        assert contents(run.out) == before
+    weights = run.weights()
+    run.train(*older)
+    assert_same_weights(run.weights(), weights)
 
 
 def test_twenty_kills_at_random_moments(tmp_path):

@@ -1,15 +1,11 @@
 """Training through the binary: the examples, rank counts, and the run folder."""
 
 import json
-import os
-import pty
 import re
 import shutil
 import subprocess
 import sys
-import termios
 import tomllib
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -126,6 +122,23 @@ def test_eval_repeats_the_runs_own_figures(tmp_path):
     assert sorted(run.out.rglob("*")) == before
 
 
+def test_eval_and_predict_need_no_other_set_and_no_plugin(tmp_path):
+    run = Run(tmp_path, data={"test": {"file": blobs(tmp_path / "t.safetensors", 9, 5)}})
+    run.train()
+    gone = {"use": "gone.wasm"}
+    run.change(data={"val": {"file": "gone.npz"}}, hook={**gone, "name": "h"}, scheduler=gone)
+    subject = [run.file, "--checkpoint", run.out, "--split"]
+    metrics = json.loads(roundpen("eval", *subject, "test", "--json").stdout)
+    assert metrics["test/loss"] == pytest.approx(run.summary()["metrics"]["test/loss"], abs=1e-6)
+    roundpen("predict", *subject, "test", "--output", tmp_path / "rows.csv")
+    assert len((tmp_path / "rows.csv").read_text().splitlines()) == 1 + 9
+    assert "gone.npz" in roundpen("eval", *subject, "val", status=2).stderr
+    # A set that is left out is still none to overwrite.
+    run.change(data={"val": {"file": "blobs-val.safetensors"}})
+    output = ["--output", tmp_path / "t.safetensors"]
+    assert "own files" in roundpen("predict", *subject, "val", *output, status=2).stderr
+
+
 def test_a_fast_dev_run_tries_everything_and_keeps_nothing(tmp_path):
     hook = scripted(cue("batch-end", "log", text="a batch"), cue("batch-end", "log-everything"))
     run = Run(tmp_path, hook=hook, tracker={"use": "csv"})
@@ -164,23 +177,6 @@ def test_the_profile_has_each_stage_and_plugin(tmp_path):
         assert all(span["pid"] == rank and span["ts"] >= 0 and span["dur"] >= 0 for span in spans)
 
 
-def test_a_terminal_gets_a_bar_and_a_pipe_plain_lines(tmp_path):
-    run = Run(tmp_path, hook=scripted(cue("batch-end", "sleep", seconds=0.06)))
-    assert not re.search("[\r\x1b]", run.train().stderr)
-    ours, theirs = pty.openpty()
-    termios.tcsetwinsize(ours, (24, 160))
-    command = [BINARY, "train", run.file, "--out", tmp_path / "other"]
-    with subprocess.Popen(command, stderr=theirs, env={**os.environ, "TERM": "xterm"}) as process:
-        os.close(theirs)
-        screen = b""
-        with suppress(OSError):
-            while chunk := os.read(ours, 4096):
-                screen += chunk
-    os.close(ours)
-    assert process.returncode == 0
-    assert re.search(r"\d/8 [\d.]+ steps/s, \w+ left; train/loss", screen.decode())
-
-
 def test_the_library_example_fits_a_line_from_uneven_streams(tmp_path):
     example = Path(BINARY).parent / "examples" / "library"
     result = roundpen(tmp_path / "out", 2, program=(example,))
@@ -190,22 +186,3 @@ def test_the_library_example_fits_a_line_from_uneven_streams(tmp_path):
     assert int(steps) == 20 * 5 and float(validation) < 1e-6 and float(test) < 1e-6
     assert result.stderr.count("skipping a batch without rows") == 1
     assert (tmp_path / "out" / "journal.jsonl").read_text().count("y = 3x + 1") == 1
-
-
-@pytest.mark.parametrize("python", [sys.executable, "false"], ids=["exported", "built-in"])
-def test_init_writes_a_project_that_trains_at_once(tmp_path, python):
-    roundpen("init", cwd=tmp_path, env={"ROUNDPEN_PYTHON": python})
-    assert ("file" in tomllib.loads((tmp_path / "run.toml").read_text())["model"]) == (
-        python != "false"
-    )
-    roundpen("train", "run.toml", "--ranks", 2, cwd=tmp_path)
-    assert (
-        json.loads((tmp_path / "runs/spirals/summary.json").read_text())["metrics"]["val/acc"] > 0.9
-    )
-    assert "exists" in roundpen("init", cwd=tmp_path, status=2).stderr
-
-
-def test_version_help_and_completions():
-    assert re.fullmatch(r"roundpen \d+\.\d+\.\d+\n", roundpen("--version").stdout)
-    assert "roundpen train run.toml --ranks 2" in roundpen("--help").stdout
-    assert "--resume-from" in roundpen("completions", "bash").stdout

@@ -60,8 +60,10 @@ fn main() -> Result<()> {
         tracker = { use = "csv" }
         "#,
     )?;
-    config.out = arguments.next().unwrap_or("runs/line".into()).into();
-    config.trainer.ranks = arguments.next().map(|ranks| ranks.parse()).transpose()?;
+    config = config.set("out", arguments.next().unwrap_or("runs/line".into()))?;
+    if let Some(ranks) = arguments.next() {
+        config = config.set("trainer.ranks", ranks.parse::<u16>()?)?;
+    }
 
     tch::manual_seed(0);
     let store = VarStore::new(Device::Cpu);

@@ -1,5 +1,6 @@
 //! The command line, and its exit statuses.
 
+use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
@@ -7,6 +8,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use roundpen_core::logging::{self, Audience, Filter};
 use roundpen_core::run::Status;
 
+use crate::flags::RunFlags;
 use crate::{doctor, eval, init, predict, replay, train};
 
 /// The run failed.
@@ -27,6 +29,18 @@ Examples:
 
 Exit status: 0 finished, or stopped by a hook; 1 failed; 2 bad input, before any training;
 75 interrupted, with a checkpoint saved.";
+
+const PLUGIN_EXAMPLES: &str = "\
+Examples:
+  roundpen plugin list
+  roundpen plugin new my-tracker --kind tracker --lang python
+  roundpen plugin build my-tracker
+  roundpen plugin check my-tracker/my-tracker.wasm";
+
+const COMPLETIONS_EXAMPLES: &str = "\
+Examples:
+  roundpen completions bash > ~/.local/share/bash-completion/completions/roundpen
+  roundpen completions fish > ~/.config/fish/completions/roundpen.fish";
 
 /// Trains PyTorch models, with sandboxed WebAssembly trackers, hooks and schedulers.
 #[derive(Parser)]
@@ -61,12 +75,28 @@ enum Command {
     /// Feed a finished or running run to trackers
     Replay(replay::Args),
     /// Make, build, inspect and check plugins
-    #[command(subcommand)]
+    #[command(subcommand, after_help = PLUGIN_EXAMPLES)]
     Plugin(roundpen_plugin::Command),
     /// Show versions, devices and toolchains, and try an all-reduce
+    #[command(after_help = "Example:\n  roundpen doctor")]
     Doctor,
     /// Print a completion script for a shell
-    Completions { shell: clap_complete::Shell },
+    #[command(after_help = COMPLETIONS_EXAMPLES)]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+}
+
+impl Command {
+    fn run_flags(&self) -> Option<&RunFlags> {
+        match self {
+            Self::Train(args) => Some(&args.run),
+            Self::Eval(args) => Some(&args.run),
+            Self::Predict(args) => Some(&args.run),
+            _ => None,
+        }
+    }
 }
 
 /// Runs the `roundpen` command.
@@ -74,9 +104,13 @@ pub fn run_command_line() -> ExitCode {
     let CommandLine { log_level, log_ranks, command } = CommandLine::parse();
     let filter = log_filter(&log_level);
     logging::install(filter.as_ref().cloned().unwrap_or_default(), log_ranks);
+    let run_flags = command.run_flags().cloned();
     // What can go wrong once work has begun is reported as a status, so an error is bad input.
     filter.and_then(|_| run(command)).unwrap_or_else(|error| {
         tracing::error!("{error:#}");
+        if let Some(flags) = run_flags {
+            flags.tell_other_ranks(&error);
+        }
         BAD_INPUT.into()
     })
 }
@@ -93,7 +127,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut CommandLine::command(), "roundpen", &mut script);
-            std::io::Write::write_all(&mut std::io::stdout(), &script)?;
+            std::io::stdout().write_all(&script)?;
             Ok(ExitCode::SUCCESS)
         }
     }
@@ -111,6 +145,33 @@ pub(crate) fn exit_status(status: Status) -> u8 {
     match status {
         Status::Finished | Status::Stopped => 0,
         Status::Interrupted => INTERRUPTED,
-        Status::Failed => FAILED,
+        _ => FAILED,
+    }
+}
+
+/// Prints a line of a report. Unlike `println!`, it lets the reader leave early, as `head` does.
+pub(crate) fn report(line: &str) {
+    writeln!(std::io::stdout(), "{line}").ok();
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_command_has_examples_that_parse() {
+        let root = CommandLine::command();
+        for command in root.get_subcommands().chain([&root]) {
+            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            let help = help.replace("\\\n      ", "");
+            let examples: Vec<_> = help.lines().filter(|l| l.starts_with("  roundpen ")).collect();
+            assert!(!examples.is_empty(), "{} has no example", command.get_name());
+            for example in examples {
+                // A remark or a redirection may follow.
+                let words = example.trim().split(' ').take_while(|word| !["", ">"].contains(word));
+                let error = CommandLine::try_parse_from(words).err().map(|e| e.to_string());
+                assert_eq!(error, None, "{example}");
+            }
+        }
     }
 }

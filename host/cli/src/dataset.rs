@@ -3,9 +3,19 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Result, ensure};
-use roundpen_core::data::{self, Batch, Contents, Draw, Field, Source, Sources};
+use roundpen_core::data::{self, Batch, Contents, Field, Source, Sources};
 use roundpen_torch::{NamedTensors, to_array};
 use tch::Tensor;
+
+/// What the random transforms of a row derive from, together with the row's index.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Draw {
+    /// The run's seed.
+    pub seed: u64,
+    /// The epoch, from 0. It is always 0 in evaluation.
+    pub epoch: u64,
+}
 
 /// A set with numbered rows, the same on every rank. The trainer shuffles it, shares each batch
 /// between the ranks, and reads ahead on another thread.
@@ -72,6 +82,7 @@ impl Data {
 
     /// Adds a validation set. Its metrics are `val/NAME` if it is the first, and `val/1/NAME` and
     /// so on after that.
+    #[must_use]
     pub fn val(self, set: impl Into<Set>) -> Self {
         let name = Some(self.0.val.len())
             .filter(|&position| position > 0)
@@ -80,12 +91,14 @@ impl Data {
     }
 
     /// Adds a validation set whose metrics are `val/{name}/NAME`.
+    #[must_use]
     pub fn named_val(mut self, name: &str, set: impl Into<Set>) -> Self {
         self.0.val.push((name.into(), set.into().0));
         self
     }
 
     /// Sets the test set, which is evaluated after training.
+    #[must_use]
     pub fn test(mut self, set: impl Into<Set>) -> Self {
         self.0.test = Some(set.into().0);
         self
@@ -126,8 +139,8 @@ impl<D: Dataset> data::Dataset for Shared<D> {
         self.lock().rows()
     }
 
-    fn fetch(&self, indices: &[usize], draw: Draw) -> Result<Batch> {
-        to_batch(&self.lock().fetch(indices, draw)?)
+    fn fetch(&self, indices: &[usize], data::Draw { seed, epoch }: data::Draw) -> Result<Batch> {
+        to_batch(&self.lock().fetch(indices, Draw { seed, epoch })?)
     }
 }
 

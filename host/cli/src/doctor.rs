@@ -14,6 +14,8 @@ use roundpen_plugin::{Language, find_toolchain};
 use roundpen_torch::cuda::{self, Driver};
 use roundpen_torch::{Group, Hardware};
 
+use crate::command::report;
+
 const LANGUAGES: [(&str, Language); 3] = [
     ("Rust plugins", Language::Rust),
     ("Python plugins", Language::Python),
@@ -21,7 +23,7 @@ const LANGUAGES: [(&str, Language); 3] = [
 ];
 
 /// Prints the report. It fails if something that training needs is broken, not if it is absent.
-pub fn run() -> Result<ExitCode> {
+pub(crate) fn run() -> Result<ExitCode> {
     let mut is_healthy = true;
     let mut check = |topic: &str, outcome: Result<String>| {
         is_healthy &= outcome.is_ok();
@@ -57,7 +59,7 @@ pub fn run() -> Result<ExitCode> {
 }
 
 fn line(topic: &str, finding: &str) {
-    println!("{topic:<20}{finding}");
+    report(&format!("{topic:<20}{finding}"));
 }
 
 fn describe_driver(driver: Option<Driver>) -> String {

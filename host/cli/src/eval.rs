@@ -10,7 +10,13 @@ use roundpen_core::metrics::numbers;
 use roundpen_core::run::Status;
 use roundpen_core::session::Split;
 
-use crate::job::{Folder, Job, RunFlags, Weights};
+use crate::flags::RunFlags;
+use crate::job::{Folder, Job, Weights};
+
+const EXAMPLES: &str = "\
+Examples:
+  roundpen eval run.toml --checkpoint runs/spirals
+  roundpen eval run.toml --checkpoint runs/spirals/model.safetensors --split test --json";
 
 /// Which weights to run on which data.
 #[derive(clap::Args)]
@@ -24,8 +30,29 @@ pub(crate) struct Subject {
 }
 
 impl Subject {
+    /// Gives the split, and takes out of `config` what running it does not need, so that those
+    /// files may be absent. The training set stays, since it gives the columns and the classes.
+    pub fn narrow(&self, config: &mut RunConfig, keeps_plugins: bool) -> Result<Split> {
+        let split = self.split(config)?;
+        let data = &mut config.data;
+        match (split, &data.train, &data.test) {
+            (Split::Test, Some(train), Some(test)) => {
+                if test.follows(train) || !data.val.iter().any(|val| test.follows(val)) {
+                    data.val.clear();
+                }
+            }
+            _ => data.test = None,
+        }
+        config.scheduler.clear();
+        if !keeps_plugins {
+            config.hook.clear();
+            config.tracker.clear();
+        }
+        Ok(split)
+    }
+
     /// The split that was asked for, if the run file has it.
-    pub fn split(&self, config: &RunConfig) -> Result<Split> {
+    fn split(&self, config: &RunConfig) -> Result<Split> {
         let (has_val, has_test) = (!config.data.val.is_empty(), config.data.test.is_some());
         let is_test = self.split.as_deref().map_or(has_test && !has_val, |name| name == "test");
         let (split, is_there) =
@@ -40,9 +67,10 @@ impl Subject {
 }
 
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub(crate) struct Args {
     #[command(flatten)]
-    run: RunFlags,
+    pub run: RunFlags,
     #[command(flatten)]
     subject: Subject,
     /// Record the evaluation as a run of its own in this folder, with the hooks and trackers
@@ -54,8 +82,9 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<ExitCode> {
-    let config = args.run.load(args.out.as_deref())?;
-    let split = args.subject.split(&config)?;
+    let (file, mut config) = args.run.read(args.out.as_deref())?;
+    let split = args.subject.narrow(&mut config, args.out.is_some())?;
+    file.find_files(&mut config)?;
     let folder = if args.out.is_some() { Folder::Own } else { Folder::None };
     let job =
         Job { folder, ..Job::new(config, args.run, Weights::Loaded(args.subject.checkpoint)) };

@@ -13,6 +13,7 @@ const RUN_FILE: &str = include_str!("../templates/run.toml");
 const MODEL: &str = include_str!("../templates/model.py");
 
 #[derive(clap::Args)]
+#[command(after_help = "Example:\n  roundpen init first-run")]
 pub(crate) struct Args {
     /// Where to write it; no file there is overwritten
     #[arg(value_name = "DIR", default_value = ".")]

@@ -1,14 +1,14 @@
 //! What `train`, `eval` and `predict` share: check everything, then launch the ranks or be one.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use roundpen_core::checkpoint::{self, Checkpoint};
-use roundpen_core::config::{DataConfig, Override, RunConfig};
+use roundpen_core::config::{DataConfig, RunConfig};
 use roundpen_core::data::{Scorer, Source, Sources};
 use roundpen_core::engine::Engine;
-use roundpen_core::folder::{self, FolderLock};
+use roundpen_core::ranks::Refusal;
 use roundpen_core::run::Status;
 use roundpen_core::session::{self, Session, Setup};
 use roundpen_core::{logging, storage};
@@ -16,38 +16,12 @@ use roundpen_data::Sets;
 use roundpen_torch::{Hardware, TorchEngine};
 
 use crate::command::{FAILED, exit_status};
+use crate::flags::RunFlags;
 use crate::launch::{self, Cluster, ClusterFlags, Member, Role};
 use crate::plugins::Loaded;
-use crate::start::{self, Resume};
+use crate::start::{self, Inspected, Resume};
 use crate::world::World;
 use crate::{progress, signals};
-
-/// The flags of every command that reads a run file.
-#[derive(clap::Args)]
-pub(crate) struct RunFlags {
-    /// The run file
-    #[arg(value_name = "RUN.toml")]
-    file: PathBuf,
-    /// Change a key of the run file: `trainer.max_steps=100`, `optimizer.lr=3e-4`
-    #[arg(long, value_name = "KEY=VALUE")]
-    set: Vec<Override>,
-    /// Ranks on all nodes together, in place of the run file's `trainer.ranks`
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
-    ranks: Option<u16>,
-    #[command(flatten)]
-    cluster: ClusterFlags,
-}
-
-impl RunFlags {
-    pub fn load(&self, out: Option<&Path>) -> Result<RunConfig> {
-        let mut config = RunConfig::load(&self.file, &self.set)?;
-        config.trainer.ranks = self.ranks.map(usize::from).or(config.trainer.ranks);
-        if let Some(out) = out {
-            config.out = std::path::absolute(out).context("--out")?;
-        }
-        Ok(config)
-    }
-}
 
 /// Where a job's weights come from.
 pub(crate) enum Weights {
@@ -64,7 +38,7 @@ pub(crate) enum Folder {
     Own,
     /// In a temporary folder, and without trackers.
     Scratch,
-    /// Nowhere, and without plugins.
+    /// Nowhere.
     None,
 }
 
@@ -117,13 +91,9 @@ impl Job {
             }
             logging::set_rank(member.rank, member.ranks);
             logging::set_quiet(member.is_checked());
-            if let Weights::Trained(resume) = &mut self.weights {
+            if let (Weights::Trained(resume), Folder::Own) = (&mut self.weights, self.folder) {
                 resume.after_restart(member, &self.config.out);
             }
-        }
-        if self.folder == Folder::None {
-            self.config.hook.clear();
-            self.config.tracker.clear();
         }
         let hardware = Hardware::choose(&self.config.trainer)?;
         let status = match launch::role(
@@ -142,12 +112,12 @@ impl Job {
     fn launch(&self, cluster: &Cluster, hardware: &Hardware) -> Result<u8> {
         hardware.check(&self.config.trainer, cluster.local_ranks)?;
         let is_main = cluster.node == 0;
-        let held = self.inspect_folder(is_main)?;
+        let folder = self.inspect_folder(is_main)?;
         // The model and the data go before the ranks load their own.
         drop(self.prepare(tch::Device::Cpu, is_main)?);
         let port = cluster.listen()?;
         self.catch_signals()?;
-        let lock = self.claim_folder(is_main, held)?;
+        let lock = folder.map(Inspected::claim).transpose()?;
         Ok(cluster.run(port, lock.as_ref().map(|lock| (&self.config, lock)), self.max_restarts))
     }
 
@@ -158,8 +128,7 @@ impl Job {
         work: impl FnOnce(Session<'_>, bool) -> Result<Status>,
     ) -> Result<u8> {
         let (config, is_main) = (&self.config, member.rank == 0);
-        let owns_folder = is_main && !member.is_ours;
-        let held = self.inspect_folder(owns_folder)?;
+        let folder = self.inspect_folder(is_main && !member.is_ours)?;
         let device = hardware.claim(&config.trainer, member.local_rank, member.local_ranks)?;
         let mut prepared = self.prepare(device, is_main)?;
         let scratch = (self.folder == Folder::Scratch).then(tempfile::tempdir).transpose()?;
@@ -168,13 +137,15 @@ impl Job {
         let plugins = prepared.plugins.instantiate(config, out.as_deref())?;
         logging::set_quiet(false);
 
-        let Some(world) = or_failed(World::join(&member, hardware, device, &config.trainer)) else {
-            return Ok(FAILED);
+        let world = match World::join(&member, hardware, device, &config.trainer) {
+            Ok(world) => world,
+            Err(error) if error.is::<Refusal>() => return Err(error),
+            Err(error) => return Ok(failed(&error)),
         };
         self.catch_signals()?;
         let (engine, sources) = (&mut prepared.engine, &prepared.sources);
         world.compare(config, engine, sources, &prepared.plugins)?;
-        let _lock = self.claim_folder(owns_folder, held)?;
+        let _lock = folder.map(Inspected::claim).transpose().map_err(|error| world.blame(error))?;
 
         let status = world.attend(engine).and_then(|()| {
             world.announce(config);
@@ -197,24 +168,16 @@ impl Job {
             };
             work(Session::open(setup)?, is_main)
         });
-        Ok(or_failed(status.map_err(|error| world.blame(error))).map_or(FAILED, exit_status))
+        Ok(status.map_or_else(|error| failed(&world.blame(error)), exit_status))
     }
 
-    /// Refuses a run folder that is in use or used, and changes nothing.
-    fn inspect_folder(&self, is_owner: bool) -> Result<Option<FolderLock>> {
-        if !is_owner || self.folder != Folder::Own {
-            return Ok(None);
-        }
-        let held = FolderLock::take_existing(&self.config.out)?;
-        folder::check_usable(&self.config.out, self.resumes())?;
-        Ok(held)
-    }
-
-    fn claim_folder(&self, is_owner: bool, held: Option<FolderLock>) -> Result<Option<FolderLock>> {
-        if !is_owner || self.folder != Folder::Own || held.is_some() {
-            return Ok(held);
-        }
-        start::claim_folder(&self.config.out, self.resumes()).map(Some)
+    /// The run folder, in the one process that is to hold its lock.
+    fn inspect_folder(&self, is_owner: bool) -> Result<Option<Inspected<'_>>> {
+        let resuming =
+            matches!(&self.weights, Weights::Trained(resume) if *resume != Resume::Never);
+        (is_owner && self.folder == Folder::Own)
+            .then(|| Inspected::new(&self.config.out, resuming))
+            .transpose()
     }
 
     /// Only training has anything to save; a signal ends other work at once.
@@ -224,10 +187,6 @@ impl Job {
             catching.until_exit();
         }
         Ok(())
-    }
-
-    fn resumes(&self) -> bool {
-        matches!(self.weights, Weights::Trained(Resume::Newest | Resume::From(_)))
     }
 
     fn prepare(&self, device: tch::Device, is_main: bool) -> Result<Prepared> {
@@ -267,7 +226,8 @@ fn sources(config: &RunConfig, Sets { train, val, test }: Sets) -> Sources {
     }
 }
 
-/// Logs an error that is no fault of the input.
-fn or_failed<T>(result: Result<T>) -> Option<T> {
-    result.inspect_err(|error| tracing::error!("{error:#}")).ok()
+/// Logs an error that is no fault of the input, and gives the exit status.
+fn failed(error: &anyhow::Error) -> u8 {
+    tracing::error!("{error:#}");
+    FAILED
 }

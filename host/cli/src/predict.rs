@@ -6,21 +6,28 @@ use std::process::ExitCode;
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result, ensure};
-use roundpen_core::config::{DataConfig, RunConfig};
+use roundpen_core::config::{DataConfig, RunFile};
 use roundpen_core::run::Status;
 use roundpen_data::{Predictions, Sets};
-use serde_json::Value;
 
 use crate::eval::Subject;
-use crate::job::{Job, RunFlags, Weights};
+use crate::flags::RunFlags;
+use crate::job::{Job, Weights};
+
+const EXAMPLES: &str = "\
+Examples:
+  roundpen predict run.toml --checkpoint runs/spirals --output val.csv
+  roundpen predict run.toml --checkpoint runs/spirals --output new.safetensors --select logits \\
+      --split test --set data.test.csv.file=new.csv";
 
 /// The training set's, once the job has opened it. A process runs one command.
 static CLASS_NAMES: OnceLock<Vec<String>> = OnceLock::new();
 
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub(crate) struct Args {
     #[command(flatten)]
-    run: RunFlags,
+    pub run: RunFlags,
     #[command(flatten)]
     subject: Subject,
     /// The file to write: NAME.safetensors or NAME.csv
@@ -32,9 +39,10 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(Args { run, subject, output, mut select }: Args) -> Result<ExitCode> {
-    let config = run.load(None)?;
-    let split = subject.split(&config)?;
-    refuse_an_input(&output, &config, &subject.checkpoint).context("--output")?;
+    let (file, mut config) = run.read(None)?;
+    let split = subject.narrow(&mut config, false)?;
+    file.find_files(&mut config)?;
+    refuse_an_input(&output, &file, &subject.checkpoint).context("--output")?;
     let mut predictions = Predictions::new(&output).context("--output")?;
     let mut seen = std::collections::BTreeSet::new();
     select.retain(|name| seen.insert(name.clone()));
@@ -57,26 +65,15 @@ fn open_data(config: &DataConfig) -> Result<Sets> {
 }
 
 /// Data and weights have the same extensions as predictions, so one slip could replace them.
-fn refuse_an_input(output: &Path, config: &RunConfig, checkpoint: &Path) -> Result<()> {
+fn refuse_an_input(output: &Path, file: &RunFile, checkpoint: &Path) -> Result<()> {
     let identity = |path: &Path| path.metadata().ok().map(|found| (found.dev(), found.ino()));
     let Some(own) = identity(output) else { return Ok(()) };
     let weights = ["model.safetensors", "optimizer.safetensors"].map(|name| checkpoint.join(name));
-    let mut inputs = [&weights[..], &[checkpoint.to_owned()]].concat();
-    collect_paths(&serde_json::to_value((&config.model, &config.data))?, &mut inputs);
+    let inputs = [&weights[..], &[checkpoint.to_owned()], &file.inputs()?].concat();
     ensure!(
         inputs.iter().all(|input| identity(input) != Some(own)),
         "{} is one of the run's own files; name another",
         output.display()
     );
     Ok(())
-}
-
-/// Every absolute path among some settings.
-fn collect_paths(settings: &Value, paths: &mut Vec<PathBuf>) {
-    match settings {
-        Value::String(text) if text.starts_with('/') => paths.push(text.into()),
-        Value::Array(items) => items.iter().for_each(|item| collect_paths(item, paths)),
-        Value::Object(table) => table.values().for_each(|item| collect_paths(item, paths)),
-        _ => {}
-    }
 }

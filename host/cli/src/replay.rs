@@ -14,6 +14,8 @@ use roundpen_plugin::PluginFlags;
 use roundpen_sandbox::{Plugin, Sandbox};
 use serde::Deserialize;
 
+use crate::command::report;
+
 const EXAMPLES: &str = "\
 Examples:
   roundpen replay runs/digits                   deliver what the run's own trackers still lack
@@ -25,10 +27,9 @@ Examples:
 Each tracker goes on from where it was, so repeating a command is safe.
 The exit status is 1 if records remain undelivered.";
 
-/// The arguments of `roundpen replay`.
-#[derive(Debug, clap::Args)]
+#[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub struct Args {
+pub(crate) struct Args {
     /// The run's folder
     #[arg(value_name = "RUN_DIR")]
     folder: PathBuf,
@@ -79,7 +80,7 @@ struct Trainer {
 }
 
 /// Runs the command. An error is bad input, found before any tracker has started.
-pub fn run(args: Args) -> Result<ExitCode> {
+pub(crate) fn run(args: Args) -> Result<ExitCode> {
     let out = std::path::absolute(&args.folder)?;
     let journal = tracking::journal_path(&out, 0);
     let identity = tracking::identity(&journal)?.with_context(|| {
@@ -104,7 +105,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         let is_done = |rank: &usize| tracking::is_delivered(&out, &config.name, *rank);
         // Such a tracker is not even loaded: its file or its service may be long gone.
         if args.trackers.is_empty() && ranks_of(&config).iter().all(is_done) {
-            println!("{}: up to date", config.name);
+            report(&format!("{}: up to date", config.name));
             continue;
         }
         trackers.push((sandbox.load(&config, Kind::Tracker)?, config));
@@ -128,7 +129,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut is_complete = true;
     for (rank, feeds) in ranks.into_iter().zip(feeds) {
         for delivery in feeds.finish_patiently(args.wait)? {
-            println!("{}", outcome(&delivery, rank, &args.folder));
+            report(&outcome(&delivery, rank, &args.folder));
             is_complete &= delivery.is_complete();
         }
     }
@@ -144,7 +145,7 @@ impl Args {
             chosen.clone_from(own);
         }
         if chosen.is_empty() {
-            println!("This run has no trackers of its own. Name one, such as --tracker report.");
+            report("This run has no trackers of its own. Name one, such as --tracker report.");
         }
         ensure!(
             chosen.len() == 1 || (self.flags.config.is_empty() && self.name.is_none()),

@@ -44,6 +44,12 @@ pub(crate) fn catch() -> Result<Catching> {
     Ok(catching)
 }
 
+/// Lets the signals end the process again, when it will have nothing to save.
+pub(crate) fn stop_catching() {
+    CATCHERS.store(0, SeqCst);
+    set_mask(libc::SIG_UNBLOCK);
+}
+
 /// The flag that a caught signal sets.
 pub(crate) fn interrupt() -> Arc<AtomicBool> {
     INTERRUPT.clone()

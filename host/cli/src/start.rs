@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use roundpen_core::checkpoint::{self, Checkpoint};
 use roundpen_core::config::RunConfig;
 use roundpen_core::data::{Scorer, Sources};
@@ -54,7 +54,10 @@ impl Resume {
             Self::From(path) => Some(Checkpoint::open(path)?),
         };
         match &found {
-            Some(checkpoint) => session::check_resume(checkpoint, config, engine, sources)?,
+            Some(checkpoint) => {
+                session::check_resume(checkpoint, config, engine, sources)?;
+                check_starting_weights(checkpoint, config, engine)?;
+            }
             None if *self == Self::Newest => {
                 tracing::info!(
                     "no checkpoint in {}; starting from the beginning",
@@ -67,17 +70,52 @@ impl Resume {
     }
 }
 
-/// Takes the run folder, unless another run has it or, without `resuming`, has had it.
-pub(crate) fn claim_folder(out: &Path, resuming: bool) -> Result<FolderLock> {
-    let held = FolderLock::take_existing(out)?;
-    folder::check_usable(out, resuming)?;
-    let lock = held.map_or_else(|| FolderLock::take(out), Ok)?;
-    // Another run may have come and gone while this one waited for the lock.
-    folder::check_usable(out, resuming)?;
-    if let Some(job) = torchrun_job() {
-        storage::replace(&out.join(TORCHRUN_JOB), job.as_bytes())?;
+/// A checkpoint leaves out the frozen tensors that had the model file's values. If `model.weights`
+/// now gives them others, nothing would put them back.
+fn check_starting_weights(
+    checkpoint: &Checkpoint,
+    config: &RunConfig,
+    engine: &dyn Engine,
+) -> Result<()> {
+    let Some(file) = &config.model.weights else { return Ok(()) };
+    if let Some(name) = checkpoint.first_lacking(&engine.snapshot_weights()?)? {
+        bail!(
+            "cannot resume from {}: the run took the frozen tensor {name} from model.file, but \
+             model.weights, {}, now changes it; use the weights that the run started with",
+            checkpoint.path.display(),
+            file.display()
+        );
     }
-    Ok(lock)
+    Ok(())
+}
+
+/// A run folder that may be used. It is unchanged until [`Inspected::claim`].
+pub(crate) struct Inspected<'a> {
+    out: &'a Path,
+    resuming: bool,
+    /// Its lock, if it has one already.
+    held: Option<FolderLock>,
+}
+
+impl<'a> Inspected<'a> {
+    /// Refuses a folder that another run has or, without `resuming`, has had.
+    pub fn new(out: &'a Path, resuming: bool) -> Result<Self> {
+        let held = FolderLock::take_existing(out)?;
+        folder::check_usable(out, resuming)?;
+        Ok(Self { out, resuming, held })
+    }
+
+    /// Takes the folder, once all input is known to be good.
+    pub fn claim(self) -> Result<FolderLock> {
+        let Self { out, resuming, held } = self;
+        let lock = held.map_or_else(|| FolderLock::take(out), Ok)?;
+        // Another run may have come and gone since the inspection.
+        folder::check_usable(out, resuming)?;
+        if let Some(job) = torchrun_job() {
+            storage::replace(&out.join(TORCHRUN_JOB), job.as_bytes())?;
+        }
+        Ok(lock)
+    }
 }
 
 /// What tells one torchrun from the next: its id, which has a fixed default, and its process.

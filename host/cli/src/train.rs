@@ -6,13 +6,22 @@ use std::process::ExitCode;
 use anyhow::Result;
 use roundpen_core::run::Status;
 
-use crate::job::{Folder, Job, RunFlags, Weights};
+use crate::flags::RunFlags;
+use crate::job::{Folder, Job, Weights};
 use crate::start::Resume;
 
+const EXAMPLES: &str = "\
+Examples:
+  roundpen train run.toml --fast-dev-run
+  roundpen train run.toml --ranks 2 --set optimizer.lr=3e-4 --out runs/slower
+  roundpen train run.toml --resume --set trainer.max_epochs=20
+  roundpen train run.toml --ranks 8 --nodes 2 --node-rank 0 --master node0:29500";
+
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub(crate) struct Args {
     #[command(flatten)]
-    run: RunFlags,
+    pub run: RunFlags,
     /// The run folder, in place of the run file's `out`
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
@@ -35,7 +44,8 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<ExitCode> {
-    let mut config = args.run.load(args.out.as_deref())?;
+    let (file, mut config) = args.run.read(args.out.as_deref())?;
+    file.find_files(&mut config)?;
     args.fast_dev_run.inspect(|&batches| config.shorten_to(batches));
     let resume = match args.resume_from {
         Some(path) => Resume::From(path),
@@ -65,7 +75,7 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
             Status::Interrupted => tracing::info!(
                 "interrupted at step {step} and saved in {out}; add --resume to go on"
             ),
-            Status::Failed => tracing::info!("failed after step {step}; the logs are in {out}"),
+            _ => tracing::info!("failed after step {step}; the logs are in {out}"),
         }
         Ok(status)
     })

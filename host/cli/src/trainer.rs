@@ -1,7 +1,7 @@
 //! The library's front door.
 
-use anyhow::{Result, anyhow, bail};
-use roundpen_core::config::{Device, Mistake, RunConfig};
+use anyhow::{Result, bail};
+use roundpen_core::config::{Device, RunConfig};
 use roundpen_core::data::Sources;
 use roundpen_core::folder::Summary;
 use roundpen_core::logging::{self, Audience};
@@ -14,23 +14,11 @@ use roundpen_torch::{Hardware, Model, TorchEngine};
 use crate::dataset::{Data, Set};
 use crate::launch::{self, ClusterFlags, Member, Role};
 use crate::plugins::Loaded;
-use crate::start::{self, Resume};
+use crate::start::{self, Inspected, Resume};
 use crate::world::World;
 use crate::{command, progress, signals};
 
 /// Trains, validates and tests one model, as the `roundpen` command does.
-///
-/// ```no_run
-/// # fn demo(model: impl roundpen::Model + 'static, train: roundpen::NamedTensors,
-/// #     test: roundpen::NamedTensors) -> anyhow::Result<()> {
-/// use roundpen::{Data, RunConfig, Trainer};
-///
-/// let config = RunConfig::parse("trainer.max_epochs = 3\ntracker.use = 'csv'")?;
-/// let mut trainer = Trainer::new(config, model)?;
-/// trainer.fit(Data::new(train))?;
-/// println!("{:?}", trainer.test(test)?);
-/// # Ok(()) }
-/// ```
 ///
 /// With several ranks, every rank runs the whole program and makes the same calls.
 pub struct Trainer {
@@ -42,15 +30,14 @@ pub struct Trainer {
 }
 
 impl Trainer {
-    /// Makes a trainer from a run file's settings; `[model]` needs no file and `[data]` no sets.
+    /// Makes a trainer for `model`, and moves the model to this rank's device.
     ///
     /// The first trainer of a process settles its device, precision and ranks, and a later one that
     /// asks for others is refused. If several ranks are asked for and no launcher has started them,
     /// this starts them as copies of the program, waits, and **exits** with their status.
-    pub fn new(mut config: RunConfig, model: impl Model + 'static) -> Result<Self> {
+    pub fn new(config: crate::RunConfig, model: impl Model + 'static) -> Result<Self> {
         logging::install(command::log_filter(&[])?, Audience::Main);
-        config.fill_in("run");
-        config.check().map_err(|Mistake { key, problem }| anyhow!("{key} {problem}"))?;
+        let config = config.resolve()?;
         let world = world_for(&config)?;
         let Member { local_rank, local_ranks, .. } = world.member;
         let device = world.hardware.claim(&config.trainer, local_rank, local_ranks)?;
@@ -61,11 +48,13 @@ impl Trainer {
     }
 
     /// Sets where [`Trainer::fit`] starts.
+    #[must_use]
     pub fn resume(self, resume: Resume) -> Self {
         Self { resume, ..self }
     }
 
     /// Has [`Trainer::fit`] time each stage and plugin.
+    #[must_use]
     pub fn profile(self, profile: bool) -> Self {
         Self { profile, ..self }
     }
@@ -102,11 +91,12 @@ impl Trainer {
             let loaded = Loaded::new(config)?;
             session::check_cadence(config, &sources)?;
             world.compare(config, engine, &sources, &loaded)?;
-            let lock = is_main
-                .then(|| start::claim_folder(&config.out, resume != Resume::Never))
+            let folder = is_main
+                .then(|| Inspected::new(&config.out, resume != Resume::Never))
                 .transpose()?;
             let checkpoint =
                 if is_main { resume.checkpoint(config, engine, &sources)? } else { None };
+            let lock = folder.map(Inspected::claim).transpose()?;
             world.announce(config);
             let session = Session::open(Setup {
                 out: Some(config.out.clone()),

@@ -3,7 +3,7 @@
 use std::fs::{self, File, TryLockError};
 use std::os::fd::{AsRawFd, RawFd};
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::metrics::{Metrics, numbers};
 use crate::run::Status;
 use crate::storage;
-use crate::tracking::Delivery;
+use crate::tracking::{Delivery, Mark};
 
 const LOCK: &str = ".lock";
 const SUMMARY: &str = "summary.json";
@@ -104,18 +104,13 @@ pub struct Summary {
 
 impl Summary {
     /// A summary without metrics.
-    pub fn new(status: Status, run_id: &str, step: u64, epoch: u64) -> Self {
+    pub(crate) fn new(status: Status, run_id: &str, step: u64, epoch: u64) -> Self {
         let (run_id, metrics) = (run_id.into(), Metrics::new());
         Self { status, step, epoch, run_id, metrics, error: None, trackers: Vec::new() }
     }
 
-    /// Whether the latest attempt in `out` has written its summary.
-    pub fn exists(out: &Path) -> bool {
-        out.join(SUMMARY).exists()
-    }
-
     /// Writes it to `out`.
-    pub fn write(&self, out: &Path) -> Result<()> {
+    pub(crate) fn write(&self, out: &Path) -> Result<()> {
         storage::replace(
             &out.join(SUMMARY),
             (serde_json::to_string_pretty(self)? + "\n").as_bytes(),
@@ -123,7 +118,7 @@ impl Summary {
     }
 
     /// Removes an earlier attempt's, which no longer holds.
-    pub fn remove(out: &Path) -> Result<()> {
+    pub(crate) fn remove(out: &Path) -> Result<()> {
         let path = out.join(SUMMARY);
         match fs::remove_file(&path) {
             Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
@@ -132,4 +127,21 @@ impl Summary {
             _ => Ok(()),
         }
     }
+}
+
+/// When the summary in `out` was written, if there is one.
+pub fn summary_time(out: &Path) -> Option<SystemTime> {
+    fs::metadata(out.join(SUMMARY)).and_then(|found| found.modified()).ok()
+}
+
+/// Writes the summary of a run whose main rank died at `mark` without writing one.
+pub fn summarise_failure(
+    out: &Path,
+    run_id: &str,
+    mark: Mark,
+    error: Option<String>,
+    trackers: Vec<Delivery>,
+) -> Result<()> {
+    Summary { error, trackers, ..Summary::new(Status::Failed, run_id, mark.step, mark.epoch) }
+        .write(out)
 }

@@ -2,6 +2,9 @@
 //!
 //! This crate imports neither libtorch nor wasmtime. It declares what the loop needs of a model
 //! ([`engine`]), of other ranks ([`ranks`]), of data ([`data`]) and of plugins ([`plugin`]).
+//!
+//! It serves the other crates of its workspace, and may change in any release. Programs use the
+//! crate `roundpen`.
 
 pub mod array;
 pub mod checkpoint;

@@ -1,8 +1,10 @@
 //! What the loop needs of the other ranks, apart from gradients.
 
+use std::fmt;
 use std::time::Duration;
 
 use anyhow::Result;
+use serde::{Deserialize, Serialize};
 
 /// Control messages between ranks. Every rank makes the same collective calls in the same order.
 pub trait Ranks: Send + Sync {
@@ -77,3 +79,22 @@ pub struct Rendezvous {
     /// How long a rank waits for a missing one.
     pub timeout: Duration,
 }
+
+/// Why a rank will not take part: its input is bad. It is the error of those that meet it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Refusal {
+    /// The rank that refuses.
+    pub rank: usize,
+    /// What is wrong with its input.
+    pub cause: String,
+    /// A launcher ends all its ranks with the first, so only one of so many needs to be told.
+    pub ranks_per_launcher: usize,
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {} refused its input: {}", self.rank, self.cause)
+    }
+}
+
+impl std::error::Error for Refusal {}

@@ -25,6 +25,7 @@ pub struct RunInfo {
 /// How a run ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Status {
     /// It reached its last step, epoch or second.
     Finished,

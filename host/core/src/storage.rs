@@ -1,6 +1,6 @@
 //! Files that are written whole or not at all, and where caches live.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -36,15 +36,6 @@ pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
 /// The SHA-256 of `bytes`, in hexadecimal.
 pub fn sha256(bytes: &[u8]) -> String {
     format!("{:x}", Sha256::digest(bytes))
-}
-
-/// The SHA-256 of a file, in hexadecimal.
-pub fn sha256_of_file(path: &Path) -> Result<String> {
-    let mut digest = Sha256::new();
-    File::open(path)
-        .and_then(|mut file| io::copy(&mut file, &mut digest))
-        .with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(format!("{:x}", digest.finalize()))
 }
 
 /// The folder for one kind of cache, under `ROUNDPEN_CACHE` or the user's cache folder.

@@ -84,6 +84,7 @@ pub enum Mode {
 
 /// How a weight changes in training.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Role {
     /// A parameter that an optimizer changes, unless the run freezes it.
     Trained,
@@ -98,6 +99,7 @@ pub enum Role {
 
 /// A parameter or a buffer.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct Weight {
     /// Its name in PyTorch's `state_dict`.
     pub name: String,

@@ -1,20 +1,20 @@
 //! Our own launcher: one for each node, which starts that node's ranks as copies of this program.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, ToSocketAddrs};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, IntoRawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use roundpen_core::config::RunConfig;
-use roundpen_core::folder::{FolderLock, Summary};
-use roundpen_core::run::{RunInfo, Status};
+use roundpen_core::config::{RunConfig, TrainerConfig};
+use roundpen_core::folder::{self, FolderLock};
+use roundpen_core::run::RunInfo;
 use roundpen_core::tracking;
 
 use super::supervise::{self, Ending};
-use super::{Address, ClusterFlags, member};
+use super::{Address, ClusterFlags, Member, member};
 use crate::command::FAILED;
 use crate::plugins::Loaded;
 use crate::signals;
@@ -33,16 +33,17 @@ pub(crate) struct Cluster {
     pub local_ranks: usize,
     pub node: usize,
     master: Option<Address>,
+    timeout: Duration,
 }
 
 /// The run folder, on the node that holds its lock.
 type Folder<'a> = Option<(&'a RunConfig, &'a FolderLock)>;
 
 impl Cluster {
-    pub(super) fn new(flags: &ClusterFlags, ranks: Option<usize>, gpus: usize) -> Result<Self> {
+    pub(super) fn new(flags: &ClusterFlags, trainer: &TrainerConfig, gpus: usize) -> Result<Self> {
         let (nodes, node) =
             (usize::from(flags.nodes.unwrap_or(1)), usize::from(flags.node_rank.unwrap_or(0)));
-        let ranks = ranks.unwrap_or(nodes * gpus.max(1));
+        let ranks = trainer.ranks.unwrap_or(nodes * gpus.max(1));
         ensure!(
             nodes == 1 || (flags.node_rank.is_some() && flags.master.is_some()),
             "--nodes {nodes} needs --node-rank, and --master with an address of node 0"
@@ -52,7 +53,34 @@ impl Cluster {
             ranks.is_multiple_of(nodes),
             "{ranks} ranks do not divide between {nodes} nodes; --ranks counts the ranks of all nodes together"
         );
-        Ok(Self { ranks, local_ranks: ranks / nodes, node, master: flags.master.clone() })
+        let (master, timeout) = (flags.master.clone(), trainer.timeout.0);
+        Ok(Self { ranks, local_ranks: ranks / nodes, node, master, timeout })
+    }
+
+    /// This node's first rank, for the launcher to speak as when it starts none.
+    pub(super) fn first_member(&self) -> Result<Member> {
+        let listener = self.listen()?;
+        let (host, port) = self.meeting_place(listener.as_ref())?;
+        Ok(Member {
+            rank: self.node * self.local_ranks,
+            ranks: self.ranks,
+            local_ranks: self.local_ranks,
+            ranks_per_launcher: self.local_ranks,
+            host,
+            port,
+            listener: listener.map(IntoRawFd::into_raw_fd),
+            ..Member::default()
+        })
+    }
+
+    fn meeting_place(&self, listener: Option<&TcpListener>) -> Result<(String, u16)> {
+        Ok(match &self.master {
+            Some(Address { host, port }) => (host.clone(), port.unwrap_or(DEFAULT_PORT)),
+            None => (
+                Ipv4Addr::LOCALHOST.to_string(),
+                listener.context("no socket")?.local_addr()?.port(),
+            ),
+        })
     }
 
     /// On node 0, the socket on which ranks will meet. Ranks of one machine stay on loopback.
@@ -123,15 +151,10 @@ impl Cluster {
         restarts: u32,
     ) -> Result<Ending> {
         let listener = if restarts == 0 { listener } else { self.listen()? };
-        let (host, port) = match (&self.master, &listener) {
-            (Some(Address { host, port }), _) => (host.clone(), port.unwrap_or(DEFAULT_PORT)),
-            (None, listener) => (
-                Ipv4Addr::LOCALHOST.to_string(),
-                listener.as_ref().context("no socket")?.local_addr()?.port(),
-            ),
-        };
-        let out = folder.map(|(config, _)| config.out.as_path());
-        out.map_or(Ok(()), Summary::remove)?;
+        let (host, port) = self.meeting_place(listener.as_ref())?;
+        // An earlier attempt's summary stays until the ranks have accepted their input.
+        let summary_time = || folder.and_then(|(config, _)| folder::summary_time(&config.out));
+        let earlier = summary_time();
         let mut ranks = Vec::new();
         for local_rank in 0..self.local_ranks {
             let rank = self.node * self.local_ranks + local_rank;
@@ -157,13 +180,16 @@ impl Cluster {
             ranks.push(supervise::Rank::start(rank, command, inherited)?);
         }
         drop(listener);
-        supervise::watch(ranks, || out.is_some_and(Summary::exists))
+        supervise::watch(ranks, self.timeout, || {
+            summary_time().is_some_and(|time| Some(time) != earlier)
+        })
     }
 
     /// If rank 0 died without a word, tells its trackers and writes its summary.
     fn speak_for_main_rank(&self, config: &RunConfig, cause: Option<String>) -> Result<()> {
         let out = &config.out;
-        let Some(id) = tracking::run_id(out)?.filter(|_| !Summary::exists(out)) else {
+        let Some(id) = tracking::run_id(out)?.filter(|_| folder::summary_time(out).is_none())
+        else {
             return Ok(());
         };
         let run = RunInfo {
@@ -176,8 +202,6 @@ impl Cluster {
         };
         let (mark, trackers) =
             tracking::finish_abandoned(out, &run, Loaded::new(config)?.trackers(), LAST_WORDS)?;
-        let mut summary = Summary::new(Status::Failed, &run.id, mark.step, mark.epoch);
-        (summary.error, summary.trackers) = (cause, trackers);
-        summary.write(out)
+        folder::summarise_failure(out, &run.id, mark, cause, trackers)
     }
 }

@@ -1,12 +1,13 @@
 //! A rank's place among the others, read from the environment that its launcher gave it.
 
+use std::fmt;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::fd::IntoRawFd;
 use std::str::FromStr;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use roundpen_core::ranks::Rendezvous;
 
 use super::{ClusterFlags, slurm};
@@ -53,6 +54,8 @@ pub(crate) struct Member {
     pub is_ours: bool,
     /// Whether its launcher has started it again after a failure.
     pub is_restart: bool,
+    /// How many ranks, itself among them, its launcher ends once one has failed.
+    pub(super) ranks_per_launcher: usize,
     /// The variable that gave the rank count.
     pub(super) told_by: &'static str,
     pub(super) host: String,
@@ -64,7 +67,7 @@ pub(crate) struct Member {
 
 impl Member {
     pub(super) fn alone() -> Self {
-        Self { ranks: 1, local_ranks: 1, ..Self::default() }
+        Self { ranks: 1, local_ranks: 1, ranks_per_launcher: 1, ..Self::default() }
     }
 
     /// This process's place, if a launcher started it.
@@ -187,11 +190,21 @@ impl Member {
     }
 }
 
+/// A setting that the launcher has decided otherwise.
+#[derive(Debug)]
+pub(super) struct Contradiction(String);
+
+impl fmt::Display for Contradiction {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
 fn contradiction<T>(asked: &str, in_force: &str, fix: &str) -> Result<T> {
-    bail!(
+    Err(anyhow::Error::msg(Contradiction(format!(
         "{asked} was asked for, but a launcher started this process with {in_force}. That cannot change \
          from inside one of its ranks; {fix}"
-    )
+    ))))
 }
 
 /// Our own launcher, torchrun, and ranks that were started by hand.
@@ -202,15 +215,15 @@ fn torch_style(variables: &Variables<'_>) -> Result<Option<Member>> {
     let is_local = host.is_none_or(|host| host == LOOPBACK || host == "localhost");
     let local_rank = variables.number("LOCAL_RANK")?.unwrap_or(if is_local { rank } else { 0 });
     let restarts = variables.number::<u32>(RESTARTS)?;
+    let guess = if is_local { ranks } else { local_rank.saturating_add(1) };
+    let local_ranks = variables.number("LOCAL_WORLD_SIZE")?.unwrap_or(guess);
+    let has_launcher = restarts.is_some() || variables.text("TORCHELASTIC_RUN_ID").is_some();
     Ok(Some(Member {
         rank,
         ranks,
         local_rank,
-        local_ranks: variables.number("LOCAL_WORLD_SIZE")?.unwrap_or(if is_local {
-            ranks
-        } else {
-            local_rank + 1
-        }),
+        local_ranks,
+        ranks_per_launcher: if has_launcher { local_ranks } else { 1 },
         is_ours: restarts.is_some(),
         is_restart: restarts
             .or(variables.number("TORCHELASTIC_RESTART_COUNT")?)
@@ -232,6 +245,7 @@ fn open_mpi(variables: &Variables<'_>) -> Result<Option<Member>> {
         ranks,
         local_rank: variables.required("OMPI_COMM_WORLD_LOCAL_RANK", SIZE)?,
         local_ranks: variables.required("OMPI_COMM_WORLD_LOCAL_SIZE", SIZE)?,
+        ranks_per_launcher: ranks,
         told_by: SIZE,
         port: port_of_job(
             ["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"].map(|name| variables.text(name)),

@@ -2,12 +2,14 @@
 
 mod cluster;
 mod member;
+mod refusal;
 mod slurm;
 mod supervise;
 
 use anyhow::{Result, ensure};
 pub(crate) use cluster::Cluster;
 pub(crate) use member::Member;
+pub(crate) use refusal::tell_other_ranks;
 use roundpen_core::config::TrainerConfig;
 use roundpen_torch::Hardware;
 
@@ -67,7 +69,7 @@ pub(crate) fn role(
         member.check_agreement(trainer.ranks, flags, max_restarts)?;
         return Ok(Role::Rank(member));
     }
-    let cluster = Cluster::new(flags, trainer.ranks, hardware.gpus)?;
+    let cluster = Cluster::new(flags, trainer, hardware.gpus)?;
     Ok(if cluster.ranks == 1 && max_restarts == 0 {
         Role::Rank(Member::alone())
     } else {

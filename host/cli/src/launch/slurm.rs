@@ -31,6 +31,7 @@ pub(super) fn member(
         ranks,
         local_rank,
         local_ranks,
+        ranks_per_launcher: 1,
         told_by: TASKS,
         host,
         port: port_of_job(

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use roundpen_core::config::Seconds;
 
 use crate::command::{BAD_INPUT, FAILED, INTERRUPTED};
 use crate::signals;
@@ -15,6 +16,8 @@ use crate::signals;
 const GRACE: Duration = Duration::from_secs(4);
 /// Rank 0 gets this long once it is known to be saving weights and flushing trackers.
 const LONG_GRACE: Duration = Duration::from_secs(60);
+/// A longer time between two looks at the ranks means that the launcher itself did not run.
+const LONGEST_LAP: Duration = Duration::from_millis(250);
 
 /// How a node's ranks ended.
 pub(super) struct Ending {
@@ -27,6 +30,9 @@ pub(super) struct Ending {
 pub(super) struct Rank {
     number: usize,
     process: Child,
+    /// For how long it has been stopped while the launcher ran.
+    stopped_for: Duration,
+    was_frozen: bool,
 }
 
 impl Rank {
@@ -51,6 +57,8 @@ impl Rank {
         unsafe { command.pre_exec(prepare) };
         Ok(Self {
             number,
+            stopped_for: Duration::ZERO,
+            was_frozen: false,
             process: command.spawn().with_context(|| format!("cannot start rank {number}"))?,
         })
     }
@@ -60,8 +68,28 @@ impl Rank {
         unsafe { libc::kill(self.process.id().cast_signed(), libc::SIGTERM) };
     }
 
+    /// Whether a signal such as SIGSTOP holds it.
+    fn is_stopped(&self) -> bool {
+        let options = libc::WSTOPPED | libc::WNOHANG | libc::WNOWAIT;
+        // SAFETY: `found` is plain data, and with these options the call only fills it in.
+        unsafe {
+            let mut found: libc::siginfo_t = std::mem::zeroed();
+            libc::waitid(libc::P_PID, self.process.id(), &raw mut found, options) == 0
+                && found.si_pid() != 0
+        }
+    }
+
+    /// Kills a rank that stays stopped, since it cannot hear that the others have given up on it.
+    fn end_if_frozen(&mut self, lap: Duration, timeout: Duration) {
+        self.stopped_for = if self.is_stopped() { self.stopped_for + lap } else { Duration::ZERO };
+        if self.stopped_for >= timeout {
+            self.process.kill().ok();
+            self.was_frozen = true;
+        }
+    }
+
     /// Says why it failed, unless it has said so itself.
-    fn explain(&self, status: ExitStatus) -> String {
+    fn explain(&self, status: ExitStatus, timeout: Duration) -> String {
         let number = self.number;
         let Some(signal) = status.signal() else {
             return format!("rank {number} ended with {status}");
@@ -69,7 +97,14 @@ impl Rank {
         let name = signal_hook::low_level::signal_name(signal)
             .map_or_else(|| format!("signal {signal}"), str::to_owned);
         let hint = if signal == libc::SIGKILL { ", by someone or for lack of memory" } else { "" };
-        let cause = format!("rank {number} was killed by {name}{hint}");
+        let cause = if self.was_frozen {
+            format!(
+                "rank {number} was frozen for {} (trainer.timeout), and is ended",
+                Seconds(timeout)
+            )
+        } else {
+            format!("rank {number} was killed by {name}{hint}")
+        };
         tracing::error!("{cause}");
         cause
     }
@@ -88,18 +123,26 @@ pub(super) fn die_with_parent() {
 }
 
 /// Waits for all `ranks`. `main_is_ending` tells whether rank 0 has noticed a failure.
-pub(super) fn watch(mut ranks: Vec<Rank>, main_is_ending: impl Fn() -> bool) -> Result<Ending> {
+pub(super) fn watch(
+    mut ranks: Vec<Rank>,
+    timeout: Duration,
+    main_is_ending: impl Fn() -> bool,
+) -> Result<Ending> {
     let interrupt = signals::interrupt();
     let (mut ending, mut failed_at, mut has_asked) =
         (Ending { status: 0, cause: None }, None, false);
+    let mut last = Instant::now();
     while !ranks.is_empty() {
         std::thread::sleep(Duration::from_millis(10));
+        // Ctrl-Z stops the launcher with its ranks, and that time must not count.
+        let lap = std::mem::replace(&mut last, Instant::now()).elapsed().min(LONGEST_LAP);
         if !has_asked && interrupt.load(Ordering::Relaxed) {
             has_asked = true;
             ranks.iter().for_each(Rank::ask_to_stop);
         }
         for mut rank in std::mem::take(&mut ranks) {
             let Some(status) = rank.process.try_wait()? else {
+                rank.end_if_frozen(lap, timeout);
                 ranks.push(rank);
                 continue;
             };
@@ -109,7 +152,7 @@ pub(super) fn watch(mut ranks: Vec<Rank>, main_is_ending: impl Fn() -> bool) -> 
                 }
                 Some(0 | INTERRUPTED) => {}
                 code => {
-                    let cause = rank.explain(status);
+                    let cause = rank.explain(status, timeout);
                     if failed_at.is_none() {
                         failed_at = Some(Instant::now());
                         ending = Ending {

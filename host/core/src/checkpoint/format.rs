@@ -6,6 +6,7 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use safetensors::SafeTensors;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -122,6 +123,12 @@ impl Checkpoint {
     /// The updates made before it.
     pub fn step(&self) -> u64 {
         self.saved.state.progress.step
+    }
+
+    /// The first of `weights` that it does not hold.
+    pub fn first_lacking<'a>(&self, weights: &'a NamedArrays) -> Result<Option<&'a str>> {
+        let own = SafeTensors::deserialize(&self.tensors[0]).context(MODEL)?;
+        Ok(weights.iter().map(|(name, _)| name.as_str()).find(|name| own.tensor(name).is_err()))
     }
 
     /// Collective: gives every rank the main rank's checkpoint, so nodes need no shared folder.

@@ -13,7 +13,7 @@ use crate::tracking::Mark;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Saved {
     pub run_id: String,
-    /// The run file, as [`crate::config::RunConfig::comparable`] gives it.
+    /// The run file, as `RunConfig::comparable` gives it.
     pub settings: Flat,
     /// What the engine requires to be equal.
     pub model: Flat,

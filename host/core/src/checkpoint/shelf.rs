@@ -143,6 +143,8 @@ fn exchange(one: &Path, other: &Path) -> Result<bool> {
 pub(super) fn prune(out: &Path, keep: usize, spared: &BTreeSet<String>) -> Result<()> {
     let (resumable, weights): (Vec<_>, Vec<_>) = list(out).into_iter().partition(|e| e.resumable);
     let draft = shelf(out).join(DRAFT);
+    // An attempt that was killed may have left one.
+    fs::remove_dir_all(&draft).ok();
     for entry in resumable.iter().skip(keep).chain(&weights).filter(|e| !spared.contains(&e.name)) {
         // Renamed first, so that a crash leaves no half checkpoint under a real name.
         fs::rename(shelf(out).join(&entry.name), &draft)

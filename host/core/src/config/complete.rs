@@ -21,7 +21,7 @@ impl RunConfig {
     }
 
     /// The position of the optimizer whose rates a scheduler sets.
-    pub fn optimizer_of(&self, scheduler: &PluginConfig) -> usize {
+    pub(crate) fn optimizer_of(&self, scheduler: &PluginConfig) -> usize {
         let named = |o: &OptimizerConfig| Some(&o.name) == scheduler.optimizer.as_ref();
         self.optimizer.iter().position(named).unwrap_or(0)
     }
@@ -31,7 +31,7 @@ impl RunConfig {
         (self.data.batch_size as u64).saturating_mul(self.trainer.accumulate_grad_batches)
     }
 
-    /// Cuts the run down to `batches` of each set, without trackers.
+    /// Cuts the run down to `batches` of each set.
     pub fn shorten_to(&mut self, batches: u64) {
         let trainer = &mut self.trainer;
         trainer.max_epochs = Some(1);
@@ -45,7 +45,7 @@ impl RunConfig {
     }
 
     /// Gives a name to all that has none, and the run its folder and optimizer.
-    pub fn fill_in(&mut self, default_name: &str) {
+    pub(super) fn fill_in(&mut self, default_name: &str) {
         if self.name.is_empty() {
             self.name = default_name.into();
         }
@@ -72,14 +72,13 @@ impl RunConfig {
                 self.scheduler[i].name = if taken { format!("{name}-{i}") } else { name };
             }
         }
-        let several = self.data.val.len() > 1;
-        for (i, set) in self.data.val.iter_mut().enumerate().skip(1).filter(|_| several) {
+        for (i, set) in self.data.val.iter_mut().enumerate().skip(1) {
             set.name.get_or_insert_with(|| i.to_string());
         }
     }
 
     /// Checks all but `[model]` and the data sets, which a program may bring itself.
-    pub fn check(&self) -> Checked {
+    pub(super) fn check(&self) -> Checked {
         require(self.data.batch_size > 0, "data.batch_size", "is 0; give 1 or more")?;
         within("trainer", self.trainer.check())?;
         within("checkpoint", self.checkpoint.check())?;

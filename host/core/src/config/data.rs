@@ -58,7 +58,6 @@ impl DataConfig {
     }
 
     pub(super) fn check(&self) -> Checked {
-        require(self.batch_size > 0, "batch_size", "is 0; give 1 or more")?;
         let workers = self.num_workers.unwrap_or(0);
         require(workers <= 1024, "num_workers", format!("is {workers}; give 1024 or fewer"))?;
         require(self.train.is_some(), "train", "is missing; add [data.train] with a file")?;
@@ -96,6 +95,14 @@ pub struct SourceConfig {
 }
 
 impl SourceConfig {
+    /// Whether it takes its columns, classes and other settings from `first`, if that comes first.
+    pub fn follows(&self, first: &Self) -> bool {
+        let family = |set: &Self| {
+            [set.csv.is_some() || set.parquet.is_some(), set.images.is_some(), set.text.is_some()]
+        };
+        family(self).contains(&true) && family(self) == family(first)
+    }
+
     fn files(&mut self) -> Vec<(String, &mut PathBuf)> {
         let text = self.text.as_mut().map(|text| (&mut text.file, &mut text.tokenizer));
         let (text, tokenizer) = text.unzip();

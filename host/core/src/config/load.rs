@@ -12,38 +12,32 @@ use super::{Mistake, RunConfig};
 use crate::suggest;
 
 impl RunConfig {
-    /// Reads and checks the run file at `path`, with `overrides` applied in order.
-    pub fn load(path: &Path, overrides: &[Override]) -> Result<Self> {
-        let file = RunFile::read(path, overrides)?;
-        let mut config = file.settings()?;
-        config.check_inputs().map_err(|mistake| file.explain(&mistake))?;
-        file.find_files(&mut config)?;
-        Ok(config)
-    }
-
-    /// Reads the `run.toml` of a run folder, whose files need not exist any more.
-    pub fn load_saved(path: &Path) -> Result<Self> {
-        RunFile::read(path, &[])?.settings()
-    }
-
-    /// Reads settings for a program that brings its own model and data. Paths are relative to the
-    /// current folder.
+    /// The settings in `text`, which need name no model and no data.
     pub fn parse(text: &str) -> Result<Self> {
-        let file = RunFile { path: Path::new("run"), text: text.into(), overrides: &[] };
+        let file = RunFile::of_text(text);
         let mut config = file.settings()?;
         file.find_files(&mut config)?;
         Ok(config)
     }
 }
 
-struct RunFile<'a> {
-    path: &'a Path,
+/// A run file's text, and the changes that are made to it.
+#[derive(Clone, Debug)]
+pub struct RunFile {
+    path: PathBuf,
     text: String,
-    overrides: &'a [Override],
+    /// Applied in order.
+    pub overrides: Vec<Override>,
 }
 
-impl<'a> RunFile<'a> {
-    fn read(path: &'a Path, overrides: &'a [Override]) -> Result<Self> {
+impl RunFile {
+    /// One that is not on disk. Its paths are relative to the current folder.
+    pub fn of_text(text: &str) -> Self {
+        Self { path: "run".into(), text: text.into(), overrides: Vec::new() }
+    }
+
+    /// Reads the text at `path`.
+    pub fn read(path: &Path) -> Result<Self> {
         let bytes = std::fs::read(path)
             .with_context(|| format!("cannot read the run file {}", path.display()))?;
         // TOML is UTF-8, but Windows editors add a byte-order mark or save as UTF-16.
@@ -52,10 +46,11 @@ impl<'a> RunFile<'a> {
             let line = line_of(&text, at);
             bail!("{}:{line}: this is not UTF-8 text; save the file as UTF-8", path.display());
         }
-        Ok(Self { path, text: text.into_owned(), overrides })
+        Ok(Self { path: path.into(), ..Self::of_text(&text) })
     }
 
-    fn settings(&self) -> Result<RunConfig> {
+    /// The checked settings. Input files are named as written until [`RunFile::find_files`].
+    pub fn settings(&self) -> Result<RunConfig> {
         let table: Table = self.text.parse().map_err(|error: toml::de::Error| {
             let line = line_of(&self.text, error.span().map_or(0, |span| span.start));
             let text = self.text.lines().nth(line - 1).unwrap_or_default().trim();
@@ -67,15 +62,20 @@ impl<'a> RunFile<'a> {
             )
         })?;
         let mut root = Value::Table(table);
-        for change in self.overrides {
+        for change in &self.overrides {
             change.apply(&mut root)?;
         }
         spell_out_for_plugins(&mut root, false);
-        let mut config = deserialize(root).map_err(|mistake| self.explain(&mistake))?;
+        let mut config = self.deserialize(root).map_err(|mistake| self.explain(&mistake))?;
         config.fill_in(&self.path.file_stem().unwrap_or_default().to_string_lossy());
         config.out = self.folder()?.join(&config.out);
         config.check().map_err(|mistake| self.explain(&mistake))?;
         Ok(config)
+    }
+
+    /// Refuses settings that lack a model or a training set.
+    pub fn check_inputs(&self, config: &RunConfig) -> Result<()> {
+        config.check_inputs().map_err(|mistake| self.explain(&mistake))
     }
 
     fn folder(&self) -> Result<PathBuf> {
@@ -85,23 +85,64 @@ impl<'a> RunFile<'a> {
     }
 
     /// Makes every path absolute, and refuses one that leads nowhere.
-    fn find_files(&self, config: &mut RunConfig) -> Result<()> {
-        let folder = self.folder()?;
+    pub fn find_files(&self, config: &mut RunConfig) -> Result<()> {
         config.visit_files(|key, path| {
-            let beside = folder.join(path);
-            if beside.exists() {
-                return Ok(beside);
-            }
-            // A shell completes paths from the current folder.
-            if self.override_of(key).is_some() && path.exists() {
-                return Ok(std::path::absolute(path)?);
+            let found = self.locate(key, path)?;
+            if found.exists() {
+                return Ok(found);
             }
             let problem = format!(
                 "names {}, which does not exist (paths are relative to the run file)",
-                beside.display()
+                found.display()
             );
             Err(self.explain(&Mistake { key: key.into(), problem }))
         })
+    }
+
+    /// Every file and folder that it names as an input, whether it exists or not.
+    pub fn inputs(&self) -> Result<Vec<PathBuf>> {
+        let mut inputs = Vec::new();
+        self.settings()?.visit_files(|key, path| {
+            inputs.push(self.locate(key, path)?);
+            Ok(path.into())
+        })?;
+        Ok(inputs)
+    }
+
+    fn locate(&self, key: &str, path: &Path) -> Result<PathBuf> {
+        let beside = self.folder()?.join(path);
+        // A shell completes paths from the current folder.
+        let is_completed = !beside.exists() && self.override_of(key).is_some() && path.exists();
+        Ok(if is_completed { std::path::absolute(path)? } else { beside })
+    }
+
+    fn deserialize(&self, mut root: Value) -> Result<RunConfig, Mistake> {
+        loop {
+            let error = match serde_path_to_error::deserialize(root.clone()) {
+                Ok(config) => return Ok(config),
+                Err(error) => error,
+            };
+            let parts = error.path().iter().map(|segment| match segment {
+                Segment::Seq { index } => index.to_string(),
+                other => other.to_string(),
+            });
+            let key = parts.collect::<Vec<_>>().join(".");
+            let message = error.inner().message();
+            let typed = self.override_of(&key).and_then(Override::bare_text);
+            match (overrides::find(&mut root, &key), typed) {
+                // Wherever a list of tables may stand, one plain table may too.
+                (Some(table @ Value::Table(_)), _)
+                    if message.ends_with("map, expected a sequence") =>
+                {
+                    *table = Value::Array(vec![table.clone()]);
+                }
+                // A shell takes the quotes off `name="2024"`.
+                (Some(value), Some(typed)) if message.ends_with(" string") && !value.is_str() => {
+                    *value = typed.into();
+                }
+                _ => return Err(Mistake { key, problem: reword(message) }),
+            }
+        }
     }
 
     fn override_of(&self, key: &str) -> Option<&Override> {
@@ -136,28 +177,6 @@ impl<'a> RunFile<'a> {
 
 fn line_of(text: &str, offset: usize) -> usize {
     text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1
-}
-
-fn deserialize(mut root: Value) -> Result<RunConfig, Mistake> {
-    loop {
-        let error = match serde_path_to_error::deserialize(root.clone()) {
-            Ok(config) => return Ok(config),
-            Err(error) => error,
-        };
-        let parts = error.path().iter().map(|segment| match segment {
-            Segment::Seq { index } => index.to_string(),
-            other => other.to_string(),
-        });
-        let key = parts.collect::<Vec<_>>().join(".");
-        let message = error.inner().message();
-        // Wherever a list of tables may stand, one plain table may too.
-        match overrides::find(&mut root, &key) {
-            Some(table @ Value::Table(_)) if message.ends_with("map, expected a sequence") => {
-                *table = Value::Array(vec![table.clone()]);
-            }
-            _ => return Err(Mistake { key, problem: reword(message) }),
-        }
-    }
 }
 
 /// Puts one of serde's messages in the user's terms.
@@ -242,6 +261,15 @@ mod tests {
             let message = RunConfig::parse(text).unwrap_err().to_string();
             assert!(message.starts_with(expected), "{message}");
         }
+    }
+
+    #[test]
+    fn a_bare_number_is_text_where_text_is_needed() {
+        let mut file = RunFile::of_text("");
+        file.overrides = ["name=1e-3", "out=2024", "seed=7"].map(|set| set.parse().unwrap()).into();
+        let config = file.settings().unwrap();
+        assert_eq!((config.name.as_str(), config.seed), ("1e-3", 7));
+        assert!(config.out.ends_with("2024"));
     }
 
     #[test]

@@ -15,12 +15,14 @@ mod values;
 use std::path::PathBuf;
 
 pub use data::*;
+pub use load::RunFile;
 pub use metric::*;
 pub use model::*;
 pub use optimizer::*;
 pub use overrides::Override;
 pub use plugin::*;
-pub use public::{Flat, differences};
+pub use public::Flat;
+pub(crate) use public::differences;
 use serde::{Deserialize, Serialize};
 pub use trainer::*;
 pub use values::{Amount, Seconds, Size};

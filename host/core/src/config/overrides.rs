@@ -12,6 +12,8 @@ use toml::{Table, Value};
 pub struct Override {
     key: String,
     value: Value,
+    /// The value as it was typed.
+    text: String,
 }
 
 impl FromStr for Override {
@@ -22,7 +24,8 @@ impl FromStr for Override {
         let (key, value) = (key.trim(), value.trim());
         ensure!(key.split('.').all(|part| !part.is_empty()), "\"{key}\" is no key");
         // A shell takes the quotes off a string, so what is no TOML value is a string.
-        Ok(Self { key: key.into(), value: value.parse().unwrap_or_else(|_| value.into()) })
+        let (text, value) = (value.into(), value.parse().unwrap_or_else(|_| value.into()));
+        Ok(Self { key: key.into(), value, text })
     }
 }
 
@@ -33,6 +36,18 @@ impl fmt::Display for Override {
 }
 
 impl Override {
+    /// Sets `key` to what `value` is in TOML.
+    pub fn new(key: &str, value: impl serde::Serialize) -> Result<Self> {
+        let value = Value::try_from(value).with_context(|| format!("{key} needs a TOML value"))?;
+        format!("{key}={value}").parse()
+    }
+
+    /// What was typed, if that was read as a number or a truth value.
+    pub(super) fn bare_text(&self) -> Option<&str> {
+        let is_bare = matches!(self.value, Value::Integer(_) | Value::Float(_) | Value::Boolean(_));
+        is_bare.then_some(self.text.as_str())
+    }
+
     pub(super) fn apply(&self, root: &mut Value) -> Result<()> {
         let mut value = root;
         for part in self.key.split('.') {

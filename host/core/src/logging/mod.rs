@@ -10,8 +10,8 @@ mod output;
 
 pub use filter::Filter;
 pub use memory::LogMemory;
-pub use output::{close_file, install, open_file, print, set_quiet, set_rank, set_terminal};
-pub(crate) use output::{has_ordered, show, take_ordered};
+pub(crate) use output::{close_file, has_ordered, open_file, show, take_ordered};
+pub use output::{install, print, set_quiet, set_rank, set_terminal};
 use tracing::Level;
 
 /// Which ranks' records reach the terminal. Each rank's own log file gets them all.

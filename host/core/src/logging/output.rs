@@ -61,7 +61,7 @@ pub fn set_terminal(terminal: Option<Terminal>) {
 }
 
 /// Appends this rank's records, those so far included, to `logs/rank-N.log` in `out`.
-pub fn open_file(out: &Path) -> Result<()> {
+pub(crate) fn open_file(out: &Path) -> Result<()> {
     let mut output = output();
     let path = out.join(format!("logs/rank-{}.log", output.rank));
     let mut file = fs::create_dir_all(out.join("logs"))
@@ -73,7 +73,7 @@ pub fn open_file(out: &Path) -> Result<()> {
 }
 
 /// Ends a run's log file.
-pub fn close_file() {
+pub(crate) fn close_file() {
     output().file = None;
 }
 

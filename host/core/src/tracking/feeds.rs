@@ -27,6 +27,7 @@ pub struct TrackerEntry {
 /// What became of one tracker's records.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
+#[non_exhaustive]
 pub struct Delivery {
     /// The tracker's name.
     pub name: String,

@@ -3,6 +3,8 @@
 //! Under torchrun the store outlives an attempt, and nodes may disagree on the attempt's number. So
 //! nothing that is read here can be stale: each rank leaves a random ticket, the main rank answers
 //! that ticket with a random prefix, and every later key is under the prefix.
+//!
+//! A rank whose input is bad comes too, so that the others learn why and do not wait for it.
 
 use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, ToSocketAddrs, UdpSocket};
@@ -13,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use roundpen_core::config::Seconds;
-use roundpen_core::ranks::Rendezvous;
+use roundpen_core::ranks::{Refusal, Rendezvous};
 use serde::{Deserialize, Serialize};
 
 use crate::bridge::distributed::{Listen, MakeNccl, ProcessGroup, Store};
@@ -36,23 +38,56 @@ struct Welcome {
     serves: bool,
 }
 
-/// How the meeting ended: the address at which ranks reach the store's machine, or the problem.
-type Conclusion = Result<IpAddr, String>;
+/// A rank's answer to its welcome.
+#[derive(Serialize, Deserialize)]
+struct Arrival {
+    /// The address at which it reached the store's machine.
+    main_node: IpAddr,
+    refusal: Option<Refusal>,
+}
+
+/// How the meeting ended.
+#[derive(Serialize, Deserialize)]
+enum Conclusion {
+    /// With the address at which ranks reach the store's machine.
+    Met(IpAddr),
+    Refused(Refusal),
+    Failed(String),
+}
+
+impl Conclusion {
+    fn main_node(self) -> Result<IpAddr> {
+        match self {
+            Self::Met(address) => Ok(address),
+            Self::Refused(refusal) => Err(refusal.into()),
+            Self::Failed(problem) => Err(anyhow!(problem)),
+        }
+    }
+}
 
 impl Meeting {
-    /// Meets the others and connects to them, or gives up after the timeout.
-    pub fn hold(rendezvous: &Rendezvous, nccl: Option<MakeNccl>) -> Result<(Self, ProcessGroup)> {
+    /// Meets the others and connects to them, or gives up after the timeout. If any rank brings a
+    /// refusal, that is the error of all.
+    pub fn hold(
+        rendezvous: &Rendezvous,
+        nccl: Option<MakeNccl>,
+        refusal: Option<Refusal>,
+    ) -> Result<(Self, ProcessGroup)> {
         let (sender, receiver) = mpsc::channel();
         let own = rendezvous.clone();
         // A frozen store blocks its clients for good, so the wait happens on a thread.
         thread::Builder::new().name("meeting".into()).spawn(move || {
-            let _ = sender.send(Self::attend(own, nccl));
+            let _ = sender.send(Self::attend(own, nccl, refusal));
         })?;
         let patience = rendezvous.timeout + Duration::from_secs(2);
         receiver.recv_timeout(patience).map_err(|_| anyhow!(unreachable_store(rendezvous)))?
     }
 
-    fn attend(rendezvous: Rendezvous, nccl: Option<MakeNccl>) -> Result<(Self, ProcessGroup)> {
+    fn attend(
+        rendezvous: Rendezvous,
+        nccl: Option<MakeNccl>,
+        refusal: Option<Refusal>,
+    ) -> Result<(Self, ProcessGroup)> {
         let Rendezvous { rank, ranks, port, serves, timeout, ref host, .. } = rendezvous;
         let deadline = Instant::now() + timeout;
         let is_local = rendezvous.local_ranks == ranks;
@@ -70,10 +105,12 @@ impl Meeting {
         })?;
 
         let mut meeting = Self { rendezvous, store, prefix: String::new(), main_serves: serves };
-        let main_node = match rank {
-            0 => meeting.welcome(address, deadline)?,
-            _ => meeting.arrive(address, deadline)?,
+        let own = Arrival { main_node: address, refusal };
+        let conclusion = match rank {
+            0 => meeting.welcome(own, deadline)?,
+            _ => meeting.arrive(&own, deadline)?,
         };
+        let main_node = conclusion.main_node()?;
         let listen = match std::env::var("GLOO_SOCKET_IFNAME").ok().filter(|name| !name.is_empty())
         {
             Some(names) => Listen::Interface(names.split(',').next().unwrap_or_default().into()),
@@ -91,47 +128,64 @@ impl Meeting {
     }
 
     /// The main rank's part.
-    fn welcome(&mut self, mut main_node: IpAddr, deadline: Instant) -> Result<IpAddr> {
+    fn welcome(&mut self, own: Arrival, deadline: Instant) -> Result<Conclusion> {
         let Rendezvous { ranks, serves, timeout, .. } = self.rendezvous;
+        let Arrival { mut main_node, mut refusal } = own;
         self.prefix = format!("roundpen/{}", ticket());
         let (store, prefix) = (&self.store, &self.prefix);
-        let welcome = serde_json::to_string(&Welcome { prefix: prefix.clone(), ranks, serves })?;
         let mut absent: Vec<usize> = (1..ranks).collect();
         poll(deadline, || {
             for rank in std::mem::take(&mut absent) {
-                if let Some(address) = store.get(&format!("{prefix}/here/{rank}"))? {
-                    // Many systems give their own name a loopback address, useless to other nodes.
-                    if main_node.is_loopback() {
-                        main_node = address.parse()?;
-                    }
+                let Some(arrival) = self.greet(rank)? else {
+                    absent.push(rank);
                     continue;
+                };
+                // Many systems give their own name a loopback address, useless to other nodes.
+                if main_node.is_loopback() {
+                    main_node = arrival.main_node;
                 }
-                if let Some(ticket) = store.get(&format!("roundpen/ticket/{rank}"))? {
-                    store.set(&format!("roundpen/welcome/{ticket}"), &welcome)?;
-                }
-                absent.push(rank);
+                refusal = refusal.take().or(arrival.refusal);
             }
-            Ok(absent.is_empty().then_some(()))
+            let together = refusal.as_ref().map_or(1, |refusal| refusal.ranks_per_launcher);
+            let mut by_launcher = absent.chunk_by(|a, b| a / together == b / together);
+            Ok(by_launcher.all(|absent| absent.len() < together).then_some(()))
         })?;
-        let conclusion: Conclusion = match absent.as_slice() {
-            [] => Ok(main_node),
-            absent => Err(format!(
+        let conclusion = match refusal {
+            Some(refusal) => Conclusion::Refused(refusal),
+            None if absent.is_empty() => Conclusion::Met(main_node),
+            None => Conclusion::Failed(format!(
                 "{} did not arrive within {} (trainer.timeout); all {ranks} must be started with \
                  the same rank count and main node",
-                name_ranks(absent),
+                name_ranks(&absent),
                 Seconds(timeout)
             )),
         };
         store.set(&format!("{prefix}/conclusion"), &serde_json::to_string(&conclusion)?)?;
-        if conclusion.is_err() && serves {
-            // The store goes with this process, and those who came have yet to read why.
-            thread::sleep(Duration::from_millis(250));
+        if serves && !matches!(conclusion, Conclusion::Met(_)) {
+            // The store goes with this process, and the others have yet to read why.
+            poll(Instant::now() + Duration::from_secs(1), || {
+                absent.iter().try_for_each(|&rank| self.greet(rank).map(drop))?;
+                Ok((store.add(&format!("{prefix}/told"), 0)? + 1 >= ranks as i64).then_some(()))
+            })?;
         }
-        conclusion.map_err(|problem| anyhow!(problem))
+        Ok(conclusion)
+    }
+
+    /// Answers the ticket of `rank`, and gives its arrival once it has read the answer.
+    fn greet(&self, rank: usize) -> Result<Option<Arrival>> {
+        let Self { store, prefix, rendezvous: Rendezvous { ranks, serves, .. }, .. } = self;
+        if let Some(arrival) = store.get(&format!("{prefix}/here/{rank}"))? {
+            return Ok(Some(serde_json::from_str(&arrival)?));
+        }
+        if let Some(ticket) = store.get(&format!("roundpen/ticket/{rank}"))? {
+            let welcome = Welcome { prefix: prefix.clone(), ranks: *ranks, serves: *serves };
+            store.set(&format!("roundpen/welcome/{ticket}"), &serde_json::to_string(&welcome)?)?;
+        }
+        Ok(None)
     }
 
     /// Every other rank's part.
-    fn arrive(&mut self, address: IpAddr, deadline: Instant) -> Result<IpAddr> {
+    fn arrive(&mut self, own: &Arrival, deadline: Instant) -> Result<Conclusion> {
         let Rendezvous { rank, ranks, timeout, .. } = self.rendezvous;
         let (store, ticket) = (&self.store, ticket());
         let gone = "rank 0 went missing while the ranks were meeting";
@@ -150,7 +204,7 @@ impl Meeting {
             ranks == expected,
             "rank {rank} was started as one of {ranks} ranks, but rank 0 as one of {expected}"
         );
-        store.set(&format!("{prefix}/here/{rank}"), &address.to_string()).context(gone)?;
+        store.set(&format!("{prefix}/here/{rank}"), &serde_json::to_string(own)?).context(gone)?;
         let conclusion = read(&format!("{prefix}/conclusion"), deadline + Duration::from_secs(1))?
             .with_context(|| {
                 format!(
@@ -158,8 +212,13 @@ impl Meeting {
                     Seconds(timeout)
                 )
             })?;
+        let conclusion = serde_json::from_str(&conclusion)?;
+        if !matches!(conclusion, Conclusion::Met(_)) {
+            // Rank 0 may have stopped waiting for this.
+            store.add(&format!("{prefix}/told"), 1).ok();
+        }
         (self.prefix, self.main_serves) = (prefix, serves);
-        serde_json::from_str::<Conclusion>(&conclusion)?.map_err(|problem| anyhow!(problem))
+        Ok(conclusion)
     }
 }
 

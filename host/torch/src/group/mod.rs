@@ -10,7 +10,7 @@ use std::sync::Arc;
 use anyhow::{Error, Result, anyhow};
 use meeting::Meeting;
 use roundpen_core::array::DType;
-use roundpen_core::ranks::{Ranks, Rendezvous};
+use roundpen_core::ranks::{Ranks, Refusal, Rendezvous};
 use tch::{Device, Kind, Tensor};
 use watchdog::Watchdog;
 
@@ -37,15 +37,21 @@ pub struct Group {
 impl Group {
     /// Collective: meets the other ranks. `device` is what [`crate::Hardware::claim`] gave.
     pub fn connect(rendezvous: &Rendezvous, device: Device) -> Result<Arc<Self>> {
-        if std::env::var_os("TORCH_CPP_LOG_LEVEL").is_none() {
-            // c10d would report each lost connection, with a backtrace. NCCL's errors say more.
-            ops::hush(device.is_cuda());
-        }
+        hush(device);
         let nccl = device.is_cuda().then(crate::cuda::nccl).transpose()?;
-        let (meeting, ranks) = Meeting::hold(rendezvous, nccl).map_err(readable)?;
+        let (meeting, ranks) = Meeting::hold(rendezvous, nccl, None).map_err(readable)?;
         let ranks = Arc::new(ranks);
         let watchdog = Watchdog::start(meeting, Arc::downgrade(&ranks))?;
         Ok(Arc::new(Self { rank: rendezvous.rank, count: rendezvous.ranks, watchdog, ranks }))
+    }
+
+    /// In place of [`Group::connect`], which then fails with `refusal` on the other ranks. It waits
+    /// for them as long as that would.
+    pub fn refuse(rendezvous: &Rendezvous, refusal: Refusal) {
+        hush(Device::Cpu);
+        if let Err(error) = Meeting::hold(rendezvous, None, Some(refusal)) {
+            tracing::debug!("the meeting has ended: {:#}", readable(error));
+        }
     }
 
     /// Collective: the sum of all ranks' `values`, computed on `device`.
@@ -125,6 +131,13 @@ impl Group {
         let mut tensor = from_bytes(DType::U8, &[bytes.len()], bytes)?;
         self.collective(|| self.ranks.broadcast(&mut tensor, 0))?;
         Ok(tensor.f_copy_data_u8(bytes, bytes.len())?)
+    }
+}
+
+/// c10d would report each lost connection, with a backtrace. NCCL's errors say more, and stay.
+fn hush(device: Device) {
+    if std::env::var_os("TORCH_CPP_LOG_LEVEL").is_none() {
+        ops::hush(device.is_cuda());
     }
 }
 

@@ -76,3 +76,18 @@ fn a_rank_that_never_starts_is_named() {
     let error = Group::connect(&places[0], Device::Cpu).err().unwrap().to_string();
     assert!(error.starts_with("rank 1 did not arrive within 2s"), "{error}");
 }
+
+#[test]
+fn a_refusal_needs_to_reach_only_one_rank_of_each_launcher() {
+    for (refusing, other) in [(0, 3), (2, 0)] {
+        let places = rendezvous(4);
+        let refusal = Refusal { rank: refusing, cause: "no data".into(), ranks_per_launcher: 2 };
+        let start = std::time::Instant::now();
+        std::thread::scope(|scope| {
+            scope.spawn(|| Group::refuse(&places[refusing], refusal.clone()));
+            let error = Group::connect(&places[other], Device::Cpu).err().unwrap();
+            assert_eq!(error.downcast_ref(), Some(&refusal), "{error:#}");
+        });
+        assert!(start.elapsed() < places[0].timeout);
+    }
+}
