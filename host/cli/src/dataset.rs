@@ -97,6 +97,15 @@ impl Data {
         self
     }
 
+    /// Refuses validation sets whose metrics would be merged under one name.
+    pub(crate) fn into_sources(self) -> Result<Sources> {
+        for (i, (name, _)) in self.0.val.iter().enumerate() {
+            let is_taken = self.0.val[..i].iter().any(|(other, _)| other == name);
+            ensure!(!is_taken, "two validation sets are called \"{name}\"; give each its own name");
+        }
+        Ok(self.0)
+    }
+
     /// Sets the test set, which is evaluated after training.
     #[must_use]
     pub fn test(mut self, set: impl Into<Set>) -> Self {
@@ -176,4 +185,18 @@ fn to_batch(tensors: &NamedTensors) -> Result<Batch> {
         batch.tensors.push((name.into(), to_array(tensor)?));
     }
     Ok(batch)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn validation_sets_need_names_of_their_own() {
+        let set = NamedTensors::default;
+        let two = || Data::new(set()).val(set()).val(set());
+        assert!(two().named_val("2", set()).into_sources().is_ok());
+        let error = two().named_val("1", set()).into_sources().err().unwrap();
+        assert!(error.to_string().contains("called \"1\""), "{error}");
+    }
 }

@@ -82,7 +82,7 @@ impl Trainer {
         data: Data,
         prepare: impl FnOnce(&TrackerHandle) -> Result<()>,
     ) -> Result<Summary> {
-        let (config, Data(sources), world) = (&self.config, data, self.world);
+        let (config, sources, world) = (&self.config, data.into_sources()?, self.world);
         let (engine, mut resume, is_main) =
             (&mut self.engine, self.resume.clone(), world.member.rank == 0);
         resume.after_restart(&world.member, &config.out);

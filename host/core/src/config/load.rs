@@ -53,13 +53,11 @@ impl RunFile {
     pub fn settings(&self) -> Result<RunConfig> {
         let table: Table = self.text.parse().map_err(|error: toml::de::Error| {
             let line = line_of(&self.text, error.span().map_or(0, |span| span.start));
-            let text = self.text.lines().nth(line - 1).unwrap_or_default().trim();
+            let text = self.text.lines().nth(line - 1).unwrap_or_default().trim_ascii();
+            let hint = hint_for(text).map(|hint| format!(" ({hint})")).unwrap_or_default();
             let text: String = text.chars().take(120).collect();
-            anyhow!(
-                "{}:{line}: not valid TOML: {}, in: {text}",
-                self.path.display(),
-                error.message()
-            )
+            let (path, message) = (self.path.display(), error.message());
+            anyhow!("{path}:{line}: not valid TOML: {message}{hint}, in: {text}")
         })?;
         let mut root = Value::Table(table);
         for change in &self.overrides {
@@ -179,6 +177,19 @@ fn line_of(text: &str, offset: usize) -> usize {
     text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1
 }
 
+/// What is hard to see in a line that is no TOML. Web pages and word processors leave these.
+fn hint_for(line: &str) -> Option<&'static str> {
+    let is_odd_space =
+        |c: char| !c.is_ascii() && c.is_whitespace() || matches!(c, '\u{200B}' | '\u{FEFF}');
+    if line.contains(is_odd_space) {
+        Some("the line has a no-break or invisible space; type it again")
+    } else if line.contains(['“', '”', '„', '‘', '’']) {
+        Some("the line has curly quotes; type straight ones")
+    } else {
+        line.contains('\\').then_some("write a path with / between its folders")
+    }
+}
+
 /// Puts one of serde's messages in the user's terms.
 fn reword(message: &str) -> String {
     let quoted: Vec<&str> = message.split('`').skip(1).step_by(2).collect();
@@ -260,6 +271,19 @@ mod tests {
         ] {
             let message = RunConfig::parse(text).unwrap_err().to_string();
             assert!(message.starts_with(expected), "{message}");
+        }
+    }
+
+    #[test]
+    fn slips_that_are_hard_to_see_are_named() {
+        for (text, expected) in [
+            ("seed =\u{A0}1", "no-break"),
+            ("\u{A0}\u{A0}seed = 1", "no-break"),
+            ("name = “digits”", "curly quotes"),
+            (r#"out = "runs\digits""#, "with / between"),
+        ] {
+            let message = RunConfig::parse(text).unwrap_err().to_string();
+            assert!(message.contains(expected), "{message}");
         }
     }
 
