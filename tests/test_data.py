@@ -93,6 +93,32 @@ def test_the_cache_follows_the_content_and_serves_all_ranks(tmp_path):
     assert not list(tmp_path.glob("cache/data/*.draft*"))
 
 
+def test_the_cache_keeps_within_its_bound_but_spares_a_live_run(tmp_path):
+    env = {**cached(tmp_path), "ROUNDPEN_DATA_CACHE_SIZE": "0"}
+
+    def run_of(first):
+        source = {"csv": {"file": "a.csv", "target": "kind"}}
+        run = Run(tmp_path / first, data={"train": source, "val": None})
+        (run.folder / "a.csv").write_text(clean_csv().replace("-9.0", first), encoding="utf-8")
+        return run
+
+    def entries():
+        return set(tmp_path.glob("cache/data/table-*"))
+
+    live = run_of("1").change(trainer={"max_epochs": 10**6}, checkpoint={"every_n_steps": 10**9})
+    with live.start(env=env):
+        wait_for(lambda: live.values("train/loss"))
+        in_use = entries()
+        run_of("2").train("--ranks", 2, env=env)
+        assert len(in_use) == 1 and in_use < entries()
+    earlier = entries()
+    run_of("3").train(env=env)
+    assert len(entries()) == 1 and not entries() & earlier
+
+    refusal = run_of("4").train(status=2, env={**env, "ROUNDPEN_DATA_CACHE_SIZE": "lots"})
+    assert 'ROUNDPEN_DATA_CACHE_SIZE: "lots" is no size' in refusal.stderr
+
+
 def npy_header(shape):
     text = f"{{'descr': '<f4', 'fortran_order': False, 'shape': {shape}}}\n".encode()
     return b"\x93NUMPY\x01\x00" + struct.pack("<H", len(text)) + text

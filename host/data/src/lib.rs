@@ -2,6 +2,9 @@
 //!
 //! Every set is read from mapped files: the user's own where they can be used as they are, and
 //! otherwise a decoded copy in the cache. Order, ranks and prefetching belong to the loop.
+//!
+//! This crate serves the `roundpen` binary alone, which needs [`open`] and [`open_to_predict`] for
+//! the [`Sets`], [`scorer`] for `[[metric]]`, and [`Predictions`] for what `predict` writes.
 
 mod agreement;
 mod bytes;
@@ -32,7 +35,6 @@ use tensors::{Tensors, Tokens};
 use text::Text;
 
 /// The sets of a run.
-#[derive(Clone)]
 pub struct Sets {
     /// The training set.
     pub train: Arc<dyn Dataset>,
@@ -53,6 +55,14 @@ pub fn open_to_predict(config: &DataConfig) -> Result<Sets> {
 }
 
 fn open_sets(config: &DataConfig, to_predict: bool) -> Result<Sets> {
+    let bound = cache::Bound::from_environment()?;
+    let sets = open_each(config, to_predict);
+    // Only now are all of this run's entries in use, and so safe.
+    cache::trim(bound);
+    sets
+}
+
+fn open_each(config: &DataConfig, to_predict: bool) -> Result<Sets> {
     let mut opener = Opener { workers: config.num_workers, ..Opener::default() };
     let train = config.train.as_ref().context("data.train is missing")?;
     let train = opener.open(train, false).context("data.train")?;

@@ -2,12 +2,26 @@
 //!
 //! An entry is a folder named by a hash of all that its content depends on. It holds numbered
 //! parts and a manifest, and gets its name only when it is whole.
+//!
+//! Two locks let any number of processes share the folder. Whoever makes or removes an entry holds
+//! its [`Claim`]. Whoever uses one holds a shared lock on its manifest, whose time of change says
+//! when it was last opened.
 
+mod bound;
+mod claim;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
+pub use bound::Bound;
+use claim::{Claim, is_at};
 use roundpen_core::storage;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -16,8 +30,14 @@ use sha2::{Digest, Sha256};
 use crate::bytes::Bytes;
 
 /// Raise this whenever the same input would give another entry.
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 const MANIFEST: &str = "manifest.json";
+/// Hexadecimal digits of the hash in an entry's name.
+const DIGITS: usize = 40;
+
+/// The locked manifest of each entry that this process has opened. They stay until it ends, since a
+/// launcher drops its sets before its ranks open theirs, and may start the ranks again.
+static IN_USE: Mutex<BTreeMap<String, File>> = Mutex::new(BTreeMap::new());
 
 /// The name of an entry.
 pub struct Key(String);
@@ -30,7 +50,19 @@ impl Key {
             digest.update((content.len() as u64).to_le_bytes());
             digest.update(content);
         }
-        Ok(Self(format!("{kind}-v{VERSION}-{:.40x}", digest.finalize())))
+        Ok(Self(format!("{kind}-v{VERSION}-{:.DIGITS$x}", digest.finalize())))
+    }
+
+    /// The key that a name in the cache belongs to: an entry, a draft or a claim. The folder may
+    /// hold a user's own files too, which have none.
+    fn of(name: &str) -> Option<Self> {
+        let (key, suffix) = name.split_once('.').unwrap_or((name, ""));
+        let [_, version, hash] = key.split('-').collect::<Vec<_>>()[..] else { return None };
+        let is_ours = version.strip_prefix('v')?.parse::<u32>().is_ok()
+            && hash.len() == DIGITS
+            && hash.bytes().all(|byte| byte.is_ascii_hexdigit())
+            && (matches!(suffix, "" | "lock") || suffix.starts_with("draft"));
+        is_ours.then(|| Self(key.to_owned()))
     }
 }
 
@@ -65,13 +97,33 @@ struct Manifest<T> {
     about: T,
 }
 
+/// An open entry, which nobody removes while its `manifest` is open.
+struct Entry<T, const N: usize> {
+    about: T,
+    parts: [Bytes; N],
+    manifest: File,
+}
+
 /// Gives the entry of `key`: what `make` returned, and the parts that it wrote. Of the processes
 /// that ask at once, one runs `make` and the others wait for it.
 pub fn get<T: Serialize + DeserializeOwned, const N: usize>(
     key: &Key,
     make: impl FnOnce(&mut [Part; N]) -> Result<T>,
 ) -> Result<(T, [Bytes; N])> {
-    get_in(folder().as_deref(), key, make)
+    let folder = folder();
+    let Entry { about, parts, manifest } = get_in(folder.as_deref(), key, make)?;
+    if folder.is_some() {
+        IN_USE.lock().unwrap_or_else(PoisonError::into_inner).insert(key.0.clone(), manifest);
+    }
+    Ok((about, parts))
+}
+
+/// Brings the cache within `bound`, unless this process has not used it.
+pub fn trim(bound: Bound) {
+    let is_used = !IN_USE.lock().unwrap_or_else(PoisonError::into_inner).is_empty();
+    if let Some(folder) = folder().filter(|_| is_used) {
+        bound.enforce(&folder);
+    }
 }
 
 /// A file without a name, for what is needed only while an entry is made.
@@ -90,14 +142,13 @@ fn get_in<T: Serialize + DeserializeOwned, const N: usize>(
     folder: Option<&Path>,
     Key(name): &Key,
     make: impl FnOnce(&mut [Part; N]) -> Result<T>,
-) -> Result<(T, [Bytes; N])> {
+) -> Result<Entry<T, N>> {
     if let Some(found) = folder.and_then(|folder| read(&folder.join(name)).ok()) {
         return Ok(found);
     }
-    let lock_in = |folder: &Path| {
-        fs::create_dir_all(folder).and_then(|()| File::create(folder.join(format!("{name}.lock"))))
-    };
-    let Some((folder, lock)) = folder.and_then(|folder| Some((folder, lock_in(folder).ok()?)))
+    let claim_in =
+        |folder: &Path| fs::create_dir_all(folder).and_then(|()| Claim::wait(folder, name));
+    let Some((folder, claim)) = folder.and_then(|folder| Some((folder, claim_in(folder).ok()?)))
     else {
         // Without a cache each process decodes for itself. Mappings outlive their files.
         let draft = tempfile::tempdir().context("cannot make a folder; set ROUNDPEN_CACHE")?;
@@ -105,14 +156,13 @@ fn get_in<T: Serialize + DeserializeOwned, const N: usize>(
         return read(draft.path());
     };
 
-    // Some network file systems have no locks. Work is then repeated, but still never half seen.
-    let alone = lock.lock().is_ok();
     let entry = folder.join(name);
     if let Ok(found) = read(&entry) {
         return Ok(found);
     }
     let prefix = format!("{name}.draft");
-    if alone {
+    // Some network file systems have no locks. Work is then repeated, but still never half seen.
+    if claim.is_some() {
         remove_remains(folder, &entry, &prefix);
     }
     let draft = tempfile::Builder::new().prefix(&prefix).tempdir_in(folder).with_context(|| {
@@ -157,63 +207,19 @@ fn write<T: Serialize, const N: usize>(
     Ok(fs::write(draft.join(MANIFEST), serde_json::to_vec(&Manifest { sizes, about })?)?)
 }
 
-fn read<T: DeserializeOwned, const N: usize>(entry: &Path) -> Result<(T, [Bytes; N])> {
-    let Manifest { sizes, about } = serde_json::from_slice(&fs::read(entry.join(MANIFEST))?)?;
+fn read<T: DeserializeOwned, const N: usize>(entry: &Path) -> Result<Entry<T, N>> {
+    let path = entry.join(MANIFEST);
+    let manifest = File::open(&path)?;
+    // Neither is needed to read: without locks nothing is removed, and a cache may be read-only.
+    let _ = manifest.lock_shared();
+    let _ = manifest.set_modified(SystemTime::now());
+    ensure!(is_at(&manifest, &path), "{} was removed", entry.display());
+    let Manifest { sizes, about } = serde_json::from_str(&io::read_to_string(&manifest)?)?;
     let mut parts = Vec::new();
     for (number, size) in sizes.into_iter().enumerate() {
         let part = Bytes::map(&File::open(entry.join(number.to_string()))?)?;
         ensure!(part.len() as u64 == size, "a part of {} is truncated", entry.display());
         parts.push(part);
     }
-    Ok((about, parts.try_into().ok().context("a part is missing")?))
-}
-
-#[cfg(test)]
-mod tests {
-    use std::sync::atomic::{AtomicUsize, Ordering};
-
-    use super::*;
-
-    fn ask(folder: &Path, content: &[u8], made: &AtomicUsize) -> Vec<u8> {
-        let key = Key::new("test", &[content], &()).unwrap();
-        let ((), [part]) = get_in(Some(folder), &key, |[part]| {
-            made.fetch_add(1, Ordering::Relaxed);
-            Ok(part.write_all(content)?)
-        })
-        .unwrap();
-        part.to_vec()
-    }
-
-    #[test]
-    fn those_who_ask_together_share_one_entry() {
-        let (folder, made) = (tempfile::tempdir().unwrap(), AtomicUsize::new(0));
-        std::thread::scope(|scope| {
-            for _ in 0..8 {
-                scope.spawn(|| assert_eq!(ask(folder.path(), b"rows", &made), b"rows"));
-            }
-        });
-        assert_eq!(ask(folder.path(), b"other", &made), b"other");
-        assert_eq!(made.into_inner(), 2);
-    }
-
-    #[test]
-    fn a_truncated_entry_is_made_again_and_old_drafts_go() {
-        let (folder, made) = (tempfile::tempdir().unwrap(), AtomicUsize::new(0));
-        ask(folder.path(), b"rows", &made);
-        let Key(name) = Key::new("test", &[b"rows"], &()).unwrap();
-        fs::write(folder.path().join(&name).join("0"), b"ro").unwrap();
-        let draft = folder.path().join(format!("{name}.draft1"));
-        fs::create_dir(&draft).unwrap();
-        for _ in 0..2 {
-            assert_eq!(ask(folder.path(), b"rows", &made), b"rows");
-        }
-        assert_eq!(made.into_inner(), 2);
-        assert!(!draft.exists());
-    }
-
-    #[test]
-    fn a_folder_that_cannot_be_made_only_costs_time() {
-        let (file, made) = (tempfile::NamedTempFile::new().unwrap(), AtomicUsize::new(0));
-        assert_eq!(ask(&file.path().join("cache"), b"rows", &made), b"rows");
-    }
+    Ok(Entry { about, parts: parts.try_into().ok().context("a part is missing")?, manifest })
 }

@@ -1,0 +1,82 @@
+//! Keeps the cache within a size, by removing the entries that were opened longest ago.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use roundpen_core::config::Size;
+
+use super::claim::Claim;
+use super::{Key, MANIFEST};
+
+const VARIABLE: &str = "ROUNDPEN_DATA_CACHE_SIZE";
+const DEFAULT: u64 = 20 << 30;
+
+/// The most bytes that the cache may take on disk, unless entries in use take more.
+#[derive(Clone, Copy)]
+pub struct Bound(pub(super) u64);
+
+impl Bound {
+    /// The bound that the environment sets.
+    pub fn from_environment() -> Result<Self> {
+        let Some(text) = std::env::var_os(VARIABLE).filter(|text| !text.is_empty()) else {
+            return Ok(Self(DEFAULT));
+        };
+        let Size(bytes) =
+            serde_json::from_value(text.to_string_lossy().into()).context(VARIABLE)?;
+        Ok(Self(bytes))
+    }
+
+    /// Removes from `folder` what killed processes left, and then entries until the rest fit. It
+    /// waits for nobody, and passes over what it cannot remove.
+    pub(super) fn enforce(self, folder: &Path) {
+        // Two at once would each count what the other removes, and so remove too much.
+        let Some(_alone) = Claim::if_free(folder, "bound") else { return };
+        let mut entries = Vec::new();
+        for found in fs::read_dir(folder).into_iter().flatten().flatten() {
+            let (name, path) = (found.file_name(), found.path());
+            let Some(Key(key)) = name.to_str().and_then(Key::of) else { continue };
+            if name == *key {
+                let opened = fs::metadata(path.join(MANIFEST)).and_then(|own| own.modified());
+                entries.push((opened.ok(), size_on_disk(&path), key));
+            } else if let Some(_claim) = Claim::if_free(folder, &key) {
+                // A draft goes here, and a stale claim's file with the claim.
+                let _ = fs::remove_dir_all(path);
+            }
+        }
+        entries.sort();
+        let mut total: u64 = entries.iter().map(|(_, size, _)| size).sum();
+        for (_, size, key) in entries {
+            if total > self.0
+                && let Some(_claim) = Claim::if_free(folder, &key)
+                && remove_unless_in_use(&folder.join(key)).is_ok()
+            {
+                total -= size;
+            }
+        }
+    }
+}
+
+/// Whole blocks count, or the entries of many small files would seem to take no room.
+fn size_on_disk(entry: &Path) -> u64 {
+    let files = fs::read_dir(entry).into_iter().flatten().flatten();
+    let found = files.map(|file| file.metadata()).chain([fs::metadata(entry)]).flatten();
+    found.map(|own| own.len().max(own.blocks() * 512)).sum()
+}
+
+fn remove_unless_in_use(entry: &Path) -> io::Result<()> {
+    let path = entry.join(MANIFEST);
+    // NFS gives an exclusive lock only on a file that is open for writing.
+    match File::options().write(true).open(&path) {
+        Ok(manifest) => {
+            manifest.try_lock()?;
+            // From here on, no reader takes the folder for an entry.
+            fs::remove_file(path)?;
+        }
+        Err(error) if error.kind() == ErrorKind::NotFound => {}
+        Err(error) => return Err(error),
+    }
+    fs::remove_dir_all(entry)
+}
