@@ -2,14 +2,15 @@
 
 use std::io::Write;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use roundpen_core::config::TableConfig;
 use serde::{Deserialize, Serialize};
 
 use crate::bytes::Bytes;
 use crate::cache::{self, Key, Part};
 use crate::in_file;
-use crate::records::{Document, Form, Labels, Notation, Records};
+use crate::records::{Cell, Document, Form, Labels, Notation, Records};
+use crate::spelling::likeness;
 use crate::tensors::{Element, Layout, Stored, Tensors};
 
 /// What a table's columns became. The first table of a run binds the others to it.
@@ -42,6 +43,11 @@ pub fn open(config: &TableConfig, first: &mut Option<Schema>, to_predict: bool) 
         let target = &first.get_or_insert(schema).target;
         Tensors::new(tensors, target.as_ref().and_then(|(_, labels)| labels.class_names()))
     })
+}
+
+fn names_totals(cell: &Cell) -> bool {
+    let Cell::Text(text) = cell else { return false };
+    matches!(likeness(text).trim_end_matches(':'), "total" | "totals" | "grandtotal" | "sum")
 }
 
 struct Table<'a> {
@@ -105,11 +111,18 @@ impl Table<'_> {
             name => name.map(|name| records.column(name)).transpose()?,
         };
         let features = self.features(records, target)?;
-        let columns: Vec<usize> = features.iter().copied().chain(target).collect();
+        let target = match target {
+            Some(column) if to_predict && records.is_blank(column)? => None,
+            target => target,
+        };
+        let mut columns: Vec<usize> = features.iter().copied().chain(target).collect();
         let notation = Notation::survey(records, &columns, self.config.decimal)?;
         let labels = target.map(|column| self.labels(records, column, &notation)).transpose()?;
 
-        let mut rows = 0;
+        // A spreadsheet's row of totals looks like data, but for a first cell that may not be read.
+        let may_have_totals = matches!(records, Records::Delimited(_)) && !columns.contains(&0);
+        columns.extend(may_have_totals.then_some(0));
+        let (mut rows, mut totals) = (0, None);
         records.for_each(&columns, &mut |place, cells| {
             for (&column, cell) in features.iter().zip(cells) {
                 let value = notation.number(column, cell, "mend it, or list the column in ignore");
@@ -119,9 +132,13 @@ impl Table<'_> {
                 let cell = &cells[features.len()];
                 records.at(place, column, labels.write(column, cell, &notation, y))?;
             }
+            totals = (may_have_totals && cells.last().is_some_and(names_totals)).then_some(place);
             rows += 1;
             Ok(())
         })?;
+        if let Some(place) = totals {
+            bail!("{place} looks like a row of totals; remove it, or if it is data, move it up");
+        }
         ensure!(rows > 0, "it has no rows below its header");
         let name = |column: usize| records.columns()[column].clone();
         let features = features.into_iter().map(name).collect();

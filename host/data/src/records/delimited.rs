@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::encoding::Utf8;
 use super::split::Rows;
-use super::{Cell, Visit};
+use super::{Cell, Visit, excerpt};
 use crate::spelling::same_name;
 
 const DELIMITERS: [char; 4] = [',', ';', '\t', '|'];
@@ -79,8 +79,9 @@ impl Delimited {
         let (found, needed) = (cells.len(), self.columns.len());
         if let Some(first_lacking) = self.columns.get(found) {
             bail!(
-                "it ends before column \"{first_lacking}\", with {found} of {needed} cells; \
-                 complete it or remove it"
+                "it ends before column \"{first_lacking}\", with {found} of {needed} cells, the \
+                 last {:?}; complete it or remove it",
+                excerpt(cells.last().map_or("", |cell| cell))
             );
         }
         // pandas and R write row numbers in a first column without a name.
@@ -90,7 +91,7 @@ impl Delimited {
                 "column {} holds {:?} but has no name in the header; name it, or put quotes \
                  around cells that contain {:?}",
                 at + 1,
-                cell.chars().take(40).collect::<String>(),
+                excerpt(cell),
                 self.delimiter
             );
         }

@@ -38,7 +38,10 @@ impl Utf8 {
                 count_lines(&text[..error.valid_up_to()]) + 1
             );
         }
-        ensure!(!text.contains(&0), "this is not text: it holds zero bytes");
+        if let Some(at) = text.iter().position(|&byte| byte == 0) {
+            let line = count_lines(&text[..at]) + 1;
+            bail!("line {line} holds a zero byte (NUL); remove it, if this is a text file at all");
+        }
         Ok(Self(text))
     }
 

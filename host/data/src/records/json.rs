@@ -1,10 +1,10 @@
 //! JSON Lines. Objects that span lines, or that stand in one array, are read too.
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail, ensure};
 use serde_json::{Deserializer, Map, Value};
 
 use super::encoding::{Utf8, count_lines};
-use super::{Cell, Place, Visit};
+use super::{Cell, Place, Visit, excerpt};
 use crate::spelling::{is_padding, same_name};
 
 /// How many objects are searched for the names of columns.
@@ -97,23 +97,62 @@ impl<'a> Objects<'a> {
         if self.in_array && self.rest.trim_end() == "]" {
             return Ok(None);
         }
-        let mut values = Deserializer::from_str(self.rest).into_iter();
-        match values.next() {
-            None if self.in_array => bail!("line {line}: the array never closes; is it truncated?"),
-            None => Ok(None),
-            Some(Ok(Value::Object(object))) => {
-                self.advance(values.byte_offset());
+        if self.rest.is_empty() {
+            ensure!(!self.in_array, "line {line}: the array never closes; is it truncated?");
+            return Ok(None);
+        }
+        let start = || excerpt(self.rest).split(['\r', '\n']).next().unwrap_or("");
+        match first_value(self.rest) {
+            Ok((Value::Object(object), length)) => {
+                self.advance(length);
                 Ok(Some((line, object)))
             }
-            Some(Ok(_)) => bail!("line {line} is no JSON object, such as {{\"text\": \"…\"}}"),
-            Some(Err(error)) => {
+            Ok(_) => bail!("line {line} is no JSON object, such as {{\"text\": \"…\"}}"),
+            Err(error) => {
                 // The position in serde's message counts from this object, not from the file.
                 let message = error.to_string();
                 let cause = message.split(" at line ").next().unwrap_or(&message);
-                Err(anyhow!("line {line} is not valid JSON: {cause}"))
+                bail!("line {line} is not valid JSON: {cause}; it starts with {:?}", start())
             }
         }
     }
+}
+
+/// The value that `text` starts with, and its length. Python writes a missing number as `NaN`,
+/// which JSON lacks; it and the infinities are read as `null`.
+fn first_value(text: &str) -> serde_json::Result<(Value, usize)> {
+    let mut values = Deserializer::from_str(text).into_iter();
+    let error = match values.next().transpose() {
+        Ok(value) => return Ok((value.unwrap_or_default(), values.byte_offset())),
+        Err(error) if !text.starts_with('{') => return Err(error),
+        Err(error) => error,
+    };
+    let (mut mended, mut rest) = (String::new(), text);
+    let (mut depth, mut quoted, mut escaped) = (0, false, false);
+    while let Some(character) = rest.chars().next() {
+        let words = ["NaN", "Infinity", "-Infinity"];
+        if !quoted && let Some(after) = words.iter().find_map(|word| rest.strip_prefix(word)) {
+            mended.push_str("null");
+            rest = after;
+            continue;
+        }
+        mended.push(character);
+        rest = &rest[character.len_utf8()..];
+        match character {
+            _ if escaped => escaped = false,
+            '\\' => escaped = true,
+            '"' => quoted = !quoted,
+            '{' if !quoted => depth += 1,
+            '}' if !quoted => depth -= 1,
+            // A string or an object that was cut off would otherwise draw in the rest of the file.
+            '\r' | '\n' if quoted || rest.starts_with('{') => break,
+            _ => {}
+        }
+        if depth == 0 {
+            return Ok((serde_json::from_str(&mended)?, text.len() - rest.len()));
+        }
+    }
+    Err(error)
 }
 
 impl Iterator for Objects<'_> {

@@ -44,6 +44,10 @@ impl Labels {
         classes: Option<&[String]>,
     ) -> Result<Self> {
         if let Some(classes) = classes {
+            let mut seen = BTreeSet::new();
+            if let Some(name) = classes.iter().find(|name| !seen.insert(canonical(name))) {
+                bail!("classes lists {name:?} twice, but for spaces or accents; remove one");
+            }
             return Ok(Self::names(classes.iter().map(|name| canonical(name)), true));
         }
         if task == Some(Task::Regression) {

@@ -37,18 +37,28 @@ pub enum Cell<'a> {
 }
 
 impl Cell<'_> {
+    fn is_blank(&self) -> bool {
+        match self {
+            Self::Text(text) => text.chars().all(is_padding),
+            other => *other == Self::Empty,
+        }
+    }
+
     /// The cell as a word, without padding.
     fn word(&self) -> Result<Cow<'_, str>> {
         Ok(match self {
-            Self::Text(text) if !text.chars().all(is_padding) => {
-                text.trim_matches(is_padding).into()
-            }
+            Self::Text(text) if !self.is_blank() => text.trim_matches(is_padding).into(),
             Self::Integer(whole) => whole.to_string().into(),
             Self::Float(number) => number.to_string().into(),
             Self::Empty | Self::Text(_) => bail!("it is empty; fill it in, or remove the row"),
             Self::Other(what) => bail!("it holds {what}, which cannot be used"),
         })
     }
+}
+
+/// As much of the start of `text` as a message should quote.
+fn excerpt(text: &str) -> &str {
+    &text[..text.floor_char_boundary(60)]
 }
 
 /// Where a row is, in the words that its owner would look for it by.
@@ -169,6 +179,16 @@ impl Records {
             }
         }
         Ok(None)
+    }
+
+    /// Whether no row has anything in `column`, as where labels are yet to be predicted.
+    pub fn is_blank(&self, column: usize) -> Result<bool> {
+        let mut is_blank = true;
+        self.for_each(&[column], &mut |_, cells| {
+            is_blank &= cells[0].is_blank();
+            Ok(())
+        })?;
+        Ok(is_blank)
     }
 
     /// The position of a column that must be there.

@@ -5,7 +5,7 @@
 
 use anyhow::{Result, bail, ensure};
 
-use super::{Cell, Records};
+use super::{Cell, Records, excerpt};
 
 /// What the text of a number can mean.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -141,7 +141,8 @@ impl Notation {
     /// The number in a cell of `column`. `fix` is the advice for a cell with a word.
     pub fn number(&self, column: usize, cell: &Cell, fix: &str) -> Result<f64> {
         let Some(value) = self.try_number(column, cell)? else {
-            let word: String = cell.word()?.chars().take(60).collect();
+            let word = cell.word()?;
+            let word = excerpt(&word);
             match self.decimal {
                 _ if word.ends_with('%') => {
                     bail!(

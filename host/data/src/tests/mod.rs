@@ -27,12 +27,20 @@ fn seeded() -> ProptestConfig {
 
 /// Opens `[data]`, where `@name` stands for the path of the file `name`.
 fn open(data: &Value, files: &[(&str, &[u8])]) -> Result<Sets> {
+    open_with(crate::open, data, files)
+}
+
+fn open_with(
+    open: fn(&DataConfig) -> Result<Sets>,
+    data: &Value,
+    files: &[(&str, &[u8])],
+) -> Result<Sets> {
     let folder = tempfile::tempdir()?;
     for (name, bytes) in files {
         fs::write(folder.path().join(name), bytes)?;
     }
     let data = data.to_string().replace("\"@", &format!("\"{}/", folder.path().display()));
-    crate::open(&serde_json::from_str::<DataConfig>(&data)?)
+    open(&serde_json::from_str::<DataConfig>(&data)?)
 }
 
 fn everything(set: &dyn Dataset) -> Result<Batch> {

@@ -157,11 +157,44 @@ fn a_doubtful_cell_is_named_by_row_and_column() {
         ("a,a,label\n1,2,x\n", "columns 1 and 2 are both named"),
         ("Title\na;b;lable\n1;2;x\n", "did you mean \"lable\""),
         ("a,label\n", "no rows"),
+        ("```csv\na,label\n1,x\n```\n", "1 of 2 cells, the last \"```\""),
+        ("a,label\n1,x\n2,y\0\n", "line 3 holds a zero byte"),
     ];
     for (file, cause) in table {
         assert_refused(open_csv(file.as_bytes(), &json!({})), &["table.csv", cause]);
     }
     assert_refused(open_csv(b"a,label\n1,caf\xc3\xa9\n2,caf\xe9\n", &json!({})), &["line 3"]);
+}
+
+#[test]
+fn a_last_row_of_totals_is_refused_though_its_name_is_not_read() {
+    let with = |rows: &str| {
+        open_csv(format!("name,a,label\n{rows}").as_bytes(), &json!({ "ignore": ["name"] }))
+    };
+    assert_refused(with("p,1,0.5\nq,2,1.5\nGrand Total:,3,2\n,,\n"), &["row 4", "row of totals"]);
+    let batch = everything(&*with("Total,1,0.5\nq,2,1.5\n").unwrap().train).unwrap();
+    assert_eq!((values(&batch, "x"), values(&batch, "y")), (vec![1.0, 2.0], vec![0.5, 1.5]));
+}
+
+#[test]
+fn classes_that_look_the_same_are_refused() {
+    let settings = json!({ "classes": ["x y", "x  y", "z"] });
+    assert_refused(open_csv(b"a,label\n1,z\n", &settings), &["\"x  y\" twice"]);
+}
+
+#[test]
+fn a_set_to_predict_may_leave_all_of_its_target_empty() {
+    let data = json!({
+        "train": { "csv": { "file": "@train.csv", "target": "label" } },
+        "test": { "csv": { "file": "@new.csv" } },
+    });
+    let with = |new: &str| {
+        let files = [("train.csv", &b"a,label\n1,x\n2,y\n"[..]), ("new.csv", new.as_bytes())];
+        open_with(crate::open_to_predict, &data, &files)
+    };
+    let batch = everything(&*with("label,a\n,3\n ,4\n").unwrap().test.unwrap()).unwrap();
+    assert_eq!((values(&batch, "x"), values(&batch, "y")), (vec![3.0, 4.0], vec![0.0, 0.0]));
+    assert_refused(with("a,label\n3,y\n4,\n"), &["row 3", "it is empty"]);
 }
 
 #[test]

@@ -79,12 +79,40 @@ proptest! {
 }
 
 #[test]
+fn pythons_nan_in_a_column_that_is_not_read_does_no_harm() {
+    let file = r#"{"a": [NaN, {"b": -Infinity}], "text": "red \"} NaN\\", "label": "NaN é"}
+        {"text": "blue", "a": Infinity, "label": "x"}"#;
+    let set = open_text("a.jsonl", file.as_bytes(), 4).unwrap().train;
+    assert_eq!(values(&everything(&*set).unwrap(), "input_ids"), [3.0, 0.0, 0.0, 5.0, 1.0, 1.0]);
+    assert_eq!(set.class_names().unwrap(), ["NaN é", "x"]);
+}
+
+#[test]
+fn texts_to_predict_may_leave_all_labels_empty() {
+    let data = json!({
+        "train": { "text": { "file": "@a.csv", "tokenizer": "@t.json" } },
+        "test": { "text": { "file": "@b.jsonl" } },
+    });
+    let files: [(&str, &[u8]); 3] = [
+        ("a.csv", b"text,label\nred,x\nblue,y\n"),
+        ("b.jsonl", br#"{"text": "green", "label": null}"#),
+        ("t.json", &tokenizer()),
+    ];
+    let set = open_with(crate::open_to_predict, &data, &files).unwrap().test.unwrap();
+    let batch = everything(&*set).unwrap();
+    assert_eq!((values(&batch, "input_ids"), values(&batch, "labels")), (vec![4.0], vec![0.0]));
+}
+
+#[test]
 fn a_bad_line_is_named_by_number() {
     let table = [
         (r#"{"text": "red", "label": 1"#, "line 3 is not valid JSON"),
         (r#"{"text": "red"}"#, "line 3, column \"label\": it is empty"),
         (r#"{"text": null, "label": 1}"#, "line 3, column \"text\": it is empty"),
         (r#"{"text": ["red"], "label": 1}"#, "line 3, column \"text\": it holds a list"),
+        (r#"{"text": NaN, "label": 1}"#, "line 3, column \"text\": it is empty"),
+        (r#"{"text": "red", "label": NaN"#, "line 3 is not valid JSON"),
+        ("// more", "line 3 is not valid JSON: expected value; it starts with \"// more\""),
         (r#""red""#, "line 3 is no JSON object"),
     ];
     for (line, cause) in table {

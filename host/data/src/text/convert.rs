@@ -1,6 +1,6 @@
 //! Tokenizes a file into the parts of a cache entry.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use roundpen_core::config::{Task, TextConfig};
 use serde::{Deserialize, Serialize};
 
@@ -64,8 +64,7 @@ impl Conversion<'_> {
             document => {
                 let records = document.into_records(self.form, &wanted)?;
                 let text = records.column(wanted[0]);
-                let text =
-                    text.map_err(|error| anyhow::anyhow!("{error}. Name the text's with column"))?;
+                let text = text.map_err(|error| anyhow!("{error} (column names the text)"))?;
                 self.convert_records(&records, text, &mut encoder, parts)?
             }
         };
@@ -101,7 +100,11 @@ impl Conversion<'_> {
             None if target.is_none() && !asks_for_labels => {
                 return self.pack_records(records, text, encoder, &mut parts[0]);
             }
-            Some(Mode::Labelled(_)) if self.to_predict => {}
+            Some(Mode::Labelled(_)) if self.to_predict => {
+                if target.map(|column| records.is_blank(column)).transpose()? == Some(true) {
+                    return self.label(records, text, None, encoder, parts);
+                }
+            }
             _ if target.is_none() => {
                 records.column(config.target.as_deref().unwrap_or("label"))?;
             }
