@@ -26,7 +26,7 @@ impl Broken {
             "many-keys" => ensure!(metrics.len() <= 256, "its table has room for 256 metrics"),
             "no-op-handle" if !trackers()?.is_active() => return Ok(()),
             "limits" => (0..5).for_each(|line| log::info(format!("chatter {line}"))),
-            "grants" => drop(event.tensors(Family::Weight)),
+            "grants" => drop(event.shapes(Family::Weight)),
             _ => {}
         }
         event.report("seen", self.losses.len() as f64);
@@ -36,12 +36,7 @@ impl Broken {
 
 impl Hook for Broken {
     fn configure(&mut self) -> Result {
-        match self.breaks.as_str() {
-            "configure" => bail!("a licence key is missing"),
-            "bad-config" => log::debug(100 / self.every.unwrap_or(1)),
-            _ => {}
-        }
-        Ok(())
+        mischief::configure_badly(&self.breaks, self.every)
     }
 
     fn state(&mut self) -> Option<&mut dyn State> {

@@ -17,12 +17,7 @@ struct Broken {
 
 impl Scheduler for Broken {
     fn configure(&mut self) -> Result {
-        match self.breaks.as_str() {
-            "configure" => bail!("a licence key is missing"),
-            "bad-config" => log::debug(100 / self.every.unwrap_or(1)),
-            _ => {}
-        }
-        Ok(())
+        mischief::configure_badly(&self.breaks, self.every)
     }
 
     fn state(&mut self) -> Option<&mut dyn State> {

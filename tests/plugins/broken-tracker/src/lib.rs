@@ -18,12 +18,7 @@ struct Broken {
 
 impl Tracker for Broken {
     fn configure(&mut self) -> Result {
-        match self.breaks.as_str() {
-            "configure" => bail!("a licence key is missing"),
-            "bad-config" => log::debug(100 / self.every.unwrap_or(1)),
-            _ => {}
-        }
-        Ok(())
+        mischief::configure_badly(&self.breaks, self.every)
     }
 
     fn state(&mut self) -> Option<&mut dyn State> {
@@ -56,7 +51,7 @@ impl Tracker for Broken {
         let line = format!("{} {values:?}\n", at.step);
         match &self.url {
             Some(url) => {
-                let sent = http::post(url).body(line).send()?.ok();
+                let sent = http::post(url).body(line).send()?.require_success();
                 if self.breaks != "server-down" {
                     sent?;
                 }

@@ -1,4 +1,6 @@
-//! What the unruly plugins do. A run file picks one with `act = "spin"` or `act = { sleep = 5 }`.
+//! What the unruly and the broken plugins do.
+//!
+//! A run file picks an act with `act = "spin"` or `act = { sleep = 5 }`.
 
 pub mod wasi;
 
@@ -119,6 +121,16 @@ impl Call {
             Err(error) => json!({"kind": error.kind, "message": error.message}),
         })
     }
+}
+
+/// Breaks one of the two rules that the check has for all kinds, if `breaks` names it.
+pub fn configure_badly(breaks: &str, every: Option<u64>) -> Result {
+    match breaks {
+        "configure" => bail!("a licence key is missing"),
+        "bad-config" => log::debug(100 / every.unwrap_or(1)),
+        _ => {}
+    }
+    Ok(())
 }
 
 fn recurse(depth: u64) -> u64 {
