@@ -35,13 +35,12 @@ impl Subject {
     pub fn narrow(&self, config: &mut RunConfig, keeps_plugins: bool) -> Result<Split> {
         let split = self.split(config)?;
         let data = &mut config.data;
-        match (split, &data.train, &data.test) {
-            (Split::Test, Some(train), Some(test)) => {
-                if test.follows(train) || !data.val.iter().any(|val| test.follows(val)) {
-                    data.val.clear();
-                }
-            }
-            _ => data.test = None,
+        if let (Split::Test, Some(train), Some(test)) = (split, &data.train, &data.test) {
+            // A test set of another format than the training set's may follow a validation set.
+            let needs_val = !test.follows(train) && data.val.iter().any(|val| test.follows(val));
+            data.val.retain(|_| needs_val);
+        } else {
+            data.test = None;
         }
         config.scheduler.clear();
         if !keeps_plugins {
