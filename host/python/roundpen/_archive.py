@@ -1,6 +1,7 @@
 """Writes graphs over one set of weights as a PT2 archive, the format of `torch.export.save`."""
 
 import json
+import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,6 +16,17 @@ from roundpen._errors import ExportError
 
 _FORMAT = 1
 _NAME_FIELDS = ("parameter_name", "buffer_name", "tensor_constant_name")
+
+
+def destination(path: str | os.PathLike[str]) -> Path:
+    """The file that `path` names, checked before the slow work of tracing."""
+    file = Path(path).expanduser()
+    if os.fspath(path).endswith(os.sep) or os.path.isdir(file):
+        raise ExportError(f"{path} is a folder; name a file, such as {file / 'model.pt2'}")
+    folder = next(parent for parent in file.absolute().parents if os.path.lexists(parent))
+    if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
+        raise ExportError(f"cannot write {path}: {folder} is no writable folder; name another path")
+    return file
 
 
 def write(path: Path, programs: Mapping[str, torch.export.ExportedProgram]) -> None:

@@ -22,25 +22,25 @@ class Example:
         batch: Mapping[str, Any],
         dynamic: Mapping[str, Dimensions] | Dimensions | None,
     ) -> None:
-        if not isinstance(batch, Mapping):
+        if not isinstance(batch, Mapping) or not all(isinstance(name, str) for name in batch):
             raise ExportError(
-                f"the example batch is a {type(batch).__name__}; give a dict of tensors under "
-                'the names of forward\'s arguments, such as {"x": x, "y": y}'
+                f"the example batch ({type(batch).__name__}) has no names; give a dict of tensors "
+                'under the names of forward\'s arguments, such as {"x": x, "y": y}'
             )
-        given = {
-            name: torch.as_tensor(value) if isinstance(value, np.ndarray) else value
-            for name, value in batch.items()
-        }
-        tensors = {name: value for name, value in given.items() if torch.is_tensor(value)}
+        taken = {name: _converted(name, batch[name]) for name in _taken(model, batch)}
+        tensors = {name: value for name, value in taken.items() if torch.is_tensor(value)}
+        self.constants = {name: value for name, value in taken.items() if name not in tensors}
+        self.description = ", ".join(_described(name, value) for name, value in taken.items())
+        if not tensors:
+            raise ExportError(
+                "the example batch has no tensor that the model's forward takes; convert lists and "
+                "data frames with torch.tensor"
+            )
         _check_rows(tensors)
+        if isinstance(dynamic, Mapping):
+            dynamic = {name: d for name, d in dynamic.items() if name in taken or name not in batch}
         self.varying = _varying(tensors, dynamic)
-        taken = _taken(model, given)
-        self.constants = {name: given[name] for name in taken if name not in tensors}
-        self.tensors = {
-            name: _widened(tensors[name], self.varying[name]) for name in taken if name in tensors
-        }
-        if not self.tensors:
-            raise ExportError("the example batch has no tensor that the model's forward takes")
+        self.tensors = {name: _widened(t, self.varying[name]) for name, t in tensors.items()}
 
     def dynamic_shapes(self) -> dict[str, dict[int, Any]]:
         """The varying dimensions as `torch.export` takes them."""
@@ -62,21 +62,56 @@ def _taken(model: torch.nn.Module, batch: Mapping[str, Any]) -> list[str]:
     except TypeError as error:
         raise ExportError(
             f"the model's forward takes ({', '.join(signature.parameters)}), but the example batch "
-            f"has {', '.join(batch)}: {error}. Tensors are passed by name"
+            f"has {', '.join(batch) or 'nothing'}: {error}. Each tensor is passed by its name, as in "
+            "model(**example_batch); rename them, or export a module around the model that takes "
+            "them and returns the loss"
         ) from None
     return names
+
+
+def _converted(name: str, value: Any) -> Any:
+    """A NumPy array as a tensor. A container of tensors is refused, or it would become a constant."""
+    if isinstance(value, np.ndarray):
+        if value.dtype.kind not in "biufc":
+            raise ExportError(
+                f'"{name}" of the example batch holds {value.dtype.name}; encode it as numbers'
+            )
+        return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
+    if not torch.is_tensor(value) and _holds_tensors(value):
+        raise ExportError(
+            f'"{name}" of the example batch is a {type(value).__name__} of tensors; stack them, or '
+            "give each a name of its own, in the batch and among forward's arguments"
+        )
+    return value
+
+
+def _holds_tensors(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return any(map(_holds_tensors, value))
+    return isinstance(value, torch.Tensor | np.ndarray)
+
+
+def _described(name: str, value: Any) -> str:
+    if torch.is_tensor(value):
+        return f"{name} as {str(value.dtype).removeprefix('torch.')} {list(value.shape)}"
+    return f"{name} as a fixed {type(value).__name__}, since it is no tensor"
 
 
 def _check_rows(tensors: Mapping[str, torch.Tensor]) -> None:
     for name, tensor in tensors.items():
         if tensor.dim() == 0 or tensor.numel() == 0:
             raise ExportError(
-                f'"{name}" of the example batch has shape {list(tensor.shape)}; '
-                "give it one row or more in dimension 0"
+                f'"{name}" of the example batch has shape {list(tensor.shape)}; give it one row or '
+                f"more in dimension 0, as {name}[:1] has and {name}[0] has not"
             )
     rows = {name: tensor.shape[0] for name, tensor in tensors.items()}
     if len(set(rows.values())) > 1:
-        raise ExportError(f"dimension 0 is the rows, but the example batch's differ: {rows}")
+        raise ExportError(
+            f"dimension 0 is the rows, but the example batch's differ: {rows}; give each tensor the "
+            "same number, and keep what has no rows in a buffer of the model"
+        )
 
 
 def _varying(
@@ -105,7 +140,7 @@ def _varying(
 
 def _listed(dimensions: Dimensions) -> list[int]:
     listed = list(dimensions) if isinstance(dimensions, Iterable) else [dimensions]
-    if not all(isinstance(d, int) for d in listed):
+    if not all(isinstance(d, int) and not isinstance(d, bool) for d in listed):
         raise ExportError(
             f'`dynamic` has {dimensions!r}; give dimensions by number, as in {{"input_ids": 1}}'
         )
@@ -120,4 +155,5 @@ def _widened(tensor: torch.Tensor, varying: set[int]) -> torch.Tensor:
     # Tracing fixes any size of 1, and shifting a length of 2 gives one. The copy also parts a tensor
     # that stands under two names, such as input_ids and labels, which would be traced as one input.
     repeats = [math.ceil(3 / size) if d in varying else 1 for d, size in enumerate(tensor.shape)]
-    return tensor.detach().repeat(repeats).contiguous()
+    with torch.inference_mode(False):
+        return tensor.detach().repeat(repeats).contiguous()

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from roundpen import _archive, _tracing
+from roundpen import _archive, _diagnosis, _tracing
 from roundpen._batch import Dimensions, Example
 from roundpen._call import Call
 from roundpen._errors import ExportError, ExportWarning
@@ -30,36 +30,53 @@ def export(
 
     Args:
         model: Any module that `torch.export` can trace.
-        example_batch: Tensors by name, of one row or more. Other values, such as a flag, are fixed
-            in the graphs.
-        path: The file to write, whole or not at all.
+        example_batch: Tensors or NumPy arrays by name, of one row or more, in the types that the
+            model takes. Other values, such as a flag, are fixed in the graphs.
+        path: The file to write, whole or not at all. Missing folders are made.
         dynamic: The dimensions that vary besides the rows: `{"input_ids": 1, "labels": 1}`, with a
             list for several; or just `1`, for that dimension of every tensor that has it.
         outputs: The outputs to keep besides `loss` and `weight`; by default all.
 
     Returns:
-        `path`.
+        The path of the file.
 
     Raises:
-        ExportError: If the model cannot be traced, or does not return a loss.
+        ExportError: If an argument is wrong, the model cannot be traced, or it returns no loss that
+            has a gradient.
+
+    Warns:
+        ExportWarning: Where the graphs may behave differently from the model.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise ExportError(f"the model is a {type(model).__name__}; give a torch.nn.Module")
-    if any(torch.nn.parameter.is_lazy(p) or p.is_meta for p in model.parameters()):
-        raise ExportError(
-            "the model has parameters without values; load them, or run lazy modules once"
-        )
+    _check_model(model)
     example = Example(model, example_batch, dynamic)
+    file = _archive.destination(path)
     call = Call(model, example.constants, outputs)
     with _tracing.prepared(model):
         programs = {
             "training": _trace(call, example, training=True),
             "evaluation": _trace(call, example, training=False),
         }
+        _diagnosis.check_types(programs["training"], example)
     for caveat in dict.fromkeys(call.settings.caveats):
         warnings.warn(caveat, ExportWarning, stacklevel=2)
-    _archive.write(Path(path), programs)
-    return Path(path)
+    _archive.write(file, programs)
+    return file
+
+
+def _check_model(model: object) -> None:
+    if isinstance(model, type):
+        raise ExportError(f"the model is a class; give an instance, as {model.__name__}()")
+    if not isinstance(model, torch.nn.Module):
+        raise ExportError(f"the model is of type {type(model).__name__}; give a torch.nn.Module")
+    if model.forward == torch.nn.Module.forward.__get__(model):
+        raise ExportError(
+            f"{type(model).__name__} has no forward; write one that takes the batch's tensors by "
+            'name and returns a dict such as {"loss": loss}'
+        )
+    if any(torch.nn.parameter.is_lazy(p) or p.is_meta for p in model.parameters()):
+        raise ExportError(
+            "the model has parameters without values; load them, or run lazy modules once"
+        )
 
 
 def _trace(call: Call, example: Example, training: bool) -> torch.export.ExportedProgram:
@@ -71,21 +88,6 @@ def _trace(call: Call, example: Example, training: bool) -> torch.export.Exporte
     except ExportError:
         raise
     except Exception as error:
-        raise ExportError(_explain(error, training)) from error
+        raise ExportError(_diagnosis.explain(error, example, training)) from error
     call.settings.caveats += _tracing.size_assumptions(program)
     return program
-
-
-def _explain(error: Exception, training: bool) -> str:
-    text = str(error).strip()
-    if "data-dependent" in text:
-        advice = "Python may not branch on a tensor's values: use torch.where or torch.cond. "
-    elif "specializ" in text:
-        advice = (
-            "The model fixes a size that must vary. Write x.shape[0] in place of len(x) or a "
-            "number, and name in `dynamic` every tensor that shares a varying dimension. "
-        )
-    else:
-        advice = ""
-    mode = "training" if training else "evaluation"
-    return f"cannot trace the model in {mode} mode. {advice}{type(error).__name__}: {text}"

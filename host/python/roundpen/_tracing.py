@@ -25,6 +25,8 @@ def prepared(model: torch.nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
+        # Inference mode hides gradients, but weights that were made in it can be traced only in it.
+        stack.enter_context(torch.inference_mode(any(w.is_inference() for w in model.parameters())))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", message=r"(?s).*_flat_weights")
@@ -59,7 +61,7 @@ def _recurrent_shapes(
     states = [state] if torch.is_tensor(state) else list(state)
     x = x.transpose(0, 1) if batch_first else x
     width = states[0].shape[2] * (2 if bidirectional else 1)
-    link = x.sum() + weights[0].sum()
+    link = x.sum() + sum(weight.sum() for weight in weights)
     output = x.new_zeros(x.shape[0], x.shape[1], width) + link
     return (output.transpose(0, 1) if batch_first else output, *(s + link for s in states))
 
@@ -81,11 +83,15 @@ def custom_gradients(outputs: Iterable[torch.Tensor]) -> list[str]:
     ]
 
 
+def readable_sizes(text: str) -> str:
+    """Spells the sizes of the batch's tensors as the model's author would: `x.shape[0]`."""
+    return _SIZE.sub(r"\1.shape[\2]", text)
+
+
 def size_assumptions(program: torch.export.ExportedProgram) -> list[str]:
     """A caveat for each condition on sizes that the trace holds for and no run checks."""
-    guards = (_SIZE.sub(r"\1.shape[\2]", guard) for guard in program._guards_code)
     return [
         f"the graph follows the path that Python took where {guard}, and takes it for every size"
-        for guard in guards
+        for guard in map(readable_sizes, program._guards_code)
         if _BRANCH.search(guard)
     ]
