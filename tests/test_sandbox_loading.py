@@ -41,7 +41,7 @@ def module(body, count):
 
 @pytest.fixture
 def laborious(tmp_path):
-    """A sound tracker, with 4 MB of functions that have 50,000 locals each: hours of compiling."""
+    """A sound tracker, with 500,000 functions of 50,000 locals each, which are slow to compile."""
     body = b"\1" + number(50_000) + b"\x7f\x0b"
     path = tmp_path / "laborious.wasm"
     path.write_bytes(component("unruly-tracker").read_bytes() + module(body, 500_000))
