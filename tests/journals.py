@@ -1,4 +1,4 @@
-"""Journals written by hand, and what every tracker's tests ask of one."""
+"""Made-up journals, and what every tracker's tests ask of one."""
 
 import io
 import json

@@ -1,9 +1,10 @@
-"""The whole of the Python and JavaScript SDKs: each language's hook logs to both trackers."""
+"""The SDKs have the same names, and the hook of each script language logs to both trackers."""
 
 import json
+import re
 
 import pytest
-from harness import Run
+from harness import ROOT, Run
 from scaffolds import build, check, scaffold
 from test_sandbox_http import DIRECT, serve  # noqa: F401
 
@@ -22,22 +23,25 @@ class Everything(Hook):
         if event.step != 1:
             return
         system.require_tensors()
-        log.warning("python says this once", once=True)
-        log.warning("python says this once", once=True)
-        x = event.tensor("input", "x", 0, 2)
-        facts = [event.shapes("input")["x"], len(x.values), event.number("batch"),
+        log.warn("python says this once", once=True)
+        log.warn("python says this once", once=True)
+        x = event.tensor_part("input", "x", 0, 2)
+        facts = [event.shapes("input")["x"], len(x.values), event.batch,
                  event.progress("step"), list(event.rates().values()), event.gradient_norm() > 0,
-                 system.env_if_granted("HOME"), 0 <= system.random() < 1]
+                 system.env_if_granted("HOME"), 0 <= system.random() < 1, event.kind,
+                 len(event.tensor("input", "x").values), event.require_metric("train/loss") > 0,
+                 float("nan")]
         handle = trackers()
         handle.log_config({"python": facts})
         handle.log_scalars({"python": float("inf")})
         handle.log_text("python", "naïve")
         handle.log_image("python", 2, 1, 1, bytes([0, 255]))
         handle.log_histogram(Histogram("python", [0, 1, 2], [3, 4], 5, 6))
-        handle.log_table(Table("python", ["a"], [[1], [None]]))
+        handle.log_table(Table("python", ["a"], [[1], [None], [float("-inf")]]))
         files.replace("a/b.txt", "kept, cut")
         files.truncate("a/b.txt", 4)
-        assert files.listdir() == ["a/"] and files.read_text("a/b.txt") == "kept"
+        assert files.list() == ["a/"] and files.read_text("a/b.txt") == "kept"
+        assert files.read_at("a/b.txt", 1, 2) == b"ep"
         handle.log_artifact_file("python", "a/b.txt")
 """,
     "js": """
@@ -55,20 +59,22 @@ export default class extends Hook {
     system.requireTensors();
     log.warn("js says this once", { once: true });
     log.warn("js says this once", { once: true });
-    const x = event.tensor("input", "x", 0, 2);
-    const facts = [event.shapes("input").x, x.values.length, event.number("batch"),
+    const x = event.tensorPart("input", "x", 0, 2);
+    const facts = [event.shapes("input").x, x.values.length, event.batch,
       event.progress("step"), Object.values(event.rates()), event.gradientNorm() > 0,
-      system.envIfGranted("HOME"), system.random() < 1];
+      system.envIfGranted("HOME"), system.random() < 1, event.kind,
+      event.tensor("input", "x").values.length, event.requireMetric("train/loss") > 0, NaN];
     const handle = trackers();
     handle.logConfig({ js: facts });
     handle.logScalars({ js: Infinity });
     handle.logText("js", "naïve");
     handle.logImage("js", 2, 1, 1, [0, 255]);
-    handle.logHistogram("js", [0, 1, 2], [3, 4], 5, 6);
-    handle.logTable("js", ["a"], [[1], [null]]);
+    handle.logHistogram({ name: "js", edges: [0, 1, 2], counts: [3, 4], sum: 5, sumOfSquares: 6 });
+    handle.logTable({ name: "js", columns: ["a"], rows: [[1], [null], [-Infinity]] });
     files.replace("a/b.txt", "kept, cut");
     files.truncate("a/b.txt", 4);
     if (`${files.list()} ${files.readText("a/b.txt")}` !== "a/ kept") throw new Error("files");
+    if (`${files.readAt("a/b.txt", 1, 2)}` !== "101,112") throw new Error("readAt");
     handle.logArtifactFile("js", "a/b.txt");
   }
 }
@@ -85,7 +91,7 @@ class Echo(Tracker):
     example = {"url": "https://example.org"}
 
     def post(self, kind, content):
-        http.post(f"{self.url}/python/{kind}", json=content).raise_for_status()
+        http.post(f"{self.url}/python/{kind}", json=content).require_success()
 
     def config(self, at, values):
         self.post("config", values)
@@ -93,8 +99,8 @@ class Echo(Tracker):
     def scalars(self, at, values):
         self.post("scalars", values)
 
-    def text(self, at, name, text):
-        self.post("text", {name: text})
+    def text(self, at, text):
+        self.post("text", {text.name: text.text})
 
     def image(self, at, image):
         image.png.copy_to("last.png")
@@ -107,7 +113,7 @@ class Echo(Tracker):
         self.post("table", {table.name: table.rows})
 
     def artifact(self, at, artifact):
-        http.put(f"{self.url}/python/artifact", data=artifact.file).raise_for_status()
+        http.put(f"{self.url}/python/artifact", body=artifact.file).require_success()
 """,
     "js": """
 import { Tracker, http } from "./roundpen-sdk/tracker.js";
@@ -117,7 +123,7 @@ export default class extends Tracker {
   static example = { url: "https://example.org" };
 
   post(kind, json) {
-    http.post(`${this.settings.url}/js/${kind}`, { json }).ok();
+    http.post(`${this.settings.url}/js/${kind}`, { json }).requireSuccess();
   }
   config(at, values) {
     this.post("config", values);
@@ -130,29 +136,61 @@ export default class extends Tracker {
   }
   image(at, { name, width, png }) {
     png.copyTo("last.png");
-    this.post("image", { [name]: [width, new TextDecoder().decode(png.read(1, 3))] });
+    this.post("image", { [name]: [width, new TextDecoder().decode(png.readAt(1, 3))] });
   }
-  histogram(at, { name, counts, sum_of_squares }) {
-    this.post("histogram", { [name]: [counts, sum_of_squares] });
+  histogram(at, { name, counts, sumOfSquares }) {
+    this.post("histogram", { [name]: [counts, sumOfSquares] });
   }
   table(at, { name, rows }) {
     this.post("table", { [name]: rows });
   }
   artifact(at, { file }) {
-    http.put(`${this.settings.url}/js/artifact`, { body: file }).ok();
+    http.put(`${this.settings.url}/js/artifact`, { body: file }).requireSuccess();
   }
 }
 """,
 }
 
 EXPECTED = {
-    "config": [[12, 8], 2, 1, 1, [0.01], True, None, True],
+    "config": [[12, 8], 2, 1, 1, [0.01], True, None, True, "before-update", 96, True, "NaN"],
     "scalars": "Infinity",
     "text": "naïve",
     "image": [2, "PNG"],
     "histogram": [[3, 4], 6],
-    "table": [[1], [None]],
+    "table": [[1], [None], ["-Infinity"]],
 }
+
+
+# What is shared, and its files in the Rust, the Python and the JavaScript SDK.
+SOURCES = {
+    "files": ("files.rs", "files.py", "files.js"),
+    "system": ("system.rs", "system.py", "system.js"),
+    "hook": ("hook.rs event.rs handle.rs", "_hook.py", "hook.js"),
+    "tracker": ("tracker.rs record.rs", "_tracker.py _records.py", "tracker.js"),
+}
+DECLARATIONS = {
+    "sdk/src": r"^(?: *pub|   ) fn (\w+)",
+    "sdk-python/roundpen_sdk": r"^ *(?:def |self\.(?=\w+: ))([a-z]\w*)",
+    "sdk-js": r"^(?:export (?:const|function) |  get |    this\.(?=\w+ =)|  (?=\w+\(.*\{\}?$))(\w+)",
+}
+# Each language's own way to declare a plugin, make a value or leave out an argument.
+IDIOMS = {"describe", "configure", "state", "new", "constructor", "exports_of", "report_weighted"}
+# Rust has types for what the others take as strings, and can match on whole records.
+IDIOMS |= {"name", "from_name", "from", "may", "write", "record", "json_number"}
+
+
+@pytest.mark.parametrize("part", SOURCES)
+def test_the_three_sdks_offer_the_same_names(part):
+    offered = []
+    for (folder, pattern), names in zip(DECLARATIONS.items(), SOURCES[part], strict=True):
+        texts = [(ROOT / "plugins" / folder / name).read_text() for name in names.split()]
+        code = "".join(text.partition("#[cfg(test)]")[0] for text in texts)
+        found = re.findall(pattern, code, flags=re.MULTILINE)
+        offered.append({re.sub("(?=[A-Z])", "_", name).lower() for name in found} - IDIOMS)
+    rust, python, js = offered
+    assert len(rust) >= 8
+    assert python == rust
+    assert js == rust
 
 
 @pytest.mark.slow

@@ -3,13 +3,14 @@
 import csv
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from harness import Run, finish, started, wait_for
+from harness import ROOT, Run, finish, roundpen, started, wait_for
 from journals import (
     ARTIFACT,
     CONFIG,
@@ -276,6 +277,10 @@ print(json.dumps([history, latest, shown, plots, artifacts]))
 
 def test_trackio_equals_the_journal(tmp_path):
     journal, printed = resumed_run(tmp_path / "out", "trackio", "--config", "name=first")
+    kept = journal.seq - 1
+    journal.add("config", 6, values={"void": 1}).replay("trackio", "--config", "name=first")
+    journal.rewind(kept).add("finish", 6, status="finished")
+    journal.replay("trackio", "--config", "name=first")
     folder = journal.folder("trackio")
     script = """
 import json
@@ -298,3 +303,13 @@ print(json.dumps([db.get_runs("sample"), db.get_logs("sample", "first"), db.get_
         "grad": {"_type": "trackio.histogram", "bins": HISTOGRAM["edges"], "values": [3, 1]},
     }
     assert dropped(printed) == ["artifact"]
+
+
+@pytest.mark.parametrize("tracker", ["mlflow", "wandb"])
+def test_inspect_lists_the_variables_that_a_tracker_reads(tracker):
+    sources = (ROOT / "plugins/trackers" / tracker).glob("src/*.rs")
+    code = "".join(path.read_text() for path in sources)
+    read = set(re.findall(r'(?:env_if_granted|variable)\("(\w+)"\)', code))
+    grants = json.loads(roundpen("plugin", "inspect", tracker, "--json").stdout)["grants"]
+    assert read and set(grants["env"]) == read
+    assert bool(grants["http"]) == (tracker == "mlflow")

@@ -35,4 +35,4 @@ class Webhook(Tracker):
         # After a failure the same records come again, so none is kept here.
         batch, self.pending = self.pending, []
         if batch:
-            http.post(self.address, headers=self.headers, json=batch).raise_for_status()
+            http.post(self.address, headers=self.headers, json=batch).require_success()

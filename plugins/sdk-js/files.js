@@ -2,10 +2,14 @@
 // between their parts and no `..`. Folders are made as needed. Content is a string or a Uint8Array.
 
 import * as host from "roundpen:plugin/files@0.1.0";
-import { bytesOf, call, numberOf } from "./plugin.js";
+import { bytesOf, call, numberOf, readWhole } from "./plugin.js";
 
 /** A whole file. */
-export const read = (path) => call(() => host.read(path, 0n, host.size(path) ?? 0n));
+export const read = (path) => readWhole(size(path) ?? 0, (...part) => readAt(path, ...part));
+
+/** Up to `length` bytes from `offset`; fewer at the file's end. */
+export const readAt = (path, offset, length) =>
+  call(() => host.read(path, BigInt(offset), BigInt(length)));
 
 /** A whole file, as UTF-8. */
 export const readText = (path) => new TextDecoder().decode(read(path));

@@ -2,12 +2,13 @@
 
 import { allTrackers } from "roundpen:plugin/trackers@0.1.0";
 import { answering, explain, lifecycleOf } from "./lifecycle.js";
-import { Plugin, bytesOf, call, numberOf } from "./plugin.js";
+import { Plugin, Retry, bytesOf, call, jsonOf, numberOf } from "./plugin.js";
 
 export * as files from "./files.js";
 export * as http from "./http.js";
 export * as log from "./log.js";
 export * as system from "./system.js";
+export { Retry };
 
 /** Watches the loop on every rank, and asks the host for changes. An exception ends the run. */
 export class Hook extends Plugin {
@@ -24,17 +25,34 @@ export class Hook extends Plugin {
   onEvent(event) {}
 }
 
-/** One moment in the run, with its `name`, `step` and `epoch`. It lasts for one `onEvent`. */
-export class Event {
+/** One moment in the run. It lasts for one `onEvent`. */
+class Event {
   #inner;
 
   constructor(inner) {
     this.#inner = inner;
-    this.name = inner.name();
-    this.step = Number(inner.step());
-    this.epoch = Number(inner.epoch());
   }
 
+  /** Which event this is, such as `batch-end`. */
+  get kind() {
+    return this.#inner.name();
+  }
+  /** Updates so far. During `before-update` the coming one is not yet counted. */
+  get step() {
+    return Number(this.#inner.step());
+  }
+  /** The current epoch, from 0. */
+  get epoch() {
+    return Number(this.#inner.epoch());
+  }
+  /** The batch's number from 0: in its epoch, or in its evaluation set. */
+  get batch() {
+    return this.number("batch");
+  }
+  /** The checkpoint saved or loaded. Where `keep` is allowed: the name of this very moment. */
+  get checkpoint() {
+    return this.text("checkpoint");
+  }
   /** Whether this validation is the sanity pass, whose metrics count for nothing. */
   get isSanity() {
     return this.number("sanity") === 1;
@@ -55,6 +73,13 @@ export class Event {
   metric(name) {
     return this.#inner.metric(name);
   }
+  /** Like `metric`, but a missing one is an error that lists those there are. */
+  requireMetric(name) {
+    const value = this.metric(name);
+    if (value !== undefined) return value;
+    const names = Object.keys(this.metrics()).join(", ") || "none yet";
+    throw new Error(`no metric "${name}"; this run has ${names}`);
+  }
   /** The latest value of every metric. */
   metrics() {
     return Object.fromEntries(this.#inner.metrics());
@@ -72,8 +97,12 @@ export class Event {
     const infos = call(() => this.#inner.tensors(family));
     return Object.fromEntries(infos.map(({ name, shape }) => [name, Array.from(shape, Number)]));
   }
-  /** `{ dtype, shape, values }`, with up to `count` elements from element `first`. */
-  tensor(family, name, first = 0, count = Number.MAX_SAFE_INTEGER) {
+  /** A whole tensor as `{ dtype, shape, values }`; read a large one with `tensorPart`. */
+  tensor(family, name) {
+    return this.tensorPart(family, name, 0, Number.MAX_SAFE_INTEGER);
+  }
+  /** Up to `count` elements from element `first`; fewer at the tensor's end. */
+  tensorPart(family, name, first, count) {
     const part = call(() => this.#inner.readTensor(family, name, BigInt(first), BigInt(count)));
     return { ...part, shape: Array.from(part.shape, Number) };
   }
@@ -92,7 +121,7 @@ export class Event {
 }
 
 /** Logs to trackers. Where none runs, calls check their arguments and do nothing else. */
-export class Trackers {
+class Trackers {
   #inner;
 
   constructor(inner) {
@@ -107,12 +136,15 @@ export class Trackers {
   named(name) {
     return new Trackers(call(() => this.#inner.named(name)));
   }
+  /** Logs an object of numbers at the current step. */
   logScalars(values) {
     call(() => this.#inner.logScalars(Object.entries(values)));
   }
+  /** Adds to the run's settings. */
   logConfig(values) {
-    call(() => this.#inner.logConfig(JSON.stringify(values)));
+    call(() => this.#inner.logConfig(jsonOf(values)));
   }
+  /** Logs a text. */
   logText(name, text) {
     call(() => this.#inner.logText(name, text));
   }
@@ -121,12 +153,13 @@ export class Trackers {
     call(() => this.#inner.logImage(name, width, height, channels, Uint8Array.from(pixels)));
   }
   /** `edges` are finite and rising, and one more than `counts`. */
-  logHistogram(name, edges, counts, sum, sumOfSquares) {
+  logHistogram({ name, edges, counts, sum, sumOfSquares }) {
     const lists = [Float64Array.from(edges), BigUint64Array.from(counts, BigInt)];
     call(() => this.#inner.logHistogram(name, ...lists, sum, sumOfSquares));
   }
-  logTable(name, columns, rows) {
-    call(() => this.#inner.logTable(name, columns, JSON.stringify(rows)));
+  /** A cell is a string, a number, a boolean or null. */
+  logTable({ name, columns, rows }) {
+    call(() => this.#inner.logTable(name, columns, jsonOf(rows)));
   }
   /** `name` is a relative path, such as `plots/roc.svg`. */
   logArtifact(name, content) {
@@ -143,7 +176,7 @@ let all;
 /** The handle for all of the run's trackers, from `start` on. */
 export const trackers = () => (all ??= new Trackers(call(() => allTrackers())));
 
-/** The component's exports; `roundpen plugin build` calls it. */
+/** The component's exports, for `roundpen plugin build` alone. */
 export function exportsOf(Exported) {
   const { lifecycle, current } = lifecycleOf(Hook, Exported);
   const api = {

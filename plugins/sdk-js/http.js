@@ -1,33 +1,35 @@
 // HTTP and HTTPS, to the origins that the run file grants. Calls wait; `fetch` does not work.
 
 import { Request, send } from "roundpen:plugin/http@0.1.0";
-import { Retry, bytesOf } from "./plugin.js";
+import { Retry, bytesOf, jsonOf } from "./plugin.js";
 
-/** A server's answer. The names of its headers are in lower case. */
+/** A server's answer: its `status`, `body`, and `headers`, whose names are in lower case. */
 export class Response {
-  constructor(url, { status, headers, body }) {
-    Object.assign(this, { url, status, headers: Object.fromEntries(headers), body });
+  #label;
+
+  constructor(label, { status, headers, body }) {
+    this.#label = label;
+    Object.assign(this, { status, headers: Object.fromEntries(headers), body });
   }
 
+  /** The body as text. */
   text() {
     return new TextDecoder().decode(this.body);
   }
 
+  /** The body as JSON. */
   json() {
     return JSON.parse(this.text());
   }
 
   /** Passes 2xx on. Throws `Retry` for 408, 429, 500, 502, 503 and 504, and else an error. */
-  ok() {
+  requireSuccess() {
     if (this.status >= 200 && this.status < 300) return this;
-    const message = `${this.url.split("?")[0]} answered ${this.status} ${this.text().slice(0, 300)}`;
+    const message = `${this.#label} answered ${this.status} ${this.text().slice(0, 300)}`.trim();
     if (![408, 429, 500, 502, 503, 504].includes(this.status)) throw new Error(message);
     throw new Retry(message, Number(this.headers["retry-after"]) || undefined);
   }
 }
-
-const finite = (_, value) =>
-  typeof value === "number" && !Number.isFinite(value) ? `${value}` : value;
 
 /**
  * Waits for the answer, whatever its status. No answer in time throws `Retry`.
@@ -41,13 +43,14 @@ export function request(method, url, { headers = {}, json, body, file, timeout }
   if (json !== undefined) {
     const hasType = Object.keys(headers).some((name) => name.toLowerCase() === "content-type");
     if (!hasType) outgoing.header("content-type", "application/json");
-    outgoing.body(bytesOf(JSON.stringify(json, finite)));
+    outgoing.body(bytesOf(jsonOf(json)));
   } else if (body?.seq !== undefined) outgoing.bodyFromAttachment(BigInt(body.seq));
   else if (body !== undefined) outgoing.body(bytesOf(body));
   else if (file !== undefined) outgoing.bodyFromFile(file);
   if (timeout !== undefined) outgoing.timeout(timeout);
   try {
-    return new Response(url, send(outgoing));
+    // The query may hold a secret.
+    return new Response(`${method} ${url.split("?")[0]}`, send(outgoing));
   } catch (error) {
     const { kind, message } = error.payload ?? error;
     throw ["unreachable", "timeout"].includes(kind) ? new Retry(message) : new Error(message);

@@ -1,4 +1,5 @@
-// The export that all three worlds have, and what their other exports share.
+// The export that all three worlds have, and what their other exports share. This file is the SDK's
+// own, and no plugin imports it.
 
 import { Retry, bytesOf } from "./plugin.js";
 
@@ -30,7 +31,7 @@ export function answering(failure, method) {
 
 function withDefaults(settings, config) {
   const entries = Object.entries(settings).map(([key, setting]) => {
-    if (!(key in config)) {
+    if (!Object.hasOwn(config, key)) {
       if (isRequired(setting)) throw new Error(`the key "${key}" is missing`);
       return [key, setting.default];
     }

@@ -1,4 +1,5 @@
-// What all three kinds of plugin share.
+// What all three kinds of plugin share. This file is the SDK's own: a plugin imports from
+// tracker.js, hook.js or scheduler.js alone.
 
 /**
  * A plugin is the default export of plugin.js. Any exception is an error of that call.
@@ -50,6 +51,25 @@ export function call(hostCall) {
 /** A string as UTF-8, or the bytes as they are. */
 export const bytesOf = (content) =>
   typeof content === "string" ? new TextEncoder().encode(content) : content;
+
+/** How much of a file one call to the host carries. */
+export const CHUNK = 2 ** 20;
+
+/** A whole file, in pieces, since one call may carry no more than the `transfer` limit. */
+export function readWhole(size, readAt) {
+  const whole = new Uint8Array(size);
+  // An empty file is read too, so that a missing one is an error.
+  for (let offset = 0; offset < Math.max(size, 1); offset += CHUNK) {
+    whole.set(readAt(offset, Math.min(CHUNK, size - offset)), offset);
+  }
+  return whole;
+}
+
+const finite = (_, value) =>
+  typeof value === "number" && !Number.isFinite(value) ? `${value}` : value;
+
+/** JSON, with the journal's strings for the numbers that are not finite. */
+export const jsonOf = (value) => JSON.stringify(value, finite);
 
 /** A 64-bit integer of the host, or its absence, as a number. */
 export const numberOf = (value) => (value === undefined ? undefined : Number(value));

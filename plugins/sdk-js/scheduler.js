@@ -14,7 +14,10 @@ export * as system from "./system.js";
  * @typedef {{schedulerSteps?: number, updates?: number, updatesPerEpoch?: number}} Plan
  */
 export class Scheduler extends Plugin {
-  /** The metric to follow, after each validation, where the run file names no `monitor`. */
+  /**
+   * The metric to follow where the run file names no `monitor`. With a `val/` metric, the default
+   * `interval` is "validation".
+   */
   defaultMonitor() {}
   /** Called once, also on resume, with the run file's values. Sets those of the first update. */
   start(plan, groups) {}
@@ -30,7 +33,7 @@ function changed(given, change) {
   return groups.map(({ name, ...values }) => ({ name, values: Object.entries(values) }));
 }
 
-/** The component's exports; `roundpen plugin build` calls it. */
+/** The component's exports, for `roundpen plugin build` alone. */
 export function exportsOf(Exported) {
   const { lifecycle, current } = lifecycleOf(Scheduler, Exported);
   const api = {

@@ -10,7 +10,10 @@ export const now = () => host.now();
 export const sleep = (seconds) => host.sleep(seconds);
 
 /** A number from 0 up to 1. A scheduler's are the same on every rank, and after a resume. */
-export const random = () => Number(host.randomBits() >> 11n) / 2 ** 53;
+export const random = () => Number(randomBits() >> 11n) / 2 ** 53;
+
+/** 64 random bits, as a BigInt. A scheduler's are the same on every rank, and after a resume. */
+export const randomBits = () => host.randomBits();
 
 /** An environment variable, if it is set. Without a grant, the error names the grant to add. */
 export const env = (name) => call(() => host.variable(name));

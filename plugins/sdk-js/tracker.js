@@ -3,14 +3,12 @@
 import { readAttachment } from "roundpen:plugin/journal@0.1.0";
 import * as files from "./files.js";
 import { answering, explain, lifecycleOf } from "./lifecycle.js";
-import { Plugin, Retry, call } from "./plugin.js";
+import { CHUNK, Plugin, Retry, call, readWhole } from "./plugin.js";
 
 export * as http from "./http.js";
 export * as log from "./log.js";
 export * as system from "./system.js";
 export { Retry, files };
-
-const CHUNK = 2 ** 20;
 
 /**
  * Follows a run's journal on a thread of its own. Every method does nothing by default, and none
@@ -28,12 +26,15 @@ export class Tracker extends Plugin {
   config(at, values) {}
   /** Takes an object of numbers, which may be NaN or infinite. */
   scalars(at, values) {}
+  /** Takes a text. */
   text(at, { name, text }) {}
-  /** `png` is an `Attachment`. */
+  /** Takes a picture; `png` is an `Attachment`. */
   image(at, { name, width, height, channels, png }) {}
-  histogram(at, { name, edges, counts, sum, sum_of_squares }) {}
+  /** Takes a histogram, with one more edge than counts. */
+  histogram(at, { name, edges, counts, sum, sumOfSquares }) {}
+  /** Takes a table. */
   table(at, { name, columns, rows }) {}
-  /** `file` is an `Attachment`. */
+  /** Takes a file; `file` is an `Attachment`. */
   artifact(at, { name, file }) {}
   /** The run resumed from `at.step`: the records after `keptSeq` are void. */
   rewind(at, keptSeq) {}
@@ -46,13 +47,18 @@ export class Tracker extends Plugin {
 }
 
 /** The file of an image or artifact. It can be read until the batch of its record is flushed. */
-export class Attachment {
+class Attachment {
   constructor(seq, size) {
     Object.assign(this, { seq, size });
   }
 
-  /** Up to `length` bytes from `offset`; by default the whole file. */
-  read(offset = 0, length = this.size) {
+  /** The whole file. For an artifact, which may be large, prefer `copyTo`. */
+  read() {
+    return readWhole(this.size, (...part) => this.readAt(...part));
+  }
+
+  /** Up to `length` bytes from `offset`; fewer at the file's end. */
+  readAt(offset, length) {
     return call(() => readAttachment(BigInt(this.seq), BigInt(offset), BigInt(length)));
   }
 
@@ -61,7 +67,7 @@ export class Attachment {
     const partial = ".attachment.partial";
     files.replace(partial, "");
     for (let offset = 0; offset < this.size; offset += CHUNK) {
-      files.append(partial, this.read(offset, CHUNK));
+      files.append(partial, this.readAt(offset, CHUNK));
     }
     files.rename(partial, path);
   }
@@ -76,9 +82,12 @@ function deliver(tracker, { kind, seq, step, epoch, time, scalars, details: json
     case "config":
       return tracker.config(at, details.values);
     case "text":
-    case "histogram":
     case "table":
       return tracker[kind](at, details);
+    case "histogram": {
+      const { sum_of_squares: sumOfSquares, ...rest } = details;
+      return tracker.histogram(at, { ...rest, sumOfSquares });
+    }
     case "image":
       return tracker.image(at, { ...details, png: file });
     case "artifact":
@@ -95,7 +104,7 @@ function failure(error) {
   return { message: explain(error), retry, retryAfter: retry ? error.after : undefined };
 }
 
-/** The component's exports; `roundpen plugin build` calls it. */
+/** The component's exports, for `roundpen plugin build` alone. */
 export function exportsOf(Exported) {
   const { lifecycle, current } = lifecycleOf(Tracker, Exported);
   const api = {

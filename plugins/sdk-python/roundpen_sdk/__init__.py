@@ -3,16 +3,17 @@
 A plugin is one subclass of `Tracker`, `Hook` or `Scheduler` in plugin.py, marked with `@export`.
 Its annotated attributes are its settings, and `self.state` survives a resume.
 
-Import all that a plugin uses at the top of its file: modules are frozen when it is built.
+The modules `log`, `system`, `files` and `http`, and a hook's `trackers()`, are its ways out of the
+sandbox. Import all that a plugin uses at the top of its file: modules are frozen at the build.
 """
 
 from . import files, http, log, system
 from ._errors import HostError, Retry
-from ._plugin import Plugin, Run, export, setting
-from .hook import Event, Hook, Tensor, Trackers, trackers
-from .records import Artifact, At, Attachment, Histogram, Image, Table
-from .scheduler import Group, Plan, Scheduler
-from .tracker import Tracker
+from ._hook import Event, Hook, Tensor, Trackers, trackers
+from ._plugin import Run, export, setting
+from ._records import Artifact, At, Attachment, Histogram, Image, Table, Text
+from ._scheduler import Group, Plan, Scheduler
+from ._tracker import Tracker
 
 __all__ = [
     "Artifact",
@@ -25,12 +26,12 @@ __all__ = [
     "HostError",
     "Image",
     "Plan",
-    "Plugin",
     "Retry",
     "Run",
     "Scheduler",
     "Table",
     "Tensor",
+    "Text",
     "Tracker",
     "Trackers",
     "export",

@@ -4,8 +4,8 @@ from typing import Any
 
 from wit_world.exports.hook_api import Subscription
 
+from ._hook import Event, Hook
 from ._lifecycle import Current, Lifecycle, answering, explain, require_one, run_of
-from .hook import Event, Hook
 
 __all__ = ["HookApi", "Lifecycle"]
 

@@ -6,7 +6,7 @@ from typing import Any
 from wit_world.exports import scheduler_api
 
 from ._lifecycle import Current, Lifecycle, answering, explain, require_one
-from .scheduler import Group, Plan, Scheduler
+from ._scheduler import Group, Plan, Scheduler
 
 __all__ = ["Lifecycle", "SchedulerApi"]
 

@@ -7,8 +7,8 @@ from wit_world.exports.tracker_api import Failure
 
 from ._errors import Retry
 from ._lifecycle import Current, Lifecycle, answering, explain, require_one, run_of
-from .records import Artifact, At, Attachment, Histogram, Image, Table
-from .tracker import Tracker
+from ._records import Artifact, At, Attachment, Histogram, Image, Table, Text
+from ._tracker import Tracker
 
 __all__ = ["Lifecycle", "TrackerApi"]
 
@@ -36,7 +36,7 @@ def _deliver(tracker: Tracker, entry: Any) -> None:
         case "config":
             tracker.config(at, details["values"])
         case "text":
-            tracker.text(at, details["name"], details["text"])
+            tracker.text(at, Text(*pick("name text")))
         case "image":
             name, width, height, channels = pick("name width height channels")
             tracker.image(at, Image(name, width, height, channels, file))

@@ -3,36 +3,49 @@
 Paths are relative, with `/` between their parts and no `..`. Folders are made as needed.
 """
 
+import builtins
+
 from . import _host
+from ._encoding import CHUNK, bytes_of
 from ._host import call
 
-CHUNK = 1 << 20
-"""How much one call to the host carries."""
+__all__ = [
+    "append",
+    "list",
+    "read",
+    "read_at",
+    "read_text",
+    "remove",
+    "rename",
+    "replace",
+    "size",
+    "truncate",
+]
 
 
-def _encoded(content: str | bytes) -> bytes:
-    return content.encode() if isinstance(content, str) else bytes(content)
-
-
-def read_bytes(path: str) -> bytes:
+def read(path: str) -> bytes:
     """A whole file."""
-    offsets = range(0, size(path) or 1, CHUNK)
-    return b"".join(call(_host.files.read, path, offset, CHUNK) for offset in offsets)
+    return b"".join(read_at(path, offset, CHUNK) for offset in range(0, size(path) or 1, CHUNK))
+
+
+def read_at(path: str, offset: int, length: int) -> bytes:
+    """Up to `length` bytes from `offset`; fewer at the file's end."""
+    return call(_host.files.read, path, offset, length)
 
 
 def read_text(path: str) -> str:
     """A whole file, as UTF-8."""
-    return read_bytes(path).decode()
+    return read(path).decode()
 
 
 def append(path: str, content: str | bytes) -> None:
     """Adds to the end of a file, which is made if it is missing."""
-    call(_host.files.append, path, _encoded(content))
+    call(_host.files.append, path, bytes_of(content))
 
 
 def replace(path: str, content: str | bytes) -> None:
     """Makes `content` the whole file. A crash leaves the old file or the new one."""
-    call(_host.files.replace, path, _encoded(content))
+    call(_host.files.replace, path, bytes_of(content))
 
 
 def truncate(path: str, length: int) -> None:
@@ -50,7 +63,7 @@ def remove(path: str) -> None:
     call(_host.files.remove, path)
 
 
-def listdir(path: str = "") -> list[str]:
+def list(path: str = "") -> builtins.list[str]:
     """The sorted names in a folder, with `/` after those of folders."""
     return call(_host.files.list_folder, path)
 

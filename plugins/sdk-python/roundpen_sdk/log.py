@@ -5,6 +5,8 @@ from typing import Literal
 
 from . import _host
 
+__all__ = ["debug", "error", "info", "trace", "warn"]
+
 
 @dataclass(frozen=True)
 class _Logger:
@@ -31,7 +33,7 @@ class _Logger:
 
 
 error = _Logger("ERROR")
-warning = _Logger("WARN")
+warn = _Logger("WARN")
 info = _Logger("INFO")
 debug = _Logger("DEBUG")
 trace = _Logger("TRACE")

@@ -4,6 +4,17 @@ from . import _host
 from ._errors import HostError
 from ._host import call
 
+__all__ = [
+    "env",
+    "env_if_granted",
+    "now",
+    "random",
+    "random_bits",
+    "require_http",
+    "require_tensors",
+    "sleep",
+]
+
 
 def now() -> float:
     """Seconds since 1970. For a scheduler it is always 0."""
@@ -17,7 +28,12 @@ def sleep(seconds: float) -> None:
 
 def random() -> float:
     """A number from 0 up to 1. A scheduler's are the same on every rank, and after a resume."""
-    return (_host.system.random_bits() >> 11) / (1 << 53)
+    return (random_bits() >> 11) / (1 << 53)
+
+
+def random_bits() -> int:
+    """64 random bits. A scheduler's are the same on every rank, and after a resume."""
+    return _host.system.random_bits()
 
 
 def env(name: str) -> str | None:

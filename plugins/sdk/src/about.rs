@@ -10,13 +10,17 @@ use serde_json::{Map, Value, json};
 use crate::config;
 
 /// What `roundpen plugin inspect` shows, and `roundpen plugin check` uses.
+///
+/// A plugin's `describe` gets one that already has the summary from its Cargo.toml, and the name
+/// and type of each setting.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct About(Value);
 
 impl About {
     /// The settings of `T`, under the summary from its Cargo.toml.
-    pub fn of<T: DeserializeOwned>(summary: &str) -> Self {
+    #[cfg_attr(not(target_arch = "wasm32"), allow(dead_code))]
+    pub(crate) fn of<T: DeserializeOwned>(summary: &str) -> Self {
         let about = Self(json!({})).summary(summary);
         match settings::<T>() {
             Some(settings) => about.with("config", settings.into()),
@@ -71,7 +75,7 @@ impl About {
         self
     }
 
-    /// Tells people to grant an environment variable.
+    /// Tells people of an environment variable that it reads where that is granted.
     pub fn needs_env(mut self, name: &str) -> Self {
         list(&mut self.0["grants"]["env"]).push(name.into());
         self
@@ -84,7 +88,8 @@ impl About {
     }
 
     /// The JSON that the host gets.
-    pub fn into_json(self) -> Value {
+    #[cfg_attr(not(target_arch = "wasm32"), allow(dead_code))]
+    pub(crate) fn into_json(self) -> Value {
         self.0
     }
 

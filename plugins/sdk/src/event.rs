@@ -1,6 +1,6 @@
 //! What a hook can read and ask for during an event.
 
-pub use crate::bindings::roundpen::plugin::events::{TensorInfo, TensorSlice as Tensor};
+use crate::bindings::roundpen::plugin::events::{TensorInfo, TensorSlice};
 use crate::{Context, Error, On, Request, Result, host};
 
 /// A family of tensors. Reading any needs `grant = { tensors = true }`.
@@ -29,16 +29,29 @@ impl Family {
     }
 }
 
-/// One moment in the run.
+/// Some or all of a tensor's elements.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Tensor {
+    /// PyTorch's name for the stored type, such as `float32` or `uint8`.
+    pub dtype: String,
+    /// The shape of the whole tensor.
+    pub shape: Vec<u64>,
+    /// The elements asked for, in row-major order.
+    pub values: Vec<f64>,
+}
+
+/// One moment in the run. It lasts for one call of [`Hook::on_event`](crate::Hook::on_event).
 pub struct Event<'a> {
     kind: On,
     inner: &'a host::events::Event,
 }
 
 impl<'a> Event<'a> {
-    pub(crate) fn new(inner: &'a host::events::Event) -> Result<Self> {
-        let name = inner.name();
-        let kind = On::from_name(&name).with_context(|| format!("unknown event \"{name}\""))?;
+    /// Asks the host which event this is, unless that is `known`.
+    pub(crate) fn new(inner: &'a host::events::Event, known: Option<On>) -> Result<Self> {
+        let kind = known.or_else(|| On::from_name(&inner.name()));
+        let kind = kind.with_context(|| format!("unknown event \"{}\"", inner.name()))?;
         Ok(Self { kind, inner })
     }
 
@@ -120,9 +133,10 @@ impl<'a> Event<'a> {
         self.inner.gradient_norm().map_err(Error::msg)
     }
 
-    /// The names and shapes in one family.
-    pub fn tensors(&self, family: Family) -> Result<Vec<TensorInfo>> {
-        self.inner.tensors(family.name()).map_err(Error::msg)
+    /// The name and shape of each tensor in one family.
+    pub fn shapes(&self, family: Family) -> Result<Vec<(String, Vec<u64>)>> {
+        let tensors = self.inner.tensors(family.name()).map_err(Error::msg)?;
+        Ok(tensors.into_iter().map(|TensorInfo { name, shape }| (name, shape)).collect())
     }
 
     /// A whole tensor, at 8 bytes an element. Read a large one with [`Event::tensor_part`].
@@ -138,10 +152,13 @@ impl<'a> Event<'a> {
         first: u64,
         count: u64,
     ) -> Result<Tensor> {
-        self.inner.read_tensor(family.name(), name, first, count).map_err(Error::msg)
+        let TensorSlice { dtype, shape, values } =
+            self.inner.read_tensor(family.name(), name, first, count).map_err(Error::msg)?;
+        Ok(Tensor { dtype, shape, values })
     }
 
-    /// Asks the host for something that the subscription declared.
+    /// Asks the host for something that the subscription declared. [`Request::Report`] and
+    /// [`Request::Keep`] are made through [`Event::report`] and [`Event::keep`] instead.
     pub fn request(&self, request: Request) {
         self.inner.request(request.name());
     }

@@ -5,6 +5,34 @@ use serde::de::DeserializeOwned;
 use crate::{About, Event, Result, Run, State};
 
 /// Watches the loop on every rank, and asks the host for changes. An error or a panic ends the run.
+///
+/// ```
+/// use roundpen_sdk::prelude::*;
+///
+/// #[derive(Deserialize)]
+/// struct StopBelow {
+///     goal: f64,
+/// }
+///
+/// impl Hook for StopBelow {
+///     fn subscriptions(&self) -> Vec<Subscription> {
+///         vec![On::BatchEnd.may([Request::Stop])]
+///     }
+///
+///     fn on_event(&mut self, event: &Event) -> Result {
+///         if event.metric("train/loss").is_some_and(|loss| loss < self.goal) {
+///             event.request(Request::Stop);
+///         }
+///         Ok(())
+///     }
+/// }
+///
+/// export_hook!(StopBelow);
+/// # use roundpen_sdk::fake::{FakeEvent, FakeHook};
+/// # let mut hook = FakeHook::<StopBelow>::start(json!({"goal": 0.5})).unwrap();
+/// # let outcome = hook.send(FakeEvent::new(On::BatchEnd, 1).metric("train/loss", 0.4));
+/// # assert_eq!(outcome.unwrap().requests, [Request::Stop]);
+/// ```
 #[allow(unused_variables)]
 pub trait Hook: DeserializeOwned + 'static {
     /// Adds to what `roundpen plugin inspect` shows. The settings are there already.
@@ -40,16 +68,16 @@ pub trait Hook: DeserializeOwned + 'static {
 }
 
 macro_rules! names {
-    ($(#[$doc:meta])* $type:ident { $($case:ident $name:literal,)* }) => {
+    ($(#[$doc:meta])* $type:ident { $($case:ident $name:literal $meaning:literal,)* }) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum $type {
-            $(#[doc = concat!("`", $name, "`")] $case,)*
+            $(#[doc = concat!("`", $name, "`: ", $meaning)] $case,)*
         }
 
         impl $type {
-            /// Every one.
+            /// Every one that this version of the SDK knows.
             pub const ALL: &[Self] = &[$(Self::$case),*];
 
             /// Its name in the plugin contract.
@@ -70,42 +98,43 @@ macro_rules! names {
 names! {
     /// A moment in a run.
     On {
-        FitStart "fit-start",
-        FitEnd "fit-end",
-        EpochStart "epoch-start",
-        EpochEnd "epoch-end",
-        BatchStart "batch-start",
-        BatchEnd "batch-end",
-        BeforeUpdate "before-update",
-        SanityStart "sanity-start",
-        SanityEnd "sanity-end",
-        ValidationStart "validation-start",
-        ValidationBatch "validation-batch",
-        ValidationEnd "validation-end",
-        TestStart "test-start",
-        TestBatch "test-batch",
-        TestEnd "test-end",
-        CheckpointSaved "checkpoint-saved",
-        CheckpointLoaded "checkpoint-loaded",
-        Failure "failure",
+        FitStart "fit-start" "training begins or resumes.",
+        FitEnd "fit-end" "training has ended, unless by a signal or a failure.",
+        EpochStart "epoch-start" "an epoch begins.",
+        EpochEnd "epoch-end" "an epoch has ended, and its metrics are there.",
+        BatchStart "batch-start" "a training batch is about to run.",
+        BatchEnd "batch-end" "it has run, with any update that it completes.",
+        BeforeUpdate "before-update" "one optimizer's gradients are reduced, and not yet applied.",
+        SanityStart "sanity-start" "the sanity pass begins.",
+        SanityEnd "sanity-end" "it has ended.",
+        ValidationStart "validation-start" "a validation begins, in the sanity pass too.",
+        ValidationBatch "validation-batch" "one of its batches has run.",
+        ValidationEnd "validation-end" "it has ended, and its metrics are there.",
+        TestStart "test-start" "the test begins.",
+        TestBatch "test-batch" "one of its batches has run.",
+        TestEnd "test-end" "it has ended, and its metrics are there.",
+        CheckpointSaved "checkpoint-saved" "the state is copied; its files may still be being written.",
+        CheckpointLoaded "checkpoint-loaded" "the run resumes from a checkpoint.",
+        Failure "failure" "the run has failed.",
     }
 }
 
 names! {
     /// What a hook can ask of the host. One rank's request binds all.
     Request {
-        Stop "stop",
-        Save "save",
-        Validate "validate",
-        EndEpoch "end-epoch",
-        SkipUpdate "skip-update",
-        Report "report",
-        Keep "keep",
+        Stop "stop" "ends the run, once `min_steps` and `min_epochs` are met.",
+        Save "save" "saves a checkpoint at the next boundary between updates.",
+        Validate "validate" "validates after this batch.",
+        EndEpoch "end-epoch" "ends the epoch now.",
+        SkipUpdate "skip-update" "drops the gradients of this update.",
+        Report "report" "allows [`Event::report`].",
+        Keep "keep" "allows [`Event::keep`].",
     }
 }
 
-/// An event that a hook wants, with the requests that it may make there.
+/// An event that a hook wants, with the requests that it may make there. Make one with [`On::may`].
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Subscription {
     /// The event.
     pub event: On,

@@ -5,7 +5,8 @@
 //! ```no_run
 //! # use roundpen_sdk::prelude::*;
 //! # fn post(token: &str) -> Result {
-//! http::post("https://example.org/runs").bearer(token).json(&json!({"step": 1})).send()?.ok()?;
+//! let request = http::post("https://example.org/runs").bearer(token).json(&json!({"step": 1}));
+//! request.send()?.require_success()?;
 //! # Ok(()) }
 //! ```
 
@@ -78,7 +79,8 @@ impl Request {
         self
     }
 
-    /// Sends JSON as the body, with its content type.
+    /// Sends JSON as the body, with its content type. `json!` turns NaN and the infinities into
+    /// null; [`json_number`](crate::record::json_number) keeps them.
     pub fn json(self, value: &Value) -> Self {
         self.header("Content-Type", "application/json").body(value.to_string())
     }
@@ -155,7 +157,7 @@ impl Response {
 
     /// Passes a 2xx answer on. 408, 429, 500, 502, 503 and 504 become a [`Retry`] that honours the
     /// seconds in `Retry-After`, and any other status a fatal error.
-    pub fn ok(self) -> Result<Self> {
+    pub fn require_success(self) -> Result<Self> {
         if (200..300).contains(&self.status) {
             return Ok(self);
         }

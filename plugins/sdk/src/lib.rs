@@ -22,7 +22,19 @@
 //! # assert_eq!(files::read_text("lines.txt").unwrap(), "1 [(\"loss\", 0.5)]\n");
 //! ```
 //!
-//! Outside WebAssembly every call goes to the host in `fake`, so plain `cargo test` works.
+//! `roundpen plugin new` writes such a crate, and `roundpen plugin build` makes its component.
+//!
+//! A plugin has no sockets, environment or file system of the usual kind. It uses these instead:
+//!
+//! | | Offers | For |
+//! |---|---|---|
+//! | [`log`] | The run's log | All |
+//! | [`system`] | The clock, randomness and granted variables | All |
+//! | [`files`] | Its own folder | Trackers, hooks |
+//! | [`http`] | Requests to granted origins | Trackers, hooks |
+//! | [`trackers()`] | Logging to the run's trackers | Hooks |
+//!
+//! Outside WebAssembly every call goes to the host in [`fake`], so plain `cargo test` works.
 
 mod about;
 pub mod config;
@@ -38,6 +50,7 @@ pub mod http;
 pub mod log;
 pub mod record;
 mod retry;
+mod run;
 mod scheduler;
 mod state;
 pub mod system;
@@ -45,11 +58,11 @@ mod tracker;
 
 pub use about::About;
 pub use anyhow::{Context, Error, anyhow, bail, ensure};
-pub use bindings::roundpen::plugin::types::RunInfo as Run;
-pub use event::{Event, Family, Tensor, TensorInfo};
+pub use event::{Event, Family, Tensor};
 pub use handle::{Trackers, trackers};
 pub use hook::{Hook, On, Request, Subscription};
 pub use retry::Retry;
+pub use run::Run;
 pub use scheduler::{Group, Plan, Scheduler};
 pub use serde_json;
 pub use state::State;
@@ -63,7 +76,9 @@ use fake::calls as host;
 /// What a plugin's methods return. The host shows an error with all of its causes.
 pub type Result<T = (), E = Error> = std::result::Result<T, E>;
 
-/// The host's calls as the WIT declares them, for what the rest of the SDK does not wrap.
+/// The host's calls as the WIT declares them, for the host's own tests. They are no part of the
+/// SDK's API: their shape changes with `wit-bindgen`.
+#[doc(hidden)]
 #[allow(missing_docs, clippy::all)]
 pub mod bindings {
     wit_bindgen::generate!({ world: "host-calls", additional_derives: [PartialEq] });
@@ -76,6 +91,7 @@ pub mod prelude {
 
     pub use crate::record::{
         Artifact, At, Attachment, Body, Histogram, Image, Record, Settings, Status, Table, Text,
+        json_number,
     };
     pub use crate::{
         About, Context, Error, Event, Family, Group, Hook, On, Plan, Request, Result, Retry, Run,

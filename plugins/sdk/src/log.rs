@@ -10,10 +10,10 @@
 
 use std::fmt::Display;
 
-pub use crate::bindings::roundpen::plugin::log::{Audience, Level};
+use crate::bindings::roundpen::plugin::log::{Audience, Level};
 use crate::host;
 
-/// A level and an audience.
+/// A level, and whose lines reach the terminal. Start from a constant such as [`WARN`].
 #[derive(Clone, Copy, Debug)]
 pub struct Logger(Level, Audience);
 

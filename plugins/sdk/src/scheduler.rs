@@ -6,6 +6,26 @@ use crate::{About, Result, State};
 
 /// Sets the rates of one optimizer, by changing the groups that it is given. It has a frozen clock,
 /// seeded randomness, no files and no grants. An error or a panic ends the run.
+///
+/// ```
+/// use roundpen_sdk::prelude::*;
+///
+/// #[derive(Deserialize)]
+/// struct Decay {
+///     factor: f64,
+/// }
+///
+/// impl Scheduler for Decay {
+///     fn step(&mut self, _: Option<f64>, groups: &mut [Group]) -> Result {
+///         groups.iter_mut().for_each(|group| group.set_lr(group.lr() * self.factor));
+///         Ok(())
+///     }
+/// }
+///
+/// export_scheduler!(Decay);
+/// # let fake = roundpen_sdk::fake::FakeScheduler::<Decay>::start(json!({"factor": 0.5}), 9, 1.0);
+/// # assert_eq!(fake.unwrap().step(None).unwrap(), 0.5);
+/// ```
 #[allow(unused_variables)]
 pub trait Scheduler: DeserializeOwned + 'static {
     /// Adds to what `roundpen plugin inspect` shows. The settings are there already.
@@ -24,8 +44,8 @@ pub trait Scheduler: DeserializeOwned + 'static {
         None
     }
 
-    /// The metric to follow where the run file names no `monitor`. With one, the scheduler moves
-    /// after validation.
+    /// The metric to follow where the run file names no `monitor`. With a `val/` metric, the
+    /// default `interval` is `"validation"`.
     fn default_monitor(&self) -> Option<String> {
         None
     }
@@ -47,6 +67,7 @@ pub trait Scheduler: DeserializeOwned + 'static {
 
 /// How long the run is expected to be; `None` where it has no known end.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Plan {
     /// How often the scheduler will step, given its interval and frequency.
     pub scheduler_steps: Option<u64>,
@@ -83,6 +104,16 @@ impl Group {
     /// Sets the learning rate.
     pub fn set_lr(&mut self, lr: f64) {
         self.set("lr", lr);
+    }
+
+    /// The momentum, where the optimizer has one.
+    pub fn momentum(&self) -> Option<f64> {
+        self.get("momentum")
+    }
+
+    /// Sets the momentum.
+    pub fn set_momentum(&mut self, momentum: f64) {
+        self.set("momentum", momentum);
     }
 
     /// A value by its name.

@@ -15,6 +15,11 @@ pub fn sleep(time: Duration) {
     host::system::sleep(time.as_secs_f64());
 }
 
+/// A number from 0 up to 1. A scheduler's are the same on every rank, and after a resume.
+pub fn random() -> f64 {
+    (random_bits() >> 11) as f64 / (1_u64 << 53) as f64
+}
+
 /// 64 random bits. A scheduler's are the same on every rank, and after a resume.
 pub fn random_bits() -> u64 {
     host::system::random_bits()

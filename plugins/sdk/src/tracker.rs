@@ -5,7 +5,8 @@ use serde::de::DeserializeOwned;
 use crate::record::{Artifact, At, Body, Histogram, Image, Record, Settings, Status, Table, Text};
 use crate::{About, Result, Run, State};
 
-/// Follows a run's journal on a thread of its own. Every method has a default.
+/// Follows a run's journal on a thread of its own. Every method has a default; the
+/// [first page](crate) has an example.
 ///
 /// Each record arrives at least once. After a [`Retry`](crate::Retry), this instance gets the whole
 /// batch again. After any other error or a panic, a new instance starts from the last saved state.

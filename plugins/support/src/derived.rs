@@ -116,7 +116,7 @@ impl<V: View> Derived<V> {
             &Body::Image(Image { ref name, width, height, png, .. }) => {
                 Item::Image { name: name.clone(), width, height, size: png.size, path: copy(png) }
             }
-            Body::Artifact(Artifact { name, file }) => {
+            Body::Artifact(Artifact { name, file, .. }) => {
                 Item::Artifact { name: name.clone(), size: file.size, path: copy(*file) }
             }
             _ => return None,

@@ -1,5 +1,6 @@
-//! What several bundled trackers and hooks share. It uses the public SDK alone.
+//! What several bundled plugins share. It uses the public SDK alone.
 
+mod config;
 mod derived;
 mod ledger;
 mod monitor;
@@ -9,10 +10,11 @@ pub mod proto;
 mod scan;
 pub mod values;
 
+pub use config::ConfigSoFar;
 pub use derived::{Derived, View};
 pub use ledger::{Entry, Item};
 pub use monitor::{Mode, moment_to_check};
-pub use names::{Names, safe_path};
+pub use names::{Names, rank_suffix, safe_path};
 pub use output::Output;
 use roundpen_sdk::prelude::*;
 pub use scan::Scan;

@@ -1,4 +1,4 @@
-//! What the hooks that follow one metric share.
+//! What the plugins that follow one metric share.
 
 use roundpen_sdk::prelude::*;
 
@@ -14,6 +14,14 @@ pub enum Mode {
 }
 
 impl Mode {
+    /// What every finite value is better than.
+    pub fn worst(self) -> f64 {
+        match self {
+            Self::Min => f64::INFINITY,
+            Self::Max => f64::NEG_INFINITY,
+        }
+    }
+
     /// Whether `value` is better than `other` by more than `margin`. NaN never is.
     pub fn is_better(self, value: f64, other: f64, margin: f64) -> bool {
         match self {

@@ -38,6 +38,11 @@ impl Names {
     }
 }
 
+/// What ends the name and id of a rank's own run at a service: nothing on the main rank.
+pub fn rank_suffix(run: &Run) -> String {
+    if run.rank == 0 { String::new() } else { format!("-rank-{}", run.rank) }
+}
+
 /// `name` as a relative path. A plain name stays as it is; any other is made plain, and ends in a
 /// hash that keeps it apart from the rest.
 pub fn safe_path(name: &str) -> String {

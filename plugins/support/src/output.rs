@@ -63,7 +63,10 @@ impl Output {
                 files::truncate(path, self.body)?;
             }
         }
-        files::append(path, &bytes[kept.min(bytes.len())..])?;
+        // A draft must exist even if it is empty; any other file would be synced for nothing.
+        if self.is_draft || kept < bytes.len() {
+            files::append(path, &bytes[kept.min(bytes.len())..])?;
+        }
         (self.body, self.tail) = (body, tail.len() as u64);
         Ok(())
     }

@@ -11,10 +11,21 @@ impl AsRef<[u8]> for Message {
     }
 }
 
+impl From<Message> for Vec<u8> {
+    fn from(message: Message) -> Self {
+        message.0
+    }
+}
+
 impl Message {
     /// An empty message.
     pub fn new() -> Self {
         Self(Vec::with_capacity(64))
+    }
+
+    /// A message that goes on at the end of `bytes`, and so needs no memory of its own.
+    pub fn after(bytes: Vec<u8>) -> Self {
+        Self(bytes)
     }
 
     /// Adds an integer, a boolean or an enum.
@@ -43,6 +54,21 @@ impl Message {
         self.key(field, 2).varint(value.len() as u64).raw(value)
     }
 
+    /// Adds the message that `fill` writes, in place.
+    pub fn nested(self, field: u32, fill: impl FnOnce(Self) -> Self) -> Self {
+        // One byte holds the length of most messages.
+        let opened = self.key(field, 2).raw(&[0]);
+        let start = opened.0.len();
+        let mut filled = fill(opened);
+        let length = filled.0.len() - start;
+        if length < 0x80 {
+            filled.0[start - 1] = length as u8;
+        } else {
+            filled.0.splice(start - 1..start, Self::default().varint(length as u64).0);
+        }
+        filled
+    }
+
     /// Adds a repeated field of strings, bytes or messages.
     pub fn each(self, field: u32, values: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
         values.into_iter().fold(self, |message, value| message.bytes(field, value))
@@ -69,5 +95,19 @@ impl Message {
     fn raw(mut self, bytes: &[u8]) -> Self {
         self.0.extend_from_slice(bytes);
         self
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_written_in_place_equals_one_that_is_copied_in() {
+        for length in [0, 125, 126, 20_000] {
+            let fill = |message: Message| message.bytes(1, vec![7; length]);
+            let copied = Message::new().integer(1, 5).bytes(2, fill(Message::new()));
+            assert_eq!(Message::new().integer(1, 5).nested(2, fill).0, copied.0);
+        }
     }
 }

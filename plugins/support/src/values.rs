@@ -4,26 +4,22 @@ use std::collections::BTreeMap;
 
 use roundpen_sdk::prelude::*;
 
-/// The journal's word for a number that is not finite.
-pub fn non_finite(value: f64) -> Option<&'static str> {
-    match value {
-        f64::INFINITY => Some("Infinity"),
-        f64::NEG_INFINITY => Some("-Infinity"),
-        _ => value.is_nan().then_some("NaN"),
-    }
-}
-
-/// A JSON number, or the word for one that is not finite.
-pub fn json_number(value: f64) -> Value {
-    non_finite(value).map_or_else(|| value.into(), Value::from)
-}
-
-/// Adds the shortest text that reads back as `value`.
+/// Adds the shortest text that reads back as `value`, or the journal's word for it.
 pub fn push_number(to: &mut Vec<u8>, value: f64) {
-    match non_finite(value) {
-        Some(word) => to.extend_from_slice(word.as_bytes()),
-        None => roundpen_sdk::serde_json::to_writer(to, &value).expect("a Vec takes any bytes"),
+    match json_number(value) {
+        Value::String(word) => to.extend_from_slice(word.as_bytes()),
+        _ => roundpen_sdk::serde_json::to_writer(to, &value).expect("a Vec takes any bytes"),
     }
+}
+
+/// A record's time in milliseconds since 1970.
+pub fn milliseconds(at: At) -> u64 {
+    (at.time * 1000.0) as u64
+}
+
+/// The word for how a run has ended, or that it has not.
+pub fn status_word(status: Option<Status>) -> &'static str {
+    status.map_or("running", Status::name)
 }
 
 /// A string as it is, and any other value as JSON.

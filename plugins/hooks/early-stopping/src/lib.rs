@@ -17,6 +17,10 @@ struct EarlyStopping {
     check_on_train_epoch_end: Option<bool>,
     #[serde(skip)]
     seen: Seen,
+    /// Whether the stop has been announced; the run may go on to its minimum length. It is not
+    /// saved, since a stopped run that is resumed with more patience may stop again.
+    #[serde(skip)]
+    has_asked: bool,
 }
 
 impl Default for EarlyStopping {
@@ -32,6 +36,7 @@ impl Default for EarlyStopping {
             strict: true,
             check_on_train_epoch_end: None,
             seen: Seen::default(),
+            has_asked: false,
         }
     }
 }
@@ -43,8 +48,6 @@ struct Seen {
     best: Option<f64>,
     /// The checks since the best.
     waited: u64,
-    /// Whether the stop has been announced; the run may go on to its minimum length.
-    has_asked: bool,
 }
 
 impl EarlyStopping {
@@ -63,8 +66,7 @@ impl EarlyStopping {
         if let Some(limit) = self.divergence_threshold.filter(|t| mode.is_better(*t, value, 0.0)) {
             return Some(format!("is {value}, past the divergence threshold {limit}"));
         }
-        let worst = if *mode == Mode::Min { f64::INFINITY } else { f64::NEG_INFINITY };
-        let best = seen.best.unwrap_or(worst);
+        let best = seen.best.unwrap_or(mode.worst());
         if mode.is_better(value, best, self.min_delta) {
             (seen.best, seen.waited) = (Some(value), 0);
             return None;
@@ -83,7 +85,7 @@ impl EarlyStopping {
             value => value?,
         };
         if let Some(reason) = self.judge(value) {
-            if !std::mem::replace(&mut self.seen.has_asked, true) {
+            if !std::mem::replace(&mut self.has_asked, true) {
                 log::info(format!("stopping at step {}: {} {reason}", event.step(), self.monitor));
             }
             event.request(Request::Stop);
@@ -148,7 +150,7 @@ export_hook!(EarlyStopping);
 
 #[cfg(test)]
 mod tests {
-    use roundpen_sdk::fake::{FakeEvent, FakeHook};
+    use roundpen_sdk::fake::{self, FakeEvent, FakeHook};
 
     use super::*;
 
@@ -180,6 +182,19 @@ mod tests {
             (json!({"check_finite": false, "patience": 2}), &[NAN, 0.9, NAN, NAN], Some(4)),
         ] {
             assert_eq!(stops_at(config.clone(), values), expected, "{config} {values:?}");
+        }
+    }
+
+    #[test]
+    fn each_attempt_says_once_why_it_stops() {
+        let mut hook = FakeHook::<EarlyStopping>::start(json!({})).unwrap();
+        let event = FakeEvent::new(On::ValidationEnd, 1).metric("val/loss", f64::NAN);
+        for attempt in 1..=2 {
+            hook.send(event.clone()).unwrap();
+            hook.send(event.clone()).unwrap();
+            let line = ("info", "stopping at step 1: val/loss is NaN".to_owned());
+            assert_eq!(fake::logged(), vec![line; attempt]);
+            hook.restart().unwrap();
         }
     }
 

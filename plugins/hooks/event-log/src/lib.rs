@@ -49,12 +49,12 @@ impl Hook for EventLog {
 }
 
 fn words(event: &Event) -> String {
-    let (name, batch) = (event.kind().name(), event.batch().unwrap_or(0));
+    let (name, batch) = (event.kind().name(), || event.batch().unwrap_or(0));
     match event.kind() {
         On::EpochStart | On::EpochEnd => format!("{name} {}", event.epoch()),
-        On::BatchStart | On::BatchEnd => format!("{name} {} {batch}", event.epoch()),
+        On::BatchStart | On::BatchEnd => format!("{name} {} {}", event.epoch(), batch()),
         On::ValidationBatch | On::TestBatch => {
-            format!("{name} {} {batch}", event.number("set").unwrap_or(0))
+            format!("{name} {} {}", event.number("set").unwrap_or(0), batch())
         }
         On::BeforeUpdate => {
             let lr = event.rates("lr").first().map_or(f64::NAN, |(_, lr)| *lr);

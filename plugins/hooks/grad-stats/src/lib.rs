@@ -49,7 +49,7 @@ impl GradStats {
         }
         let patterns: Vec<WildMatch> = self.parameters.iter().map(|p| WildMatch::new(p)).collect();
         let mut names: Vec<String> =
-            event.tensors(Family::Gradient)?.into_iter().map(|t| t.name).collect();
+            event.shapes(Family::Gradient)?.into_iter().map(|(name, _)| name).collect();
         let first = names.first().cloned();
         names.retain(|name| patterns.iter().any(|pattern| pattern.matches(name)));
         if let (Some(example), true) = (first, names.is_empty()) {

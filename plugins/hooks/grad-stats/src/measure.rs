@@ -69,7 +69,7 @@ impl Moments {
         })?;
         let edges =
             (0..bins).map(|bin| (low + width * bin as f64).min(high)).chain([high]).collect();
-        Ok(Some(Histogram { name, edges, counts, sum, sum_of_squares }))
+        Ok(Some(Histogram::new(name, edges, counts, sum, sum_of_squares)))
     }
 }
 

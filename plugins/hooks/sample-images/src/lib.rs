@@ -49,11 +49,9 @@ impl Default for SampleImages {
 
 impl SampleImages {
     fn is_due(&mut self, event: &Event) -> bool {
-        let is_new_step = std::mem::replace(&mut self.last_step, event.step()) != event.step();
-        match self.every_n_steps {
-            Some(every) => is_new_step && event.step().is_multiple_of(every),
-            None => event.batch() == Some(0),
-        }
+        let Some(every) = self.every_n_steps else { return event.batch() == Some(0) };
+        let step = event.step();
+        std::mem::replace(&mut self.last_step, step) != step && step.is_multiple_of(every)
     }
 
     fn log(&self, event: &Event) -> Result {
@@ -62,16 +60,17 @@ impl SampleImages {
             Source::Input => Family::Input,
             Source::Output => Family::Output,
         };
-        let tensors = event.tensors(family)?;
+        let tensors = event.shapes(family)?;
         // A rank may have no row of a short batch.
         if tensors.is_empty() {
             return Ok(());
         }
-        let found = tensors.iter().find(|tensor| tensor.name == *name).with_context(|| {
-            let hint = roundpen_sdk::config::hint(name, tensors.iter().map(|t| t.name.as_str()));
+        let (_, shape) = tensors.iter().find(|(own, _)| own == name).with_context(|| {
+            let hint =
+                roundpen_sdk::config::hint(name, tensors.iter().map(|(own, _)| own.as_str()));
             format!("tensor: no {} \"{name}\"; {hint}", family.name())
         })?;
-        let (rows, row_shape) = found.shape.split_first().unwrap_or((&1, &[]));
+        let (rows, row_shape) = shape.split_first().unwrap_or((&1, &[]));
         let size: u64 = row_shape.iter().product();
         let layout = Layout::of(self.shape.as_deref().unwrap_or(row_shape))
             .filter(|layout| layout.size() as u64 == size);

@@ -60,11 +60,14 @@ impl SpikeGuard {
         }
         let mut values: Vec<f64> = recent.iter().copied().collect();
         let usual = median(&mut values);
+        // Nearly every value is cleared here, without the second median.
+        if value <= usual + (self.min_ratio - 1.0) * usual.abs() {
+            return None;
+        }
         values.iter_mut().for_each(|value| *value = (*value - usual).abs());
         // The factor makes this the standard deviation of normally distributed values.
         let deviation = 1.4826 * median(&mut values);
-        let margin = (self.threshold * deviation).max((self.min_ratio - 1.0) * usual.abs());
-        (value > usual + margin).then_some(usual)
+        (value > usual + self.threshold * deviation).then_some(usual)
     }
 
     /// Takes the next loss and gradient norm, and gives the reason to skip if there is one.
@@ -140,10 +143,10 @@ impl Hook for SpikeGuard {
     }
 
     fn on_event(&mut self, event: &Event) -> Result {
-        let loss = event.metric("train/loss").filter(|_| self.loss);
+        let loss = if self.loss { event.metric("train/loss") } else { None };
         let norm = if self.gradient_norm { event.gradient_norm()? } else { None };
         let optimizer = event.number("optimizer").unwrap_or(0);
-        let mut recent = self.state.recent.remove(&optimizer).unwrap_or_default();
+        let mut recent = std::mem::take(self.state.recent.entry(optimizer).or_default());
         let reason = self.judge(&mut recent, [loss, norm]);
         self.state.recent.insert(optimizer, recent);
         if let Some(reason) = reason {

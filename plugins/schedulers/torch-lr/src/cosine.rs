@@ -34,12 +34,13 @@ impl Schedule for Annealing {
         let Some(before) = now.step.checked_sub(1) else { return Ok(()) };
         let height = |step: u64| 1.0 + (PI * step as f64 / self.length as f64).cos();
         let leaves_the_bottom = before.is_multiple_of(self.length) && before / self.length % 2 == 1;
+        let ratio = height(now.step) / height(before);
         for (group, base_lr) in groups.iter_mut().zip(&self.base_lrs) {
             let lr = if leaves_the_bottom {
                 group.lr()
                     + (base_lr - self.eta_min) * (1.0 - (PI / self.length as f64).cos()) / 2.0
             } else {
-                height(now.step) / height(before) * (group.lr() - self.eta_min) + self.eta_min
+                ratio * (group.lr() - self.eta_min) + self.eta_min
             };
             group.set_lr(lr);
         }
@@ -97,8 +98,9 @@ impl Schedule for WarmRestarts {
     }
 
     fn apply(&self, now: &mut Position, _: Option<f64>, groups: &mut [Group]) -> Result {
+        let share = self.share(now.step);
         for (group, &base_lr) in groups.iter_mut().zip(&self.base_lrs) {
-            group.set_lr(cosine(base_lr, self.eta_min, self.share(now.step)));
+            group.set_lr(cosine(base_lr, self.eta_min, share));
         }
         Ok(())
     }

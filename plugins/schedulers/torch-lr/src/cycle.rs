@@ -27,7 +27,7 @@ defaults! {
 
 fn momenta_fit(base: &PerGroup, max: &PerGroup, groups: &[Group]) -> Result {
     ensure!(
-        groups.iter().all(|group| group.get("momentum").is_some()),
+        groups.iter().all(|group| group.momentum().is_some()),
         "this optimizer has no momentum; set cycle_momentum = false"
     );
     base.fits("base_momentum", groups)?;
@@ -102,7 +102,7 @@ impl Schedule for Cyclic {
             group.set_lr(linear(self.base_lr.at(index), self.max_lr.at(index), height));
             if self.cycle_momentum {
                 let (max, base) = (self.max_momentum.at(index), self.base_momentum.at(index));
-                group.set("momentum", linear(max, base, height));
+                group.set_momentum(linear(max, base, height));
             }
         }
         Ok(())
@@ -217,7 +217,7 @@ impl Schedule for OneCycle {
             let share = if span > 0.0 { (step - from.step) / span } else { 1.0 };
             group.set_lr(anneal(from.lr, to.lr, share));
             if self.cycle_momentum {
-                group.set("momentum", anneal(from.momentum, to.momentum, share));
+                group.set_momentum(anneal(from.momentum, to.momentum, share));
             }
         }
         Ok(())

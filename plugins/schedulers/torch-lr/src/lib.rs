@@ -69,7 +69,7 @@ impl TryFrom<Settings> for TorchLr {
 
 impl Scheduler for TorchLr {
     fn describe(about: About) -> About {
-        let about = about.doc("kind", &format!("One of {}", KINDS.join(", ")));
+        let about = about.doc("kind", &format!("Required: one of {}", KINDS.join(", ")));
         describe_arguments(about).example(json!({ "kind": "CosineAnnealingLR" }))
     }
 

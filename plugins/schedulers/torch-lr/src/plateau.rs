@@ -1,15 +1,9 @@
 //! `ReduceLROnPlateau`.
 
 use roundpen_sdk::prelude::*;
+use roundpen_support::Mode;
 
 use crate::schedule::{PerGroup, Position, Schedule, not_negative};
-
-#[derive(Clone, Copy, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Mode {
-    Min,
-    Max,
-}
 
 #[derive(Clone, Copy, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -48,10 +42,7 @@ impl Default for Plateau {
 
 impl Plateau {
     fn is_better(&self, value: f64, best: Option<f64>) -> bool {
-        let best = best.unwrap_or(match self.mode {
-            Mode::Min => f64::INFINITY,
-            Mode::Max => f64::NEG_INFINITY,
-        });
+        let best = best.unwrap_or(self.mode.worst());
         match (self.mode, self.threshold_mode) {
             (Mode::Min, ThresholdMode::Rel) => value < best * (1.0 - self.threshold),
             (Mode::Min, ThresholdMode::Abs) => value < best - self.threshold,

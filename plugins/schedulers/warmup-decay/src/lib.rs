@@ -106,15 +106,16 @@ impl Scheduler for WarmupDecay {
         about
             .doc(
                 "warmup",
-                "Steps from 0 to the optimizer's rate: a count, or a fraction of the run",
+                "Steps from 0 to the optimizer's rate: a count, or a fraction of the run.",
             )
             .default("warmup", 0.05)
-            .doc("hold", "Steps at that rate: a count, or a fraction of the run")
+            .doc("hold", "Steps at that rate: a count, or a fraction of the run.")
             .default("hold", 0)
+            .doc("decay", "The shape of the fall.")
             .default("decay", "cosine")
-            .doc("min_ratio", "The last rate, as a share of the optimizer's")
+            .doc("min_ratio", "The last rate, as a share of the optimizer's.")
             .default("min_ratio", 0.0)
-            .doc("total_steps", "All three phases together; by default the run's own length")
+            .doc("total_steps", "All three phases together; by default the run's own length.")
     }
 
     fn configure(&mut self) -> Result {

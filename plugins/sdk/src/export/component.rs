@@ -96,6 +96,7 @@ macro_rules! world {
 pub mod tracker {
     use exports::roundpen::plugin::tracker_api::{self, Entry, Failure};
 
+    use crate::bindings::roundpen::plugin::types::RunInfo;
     use crate::record::Record;
     use crate::{Error, Retry, Run};
 
@@ -115,12 +116,12 @@ pub mod tracker {
     }
 
     impl<E: Exported<Plugin: Tracker>> tracker_api::Guest for Guest<E> {
-        fn start(run: Run) -> Result<(), Failure> {
-            with(|plugin: &mut E::Plugin| plugin.start(&run)).map_err(failure)
+        fn start(run: RunInfo) -> Result<(), Failure> {
+            with(|plugin: &mut E::Plugin| plugin.start(&Run::of(run))).map_err(failure)
         }
 
         fn write(entries: Vec<Entry>) -> Result<(), Failure> {
-            let records: Result<Vec<_>, _> = entries.into_iter().map(Record::try_from).collect();
+            let records: Result<Vec<_>, _> = entries.into_iter().map(Record::of).collect();
             with(|plugin: &mut E::Plugin| plugin.write(&records?)).map_err(failure)
         }
 
@@ -131,9 +132,17 @@ pub mod tracker {
 }
 
 pub mod hook {
+    use std::cell::Cell;
+
     use exports::roundpen::plugin::hook_api::{self, Subscription};
 
-    use crate::{Event, Run};
+    use crate::bindings::roundpen::plugin::types::RunInfo;
+    use crate::{Event, On, Run};
+
+    thread_local! {
+        /// The event of a hook that wants one alone, which spares each call a question to the host.
+        static ONLY_EVENT: Cell<Option<On>> = const { Cell::new(None) };
+    }
 
     world!(
         Hook,
@@ -147,19 +156,22 @@ pub mod hook {
     impl<E: Exported<Plugin: Hook>> hook_api::Guest for Guest<E> {
         fn subscriptions() -> Vec<Subscription> {
             let wanted = with(|plugin: &mut E::Plugin| Ok(plugin.subscriptions()));
-            let named = wanted.unwrap_or_default().into_iter().map(|wanted| Subscription {
+            let wanted = wanted.unwrap_or_default();
+            ONLY_EVENT.set(wanted.first().filter(|_| wanted.len() == 1).map(|only| only.event));
+            let named = wanted.into_iter().map(|wanted| Subscription {
                 event: wanted.event.name().into(),
                 requests: wanted.requests.iter().map(|request| request.name().into()).collect(),
             });
             named.collect()
         }
 
-        fn start(run: Run) -> Result<(), String> {
-            with(|plugin: &mut E::Plugin| plugin.start(&run)).map_err(message)
+        fn start(run: RunInfo) -> Result<(), String> {
+            with(|plugin: &mut E::Plugin| plugin.start(&Run::of(run))).map_err(message)
         }
 
         fn on_event(event: &hook_api::Event) -> Result<(), String> {
-            with(|plugin: &mut E::Plugin| plugin.on_event(&Event::new(event)?)).map_err(message)
+            let event = Event::new(event, ONLY_EVENT.get());
+            with(|plugin: &mut E::Plugin| plugin.on_event(&event?)).map_err(message)
         }
     }
 }

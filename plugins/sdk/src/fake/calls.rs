@@ -12,10 +12,11 @@ pub mod events {
 
 pub mod log {
     use super::host;
-    use crate::log::{Audience, Level};
+    use crate::bindings::roundpen::plugin::log::{Audience, Level};
 
     pub fn emit(level: Level, _: Audience, message: &str) {
-        println!("{level:?}: {message}");
+        let level = ["error", "warn", "info", "debug", "trace"][level as usize];
+        println!("{level}: {message}");
         host(|host| host.lines.push((level, message.into())));
     }
 
@@ -223,7 +224,7 @@ pub mod trackers {
     impl TrackerHandle {
         fn log(&self, is_sound: bool, body: Body) -> Done {
             if !is_sound {
-                return Err(format!("the sizes in this record do not agree: {body:?}"));
+                return Err(format!("this record is malformed: {body:?}"));
             }
             if self.is_active() {
                 host(|host| host.tracked.push(body));
@@ -285,9 +286,10 @@ pub mod trackers {
             sum: f64,
             sum_of_squares: f64,
         ) -> Done {
-            let is_sound = edges.len() == counts.len() + 1
+            let is_sound = !counts.is_empty()
+                && edges.len() == counts.len() + 1
                 && edges.is_sorted()
-                && edges.iter().all(|edge| edge.is_finite());
+                && edges.iter().chain([&sum, &sum_of_squares]).all(|value| value.is_finite());
             let (name, edges, counts) = (name.into(), edges.into(), counts.into());
             self.log(
                 is_sound,

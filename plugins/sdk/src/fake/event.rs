@@ -4,7 +4,8 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 use super::calls::system::check_grant;
-use crate::{Family, On, Request, Tensor, TensorInfo};
+use crate::bindings::roundpen::plugin::events::{TensorInfo, TensorSlice};
+use crate::{Family, On, Request};
 
 /// An event for [`FakeHook::send`](super::FakeHook::send).
 #[derive(Clone, Debug)]
@@ -16,7 +17,7 @@ pub struct FakeEvent {
     metrics: BTreeMap<String, f64>,
     lr: f64,
     gradient_norm: Option<f64>,
-    tensors: Vec<(Family, String, Tensor)>,
+    tensors: Vec<(Family, String, TensorSlice)>,
 }
 
 impl FakeEvent {
@@ -63,7 +64,8 @@ impl FakeEvent {
 
     /// Adds a `float32` tensor.
     pub fn tensor(mut self, family: Family, name: &str, shape: &[u64], values: &[f64]) -> Self {
-        let tensor = Tensor { dtype: "float32".into(), shape: shape.into(), values: values.into() };
+        let tensor =
+            TensorSlice { dtype: "float32".into(), shape: shape.into(), values: values.into() };
         self.tensors.push((family, name.into(), tensor));
         self
     }
@@ -71,6 +73,7 @@ impl FakeEvent {
 
 /// What a hook asked for during one event.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub struct Outcome {
     /// Each request once, [`Request::Report`] and [`Request::Keep`] included.
     pub requests: Vec<Request>,
@@ -141,12 +144,12 @@ impl Delivered {
         name: &str,
         first: u64,
         count: u64,
-    ) -> Result<Tensor, String> {
+    ) -> Result<TensorSlice, String> {
         check_grant("tensors", "")?;
         let found = self.event.tensors.iter().find(|own| own.0.name() == family && own.1 == name);
         let (.., whole) = found.ok_or_else(|| format!("no {family} \"{name}\""))?;
         let values = whole.values.iter().skip(first as usize).take(count as usize);
-        Ok(Tensor { values: values.copied().collect(), ..whole.clone() })
+        Ok(TensorSlice { values: values.copied().collect(), ..whole.clone() })
     }
 
     pub fn request(&self, name: &str) {

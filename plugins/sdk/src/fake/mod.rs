@@ -16,7 +16,6 @@ pub use plugins::{FakeHook, FakeScheduler, FakeTracker};
 
 use crate::Run;
 use crate::http::Response;
-use crate::log::Level;
 use crate::record::{Attachment, Body};
 
 type Server = Box<dyn FnMut(&Sent) -> Option<Response>>;
@@ -28,7 +27,7 @@ struct Host {
     random: u64,
     files: BTreeMap<String, Vec<u8>>,
     attachments: Vec<Vec<u8>>,
-    lines: Vec<(Level, String)>,
+    lines: Vec<(&'static str, String)>,
     said: BTreeMap<String, String>,
     variables: BTreeMap<String, String>,
     tensors: bool,
@@ -47,12 +46,15 @@ fn host<T>(call: impl FnOnce(&mut Host) -> T) -> T {
 
 /// A request that the plugin sent.
 #[derive(Clone, Debug, Default, PartialEq)]
-#[allow(missing_docs)]
+#[non_exhaustive]
 pub struct Sent {
+    /// Such as `POST`.
     pub method: String,
+    /// With its query.
     pub url: String,
     /// Names are in lower case.
     pub headers: BTreeMap<String, String>,
+    /// The whole body, also where it was streamed from a file.
     pub body: Vec<u8>,
 }
 
@@ -105,8 +107,8 @@ pub fn attach(content: impl Into<Vec<u8>>) -> Attachment {
     })
 }
 
-/// The lines logged so far.
-pub fn logged() -> Vec<(Level, String)> {
+/// The lines logged so far, each after its level, such as `warn`.
+pub fn logged() -> Vec<(&'static str, String)> {
     host(|host| host.lines.clone())
 }
 

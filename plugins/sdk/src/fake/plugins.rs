@@ -98,7 +98,7 @@ impl<H: Hook> FakeHook<H> {
             return Ok(Outcome::default());
         }
         let delivered = Delivered { event, outcome: Default::default() };
-        self.plugin.on_event(&Event::new(&delivered)?)?;
+        self.plugin.on_event(&Event::new(&delivered, None)?)?;
         let outcome = delivered.outcome.into_inner();
         for request in &outcome.requests {
             let is_declared = wanted.iter().any(|own| own.requests.contains(request));

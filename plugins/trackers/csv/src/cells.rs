@@ -2,16 +2,24 @@
 
 use roundpen_sdk::prelude::*;
 
-/// A text as a cell. One that a spreadsheet would run as a formula gets an apostrophe first.
+/// A text as a cell.
 pub fn quoted(text: &str) -> String {
+    escaped(&disarmed(text))
+}
+
+/// A text that a spreadsheet would run as a formula gets an apostrophe first.
+pub fn disarmed(text: &str) -> String {
     let is_formula =
         text.starts_with(['\t', '\r']) || text.trim_start().starts_with(['=', '+', '-', '@']);
-    let guard = if is_formula { "'" } else { "" };
+    if is_formula { format!("'{text}") } else { text.into() }
+}
+
+pub fn escaped(text: &str) -> String {
     // Semicolons and tabs too: where they separate cells, a formula could begin after one.
     if text.contains([',', '"', '\n', '\r', ';', '\t']) {
-        format!("\"{guard}{}\"", text.replace('"', "\"\""))
+        format!("\"{}\"", text.replace('"', "\"\""))
     } else {
-        format!("{guard}{text}")
+        text.into()
     }
 }
 

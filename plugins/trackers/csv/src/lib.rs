@@ -43,8 +43,8 @@ struct Sheets {
 }
 
 impl Sheets {
-    fn write_status(&self, status: &str) -> Result {
-        let [id, name] = &self.run;
+    fn write_status(&self, status: Option<Status>) -> Result {
+        let ([id, name], status) = (&self.run, values::status_word(status));
         files::replace("run.csv", format!("id,name,status\n{id},{},{status}\n", quoted(name)))
     }
 
@@ -72,7 +72,7 @@ impl View for Sheets {
         [TEXTS, "config.csv", "tables"].into_iter().try_for_each(files::remove)?;
         (self.metrics, self.config, self.has_texts) =
             (Metrics::anew(names)?, Settings::new(), false);
-        self.write_status("running")
+        self.write_status(None)
     }
 
     fn take(&mut self, Entry { at, item }: Entry, _: &[String]) -> Result {
@@ -82,18 +82,18 @@ impl View for Sheets {
                 values::merge(&mut self.config, &more);
                 self.write_config()
             }
-            Item::Text(Text { name, text }) => {
+            Item::Text(Text { name, text, .. }) => {
                 let is_first = !std::mem::replace(&mut self.has_texts, true);
                 let header = if is_first { "step,name,text\n" } else { "" };
                 let row = line([at.step.to_string(), quoted(&name), quoted(&text)]);
                 files::append(TEXTS, format!("{header}{row}"))
             }
-            Item::Table(Table { name, columns, rows }) => {
+            Item::Table(Table { name, columns, rows, .. }) => {
                 let mut text = line(columns.iter().map(|column| quoted(column)));
                 text.extend(rows.iter().map(|row| line(row.iter().map(value_cell))));
                 files::replace(&format!("tables/{}-step-{}.csv", safe_path(&name), at.step), text)
             }
-            Item::Finish(status) => self.write_status(status.name()),
+            Item::Finish(status) => self.write_status(Some(status)),
             _ => Ok(()),
         }
     }

@@ -6,7 +6,7 @@ use roundpen_sdk::prelude::*;
 use roundpen_support::values::push_number;
 use roundpen_support::{Names, Output};
 
-use crate::cells::{line, quoted};
+use crate::cells::{disarmed, escaped, line};
 
 const OWN_COLUMNS: [&str; 3] = ["step", "epoch", "time"];
 
@@ -21,7 +21,7 @@ pub struct Metrics {
 impl Metrics {
     pub fn anew(names: &[String]) -> Result<Self> {
         let mut columns = Names::without(&OWN_COLUMNS);
-        let names_cells = names.iter().map(|name| columns.get(name, quoted).to_owned());
+        let names_cells = names.iter().map(|name| escaped(columns.get(name, disarmed)));
         let mut output = Output::anew("metrics.csv")?;
         output.pending = line(OWN_COLUMNS.map(String::from).into_iter().chain(names_cells)).into();
         Ok(Self { output, open: None, cells: vec![None; names.len()] })

@@ -61,3 +61,10 @@ fn formulas_stay_text_and_negative_numbers_stay_numbers() {
         [json!("=1+1"), json!(" @x"), json!("-a,\"b\""), json!(-2), json!("a;=1"), json!(null)];
     assert_eq!(line(cells.iter().map(value_cell)), "'=1+1,' @x,\"'-a,\"\"b\"\"\",-2,\"a;=1\",\n");
 }
+
+#[test]
+fn names_that_would_give_one_header_stay_apart_inside_their_quotes() {
+    start().scalars(1, &[("=a,b", 1.0), ("'=a,b", 2.0)]).unwrap();
+    let header = "step,epoch,time,\"'=a,b\",\"'=a,b_2\"\n";
+    assert!(files::read_text("metrics.csv").unwrap().starts_with(header));
+}

@@ -145,7 +145,7 @@ impl View for Folder {
         if !std::mem::replace(&mut self.is_listed, true) {
             self.write_list()?;
         }
-        let status = self.status.map_or("running", Status::name);
+        let status = values::status_word(self.status);
         files::replace("metrics.json", to_string_pretty(&self.series.latest(names, status))?)
     }
 }

@@ -32,7 +32,7 @@ impl Series {
                 let mark = if matches!(column, "timestamp" | "step") { "_2" } else { "" };
                 writeln!(rows, "timestamp\tstep\t{column}{mark}")?;
             }
-            write!(rows, "{}\t{}\t", (at.time * 1000.0) as u64, at.step)?;
+            write!(rows, "{}\t{}\t", values::milliseconds(at), at.step)?;
             values::push_number(rows, value);
             rows.push(b'\n');
         }
@@ -53,7 +53,7 @@ impl Series {
         let mut nested: Settings =
             own.map(|(key, value)| (key.into(), value)).into_iter().collect();
         for (&position, &value) in &self.latest {
-            insert(&mut nested, &names[position], values::json_number(value));
+            insert(&mut nested, &names[position], json_number(value));
         }
         nested
     }

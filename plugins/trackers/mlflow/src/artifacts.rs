@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use roundpen_sdk::prelude::*;
 use roundpen_support::safe_path;
+use roundpen_support::values::milliseconds;
 
-use crate::milliseconds;
 use crate::remote::RemoteRun;
 
 #[derive(Default, Serialize, Deserialize)]

@@ -7,14 +7,27 @@ mod server;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use artifacts::Artifacts;
 use keys::Keys;
 use remote::{RemoteRun, Wanted};
 use roundpen_sdk::prelude::*;
-use roundpen_support::{notice_dropped, values};
+use roundpen_support::values::{self, milliseconds};
+use roundpen_support::{notice_dropped, rank_suffix};
 use server::Server;
+
+/// All that it reads, each only where it is granted.
+const VARIABLES: [&str; 8] = [
+    "MLFLOW_TRACKING_URI",
+    "MLFLOW_TRACKING_TOKEN",
+    "MLFLOW_TRACKING_USERNAME",
+    "MLFLOW_TRACKING_PASSWORD",
+    "MLFLOW_WORKSPACE",
+    "MLFLOW_EXPERIMENT_NAME",
+    "MLFLOW_EXPERIMENT_ID",
+    "MLFLOW_RUN_ID",
+];
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -39,11 +52,9 @@ struct Saved {
     run_id: Option<String>,
     metric_keys: Keys,
     param_keys: Keys,
+    /// The params whose new value has gone to a tag.
+    changed_params: BTreeSet<String>,
     artifacts: Artifacts,
-}
-
-fn milliseconds(at: At) -> u64 {
-    (at.time * 1000.0) as u64
 }
 
 impl Mlflow {
@@ -55,7 +66,7 @@ impl Mlflow {
                 let flat = values::flatten(settings);
                 let keys = state.param_keys.of(flat.keys().map(String::as_str));
                 let params = keys.into_iter().zip(flat.values().map(|value| values::text(value)));
-                remote.log_params(params)
+                remote.log_params(params, &mut state.changed_params)
             }
             Body::Scalars(scalars) => {
                 let keys = state.metric_keys.of(scalars.iter().map(|(name, _)| name.as_str()));
@@ -83,13 +94,15 @@ impl Mlflow {
 
 impl Tracker for Mlflow {
     fn describe(about: About) -> About {
-        about
+        VARIABLES
+            .into_iter()
+            .fold(about, About::needs_env)
             .doc("url", "The server; else MLFLOW_TRACKING_URI.")
             .doc("experiment", "Its name; else MLFLOW_EXPERIMENT_NAME or _ID, else the run's name.")
             .doc("run_name", "The name shown for the run; else the run's name.")
             .doc("run_id", "An MLflow run to log into; else MLFLOW_RUN_ID, else a new one.")
             .doc("tags", "The run's tags, as a table of strings.")
-            .needs_http("the origin of url")
+            .needs_http("the origin of url, or of MLFLOW_TRACKING_URI")
             .example(json!({"url": "https://example.org"}))
             .example_answer(json!({
                 "experiment": {"experiment_id": "1"},
@@ -118,7 +131,7 @@ impl Tracker for Mlflow {
     }
 
     fn start(&mut self, run: &Run) -> Result {
-        let rank = if run.rank == 0 { String::new() } else { format!("-rank-{}", run.rank) };
+        let rank = rank_suffix(run);
         let named_run = self.run_id.clone().or_else(|| system::env_if_granted("MLFLOW_RUN_ID"));
         let experiment =
             self.experiment.clone().or_else(|| system::env_if_granted("MLFLOW_EXPERIMENT_NAME"));

@@ -1,9 +1,9 @@
 //! One run on the server: finding or making it, and its metrics, params, tags and status.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use roundpen_sdk::prelude::*;
-use roundpen_support::values::json_number;
+use roundpen_support::values::status_word;
 
 use crate::keys::truncated;
 use crate::server::{Server, checked};
@@ -135,16 +135,22 @@ impl RemoteRun {
         self.send(&self.id, "metrics", &metrics, METRICS_A_REQUEST)
     }
 
-    /// A param cannot change, so a new value for one goes to the tag of the same key.
-    pub fn log_params(&mut self, params: impl Iterator<Item = (String, String)>) -> Result {
+    /// A param cannot change, so a new value for one goes to the tag of the same key. `tagged` are
+    /// the keys of such tags, which must follow a change back too.
+    pub fn log_params(
+        &mut self,
+        params: impl Iterator<Item = (String, String)>,
+        tagged: &mut BTreeSet<String>,
+    ) -> Result {
         let (mut new, mut changed) = (BTreeMap::new(), Vec::new());
         for (key, value) in params {
             let value = truncated(&key, &value, 6000);
             match self.params.get(&key) {
                 None => drop(new.insert(key, value)),
-                Some(old) if *old != value => {
+                Some(old) if *old != value || tagged.contains(&key) => {
                     log::INFO.once(format!("MLflow cannot change the param \"{key}\"; the tag of that key has the new value"));
                     changed.push(pair(&key, &value));
+                    tagged.insert(key);
                 }
                 Some(_) => {}
             }
@@ -161,12 +167,12 @@ impl RemoteRun {
 
     /// `None` is a run that goes on.
     pub fn set_status(&self, status: Option<Status>, time: u64) -> Result {
-        self.set_tag("roundpen.status", status.map_or("running", Status::name))?;
+        self.set_tag("roundpen.status", status_word(status))?;
         let word = match status {
             None => "RUNNING",
             Some(Status::Finished | Status::Stopped) => "FINISHED",
             Some(Status::Interrupted) => "KILLED",
-            Some(Status::Failed) => "FAILED",
+            Some(_) => "FAILED",
         };
         let mut update = json!({"run_id": self.id, "status": word});
         if status.is_some() {

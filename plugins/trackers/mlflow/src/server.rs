@@ -60,9 +60,9 @@ impl Server {
 
 pub fn checked(response: http::Response) -> Result<http::Response> {
     match response.status {
-        401 => response.ok().context(
+        401 => response.require_success().context(
             "the server wants credentials; set and grant MLFLOW_TRACKING_TOKEN, or MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD",
         ),
-        _ => response.ok(),
+        _ => response.require_success(),
     }
 }

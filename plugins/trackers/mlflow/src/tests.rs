@@ -54,3 +54,15 @@ fn a_valid_name_keeps_its_key() {
     let keys = Keys::default().of(["acc@1", "acc_1", "../a//b/", "größe"].into_iter());
     assert_eq!(keys, ["acc_1_2", "acc_1", "_/a/_/b/_", "größe"]);
 }
+
+#[test]
+fn the_tag_of_a_changed_param_follows_it_back() {
+    let mut tracker = start(usize::MAX);
+    let config = |steps| Body::Config(Settings::from_iter([("steps".into(), json!(steps))]));
+    tracker.write(0, [5, 5, 10, 5].map(config)).unwrap();
+    let bodies = fake::sent().into_iter().skip(1).map(|sent| String::from_utf8(sent.body).unwrap());
+    let expected = [("params", 5), ("tags", 10), ("tags", 5)].map(|(field, steps)| {
+        format!(r#"{{"run_id":"r","{field}":[{{"key":"steps","value":"{steps}"}}]}}"#)
+    });
+    assert_eq!(bodies.collect::<Vec<_>>(), expected);
+}

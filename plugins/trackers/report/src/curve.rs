@@ -4,7 +4,6 @@
 use std::fmt::Write;
 
 use roundpen_sdk::prelude::*;
-use roundpen_support::values::json_number;
 
 #[derive(Clone, Copy)]
 struct Bucket {

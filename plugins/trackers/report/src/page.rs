@@ -56,7 +56,7 @@ pub fn write(dashboard: &Dashboard, names: &[String]) -> Result {
     let run = json!({
         "name": dashboard.name,
         "id": dashboard.id,
-        "status": content.status.map_or("running", Status::name),
+        "status": values::status_word(content.status),
         "began": content.first.map(|at| at.time),
         "last": content.last,
         "config": config,
@@ -69,7 +69,8 @@ pub fn write(dashboard: &Dashboard, names: &[String]) -> Result {
     // Without a `<`, nothing in the data can end its element.
     let data = data.replace('<', "\\u003c");
     let mut output = Output::anew("report.html")?;
-    for piece in HEAD.as_bytes().chunks(1 << 20).chain(data.as_bytes().chunks(1 << 20)) {
+    output.pending.extend_from_slice(HEAD.as_bytes());
+    for piece in data.as_bytes().chunks(1 << 20) {
         output.pending.extend_from_slice(piece);
         output.spill()?;
     }

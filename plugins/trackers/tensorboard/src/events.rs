@@ -5,6 +5,8 @@ use roundpen_sdk::prelude::*;
 use roundpen_support::Scan;
 use roundpen_support::proto::Message;
 
+use crate::summary;
+
 static CRC: Crc<u32, Table<16>> = Crc::<u32, Table<16>>::new(&CRC_32_ISCSI);
 
 const PREFIX: &str = "events.out.tfevents.";
@@ -12,8 +14,10 @@ const PREFIX: &str = "events.out.tfevents.";
 /// Each event begins with its record's `seq` in a field that TensorBoard does not know and passes
 /// over. A rewind finds its place by that.
 const SEQ_FIELD: u32 = 2047;
-/// A frame's length and checksum, and the key of that field.
-const BEFORE_SEQ: usize = 8 + 4 + 2;
+/// A frame's length and the checksum of that.
+const FRAME_HEAD: usize = 8 + 4;
+/// Those, and the key of that field.
+const BEFORE_SEQ: usize = FRAME_HEAD + 2;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct EventFiles {
@@ -42,10 +46,23 @@ impl EventFiles {
 
     /// Adds an event with these summary values.
     pub fn add(&mut self, at: At, values: impl IntoIterator<Item = Message>) {
+        self.add_summary(at, |summary| summary.each(1, values));
+    }
+
+    /// Like [`EventFiles::add`], without an allocation: nearly all records are scalars.
+    pub fn add_scalars(&mut self, at: At, values: &[(String, f64)]) {
+        self.add_summary(at, |all| {
+            values.iter().fold(all, |all, (name, value)| {
+                all.nested(1, |one| summary::scalar(one, name, *value))
+            })
+        });
+    }
+
+    fn add_summary(&mut self, at: At, fill: impl FnOnce(Message) -> Message) {
         if self.names.is_empty() {
             self.begin_file(at, at.step);
         }
-        self.frame(event(at, at.step).bytes(5, Message::new().each(1, values)));
+        self.add_event(at, at.step, |event| event.nested(5, fill));
     }
 
     /// Removes the void events, and begins a file that tells a running TensorBoard to forget them.
@@ -68,9 +85,12 @@ impl EventFiles {
     }
 
     pub fn flush(&mut self) -> Result {
-        let bytes = std::mem::take(&mut self.pending);
-        self.length += bytes.len() as u64;
-        self.names.last().map_or(Ok(()), |last| files::append(last, bytes))
+        if let Some(last) = self.names.last().filter(|_| !self.pending.is_empty()) {
+            files::append(last, &self.pending)?;
+            self.length += self.pending.len() as u64;
+            self.pending.clear();
+        }
+        Ok(())
     }
 
     fn begin_file(&mut self, at: At, first_step: u64) {
@@ -78,23 +98,29 @@ impl EventFiles {
         self.began = self.began.max(at.time as u64);
         self.names.push(format!("{PREFIX}{:010}.roundpen.{:012}", self.began, at.seq));
         self.length = 0;
-        self.frame(event(at, 0).bytes(3, "brain.Event:2"));
+        self.add_event(at, 0, |event| event.bytes(3, "brain.Event:2"));
         // A session's START drops the points from its step on. One reader ignores a run's first.
-        self.frame(event(at, first_step).bytes(7, Message::new().integer(1, 1)));
+        self.add_event(at, first_step, |event| event.nested(7, |log| log.integer(1, 1)));
     }
 
-    fn frame(&mut self, event: Message) {
-        let length = (event.as_ref().len() as u64).to_le_bytes();
-        for part in [&length, event.as_ref()] {
-            let checksum = CRC.checksum(part).rotate_right(15).wrapping_add(0xa282_ead8);
-            self.pending.extend_from_slice(part);
-            self.pending.extend(checksum.to_le_bytes());
-        }
+    /// Frames an event, to which `fill` adds its content.
+    fn add_event(&mut self, at: At, step: u64, fill: impl FnOnce(Message) -> Message) {
+        let head = self.pending.len();
+        let start = head + FRAME_HEAD;
+        self.pending.resize(start, 0);
+        let event = Message::after(std::mem::take(&mut self.pending));
+        let event = event.fixed64(SEQ_FIELD, at.seq).double(1, at.time).integer(2, step);
+        self.pending = fill(event).into();
+
+        let length = ((self.pending.len() - start) as u64).to_le_bytes();
+        self.pending[head..head + 8].copy_from_slice(&length);
+        self.pending[head + 8..start].copy_from_slice(&checksum(&length));
+        self.pending.extend(checksum(&self.pending[start..]));
     }
 }
 
-fn event(at: At, step: u64) -> Message {
-    Message::new().fixed64(SEQ_FIELD, at.seq).double(1, at.time).integer(2, step)
+fn checksum(bytes: &[u8]) -> [u8; 4] {
+    CRC.checksum(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
 }
 
 /// How many bytes of a file hold the records up to `seq`.

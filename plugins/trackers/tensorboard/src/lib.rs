@@ -5,7 +5,7 @@ mod summary;
 
 use events::EventFiles;
 use roundpen_sdk::prelude::*;
-use roundpen_support::{notice_dropped, values};
+use roundpen_support::{ConfigSoFar, notice_dropped};
 
 #[derive(Deserialize)]
 struct TensorBoard {
@@ -16,7 +16,7 @@ struct TensorBoard {
 #[derive(Default, Serialize, Deserialize)]
 struct Saved {
     files: EventFiles,
-    config: Settings,
+    config: ConfigSoFar,
     /// The record with which the hyperparameters went out.
     hparams_seq: Option<u64>,
 }
@@ -27,7 +27,7 @@ impl Saved {
     fn write_hparams(&mut self, at: At) {
         if self.hparams_seq.is_none() && !self.config.is_empty() {
             self.hparams_seq = Some(at.seq);
-            self.files.add(at, [summary::session_start(&self.config, at.time)]);
+            self.files.add(at, [summary::session_start(&self.config.merged(), at.time)]);
         }
     }
 }
@@ -46,14 +46,12 @@ impl Tracker for TensorBoard {
         match body {
             Body::Start => {}
             Body::Config(more) => {
-                values::merge(&mut state.config, more);
-                state.files.add(at, [summary::config(&state.config)]);
+                state.config.add(at, more);
+                state.files.add(at, [summary::config(&state.config.merged())]);
             }
             Body::Scalars(values) => {
                 state.write_hparams(at);
-                state
-                    .files
-                    .add(at, values.iter().map(|(name, value)| summary::scalar(name, *value)));
+                state.files.add_scalars(at, values);
             }
             Body::Text(text) => state.files.add(at, [summary::text(text)]),
             Body::Image(image) => match image.png.read() {
@@ -64,11 +62,12 @@ impl Tracker for TensorBoard {
             Body::Table(table) => state.files.add(at, [summary::table(table)]),
             Body::Rewind { kept_seq } => {
                 state.hparams_seq.take_if(|seq| *seq > *kept_seq);
+                state.config.rewind(*kept_seq);
                 state.files.rewind(at, *kept_seq)?;
             }
             Body::Finish(status) => {
                 state.write_hparams(at);
-                let word = Text { name: "run/status".into(), text: status.name().into() };
+                let word = Text::new("run/status", status.name());
                 state.files.add(at, [summary::session_end(*status, at.time), summary::text(&word)]);
             }
             other => notice_dropped(other),
@@ -82,3 +81,23 @@ impl Tracker for TensorBoard {
 }
 
 export_tracker!(TensorBoard);
+
+#[cfg(test)]
+mod tests {
+    use roundpen_sdk::fake::FakeTracker;
+
+    use super::*;
+
+    #[test]
+    fn a_rewind_takes_back_settings() -> Result {
+        let config = |key: &str| Body::Config(Settings::from_iter([(key.into(), json!(1))]));
+        let mut board = FakeTracker::<TensorBoard>::start(json!({}))?;
+        board.write(0, [config("kept"), config("void")])?;
+        board.restart()?;
+        board.write(0, [Body::Rewind { kept_seq: 1 }, config("later")])?;
+        let last = files::read(files::list("")?.last().context("there is no file")?)?;
+        let has = |key| String::from_utf8_lossy(&last).contains(key);
+        assert_eq!(["kept", "void", "later"].map(has), [true, false, true]);
+        Ok(())
+    }
+}

@@ -13,8 +13,8 @@ fn for_plugin(tag: &str, plugin: &str, content: Message, tensor: Message) -> Mes
     tagged(tag).bytes(8, tensor).bytes(9, Message::new().bytes(1, plugin_data))
 }
 
-pub fn scalar(name: &str, value: f64) -> Message {
-    tagged(name).float(2, value as f32)
+pub fn scalar(empty: Message, name: &str, value: f64) -> Message {
+    empty.bytes(1, name).float(2, value as f32)
 }
 
 pub fn image(image: &Image, png: &[u8]) -> Message {
@@ -22,7 +22,9 @@ pub fn image(image: &Image, png: &[u8]) -> Message {
     tagged(&image.name).bytes(4, sizes.integer(3, image.channels.into()).bytes(4, png))
 }
 
-pub fn histogram(Histogram { name, edges, counts, sum, sum_of_squares }: &Histogram) -> Message {
+pub fn histogram(
+    Histogram { name, edges, counts, sum, sum_of_squares, .. }: &Histogram,
+) -> Message {
     let counts = counts.iter().map(|count| *count as f64);
     let message = Message::new()
         .double(1, edges.first().copied().unwrap_or_default())
@@ -47,7 +49,7 @@ pub fn text(text: &Text) -> Message {
 }
 
 /// The text tab shows a matrix of strings as a table.
-pub fn table(Table { name, columns, rows }: &Table) -> Message {
+pub fn table(Table { name, columns, rows, .. }: &Table) -> Message {
     let cell = |value: &Value| if value.is_null() { String::new() } else { values::text(value) };
     let cells = columns.iter().cloned().chain(rows.iter().flatten().map(cell));
     strings(name, &[rows.len() + 1, columns.len()], cells)
@@ -84,7 +86,7 @@ pub fn session_end(status: Status, time: f64) -> Message {
     let status = match status {
         Status::Interrupted => 0,
         Status::Finished | Status::Stopped => 1,
-        Status::Failed => 2,
+        _ => 2,
     };
     hparams("session_end_info", 4, Message::new().integer(1, status).double(2, time))
 }

@@ -4,7 +4,7 @@ mod inbox;
 
 use inbox::Inbox;
 use roundpen_sdk::prelude::*;
-use roundpen_support::{copy_or_warn, notice_dropped, safe_path, values};
+use roundpen_support::{ConfigSoFar, copy_or_warn, notice_dropped, rank_suffix, safe_path, values};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -13,13 +13,19 @@ struct Trackio {
     name: String,
     #[serde(skip)]
     inbox: Inbox,
-    /// Trackio replaces a run's config, so each change sends all of it.
     #[serde(skip)]
-    config: Settings,
+    state: Saved,
+}
+
+/// Trackio replaces a run's config, so each change sends all of it.
+#[derive(Default, Serialize, Deserialize)]
+struct Saved {
+    config: ConfigSoFar,
+    status: Option<Status>,
 }
 
 impl Trackio {
-    fn log(&mut self, at: At, metrics: Settings, with_config: bool) {
+    fn log(&mut self, at: At, metrics: Settings, config: Option<Settings>) {
         self.inbox.add(
             at.seq,
             json!({
@@ -28,18 +34,24 @@ impl Trackio {
                 "metrics": metrics,
                 "step": at.step,
                 "timestamp": values::utc(at.time) + "+00:00",
-                "config": with_config.then_some(&self.config),
+                "config": config,
             }),
         );
     }
 
     fn log_one(&mut self, at: At, name: &str, value: Value) {
-        self.log(at, Settings::from_iter([(key(name), value)]), false);
+        self.log(at, Settings::from_iter([(key(name), value)]), None);
     }
 
-    fn set_status(&mut self, at: At, status: &str) {
-        self.config.insert("run_status".into(), status.into());
-        self.log(at, Settings::new(), true);
+    fn log_config(&mut self, at: At) {
+        let mut config = self.state.config.merged();
+        config.insert("run_status".into(), values::status_word(self.state.status).into());
+        self.log(at, Settings::new(), Some(config));
+    }
+
+    fn set_status(&mut self, at: At, status: Option<Status>) {
+        self.state.status = status;
+        self.log_config(at);
     }
 
     fn log_image(&mut self, at: At, image: &Image) {
@@ -69,11 +81,11 @@ impl Tracker for Trackio {
     }
 
     fn state(&mut self) -> Option<&mut dyn State> {
-        Some(&mut self.config)
+        Some(&mut self.state)
     }
 
     fn start(&mut self, run: &Run) -> Result {
-        let rank = if run.rank == 0 { String::new() } else { format!("-rank-{}", run.rank) };
+        let rank = rank_suffix(run);
         if self.project.is_empty() {
             self.project = if run.name.is_empty() { "roundpen".into() } else { run.name.clone() };
         }
@@ -88,17 +100,16 @@ impl Tracker for Trackio {
     fn record(&mut self, Record { at, body }: &Record) -> Result {
         let at = *at;
         match body {
-            Body::Start => self.set_status(at, "running"),
+            Body::Start => self.set_status(at, None),
             Body::Config(more) => {
-                values::merge(&mut self.config, more);
-                self.log(at, Settings::new(), true);
+                self.state.config.add(at, more);
+                self.log_config(at);
             }
             Body::Scalars(scalars) => {
-                let metrics =
-                    scalars.iter().map(|(name, value)| (key(name), values::json_number(*value)));
-                self.log(at, metrics.collect(), false);
+                let metrics = scalars.iter().map(|(name, value)| (key(name), json_number(*value)));
+                self.log(at, metrics.collect(), None);
             }
-            Body::Text(Text { name, text }) => {
+            Body::Text(Text { name, text, .. }) => {
                 self.log_one(at, name, json!({"_type": "trackio.markdown", "_value": text}));
             }
             Body::Image(image) => self.log_image(at, image),
@@ -115,9 +126,10 @@ impl Tracker for Trackio {
             }
             Body::Rewind { kept_seq } => {
                 self.inbox.take_back(*kept_seq, at.seq)?;
-                self.set_status(at, "running");
+                self.state.config.rewind(*kept_seq);
+                self.set_status(at, None);
             }
-            Body::Finish(status) => self.set_status(at, status.name()),
+            Body::Finish(status) => self.set_status(at, Some(*status)),
             other => notice_dropped(other),
         }
         Ok(())

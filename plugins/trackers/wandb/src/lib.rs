@@ -5,7 +5,7 @@ mod offline_run;
 
 use offline_run::{Identity, OfflineRun};
 use roundpen_sdk::prelude::*;
-use roundpen_support::Derived;
+use roundpen_support::{Derived, rank_suffix};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -29,6 +29,8 @@ impl Tracker for Wandb {
             .doc("group", "The group of runs.")
             .doc("tags", "The run's tags.")
             .doc("notes", "The run's notes.")
+            .needs_env("WANDB_PROJECT")
+            .needs_env("WANDB_ENTITY")
     }
 
     fn configure(&mut self) -> Result {
@@ -54,7 +56,7 @@ impl Tracker for Wandb {
     }
 
     fn start(&mut self, run: &Run) -> Result {
-        let rank = if run.rank == 0 { String::new() } else { format!("-rank-{}", run.rank) };
+        let rank = rank_suffix(run);
         self.state.view.identity = Identity {
             id: format!("{}{rank}", run.id),
             project: self.project.clone().unwrap_or_else(|| project_name(&run.name)),

@@ -65,8 +65,8 @@ impl OfflineRun {
         let exit = self.status.map(|status| {
             let code = match status {
                 Status::Finished | Status::Stopped => 0,
-                Status::Failed => 1,
                 Status::Interrupted => 255,
+                _ => 1,
             };
             Message::new()
                 .bytes(EXIT, Message::new().integer(1, code).integer(2, self.runtime() as u64))
@@ -196,10 +196,10 @@ impl View for OfflineRun {
             Item::Scalars(scalars) => {
                 for (position, value) in scalars {
                     // W&B's JSON is Python's, with bare words for what is not finite.
-                    self.log(&names[position], values::text(&values::json_number(value)));
+                    self.log(&names[position], values::text(&json_number(value)));
                 }
             }
-            Item::Text(Text { name, text }) => self.log(&name, json!(text).to_string()),
+            Item::Text(Text { name, text, .. }) => self.log(&name, json!(text).to_string()),
             Item::Histogram(Histogram { name, edges, counts, .. }) => {
                 let value = json!({"_type": "histogram", "bins": edges, "values": counts});
                 self.log(&name, value.to_string());
@@ -211,7 +211,7 @@ impl View for OfflineRun {
                 });
                 self.log(&name, value.to_string());
             }
-            Item::Table(Table { name, columns, rows }) => {
+            Item::Table(Table { name, columns, rows, .. }) => {
                 let path = self.media_path("table", &name, at, "table.json");
                 let content = json!({"columns": columns, "data": rows}).to_string();
                 files::replace(&path, &content)?;

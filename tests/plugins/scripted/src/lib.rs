@@ -136,12 +136,12 @@ impl Action {
             }
             Self::Sleep { seconds } => system::sleep(Duration::from_secs_f64(*seconds)),
             Self::DumpWeights => {
-                for tensor in event.tensors(Family::Weight)? {
-                    let values = event.tensor(Family::Weight, &tensor.name)?.values;
-                    files::append("weights.jsonl", format!("{}\n", json!([tensor.name, values])))?;
+                for (name, _) in event.shapes(Family::Weight)? {
+                    let values = event.tensor(Family::Weight, &name)?.values;
+                    files::append("weights.jsonl", format!("{}\n", json!([name, values])))?;
                 }
             }
-            Self::DumpRows if event.tensors(Family::Input)?.is_empty() => {}
+            Self::DumpRows if event.shapes(Family::Input)?.is_empty() => {}
             Self::DumpRows => {
                 let x = event.tensor(Family::Input, "x")?;
                 let firsts = x.values.iter().step_by(x.shape[1] as usize);
@@ -166,18 +166,8 @@ fn log_everything(rank: u64) -> Result {
     trackers.log_text("probe/text", "hello")?;
     trackers.log_image("probe/image", 2, 1, 3, &[255, 0, 0, 0, 0, 255])?;
     let (edges, counts) = (vec![0.0, 1.0, 2.0], vec![1, 2]);
-    trackers.log_histogram(&Histogram {
-        name: "probe/histogram".into(),
-        edges,
-        counts,
-        sum: 3.5,
-        sum_of_squares: 4.75,
-    })?;
-    trackers.log_table(&Table {
-        name: "probe/table".into(),
-        columns: vec!["a".into()],
-        rows: vec![vec![json!(1)]],
-    })?;
+    trackers.log_histogram(&Histogram::new("probe/histogram", edges, counts, 3.5, 4.75))?;
+    trackers.log_table(&Table::new("probe/table", vec!["a".into()], vec![vec![json!(1)]]))?;
     trackers.log_artifact("probe/file.txt", "content")
 }
 

@@ -68,7 +68,7 @@ impl Deed {
                 trackers.log_text("text", &format!("text {secret}"))?;
                 trackers.log_config(&json!({ "nested": [{ &secret: secret }] }))?;
                 let (columns, rows) = (vec![secret.clone()], vec![vec![json!(secret)]]);
-                trackers.log_table(&Table { name: "table".into(), columns, rows })?;
+                trackers.log_table(&Table::new("table", columns, rows))?;
                 trackers.log_artifact("artifact.txt", &secret)?;
                 files::replace("scratch", &secret)?;
                 trackers.log_artifact_file("file.txt", "scratch")?;

@@ -42,7 +42,7 @@ impl Tracker for Unruly {
 
     fn artifact(&mut self, _: At, artifact: &Artifact) -> Result {
         if let Some(url) = &self.upload {
-            http::put(url).attachment(artifact.file).send()?.ok()?;
+            http::put(url).attachment(artifact.file).send()?.require_success()?;
         }
         Ok(())
     }

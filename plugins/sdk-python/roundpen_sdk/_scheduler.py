@@ -30,6 +30,15 @@ class Group:
     def lr(self, lr: float) -> None:
         self.values["lr"] = lr
 
+    @property
+    def momentum(self) -> float | None:
+        """The momentum, where the optimizer has one."""
+        return self.values.get("momentum")
+
+    @momentum.setter
+    def momentum(self, momentum: float) -> None:
+        self.values["momentum"] = momentum
+
 
 class Scheduler(Plugin):
     """Sets the rates of one optimizer, by changing the groups that it is given.
@@ -38,7 +47,10 @@ class Scheduler(Plugin):
     """
 
     def default_monitor(self) -> str | None:
-        """The metric to follow, after each validation, where the run file names no `monitor`."""
+        """The metric to follow where the run file names no `monitor`.
+
+        With a `val/` metric, the default `interval` is "validation".
+        """
         return None
 
     def start(self, plan: Plan, groups: list[Group]) -> None:

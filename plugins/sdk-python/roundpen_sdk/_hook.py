@@ -1,14 +1,15 @@
 """Hooks, their events, and their handle for the run's trackers."""
 
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal
 
 from . import _host
+from ._encoding import bytes_of, json_of
 from ._host import call
 from ._plugin import Plugin, Run
-from .records import Histogram, Table
+from ._records import Histogram, Table
 
 Family = Literal["input", "output", "weight", "gradient"]
 Request = Literal["stop", "save", "validate", "end-epoch", "skip-update"]
@@ -28,12 +29,31 @@ class Event:
 
     def __init__(self, inner: Any) -> None:
         self._inner = inner
-        self.name: str = inner.name()
+
+    @property
+    def kind(self) -> str:
         """Which event this is, such as `batch-end`."""
-        self.step: int = inner.step()
+        return self._inner.name()
+
+    @property
+    def step(self) -> int:
         """Updates so far. During `before-update` the coming one is not yet counted."""
-        self.epoch: int = inner.epoch()
+        return self._inner.step()
+
+    @property
+    def epoch(self) -> int:
         """The current epoch, from 0."""
+        return self._inner.epoch()
+
+    @property
+    def batch(self) -> int | None:
+        """The batch's number from 0: in its epoch, or in its evaluation set."""
+        return self.number("batch")
+
+    @property
+    def checkpoint(self) -> str | None:
+        """The checkpoint saved or loaded. Where `keep` is allowed: the name of this very moment."""
+        return self.text("checkpoint")
 
     @property
     def is_sanity(self) -> bool:
@@ -56,6 +76,14 @@ class Event:
         """The latest value of a metric, the same on every rank."""
         return self._inner.metric(name)
 
+    def require_metric(self, name: str) -> float:
+        """Like `metric`, but a missing one raises a `LookupError` that lists those there are."""
+        value = self.metric(name)
+        if value is None:
+            names = ", ".join(self.metrics()) or "none yet"
+            raise LookupError(f'no metric "{name}"; this run has {names}')
+        return value
+
     def metrics(self) -> dict[str, float]:
         """The latest value of every metric."""
         return dict(self._inner.metrics())
@@ -72,8 +100,12 @@ class Event:
         """The tensors of one family. Needs `grant = { tensors = true }`."""
         return {info.name: list(info.shape) for info in call(self._inner.tensors, family)}
 
-    def tensor(self, family: Family, name: str, first: int = 0, count: int = 2**62) -> Tensor:
-        """Up to `count` elements from element `first`. Needs `grant = { tensors = true }`."""
+    def tensor(self, family: Family, name: str) -> Tensor:
+        """A whole tensor; read a large one with `tensor_part`. Needs the same grant."""
+        return self.tensor_part(family, name, 0, 2**62)
+
+    def tensor_part(self, family: Family, name: str, first: int, count: int) -> Tensor:
+        """Up to `count` elements from element `first`; fewer at the tensor's end."""
         part = call(self._inner.read_tensor, family, name, first, count)
         return Tensor(part.dtype, list(part.shape), list(part.values))
 
@@ -110,10 +142,13 @@ class Trackers:
     def __init__(self, inner: Any) -> None:
         self._inner = inner
         self.names: list[str] = inner.names()
+        """The names of the run's trackers."""
         self.is_active: bool = inner.is_active()
         """Whether records go anywhere; where not, costly preparation can be skipped."""
         self.run_id: str = inner.run_id()
+        """The main rank's run id."""
         self.run_folder: str = inner.run_folder()
+        """The main rank's run folder."""
 
     def named(self, name: str) -> "Trackers":
         """A handle for one tracker alone."""
@@ -125,7 +160,7 @@ class Trackers:
 
     def log_config(self, values: Mapping[str, object]) -> None:
         """Adds to the run's settings."""
-        call(self._inner.log_config, json.dumps(dict(values)))
+        call(self._inner.log_config, json_of(values))
 
     def log_text(self, name: str, text: str) -> None:
         """Logs a text."""
@@ -143,17 +178,18 @@ class Trackers:
 
     def log_table(self, table: Table) -> None:
         """Logs a table."""
-        call(self._inner.log_table, table.name, list(table.columns), json.dumps(table.rows))
+        call(self._inner.log_table, table.name, list(table.columns), json_of(table.rows))
 
-    def log_artifact(self, name: str, content: bytes) -> None:
+    def log_artifact(self, name: str, content: str | bytes) -> None:
         """Logs a file under `name`, a relative path such as `plots/roc.svg`."""
-        call(self._inner.log_artifact, name, bytes(content))
+        call(self._inner.log_artifact, name, bytes_of(content))
 
     def log_artifact_file(self, name: str, path: str) -> None:
         """Like `log_artifact`, for a file in the plugin's own folder."""
         call(self._inner.log_artifact_file, name, path)
 
 
+@cache
 def trackers() -> Trackers:
-    """A handle for all of the run's trackers, from `start` on."""
+    """The handle for all of the run's trackers, from `start` on."""
     return Trackers(call(_host.trackers.all_trackers))

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from ._plugin import Plugin, Run
-from .records import Artifact, At, Histogram, Image, Table
+from ._records import Artifact, At, Histogram, Image, Table, Text
 
 
 class Tracker(Plugin):
@@ -22,7 +22,7 @@ class Tracker(Plugin):
     def scalars(self, at: At, values: dict[str, float]) -> None:
         """Takes numbers, which may be NaN or infinite."""
 
-    def text(self, at: At, name: str, text: str) -> None:
+    def text(self, at: At, text: Text) -> None:
         """Takes a text."""
 
     def image(self, at: At, image: Image) -> None:

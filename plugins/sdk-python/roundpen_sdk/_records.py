@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from . import _host, files
+from ._encoding import CHUNK
 
 
 @dataclass(frozen=True)
@@ -19,23 +20,32 @@ class At:
 class Attachment:
     """The file of an image or artifact. It can be read until the batch of its record is flushed."""
 
-    seq: int
+    _seq: int
     size: int
 
     def read(self) -> bytes:
         """The whole file. For an artifact, which may be large, prefer `copy_to`."""
-        return b"".join(map(self._chunk, range(0, self.size, files.CHUNK)))
+        return b"".join(self.read_at(offset, CHUNK) for offset in range(0, self.size, CHUNK))
+
+    def read_at(self, offset: int, length: int) -> bytes:
+        """Up to `length` bytes from `offset`; fewer at the file's end."""
+        return _host.call(_host.journal.read_attachment, self._seq, offset, length)
 
     def copy_to(self, path: str) -> None:
         """Copies it into the plugin's folder. The copy appears whole or not at all."""
         partial = ".attachment.partial"
         files.replace(partial, b"")
-        for offset in range(0, self.size, files.CHUNK):
-            files.append(partial, self._chunk(offset))
+        for offset in range(0, self.size, CHUNK):
+            files.append(partial, self.read_at(offset, CHUNK))
         files.rename(partial, path)
 
-    def _chunk(self, offset: int) -> bytes:
-        return _host.call(_host.journal.read_attachment, self.seq, offset, files.CHUNK)
+
+@dataclass(frozen=True)
+class Text:
+    """A text, and the name that it was logged under."""
+
+    name: str
+    text: str
 
 
 @dataclass(frozen=True)
