@@ -5,5 +5,7 @@ fn main() {
     // The CUDA build has its libtorch beside the binary, and the wheel its C++ runtime.
     let path = format!("$ORIGIN/libtorch:$ORIGIN/runtime:{built_with}");
     println!("cargo:rustc-link-arg=-Wl,--enable-new-dtags,-rpath,{path}");
+    // So that a libtorch of another version gets its message, and not the loader's missing symbol.
+    println!("cargo:rustc-link-arg=-Wl,-z,lazy");
     println!("cargo:rerun-if-changed=build.rs");
 }

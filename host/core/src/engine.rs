@@ -35,9 +35,6 @@ pub struct Turn {
     pub optimizer: usize,
     /// Seeds the random operators, such as dropout. It differs by batch and by rank.
     pub seed: u64,
-    /// Whether the window is known to end with this batch, so that the reduction of gradients can
-    /// overlap the backward pass.
-    pub closes: bool,
 }
 
 /// Whether a window's reduced gradients can be applied. The same on every rank.
@@ -108,7 +105,7 @@ pub trait Engine: Tensors {
     fn forward(&mut self, turn: Turn, batch: Batch) -> Result<()>;
 
     /// Adds the gradient of the last forward pass, times its weight, to the window's. `rider` is
-    /// there if the turn closes the window; the reduction then starts, and carries it.
+    /// there if the batch closes the window; the reduction then starts, and carries it.
     fn backward(&mut self, rider: Option<&Rider>) -> Result<()>;
 
     /// Collective: leaves each gradient of `optimizer` as the weighted mean over the window and

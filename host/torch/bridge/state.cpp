@@ -2,7 +2,6 @@
 #include <ATen/Context.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/Logging.h>
-#include <torch/version.h>
 
 #include "guarded.h"
 
@@ -16,8 +15,6 @@ TORCH_API void clear_cache();
 }  // namespace at::autocast
 
 extern "C" {
-
-const char* rp_torch_version() { return TORCH_VERSION; }
 
 char* rp_configure(int gpu, bool deterministic, bool tf32) {
   return guarded([&] {

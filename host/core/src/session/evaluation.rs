@@ -1,10 +1,9 @@
-//! Passes over validation and test sets, and predictions.
+//! Passes over validation and test sets.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::meeting::Notes;
 use super::{Session, cadence};
-use crate::array::NamedArrays;
 use crate::config::Amount;
 use crate::data::{Batch, Draw, Numbered, Pass, Position, Score};
 use crate::engine::TensorKind;
@@ -14,7 +13,6 @@ use crate::plugin::{Details, EventKind};
 use crate::random::Random;
 use crate::run::Status;
 use crate::tracking::Table;
-use crate::weights;
 
 /// The sets that are evaluated together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,18 +54,6 @@ impl Session<'_> {
     /// Evaluates the weights as they are. A failure is logged, and is in the summary.
     pub fn evaluate(mut self, split: Split) -> Summary {
         let status = self.start_hooks().and_then(|()| self.evaluate_split(split));
-        self.conclude(status.map(|()| Status::Finished))
-    }
-
-    /// Runs the model over every row of `split`. The main rank's `sink` gets the `outputs` of a few
-    /// rows at a time, in input order; without names, it gets each output that has a value per row.
-    pub fn predict(
-        mut self,
-        split: Split,
-        outputs: &[String],
-        sink: &mut dyn FnMut(NamedArrays) -> Result<()>,
-    ) -> Summary {
-        let status = self.predict_split(split, outputs, sink);
         self.conclude(status.map(|()| Status::Finished))
     }
 
@@ -147,7 +133,7 @@ impl Session<'_> {
         Ok(results)
     }
 
-    fn evaluate_batch(&mut self, set: usize, index: u64, batch: Batch) -> Result<()> {
+    pub(super) fn evaluate_batch(&mut self, set: usize, index: u64, batch: Batch) -> Result<()> {
         let _span = self.profiler.span("evaluation");
         let keys = [self.config.seed, set as u64, index, self.ranks.rank() as u64];
         let seed = Random::new("evaluation", &keys).next_u64();
@@ -176,57 +162,7 @@ impl Session<'_> {
         Ok(scalars)
     }
 
-    fn predict_split(
-        &mut self,
-        split: Split,
-        names: &[String],
-        sink: &mut dyn FnMut(NamedArrays) -> Result<()>,
-    ) -> Result<()> {
-        self.scorer = None;
-        self.note_place("prediction");
-        self.engine.begin_evaluation()?;
-        for set in 0..self.set_names(split).len() {
-            let mut pass = self.open_evaluation_pass(split, set, Amount::ALL)?;
-            while let Some(Numbered { batch, index, .. }) = self.next_batch(&mut pass)? {
-                let (rows, mut message) = (batch.rows, Vec::new());
-                self.evaluate_batch(set, index, batch)?;
-                if rows > 0 {
-                    weights::write(&self.outputs_by_row(names, rows)?, &mut message)?;
-                }
-                let shares = self.ranks.all_gather(&message)?;
-                for share in
-                    shares.iter().filter(|share| self.ranks.rank() == 0 && !share.is_empty())
-                {
-                    let mut outputs = weights::read(share)?;
-                    outputs.sort_by_key(|(name, _)| names.iter().position(|own| own == name));
-                    sink(outputs)?;
-                }
-            }
-        }
-        self.engine.end_evaluation()
-    }
-
-    fn outputs_by_row(&self, names: &[String], rows: usize) -> Result<NamedArrays> {
-        let all = self.engine.list(TensorKind::Output).into_iter();
-        let by_row: Vec<String> =
-            all.filter(|(_, shape)| shape.first() == Some(&rows)).map(|o| o.0).collect();
-        ensure!(
-            !by_row.is_empty(),
-            "the model has no output with a value for each row; return one, such as logits"
-        );
-        let read = |name: &String| {
-            let array = self.engine.read(TensorKind::Output, name)?;
-            ensure!(
-                by_row.contains(name),
-                "output \"{name}\" has no value for each row; these have: {}",
-                by_row.join(", ")
-            );
-            Ok((name.clone(), array))
-        };
-        if names.is_empty() { &by_row[..] } else { names }.iter().map(read).collect()
-    }
-
-    fn set_names(&self, split: Split) -> Vec<String> {
+    pub(super) fn set_names(&self, split: Split) -> Vec<String> {
         match split {
             Split::Validation => self.sources.val.iter().map(|(name, _)| name.clone()).collect(),
             Split::Test => self.sources.test.iter().map(|_| String::new()).collect(),
@@ -240,7 +176,12 @@ impl Session<'_> {
         }
     }
 
-    fn open_evaluation_pass(&mut self, split: Split, set: usize, limit: Amount) -> Result<Pass> {
+    pub(super) fn open_evaluation_pass(
+        &mut self,
+        split: Split,
+        set: usize,
+        limit: Amount,
+    ) -> Result<Pass> {
         let source = match split {
             Split::Validation => &mut self.sources.val[set].1,
             Split::Test => self.sources.test.as_mut().context("there is no test set")?,

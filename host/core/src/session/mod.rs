@@ -10,6 +10,7 @@ mod fit;
 mod hooks;
 mod meeting;
 mod opening;
+mod prediction;
 mod report;
 mod resume;
 mod saving;

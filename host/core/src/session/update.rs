@@ -50,7 +50,7 @@ impl Session<'_> {
                 if due.peek().is_some() { batch.clone() } else { std::mem::take(&mut batch) };
             let (step, rank) = (self.state.progress.step, self.ranks.rank() as u64);
             let keys = [self.config.seed, step, self.window.batches, optimizer as u64, rank];
-            let turn = Turn { optimizer, seed: Random::new("training", &keys).next_u64(), closes };
+            let turn = Turn { optimizer, seed: Random::new("training", &keys).next_u64() };
             let span = self.profiler.span("forward");
             self.engine.forward(turn, batch)?;
             drop(span);

@@ -9,9 +9,10 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::TrackerFactory;
-use super::feed::{Feed, Order, Shared};
+use super::feed::Feed;
 use super::position::PositionFile;
 use super::reader::{Reader, journal_path, last_seq};
+use super::shared::{Order, Shared};
 use crate::run::RunInfo;
 
 /// One of a run's trackers.

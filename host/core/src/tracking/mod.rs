@@ -9,6 +9,7 @@ mod media;
 mod position;
 mod reader;
 mod record;
+mod shared;
 #[cfg(test)]
 mod tests;
 mod tracker;

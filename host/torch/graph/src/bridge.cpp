@@ -1,10 +1,9 @@
 // Boxed calls into libtorch's dispatcher. bridge.rs mirrors each type and function.
-// A function that can fail returns null, or a message that the caller frees.
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/ivalue.h>
 
-#include <cstring>
+#include "../../bridge/guarded.h"
 
 // Declared here because their headers include every operator, which triples the compile time.
 namespace at::detail {
@@ -42,24 +41,6 @@ struct Autocast {
 };
 
 using Receive = void (*)(void* sink, Token token);
-
-template <class Body>
-char* guarded(Body body) noexcept {
-  try {
-    body();
-    return nullptr;
-  } catch (const c10::Error& error) {
-    return strdup(error.what_without_backtrace());
-  } catch (const std::exception& error) {
-    return strdup(error.what());
-  } catch (...) {
-    return strdup("unknown C++ exception");
-  }
-}
-
-c10::Device device_of(int32_t code) {
-  return code < 0 ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, c10::DeviceIndex(code));
-}
 
 c10::IValue decode(const Token*& next, c10::Device device);
 

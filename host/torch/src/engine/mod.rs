@@ -1,6 +1,7 @@
 //! The core's `Engine`, on libtorch.
 
 mod exchange;
+mod inspection;
 mod number;
 mod optimizer;
 mod plan;
@@ -17,17 +18,14 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use number::Number;
+use number::{Number, Placement};
 use optimizer::Optimizer;
-use roundpen_core::array::{Array, NamedArrays};
+use roundpen_core::array::NamedArrays;
 use roundpen_core::config::{OnNonFinite, RunConfig};
 use roundpen_core::data::Batch;
-use roundpen_core::engine::{
-    Engine, Health, ParameterGroup, Rider, Snapshot, TensorKind, Tensors, Turn,
-};
+use roundpen_core::engine::{Engine, Health, ParameterGroup, Rider, Snapshot, Turn};
 use roundpen_core::metrics::{Metrics, Sums};
 use roundpen_core::ranks::Ranks;
-use roundpen_core::suggest::closest;
 use runner::{Runner, no_such_loss};
 use scaler::Scaler;
 use serde::{Deserialize, Serialize};
@@ -36,7 +34,6 @@ use tch::{Device, Tensor};
 use weights::{Backup, Weights};
 use window::{Loss, Window};
 
-use crate::arrays::{shape_of, to_array};
 use crate::errors::readable;
 use crate::group::Group;
 use crate::model::{Mode, Model, NamedTensors};
@@ -50,8 +47,7 @@ pub struct TorchEngine {
     /// One for each optimizer.
     windows: Vec<Window>,
     group: Option<Arc<Group>>,
-    device: Device,
-    is_asynchronous: bool,
+    place: Placement,
     /// Whether every window must be judged, because the run goes on after a bad one.
     always_judges: bool,
     shards: bool,
@@ -102,7 +98,7 @@ impl TorchEngine {
         let mut all = model.weights();
         let plans = plan::plan(config, &mut all)?;
         let weights = Weights::new(all, &*model, &config.model)?;
-        let place = (device, is_asynchronous.then_some(device));
+        let place = Placement { device, is_asynchronous };
         let mut windows = Vec::new();
         for (own, groups) in config.optimizer.iter().zip(plans) {
             let optimizer = Optimizer::new(own.kind, groups, &weights.all)?;
@@ -115,8 +111,7 @@ impl TorchEngine {
                 || windows.iter().any(|window| window.scaler.is_some()),
             windows,
             group: None,
-            device,
-            is_asynchronous,
+            place,
             shards: config.trainer.shard_optimizer,
             saves_trained_only: config.model.save_trained_only,
             keeps_outputs: true,
@@ -166,56 +161,10 @@ impl TorchEngine {
         }
         Ok(())
     }
-
-    fn family(&self, kind: TensorKind) -> Vec<(&str, &Tensor)> {
-        match kind {
-            TensorKind::Input => self.runner.inputs.iter().collect(),
-            TensorKind::Output => self.runner.outputs.iter().collect(),
-            TensorKind::Weight => self.weights.all.iter().map(|w| (&*w.name, &w.tensor)).collect(),
-            TensorKind::Gradient => self.windows.iter().flat_map(Window::named_gradients).collect(),
-        }
-    }
 }
 
 fn attempt<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     work().map_err(readable)
-}
-
-impl Tensors for TorchEngine {
-    fn list(&self, kind: TensorKind) -> Vec<(String, Vec<usize>)> {
-        self.family(kind)
-            .into_iter()
-            .map(|(name, tensor)| (name.into(), shape_of(tensor)))
-            .collect()
-    }
-
-    fn read(&self, kind: TensorKind, name: &str) -> Result<Array> {
-        let is_parameter = matches!(kind, TensorKind::Weight | TensorKind::Gradient);
-        let tied = self.weights.find(name).filter(|_| is_parameter);
-        let name = tied.map_or(name, |weight| &weight.name);
-        let family = self.family(kind);
-        let Some((_, tensor)) = family.iter().find(|(own, _)| *own == name) else {
-            let names: Vec<_> = family.iter().map(|(name, _)| *name).collect();
-            let meant = closest(name, names.iter().copied());
-            let meant =
-                meant.map(|meant| format!("; did you mean \"{meant}\"?")).unwrap_or_default();
-            let known = if names.is_empty() { "none now".into() } else { plan::some_of(&names) };
-            bail!(
-                "no {} \"{name}\" (there are {known}){meant}",
-                format!("{kind:?}").to_lowercase()
-            );
-        };
-        let owns = |window: &&Window| window.named_gradients().any(|(own, _)| own == name);
-        attempt(|| match self.windows.iter().find(owns).filter(|_| kind == TensorKind::Gradient) {
-            Some(window) => to_array(&window.mean_of(tensor)?),
-            None => to_array(tensor),
-        })
-    }
-
-    fn gradient_norm(&self) -> Result<Option<f64>> {
-        let norms = self.windows.iter().filter_map(|window| window.mean_norm().transpose());
-        attempt(|| Ok(norms.collect::<Result<Vec<_>>>()?.into_iter().reduce(f64::hypot)))
-    }
 }
 
 impl Engine for TorchEngine {
@@ -246,7 +195,7 @@ impl Engine for TorchEngine {
     }
 
     fn is_asynchronous(&self) -> bool {
-        self.is_asynchronous
+        self.place.is_asynchronous
     }
 
     fn forward(&mut self, turn: Turn, batch: Batch) -> Result<()> {
@@ -290,7 +239,7 @@ impl Engine for TorchEngine {
     fn health(&mut self, optimizer: usize, wait: bool) -> Result<Health> {
         attempt(|| {
             let window = &mut self.windows[optimizer];
-            if self.is_asynchronous && !wait && !self.always_judges {
+            if self.place.is_asynchronous && !wait && !self.always_judges {
                 self.unseen_faults = self.unseen_faults.plus(&window.faults()?)?;
                 return Ok(Health::Sound);
             }
@@ -410,7 +359,7 @@ impl Engine for TorchEngine {
 
     fn device_metrics(&self) -> Metrics {
         let mut metrics = Metrics::new();
-        if let Device::Cuda(gpu) = self.device
+        if let Device::Cuda(gpu) = self.place.device
             && let Ok((free, total)) = crate::cuda::memory(gpu)
         {
             metrics.insert("gpu_memory_mib".into(), (total - free) as f64 / MIB);

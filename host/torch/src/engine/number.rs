@@ -3,6 +3,21 @@
 use anyhow::Result;
 use tch::{Device, Kind, TchError, Tensor};
 
+/// Where an engine computes.
+#[derive(Clone, Copy)]
+pub struct Placement {
+    pub device: Device,
+    /// Whether work is queued there, so that reading a number waits for it.
+    pub is_asynchronous: bool,
+}
+
+impl Placement {
+    /// The device, if reading from it would wait.
+    pub fn queued(self) -> Option<Device> {
+        self.is_asynchronous.then_some(self.device)
+    }
+}
+
 /// A number that the host knows, or one that a device will compute. The engine's arithmetic is
 /// written once, for both.
 #[derive(Debug)]

@@ -7,9 +7,9 @@ use roundpen_core::config::Precision;
 use roundpen_core::data::Batch;
 use roundpen_core::logging::LogMemory;
 use roundpen_core::suggest::hint;
-use tch::{Device, Kind, Tensor};
+use tch::{Kind, Tensor};
 
-use super::number::Number;
+use super::number::{Number, Placement};
 use super::tally::Tally;
 use super::window::Loss;
 use crate::arrays::to_device;
@@ -24,22 +24,16 @@ pub struct Runner {
     /// Of the latest batch.
     pub inputs: NamedTensors,
     pub outputs: NamedTensors,
-    device: Device,
-    /// The device, if reading from it would wait.
-    queued: Option<Device>,
+    place: Placement,
     precision: Precision,
     shapes: LogMemory,
     shape_count: usize,
 }
 
 impl Runner {
-    pub fn new(
-        model: Box<dyn Model>,
-        precision: Precision,
-        (device, queued): (Device, Option<Device>),
-    ) -> Self {
+    pub fn new(model: Box<dyn Model>, precision: Precision, place: Placement) -> Self {
         let (inputs, outputs, shapes) = Default::default();
-        Self { model, inputs, outputs, device, queued, precision, shapes, shape_count: 0 }
+        Self { model, inputs, outputs, place, precision, shapes, shape_count: 0 }
     }
 
     /// Runs the model, and gives the weight of its means; `None` for a batch without rows.
@@ -50,12 +44,12 @@ impl Runner {
         }
         self.note_shape(&batch);
         for (name, array) in batch.tensors {
-            self.inputs.0.push((name, to_device(array, self.device)?));
+            self.inputs.0.push((name, to_device(array, self.place.device)?));
         }
-        ops::seed(self.device, seed)?;
+        ops::seed(self.place.device, seed)?;
         let _autocast = match self.precision {
             Precision::Full => None,
-            mixed => Some(Autocast::enter(self.device, mixed == Precision::Bf16Mixed)?),
+            mixed => Some(Autocast::enter(self.place.device, mixed == Precision::Bf16Mixed)?),
         };
         let _no_grad = (mode == Mode::Evaluation).then(tch::no_grad_guard);
         // Most of tch's methods panic on a wrong shape, and the other ranks must hear of it.
@@ -72,7 +66,7 @@ impl Runner {
         let Some(weight) = self.outputs.find("weight") else {
             return Ok(Some(Number::Known(batch.rows as f64)));
         };
-        let weight = Number::of(&scalar("weight", weight)?, self.queued)?;
+        let weight = Number::of(&scalar("weight", weight)?, self.place.queued())?;
         if let Number::Known(weight) = weight {
             ensure!(weight >= 0.0 || weight.is_nan(), "the model's weight is {weight}, below 0");
         }
@@ -89,7 +83,11 @@ impl Runner {
         for (name, output) in self.outputs.iter() {
             let is_scalar = output.dim() == 0 || (name == "loss" && output.numel() == 1);
             if is_scalar && name != "weight" && !is_foreign(name) {
-                tally.add(name, &Number::of(&scalar(name, output)?, self.queued)?, weight)?;
+                tally.add(
+                    name,
+                    &Number::of(&scalar(name, output)?, self.place.queued())?,
+                    weight,
+                )?;
             }
         }
         Ok(())
@@ -109,7 +107,7 @@ impl Runner {
         if matches!(tensor.f_kind()?, Kind::Half | Kind::BFloat16) {
             tensor = tensor.f_to_kind(Kind::Float)?;
         }
-        Ok(Loss { value: Number::of(&tensor, self.queued)?, tensor, weight })
+        Ok(Loss { value: Number::of(&tensor, self.place.queued())?, tensor, weight })
     }
 
     fn note_shape(&mut self, batch: &Batch) {

@@ -50,7 +50,7 @@ fn batch(x: &[f32]) -> Batch {
 }
 
 fn feed(engine: &mut TorchEngine, x: &[f32], rider: Option<&Rider>) {
-    engine.forward(Turn { optimizer: 0, seed: 0, closes: rider.is_some() }, batch(x)).unwrap();
+    engine.forward(Turn { optimizer: 0, seed: 0 }, batch(x)).unwrap();
     engine.backward(rider).unwrap();
 }
 
@@ -157,7 +157,7 @@ fn buffers_are_the_main_ranks_after_an_update_and_in_evaluation_and_survive_a_na
 
 #[test]
 fn batch_norm_over_one_value_is_an_error() {
-    let turn = Turn { optimizer: 0, seed: 0, closes: true };
+    let turn = Turn { optimizer: 0, seed: 0 };
     let error = engine(OptimizerKind::Sgd, true, false).forward(turn, batch(&[1.0])).unwrap_err();
     assert!(error.to_string().contains("made var NaN, as batch norm over one value"), "{error}");
 }

@@ -9,10 +9,10 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use roundpen_core::config::{Clipping, Precision, RunConfig};
 use roundpen_core::engine::{Health, Rider};
-use tch::{Device, Kind, Tensor};
+use tch::{Kind, Tensor};
 
 use super::exchange::{Exchange, Totals};
-use super::number::Number;
+use super::number::{Number, Placement};
 use super::optimizer::Optimizer;
 use super::scaler::Scaler;
 use crate::bridge::{List, ops};
@@ -57,9 +57,7 @@ pub struct Window {
     /// The name of the output to minimise.
     pub loss: String,
     pub scaler: Option<Scaler>,
-    device: Device,
-    /// The device, if reading from it would wait.
-    queued: Option<Device>,
+    place: Placement,
     clipping: Option<(Clipping, f64)>,
     /// Whether other optimizers' parameters must be kept out of its backward passes.
     has_siblings: bool,
@@ -71,12 +69,7 @@ pub struct Window {
 }
 
 impl Window {
-    pub fn new(
-        optimizer: Optimizer,
-        loss: &str,
-        config: &RunConfig,
-        (device, queued): (Device, Option<Device>),
-    ) -> Self {
+    pub fn new(optimizer: Optimizer, loss: &str, config: &RunConfig, place: Placement) -> Self {
         let trainer = &config.trainer;
         let rows = config.data.batch_size as f64 * trainer.accumulate_grad_batches as f64;
         let scales = trainer.precision == Precision::F16Mixed;
@@ -85,8 +78,7 @@ impl Window {
             optimizer,
             loss: loss.into(),
             scaler: scales.then(|| Scaler::new(rows)),
-            device,
-            queued,
+            place,
             clipping: limit.map(|limit| (trainer.gradient_clip_algorithm, limit)),
             has_siblings: config.optimizer.len() > 1,
             exchange: None,
@@ -98,7 +90,7 @@ impl Window {
 
     pub fn join(&mut self, group: Arc<Group>) -> Result<()> {
         let parameters: Vec<_> = self.parameters().collect();
-        self.exchange = Some(Exchange::new(group, &parameters, self.queued)?);
+        self.exchange = Some(Exchange::new(group, &parameters, self.place.queued())?);
         Ok(())
     }
 
@@ -129,7 +121,8 @@ impl Window {
             open.weight = open.weight.plus(&weight)?;
             open.faults = open.faults.plus(&value.weighted(&weight)?.non_finite()?)?;
             self.set_gate(&weight)?;
-            let factor = self.factor(&weight, open.is_plain)?.tensor(tensor.kind(), self.device)?;
+            let factor =
+                self.factor(&weight, open.is_plain)?.tensor(tensor.kind(), self.place.device)?;
             let only =
                 if self.has_siblings { self.parameters().collect() } else { List::default() };
             ops::backward(&tensor, &factor, &only)?;
@@ -150,12 +143,12 @@ impl Window {
     /// A mean over nothing is NaN, and so is its gradient, even times 0.
     fn set_gate(&mut self, weight: &Number) -> Result<()> {
         if self.gate.is_none() && matches!(weight, Number::Queued(_)) {
-            let gate = Tensor::f_scalar_tensor(1, (Kind::Bool, self.device))?;
+            let gate = Tensor::f_scalar_tensor(1, (Kind::Bool, self.place.device))?;
             self.parameters().try_for_each(|parameter| ops::gate(parameter, &gate))?;
             self.gate = Some(gate);
         }
         if let Some(gate) = &mut self.gate {
-            gate.f_copy_(&weight.tensor(Kind::Bool, self.device)?)?;
+            gate.f_copy_(&weight.tensor(Kind::Bool, self.place.device)?)?;
         }
         Ok(())
     }
@@ -177,7 +170,7 @@ impl Window {
         let Totals { weight, faults, rider, .. } = totals;
         let divisor = self.factor(&weight, is_plain)?;
         let needs_norm =
-            self.queued.is_some() || matches!(self.clipping, Some((Clipping::Norm, _)));
+            self.place.is_asynchronous || matches!(self.clipping, Some((Clipping::Norm, _)));
         let norm = needs_norm.then(|| self.norm(&gradients)).transpose()?;
         let broken = match &norm {
             Some(norm) => norm.non_finite()?,
@@ -196,8 +189,8 @@ impl Window {
 
     fn norm(&self, gradients: &[Option<Tensor>]) -> Result<Number> {
         let norms = ops::norms(&gradients.iter().flatten().collect())?;
-        if self.queued.is_some() && !norms.is_empty() {
-            return Number::of(&Tensor::f_stack(&norms, 0)?.f_norm()?, self.queued);
+        if self.place.is_asynchronous && !norms.is_empty() {
+            return Number::of(&Tensor::f_stack(&norms, 0)?.f_norm()?, self.place.queued());
         }
         let squares = norms.iter().map(|norm| Ok(norm.f_double_value(&[])?.powi(2)));
         Ok(Number::Known(squares.sum::<Result<f64>>()?.sqrt()))
@@ -259,7 +252,7 @@ impl Window {
             }
             (Some((Clipping::Value, limit)), _) => {
                 let high =
-                    divisor.times(&Number::Known(limit))?.tensor(Kind::Float, self.device)?;
+                    divisor.times(&Number::Known(limit))?.tensor(Kind::Float, self.place.device)?;
                 let low = high.f_neg()?;
                 for gradient in reduced.gradients.iter_mut().flatten() {
                     drop(gradient.f_clamp_tensor_(Some(&low), Some(&high))?);
@@ -269,7 +262,7 @@ impl Window {
         }
         let skip = faults.plus(&reduced.weight.zero()?)?.zero()?.zero()?;
         let unless = |number: &Number, neutral| {
-            (!number.is(neutral)).then(|| number.tensor(Kind::Float, self.device)).transpose()
+            (!number.is(neutral)).then(|| number.tensor(Kind::Float, self.place.device)).transpose()
         };
         let (divisor, skip) = (unless(&divisor, 1.0)?, unless(&skip, 0.0)?);
         self.optimizer.update(&reduced.gradients, divisor.as_ref(), skip.as_ref())?;
