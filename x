@@ -12,7 +12,7 @@ usage: ./x TASK [ARGUMENTS]
   which         print the path of the binary that `build` made
   roundpen      build, then run the binary in the current folder
   python        Python, with PyTorch, the roundpen package and the tests' packages
-  lint          rustfmt, clippy, ruff and mypy
+  lint          rustfmt, clippy, rustdoc, ruff and mypy
   test          run the tests; arguments go to pytest, and select end-to-end tests alone
   test-gpu      the tests that need a GPU
   test-network  as root: two nodes in network namespaces, and a cut link
@@ -144,9 +144,14 @@ case $task in
     build
     exec python "$root/bench/loop/compare.py" "$@"
     ;;
-  package | check-install)
+  package)
     build
-    exec python "$root/tools/package.py" "$task" "$binary" "$home" "$@"
+    exec python "$root/tools/package.py" "$binary" "$@"
+    ;;
+  check-install)
+    build
+    wheel=$(python "$root/tools/package.py" "$binary")
+    exec python "$root/tools/check_install.py" "$wheel" "$home" "$@"
     ;;
   lint)
     use_test_tools
@@ -156,6 +161,8 @@ case $task in
     cargo fmt --all --check --manifest-path plugins/Cargo.toml
     cargo clippy --release --locked --workspace --all-targets -- -D warnings
     cargo clippy --release --locked --workspace --all-targets "${plugins[@]}" -- -D warnings
+    RUSTDOCFLAGS="-D warnings" cargo doc --release --locked --workspace --no-deps
+    RUSTDOCFLAGS="-D warnings" cargo doc --release --locked --workspace --no-deps "${plugins[@]}"
     ruff check .
     ruff format --check .
     mypy

@@ -1,14 +1,11 @@
-"""Builds the wheel from the optimized binary, and checks both ways to install Roundpen."""
+"""Builds the wheel from the optimized binary, and prints its path."""
 
 import argparse
 import base64
 import hashlib
-import json
 import os
-import shutil
 import stat
 import subprocess
-import sys
 import tempfile
 import tomllib
 import zipfile
@@ -66,91 +63,10 @@ def digest(content: bytes) -> str:
     return base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip("=")
 
 
-def try_out(command: list[str], folder: Path, env: dict[str, str]) -> str:
-    """Does what a new user would, and gives the run file that `init` wrote."""
-    folder.mkdir()
-    for arguments in [
-        ["init"],
-        ["train", "run.toml", "--ranks", "2", "--out", "out"],
-        ["plugin", "check", "csv"],
-    ]:
-        subprocess.run([*command, *arguments], cwd=folder, env=env, check=True, timeout=900)
-    accuracy = json.loads((folder / "out" / "summary.json").read_text())["metrics"]["val/acc"]
-    if accuracy < 0.9:
-        sys.exit(f"the first run reached an accuracy of only {accuracy}")
-    return (folder / "run.toml").read_text()
-
-
-def check_wheel(wheel: Path, scratch: Path, hidden: list[Path]) -> None:
-    """Installs it in a new environment, and uses it where the `hidden` folders look empty."""
-    python = shutil.which("python3", path=os.environ["ROUNDPEN_USER_PATH"])
-    assert python, "there is no python3 outside the toolchain"
-    env = {
-        name: value for name, value in os.environ.items() if name not in ["PYTHONPATH", "LIBTORCH"]
-    }
-    subprocess.run([python, "-m", "venv", scratch / "venv"], env=env, check=True)
-    subprocess.run(
-        [scratch / "venv/bin/pip", "install", "--quiet", "--no-compile", wheel], env=env, check=True
-    )
-    hide = (
-        'while [ "$1" != -- ]; do mount -t tmpfs none "$1" || exit; shift; done; shift; exec "$@"'
-    )
-    command = [
-        "unshare",
-        "--map-root-user",
-        "--mount",
-        "sh",
-        "-c",
-        hide,
-        "sh",
-        *map(str, hidden),
-        "--",
-    ]
-    env = {"PATH": "/usr/bin:/bin", "HOME": str(scratch)}
-    run_file = try_out([*command, str(scratch / "venv/bin/roundpen")], scratch / "from-wheel", env)
-    if "file" not in tomllib.loads(run_file)["model"]:
-        sys.exit("`roundpen init` did not export its model")
-
-
-def check_cargo_install(scratch: Path) -> None:
-    """Installs the last commit from a git URL, sharing the dependencies that are built already."""
-    target = Path(os.environ["CARGO_TARGET_DIR"])
-    install = [
-        "cargo",
-        "install",
-        "--locked",
-        "--git",
-        ROOT.as_uri(),
-        "roundpen",
-        "--root",
-        str(scratch),
-    ]
-    subprocess.run([*install, "--target-dir", str(target)], check=True)
-    # That build has replaced the checkout's binary, which ./x must now make again.
-    (target / "checkout").unlink(missing_ok=True)
-    try_out(
-        [str(scratch / "bin" / "roundpen")],
-        scratch / "from-git",
-        {"PATH": "/usr/bin:/bin", "HOME": str(scratch)},
-    )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task", choices=["package", "check-install"])
     parser.add_argument("binary", type=Path)
-    parser.add_argument("home", type=Path, help="the folder of the toolchain and the build")
-    parser.add_argument("--only", choices=["wheel", "git"], help="check one way alone")
-    arguments = parser.parse_args()
-    wheel = build(arguments.binary, ROOT / "dist")
-    print(wheel)
-    if arguments.task == "check-install":
-        with tempfile.TemporaryDirectory() as scratch:
-            if arguments.only != "git":
-                check_wheel(wheel, Path(scratch), [ROOT, arguments.home])
-            if arguments.only != "wheel":
-                check_cargo_install(Path(scratch))
-        print("the installed roundpen made a project, trained it on 2 ranks and checked a plugin")
+    print(build(parser.parse_args().binary, ROOT / "dist"))
 
 
 if __name__ == "__main__":
