@@ -60,11 +60,19 @@ impl fmt::Display for DType {
 }
 
 /// A contiguous, row-major, little-endian tensor.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Eq)]
 pub struct Array {
     dtype: DType,
     shape: Vec<usize>,
-    bytes: Vec<u8>,
+    /// The elements begin at `start`, after the padding that aligns them.
+    buffer: Vec<u8>,
+    start: usize,
+}
+
+impl PartialEq for Array {
+    fn eq(&self, other: &Self) -> bool {
+        (self.dtype, self.shape(), self.bytes()) == (other.dtype, other.shape(), other.bytes())
+    }
 }
 
 impl Array {
@@ -76,7 +84,7 @@ impl Array {
             "{} bytes do not make a {dtype} tensor of shape {shape:?}",
             bytes.len()
         );
-        Ok(Self { dtype, shape, bytes })
+        Ok(Self { dtype, shape, buffer: bytes, start: 0 })
     }
 
     /// A `float32` array.
@@ -101,12 +109,44 @@ impl Array {
 
     /// The elements' bytes.
     pub fn bytes(&self) -> &[u8] {
-        &self.bytes
+        &self.buffer[self.start..]
     }
 
-    /// Gives up the elements' bytes without a copy.
-    pub fn into_bytes(self) -> Vec<u8> {
-        self.bytes
+    /// The elements' bytes, to change in place.
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        &mut self.buffer[self.start..]
+    }
+
+    /// Whether a tensor can take over this memory as it lies.
+    ///
+    /// MKL's rounding depends on the alignment of its inputs, and exact resume on its rounding, so
+    /// floating-point numbers must lie as libtorch would have laid them.
+    pub fn is_aligned(&self) -> bool {
+        self.bytes().as_ptr().addr().is_multiple_of(self.alignment())
+    }
+
+    /// Moves the elements so that [`Array::is_aligned`] holds.
+    pub(crate) fn align(&mut self) {
+        if self.is_aligned() {
+            return;
+        }
+        let (length, alignment) = (self.bytes().len(), self.alignment());
+        self.buffer.reserve_exact(alignment);
+        self.buffer.resize(self.buffer.len() + alignment, 0);
+        let start = self.buffer.as_ptr().addr().wrapping_neg() % alignment;
+        self.buffer.copy_within(self.start..self.start + length, start);
+        self.buffer.truncate(start + length);
+        self.start = start;
+    }
+
+    fn alignment(&self) -> usize {
+        if self.dtype.is_float() { 64 } else { self.dtype.size() }
+    }
+
+    /// Gives up the elements' bytes.
+    pub fn into_bytes(mut self) -> Vec<u8> {
+        self.buffer.drain(..self.start);
+        self.buffer
     }
 
     /// Every element as an `f64`.
@@ -114,7 +154,7 @@ impl Array {
         fn read<const N: usize>(bytes: &[u8], one: impl Fn([u8; N]) -> f64) -> Vec<f64> {
             bytes.as_chunks().0.iter().map(|&element| one(element)).collect()
         }
-        let bytes = &self.bytes;
+        let bytes = self.bytes();
         match self.dtype {
             DType::Bool | DType::U8 => read(bytes, |b| u8::from_le_bytes(b).into()),
             DType::I8 => read(bytes, |b| i8::from_le_bytes(b).into()),
@@ -131,3 +171,24 @@ impl Array {
 
 /// Arrays by name, in a fixed order.
 pub type NamedArrays = Vec<(String, Array)>;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn aligning_keeps_the_elements() {
+        let make = |count| Array::from_f32(vec![count], &vec![count as f32; count]).unwrap();
+        // All alive at once, so that they lie at many offsets.
+        let mut arrays: Vec<_> = (0..50).map(make).collect();
+        assert!(!arrays.iter().all(Array::is_aligned));
+        for (count, array) in arrays.iter_mut().enumerate() {
+            array.align();
+            let mut copy = array.clone();
+            copy.align();
+            assert!(array.is_aligned() && copy.is_aligned());
+            assert_eq!(*array, make(count));
+            assert_eq!(copy.into_bytes(), make(count).into_bytes());
+        }
+    }
+}

@@ -41,6 +41,12 @@ __attribute__((optimize("O3"), target_clones("avx2", "default"))) static bool al
   return carries >> 31 == 0;
 }
 
+// On the CPU `_foreach_add_` makes several tensors for each count, which costs a small step 3%.
+static void count_step(const std::vector<at::Tensor>& steps) {
+  if (!steps.front().is_cpu()) return at::_foreach_add_(steps, 1);
+  for (const auto& step : steps) ++*step.mutable_data_ptr<float>();
+}
+
 extern "C" {
 
 // A tensor over `data`, which calls `release(owner)` once it is no longer used.
@@ -105,7 +111,7 @@ char* rp_update(const Update* update) {
                       u.nesterov, u.maximize, u.first, divisor, skip);
       return;
     }
-    at::_foreach_add_(steps, 1);
+    count_step(steps);
     if (u.algorithm == 1) {
       at::_fused_adam_(parameters, gradients, first, second, third, steps, u.lr, u.momentum,
                        u.beta2, u.weight_decay, u.eps, u.amsgrad, u.maximize, divisor, skip);

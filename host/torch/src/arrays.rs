@@ -6,9 +6,6 @@ use tch::{Device, Kind, Tensor};
 
 use crate::bridge::ops;
 
-/// What libtorch aligns its own tensors to.
-const ALIGNMENT: usize = 64;
-
 /// tch's name for a type.
 pub fn kind_of(dtype: DType) -> Kind {
     match dtype {
@@ -59,9 +56,7 @@ pub fn to_array(tensor: &Tensor) -> Result<Array> {
 
 /// A tensor on the CPU, which takes over the array's memory where that is aligned well enough.
 pub fn to_tensor(array: Array) -> Result<Tensor> {
-    // MKL's rounding depends on the alignment of its inputs, and exact resume on its rounding.
-    let alignment = if array.dtype().is_float() { ALIGNMENT } else { array.dtype().size() };
-    if !array.bytes().is_empty() && array.bytes().as_ptr().addr().is_multiple_of(alignment) {
+    if !array.bytes().is_empty() && array.is_aligned() {
         return ops::adopt(array);
     }
     from_bytes(array.dtype(), array.shape(), array.bytes())

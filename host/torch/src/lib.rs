@@ -15,6 +15,7 @@ mod exported;
 mod group;
 mod hardware;
 mod load;
+mod memory;
 mod mlp;
 mod model;
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! What the loop needs of data: sets with numbered rows, and streams of unknown length.
 
 mod pass;
+mod prefetch;
 mod source;
 
 use anyhow::Result;

@@ -2,19 +2,15 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, sync_channel};
-use std::thread::JoinHandle;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::prefetch::Prefetch;
 use super::{Batch, BatchStream, Contents, Dataset, Draw};
 use crate::config::Amount;
 use crate::random::Random;
 use crate::ranks::Ranks;
-
-/// Batches that are read ahead.
-const PREFETCH: usize = 4;
 
 /// How far a pass has come. Rows count over all ranks, so that it holds for another rank count or
 /// batch size; a stream can only count its own batches.
@@ -71,22 +67,6 @@ enum Reader {
     Stream(StreamReader),
 }
 
-/// Fields drop in order: with nobody to take its batches the thread ends, and is then waited for.
-struct Prefetch {
-    /// Each batch with the number of rows that are used up after it.
-    batches: Receiver<(Result<Batch>, usize)>,
-    _thread: Joining,
-}
-
-struct Joining(Option<JoinHandle<()>>);
-
-impl Drop for Joining {
-    fn drop(&mut self) {
-        // The set may be reloaded next, so nothing must be reading it.
-        self.0.take().map(JoinHandle::join);
-    }
-}
-
 impl Pass {
     /// Starts at `position`. Collective where the contents are a stream.
     pub fn new(
@@ -136,9 +116,8 @@ impl Pass {
         let index = self.next_index;
         self.next_index += 1;
         let batch = match &mut self.reader {
-            Reader::Rows(Prefetch { batches, .. }) => {
-                let (batch, rows) =
-                    batches.recv().context("the thread that reads data has ended")?;
+            Reader::Rows(prefetch) => {
+                let (batch, rows) = prefetch.next()?;
                 self.position = Position::RowsV1 { rows };
                 batch?
             }
@@ -167,23 +146,18 @@ fn read_rows(
     let first = used.div_ceil(cut.batch_size) as u64;
     let length = first + end.saturating_sub(used).div_ceil(cut.batch_size) as u64;
     let (rank, count) = (ranks.rank(), ranks.count());
-    let (sender, receiver) = sync_channel(PREFETCH);
-    let thread = std::thread::Builder::new().name("data".into()).spawn(move || {
+    let prefetch = Prefetch::start(move || {
         let mut order: Vec<usize> = (0..set.rows()).collect();
         if cut.shuffle {
             Random::new("order", &[draw.seed, draw.epoch]).shuffle(&mut order);
         }
-        let mut used = used.min(end);
-        for rows in order[used..end].chunks(cut.batch_size) {
-            used += rows.len();
+        (used..end).step_by(cut.batch_size).map(move |start| {
+            let rows = &order[start..end.min(start.saturating_add(cut.batch_size))];
             let own = &rows[share(rows.len(), rank, count)];
             let batch = if own.is_empty() { Ok(Batch::default()) } else { set.fetch(own, draw) };
-            if sender.send((batch, used)).is_err() {
-                return;
-            }
-        }
+            (batch, start + rows.len())
+        })
     })?;
-    let prefetch = Prefetch { batches: receiver, _thread: Joining(Some(thread)) };
     Ok((Reader::Rows(prefetch), first, Some(length)))
 }
 

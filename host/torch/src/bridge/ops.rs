@@ -99,7 +99,7 @@ impl Drop for Autocast {
 pub fn adopt(array: Array) -> Result<Tensor> {
     unsafe extern "C" fn release(owner: *mut c_void) {
         // SAFETY: libtorch calls this once, with the box that `adopt` gave up.
-        drop(unsafe { Box::from_raw(owner.cast::<Vec<u8>>()) });
+        drop(unsafe { Box::from_raw(owner.cast::<Array>()) });
     }
     assert!(array.bytes().as_ptr().addr().is_multiple_of(array.dtype().size()));
     let sizes: Vec<i64> = array.shape().iter().map(|&size| size as i64).collect();
@@ -116,8 +116,8 @@ pub fn adopt(array: Array) -> Result<Tensor> {
         DType::Bool => 11,
         DType::BF16 => 15,
     };
-    let mut bytes = Box::new(array.into_bytes());
-    let (data, owner) = (bytes.as_mut_ptr(), Box::into_raw(bytes).cast());
+    let mut array = Box::new(array);
+    let (data, owner) = (array.bytes_mut().as_mut_ptr(), Box::into_raw(array).cast());
     // SAFETY: an `Array` holds exactly the bytes of its shape, and they live until `release`.
     NewTensor::from(|out| unsafe {
         rp_adopt(data, sizes.as_ptr(), sizes.len(), kind, owner, release, out)

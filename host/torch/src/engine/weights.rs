@@ -80,8 +80,7 @@ impl Weights {
     /// model does not come on top of it.
     pub fn make_room_for_a_copy(&self) {
         if self.all.iter().map(|weight| weight.tensor.numel()).sum::<usize>() > 1 << 23 {
-            // SAFETY: it only releases free pages.
-            unsafe { libc::malloc_trim(0) };
+            crate::memory::release();
         }
     }
 
