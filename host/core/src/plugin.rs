@@ -274,7 +274,8 @@ pub trait Scheduler {
     /// Moves one step. `metric` is the monitored value, where the run file names one.
     fn step(&mut self, metric: Option<f64>, groups: &mut [ParameterGroup]) -> Result<()>;
 
-    /// The metric it follows where the run file names none; with one, it moves after validation.
+    /// The metric it follows where the run file names none. With one that begins with `val/`, it
+    /// moves after validation unless the run file says otherwise.
     fn default_monitor(&self) -> Option<String> {
         None
     }

@@ -34,6 +34,7 @@ pub struct TrackerHandle {
 impl TrackerHandle {
     /// A handle for all `trackers`, each a name and whether it runs on this rank. Without a `sink`
     /// it does nothing.
+    #[doc(hidden)]
     pub fn new(run: RunInfo, trackers: Vec<(String, bool)>, sink: Option<Arc<dyn Sink>>) -> Self {
         Self { run: Arc::new(run), trackers: trackers.into(), only: None, sink }
     }
