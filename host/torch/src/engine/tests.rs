@@ -1,6 +1,8 @@
 //! What a run through the binary cannot reach on a CPU, above all the path that a GPU takes.
 
+use roundpen_core::array::Array;
 use roundpen_core::config::{OptimizerConfig, OptimizerKind};
+use roundpen_core::engine::{TensorKind, Tensors};
 use tch::Kind;
 
 use super::*;
