@@ -53,12 +53,15 @@ def install_from_git(venv: Path, folder: Path) -> None:
 def try_out(program: Path, folder: Path, hidden: list[Path]) -> str:
     """Uses `program` where the `hidden` folders look empty, and gives the run file of its `init`."""
     folder.mkdir()
+    # A plugin's file, unlike a bundled plugin, is compiled in a second process.
+    shutil.copy(ROOT / "tests/fixtures/0.1.0/scheduler.wasm", folder)
     apart = ["unshare", "--map-root-user", "--mount", "sh", "-c", HIDE, "sh", *map(str, hidden)]
     env = {"PATH": SYSTEM_PATH, "HOME": str(folder.parent)}
     for arguments in [
         ["init"],
         ["train", "run.toml", "--ranks", "2", "--out", "out"],
         ["plugin", "check", "csv"],
+        ["plugin", "inspect", "scheduler.wasm"],
     ]:
         command = [*apart, "--", str(program), *arguments]
         subprocess.run(command, cwd=folder, env=env, check=True, timeout=900)

@@ -1,6 +1,7 @@
 //! Plain tensors in host memory: what crosses between data, models, plugins and checkpoints.
 
 use std::fmt;
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
@@ -60,31 +61,80 @@ impl fmt::Display for DType {
 }
 
 /// A contiguous, row-major, little-endian tensor.
-#[derive(Clone, Debug, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Array {
     dtype: DType,
     shape: Vec<usize>,
-    /// The elements begin at `start`, after the padding that aligns them.
-    buffer: Vec<u8>,
-    start: usize,
+    storage: Storage,
 }
 
-impl PartialEq for Array {
+/// Memory that an array reads without owning it.
+pub type SharedBytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
+
+#[derive(Clone)]
+enum Storage {
+    /// The elements begin at `start`, after the padding that aligns them.
+    Own {
+        buffer: Vec<u8>,
+        start: usize,
+    },
+    Shared(SharedBytes),
+}
+
+impl Storage {
+    fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Own { buffer, start } => &buffer[*start..],
+            Self::Shared(bytes) => (**bytes).as_ref(),
+        }
+    }
+
+    /// The buffer and the elements' start in it, after a copy if they were shared.
+    fn own(&mut self) -> (&mut Vec<u8>, &mut usize) {
+        match self {
+            Self::Own { buffer, start } => (buffer, start),
+            Self::Shared(_) => {
+                *self = Self::Own { buffer: self.bytes().to_vec(), start: 0 };
+                self.own()
+            }
+        }
+    }
+}
+
+impl PartialEq for Storage {
     fn eq(&self, other: &Self) -> bool {
-        (self.dtype, self.shape(), self.bytes()) == (other.dtype, other.shape(), other.bytes())
+        self.bytes() == other.bytes()
+    }
+}
+
+impl Eq for Storage {}
+
+impl fmt::Debug for Storage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.bytes().fmt(f)
     }
 }
 
 impl Array {
     /// Wraps `bytes`, which must hold exactly the elements of `shape`.
     pub fn new(dtype: DType, shape: Vec<usize>, bytes: Vec<u8>) -> Result<Self> {
+        Self::checked(dtype, shape, Storage::Own { buffer: bytes, start: 0 })
+    }
+
+    /// The same over shared memory, which clones of the array do not copy.
+    pub fn shared(dtype: DType, shape: Vec<usize>, bytes: SharedBytes) -> Result<Self> {
+        Self::checked(dtype, shape, Storage::Shared(bytes))
+    }
+
+    fn checked(dtype: DType, shape: Vec<usize>, storage: Storage) -> Result<Self> {
+        let bytes = storage.bytes();
         let needed = shape.iter().try_fold(dtype.size(), |size, &n| size.checked_mul(n));
         ensure!(
             needed == Some(bytes.len()),
             "{} bytes do not make a {dtype} tensor of shape {shape:?}",
             bytes.len()
         );
-        Ok(Self { dtype, shape, buffer: bytes, start: 0 })
+        Ok(Self { dtype, shape, storage })
     }
 
     /// A `float32` array.
@@ -109,12 +159,13 @@ impl Array {
 
     /// The elements' bytes.
     pub fn bytes(&self) -> &[u8] {
-        &self.buffer[self.start..]
+        self.storage.bytes()
     }
 
     /// The elements' bytes, to change in place.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
-        &mut self.buffer[self.start..]
+        let (buffer, start) = self.storage.own();
+        &mut buffer[*start..]
     }
 
     /// Whether a tensor can take over this memory as it lies.
@@ -122,7 +173,8 @@ impl Array {
     /// MKL's rounding depends on the alignment of its inputs, and exact resume on its rounding, so
     /// floating-point numbers must lie as libtorch would have laid them.
     pub fn is_aligned(&self) -> bool {
-        self.bytes().as_ptr().addr().is_multiple_of(self.alignment())
+        matches!(self.storage, Storage::Own { .. })
+            && self.bytes().as_ptr().addr().is_multiple_of(self.alignment())
     }
 
     /// Moves the elements so that [`Array::is_aligned`] holds.
@@ -131,12 +183,13 @@ impl Array {
             return;
         }
         let (length, alignment) = (self.bytes().len(), self.alignment());
-        self.buffer.reserve_exact(alignment);
-        self.buffer.resize(self.buffer.len() + alignment, 0);
-        let start = self.buffer.as_ptr().addr().wrapping_neg() % alignment;
-        self.buffer.copy_within(self.start..self.start + length, start);
-        self.buffer.truncate(start + length);
-        self.start = start;
+        let (buffer, start) = self.storage.own();
+        buffer.reserve_exact(alignment);
+        buffer.resize(buffer.len() + alignment, 0);
+        let aligned = buffer.as_ptr().addr().wrapping_neg() % alignment;
+        buffer.copy_within(*start..*start + length, aligned);
+        buffer.truncate(aligned + length);
+        *start = aligned;
     }
 
     fn alignment(&self) -> usize {
@@ -145,8 +198,9 @@ impl Array {
 
     /// Gives up the elements' bytes.
     pub fn into_bytes(mut self) -> Vec<u8> {
-        self.buffer.drain(..self.start);
-        self.buffer
+        let (buffer, start) = self.storage.own();
+        buffer.drain(..*start);
+        std::mem::take(buffer)
     }
 
     /// Every element as an `f64`.
@@ -175,6 +229,15 @@ pub type NamedArrays = Vec<(String, Array)>;
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_change_to_a_shared_array_stays_its_own() {
+        let first = Array::shared(DType::U8, vec![2], Arc::new([1, 2])).unwrap();
+        let mut second = first.clone();
+        assert_eq!(first.bytes().as_ptr(), second.bytes().as_ptr());
+        second.bytes_mut()[0] = 3;
+        assert_eq!((first.into_bytes(), second.into_bytes()), (vec![1, 2], vec![3, 2]));
+    }
 
     #[test]
     fn aligning_keeps_the_elements() {

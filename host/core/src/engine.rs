@@ -75,7 +75,17 @@ pub trait Tensors {
     fn gradient_norm(&self) -> Result<Option<f64>>;
 }
 
-/// A copy of all that an engine needs to go on, valid for any number of ranks.
+/// How an engine hands out its tensors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Capture {
+    /// As copies, so that training can go on.
+    Copy,
+    /// In place where it can, which takes no memory. The caller must be done with the arrays
+    /// before it calls the engine again.
+    Borrow,
+}
+
+/// All that an engine needs to go on, valid for any number of ranks.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Snapshot {
     /// Parameters and buffers under PyTorch's names.
@@ -142,16 +152,16 @@ pub trait Engine: Tensors {
     /// Returns to training.
     fn end_evaluation(&mut self) -> Result<()>;
 
-    /// Collective, between windows: a copy of the state on the main rank, and `None` elsewhere.
-    fn snapshot(&mut self) -> Result<Option<Snapshot>>;
+    /// Collective, between windows: the state on the main rank, and `None` elsewhere.
+    fn snapshot(&mut self, capture: Capture) -> Result<Option<Snapshot>>;
 
-    /// The weights as [`Engine::snapshot`] would give them, at any moment and on any one rank.
+    /// A copy of the weights as [`Engine::snapshot`] would give them, at any moment and on any one rank.
     fn snapshot_weights(&self) -> Result<NamedArrays>;
 
     /// Takes up a snapshot, on every rank. Without optimizer tensors it takes the weights alone.
     fn restore(&mut self, snapshot: Snapshot) -> Result<()>;
 
-    /// This rank's weights as `model.safetensors` holds them.
+    /// This rank's weights as `model.safetensors` holds them, [borrowed](Capture::Borrow).
     fn final_weights(&self) -> Result<NamedArrays>;
 
     /// Figures about the device, such as its memory in use, named without a prefix.

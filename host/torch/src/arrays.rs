@@ -1,7 +1,10 @@
 //! Between the core's arrays and tch's tensors.
 
+use std::sync::Arc;
+
 use anyhow::{Result, bail};
 use roundpen_core::array::{Array, DType};
+use roundpen_core::engine::Capture;
 use tch::{Device, Kind, Tensor};
 
 use crate::bridge::ops;
@@ -54,6 +57,40 @@ pub fn to_array(tensor: &Tensor) -> Result<Array> {
     Array::new(dtype, shape_of(tensor), bytes)
 }
 
+/// The elements of a tensor, of which clones make no further copy.
+pub fn capture(tensor: &Tensor, how: Capture) -> Result<Array> {
+    let (dtype, shape) = (dtype_of(tensor.f_kind()?)?, shape_of(tensor));
+    let length = tensor.numel() * dtype.size();
+    if how == Capture::Borrow
+        && tensor.device() == Device::Cpu
+        && tensor.is_contiguous()
+        && length > 0
+    {
+        let (data, _tensor) = (tensor.data_ptr().cast(), tensor.shallow_clone());
+        return Array::shared(dtype, shape, Arc::new(Borrowed { data, length, _tensor }));
+    }
+    Array::shared(dtype, shape, Arc::new(to_array(tensor)?.into_bytes()))
+}
+
+/// The memory of a contiguous tensor on the CPU.
+struct Borrowed {
+    data: *const u8,
+    length: usize,
+    _tensor: Tensor,
+}
+
+// SAFETY: the memory is only read, and the tensor only dropped, which any thread may do.
+unsafe impl Send for Borrowed {}
+// SAFETY: as above.
+unsafe impl Sync for Borrowed {}
+
+impl AsRef<[u8]> for Borrowed {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: the tensor keeps its memory alive, and under `Capture::Borrow` nothing writes it.
+        unsafe { std::slice::from_raw_parts(self.data, self.length) }
+    }
+}
+
 /// A tensor on the CPU, which takes over the array's memory where that is aligned well enough.
 pub fn to_tensor(array: Array) -> Result<Tensor> {
     if !array.bytes().is_empty() && array.is_aligned() {
@@ -103,6 +140,20 @@ pub fn is_dense(tensor: &Tensor) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_contiguous_tensor_is_borrowed_in_place() {
+        let tensor = Tensor::arange(6, (Kind::Float, Device::Cpu)).view([3, 2]).narrow(0, 1, 2);
+        for (tensor, how, in_place) in [
+            (&tensor, Capture::Borrow, true),
+            (&tensor, Capture::Copy, false),
+            (&tensor.tr(), Capture::Borrow, false),
+        ] {
+            let array = capture(tensor, how).unwrap();
+            assert_eq!(array, to_array(tensor).unwrap());
+            assert_eq!(array.bytes().as_ptr().addr() == tensor.data_ptr().addr(), in_place);
+        }
+    }
 
     #[test]
     fn arrays_of_every_type_survive_the_round_trip() {

@@ -6,6 +6,7 @@ use super::cadence::{self, InEpoch};
 use super::meeting::Notes;
 use super::{Session, Split};
 use crate::data::{Draw, Numbered, Pass, Position};
+use crate::engine::Capture;
 use crate::folder::Summary;
 use crate::plugin::{Details, EventKind, Requests};
 use crate::progress::Stages;
@@ -37,7 +38,7 @@ impl Session<'_> {
         };
         // Saved before the closing events, so that extending the run equals never having stopped.
         if self.unsaved {
-            self.save()?;
+            self.save(Capture::Borrow)?;
         }
         if status != Status::Interrupted {
             self.close(status)?;

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 
 use super::Session;
 use crate::checkpoint::{self, Bytes, Job, RankState, Saved};
+use crate::engine::Capture;
 use crate::plugin::{Details, EventKind, Requests};
 use crate::weights;
 
@@ -13,11 +14,12 @@ impl Session<'_> {
     /// Collective, between windows.
     pub(super) fn save_if_due(&mut self) -> Result<()> {
         self.writer.check()?;
-        if self.requests.contains(Requests::SAVE) { self.save() } else { Ok(()) }
+        if self.requests.contains(Requests::SAVE) { self.save(Capture::Copy) } else { Ok(()) }
     }
 
-    /// Collective, between windows: copies the state, and leaves the writing to another thread.
-    pub(super) fn save(&mut self) -> Result<()> {
+    /// Collective, between windows: another thread writes the state, and is waited for unless it has
+    /// a copy.
+    pub(super) fn save(&mut self, capture: Capture) -> Result<()> {
         self.take_request(Requests::SAVE);
         self.unsaved = false;
         if self.out.is_none() {
@@ -31,7 +33,7 @@ impl Session<'_> {
         self.writer.wait()?;
         let own = serde_json::to_vec(&self.rank_state()?)?;
         let ranks = self.ranks.all_gather(&own)?;
-        if let Some(snapshot) = self.engine.snapshot()? {
+        if let Some(snapshot) = self.engine.snapshot(capture)? {
             self.state.seconds = self.report.seconds();
             let saved = Saved {
                 run_id: self.trackers.run().id.clone(),
@@ -55,6 +57,9 @@ impl Session<'_> {
                 rest,
                 sync_journal,
             })?;
+            if capture == Capture::Borrow {
+                self.writer.wait()?;
+            }
         }
         drop(span);
         self.emit(

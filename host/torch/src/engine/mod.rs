@@ -23,7 +23,7 @@ use optimizer::Optimizer;
 use roundpen_core::array::NamedArrays;
 use roundpen_core::config::{OnNonFinite, RunConfig};
 use roundpen_core::data::Batch;
-use roundpen_core::engine::{Engine, Health, ParameterGroup, Rider, Snapshot, Turn};
+use roundpen_core::engine::{Capture, Engine, Health, ParameterGroup, Rider, Snapshot, Turn};
 use roundpen_core::metrics::{Metrics, Sums};
 use roundpen_core::ranks::Ranks;
 use runner::{Runner, no_such_loss};
@@ -303,15 +303,17 @@ impl Engine for TorchEngine {
         attempt(|| self.before_evaluation.restore(&self.weights))
     }
 
-    fn snapshot(&mut self) -> Result<Option<Snapshot>> {
+    fn snapshot(&mut self, capture: Capture) -> Result<Option<Snapshot>> {
         attempt(|| {
             let is_sound = self.unseen_faults.read()? == 0.0;
             ensure!(is_sound, "a loss or a gradient was not finite since the last logged step");
-            self.weights.make_room_for_a_copy();
+            if capture == Capture::Copy {
+                self.weights.make_room_for_a_copy();
+            }
             let (group, mut optimizer) = (self.group.as_deref(), Vec::new());
             self.windows
                 .iter()
-                .try_for_each(|window| window.optimizer.save(group, &mut optimizer))?;
+                .try_for_each(|window| window.optimizer.save(group, capture, &mut optimizer))?;
             if group.is_some_and(|group| group.rank() != 0) {
                 return Ok(None);
             }
@@ -319,12 +321,12 @@ impl Engine for TorchEngine {
                 model_file_sha256: self.weights.file_hash.clone(),
                 loss_scalers: self.windows.iter().filter_map(|w| w.scaler.clone()).collect(),
             })?;
-            Ok(Some(Snapshot { weights: self.weights.for_checkpoint()?, optimizer, extra }))
+            Ok(Some(Snapshot { weights: self.weights.for_checkpoint(capture)?, optimizer, extra }))
         })
     }
 
     fn snapshot_weights(&self) -> Result<NamedArrays> {
-        attempt(|| self.weights.for_checkpoint())
+        attempt(|| self.weights.for_checkpoint(Capture::Copy))
     }
 
     fn restore(&mut self, Snapshot { weights, optimizer, extra }: Snapshot) -> Result<()> {

@@ -5,12 +5,13 @@ use std::collections::HashMap;
 use anyhow::{Result, ensure};
 use roundpen_core::array::{Array, NamedArrays};
 use roundpen_core::config::{GroupSettings, OptimizerKind};
+use roundpen_core::engine::Capture;
 use roundpen_core::ranks::Ranks;
 use tch::{Kind, Tensor};
 
 use super::plan::PlannedGroup;
 use super::shards::Cuts;
-use crate::arrays::{shape_of, to_array, to_tensor};
+use crate::arrays::{capture, shape_of, to_array, to_tensor};
 use crate::bridge::ops::Fused;
 use crate::group::Group;
 use crate::model::Weight;
@@ -134,7 +135,7 @@ impl Optimizer {
     }
 
     /// Collective: adds the whole state, under torch's names, to `saved` on the main rank.
-    pub fn save(&self, group: Option<&Group>, saved: &mut NamedArrays) -> Result<()> {
+    pub fn save(&self, group: Option<&Group>, how: Capture, saved: &mut NamedArrays) -> Result<()> {
         let is_main = group.is_none_or(|group| group.rank() == 0);
         for parameter in self.parameters.iter().filter(|parameter| !parameter.state.is_empty()) {
             let name = &parameter.name;
@@ -144,7 +145,7 @@ impl Optimizer {
             for (key, own) in state_names(self.kind).iter().zip(&parameter.state) {
                 let whole = parameter.gather(own, group)?;
                 if is_main {
-                    saved.push((format!("{name}.{key}"), to_array(&whole)?));
+                    saved.push((format!("{name}.{key}"), capture(&whole, how)?));
                 }
             }
         }

@@ -123,13 +123,13 @@ fn an_engine_that_does_not_wait_keeps_bad_windows_from_the_weights_and_owns_up_l
         step(&mut hasty, &[0.0]);
     }
     assert_eq!(hasty.health(0, true).unwrap(), Health::Sound);
-    assert_eq!(hasty.snapshot().unwrap(), waiting.snapshot().unwrap());
+    assert_eq!(hasty.snapshot(Capture::Copy).unwrap(), waiting.snapshot(Capture::Copy).unwrap());
     assert_eq!(value(&hasty, TensorKind::Weight, "unused"), 1.0);
 
     step(&mut hasty, &[f32::NAN]);
     step(&mut hasty, &[1.0]);
     assert_eq!(hasty.final_weights().unwrap(), waiting.final_weights().unwrap());
-    assert!(hasty.snapshot().is_err());
+    assert!(hasty.snapshot(Capture::Copy).is_err());
     assert_eq!(hasty.health(0, true).unwrap(), Health::NonFinite);
 }
 

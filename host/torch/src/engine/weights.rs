@@ -7,11 +7,12 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use roundpen_core::array::{DType, NamedArrays};
 use roundpen_core::config::ModelConfig;
+use roundpen_core::engine::Capture;
 use safetensors::{Dtype, SafeTensors};
 use tch::Tensor;
 
 use super::plan::some_of;
-use crate::arrays::{dtype_of, from_bytes, is_dense, shape_of, to_array, to_tensor};
+use crate::arrays::{capture, dtype_of, from_bytes, is_dense, shape_of, to_tensor};
 use crate::bridge::ops;
 use crate::group::Group;
 use crate::model::{Model, Role, Weight};
@@ -85,18 +86,15 @@ impl Weights {
     }
 
     /// What a checkpoint holds: all that the model cannot supply again.
-    pub fn for_checkpoint(&self) -> Result<NamedArrays> {
+    pub fn for_checkpoint(&self, how: Capture) -> Result<NamedArrays> {
         let kept = (0..self.all.len()).filter(|&i| !self.is_in_file(i));
-        copy(kept.map(|i| &self.all[i]))
+        under_each_name(kept.map(|i| &self.all[i]), how)
     }
 
-    /// PyTorch's `state_dict`, or the part of it that training changes.
+    /// PyTorch's `state_dict`, or the part of it that training changes; borrowed.
     pub fn state_dict(&self, trained_only: bool) -> Result<NamedArrays> {
-        copy(
-            self.all
-                .iter()
-                .filter(|weight| weight.persistent && (changes(weight) || !trained_only)),
-        )
+        let saved = |weight: &&Weight| weight.persistent && (changes(weight) || !trained_only);
+        under_each_name(self.all.iter().filter(saved), Capture::Borrow)
     }
 
     /// Takes up what [`Weights::for_checkpoint`] or [`Weights::state_dict`] gave.
@@ -208,9 +206,16 @@ fn changes(weight: &Weight) -> bool {
 }
 
 /// Copies under every name, since `load_state_dict` wants each name of a tied weight.
-fn copy<'a>(weights: impl Iterator<Item = &'a Weight>) -> Result<NamedArrays> {
-    let named = weights.flat_map(|weight| weight.names().map(|name| (name, &weight.tensor)));
-    named.map(|(name, tensor)| Ok((name.to_owned(), to_array(tensor)?))).collect()
+fn under_each_name<'a>(
+    weights: impl Iterator<Item = &'a Weight>,
+    how: Capture,
+) -> Result<NamedArrays> {
+    let mut arrays = Vec::new();
+    for weight in weights {
+        let array = capture(&weight.tensor, how)?;
+        arrays.extend(weight.names().map(|name| (name.to_owned(), array.clone())));
+    }
+    Ok(arrays)
 }
 
 fn dtype_in_file(dtype: Dtype) -> Result<DType> {

@@ -9,7 +9,9 @@ use anyhow::{Context, Result, bail};
 
 use crate::array::{Array, DType, NamedArrays};
 use crate::data::{Batch, Dataset, Draw, Field};
-use crate::engine::{Engine, Health, ParameterGroup, Rider, Snapshot, TensorKind, Tensors, Turn};
+use crate::engine::{
+    Capture, Engine, Health, ParameterGroup, Rider, Snapshot, TensorKind, Tensors, Turn,
+};
 use crate::metrics::Sums;
 use crate::plugin::{Plan, Scheduler};
 use crate::random::Random;
@@ -234,7 +236,7 @@ impl Engine for Line {
         Ok(())
     }
 
-    fn snapshot(&mut self) -> Result<Option<Snapshot>> {
+    fn snapshot(&mut self, _: Capture) -> Result<Option<Snapshot>> {
         assert_eq!(self.gradient.1, 0.0, "a checkpoint fell inside a window");
         let (weights, optimizer) = (self.snapshot_weights()?, scalar("velocity", self.velocity));
         Ok((self.ranks.rank() == 0).then_some(Snapshot {
