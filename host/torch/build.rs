@@ -6,7 +6,7 @@ use std::{env, fs};
 
 /// Files that are compiled together, because nearly all of the time goes into their common headers.
 const UNITS: [(&str, &[&str]); 2] = [
-    ("local", &["guarded.h", "version.cpp", "state.cpp", "ops.cpp"]),
+    ("local", &["guarded.h", "version.cpp", "allocator.cpp", "state.cpp", "ops.cpp"]),
     ("distributed", &["guarded.h", "gloo.h", "group.h", "group.cpp", "store.cpp", "reducer.cpp"]),
 ];
 

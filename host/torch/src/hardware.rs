@@ -131,7 +131,7 @@ impl Hardware {
         self.check(config, local_ranks)?;
         let threads = config.threads.unwrap_or_else(|| default_threads(local_ranks));
         tch::set_num_threads(threads.try_into()?);
-        crate::memory::keep_between_steps();
+        crate::memory::avoid_page_faults();
         let device = match self.device {
             Device::Cuda => tch::Device::Cuda(local_rank % self.gpus),
             _ => tch::Device::Cpu,

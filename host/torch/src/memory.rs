@@ -1,4 +1,6 @@
-//! When glibc's allocator gives memory back to the system.
+//! How a rank takes memory from the system, and when it gives it back.
+
+use crate::bridge::ops;
 
 /// The largest block that glibc can be told to take from its heap, and not to map anew.
 const LARGEST_BLOCK: i32 = 32 << 20;
@@ -8,8 +10,8 @@ const USER_SETTINGS: [&str; 3] =
     ["GLIBC_TUNABLES", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"];
 
 /// Keeps one step's activations for the next. By default they are unmapped and faulted in again,
-/// which takes a quarter of a small CNN's step.
-pub fn keep_between_steps() {
+/// which takes a quarter of a small CNN's step. Blocks too large to keep get huge pages.
+pub fn avoid_page_faults() {
     if USER_SETTINGS.iter().any(|name| std::env::var_os(name).is_some()) {
         return;
     }
@@ -18,6 +20,7 @@ pub fn keep_between_steps() {
         libc::mallopt(libc::M_MMAP_THRESHOLD, LARGEST_BLOCK);
         libc::mallopt(libc::M_TRIM_THRESHOLD, KEPT_FREE);
     }
+    ops::use_huge_pages(LARGEST_BLOCK as usize);
 }
 
 /// Gives all free pages back now.

@@ -35,6 +35,7 @@ struct RawUpdate<'a> {
 unsafe extern "C" {
     safe fn rp_torch_version() -> *const c_char;
     safe fn rp_configure(gpu: c_int, deterministic: bool, tf32: bool) -> Outcome;
+    safe fn rp_use_huge_pages(least: usize);
     safe fn rp_set_log_level(level: c_int);
     safe fn rp_seed(gpu: c_int, seed: u64) -> Outcome;
     safe fn rp_autocast(gpu: c_int, enabled: bool, bfloat16: bool) -> Outcome;
@@ -93,6 +94,11 @@ impl Drop for Autocast {
         // Turning it off cannot fail where turning it on did not.
         let _ = rp_autocast(gpu(self.0), false, false).result();
     }
+}
+
+/// From now on, asks for huge pages under each new CPU tensor of `least` bytes or more.
+pub fn use_huge_pages(least: usize) {
+    rp_use_huge_pages(least);
 }
 
 /// A tensor over the bytes of `array`, which must be aligned for its type.
