@@ -1,4 +1,8 @@
-"""Runs the real binary on small run files, and reads what it leaves behind."""
+"""Runs the real binary on small run files, and reads what it leaves behind.
+
+The GPU tests use this module on machines without NumPy, so only the functions that need NumPy
+import it.
+"""
 
 import json
 import os
@@ -9,9 +13,7 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import numpy as np
 import psutil
-from safetensors.numpy import load_file, save_file
 
 ROOT = Path(__file__).resolve().parent.parent
 BINARY = os.environ["ROUNDPEN_BIN"]
@@ -42,7 +44,11 @@ def started(*args, env=None, cwd=None, program=(BINARY,)):
 
 def finish(process, status=0, deadline=180):
     """Waits for the process, and checks its exit status unless that is None."""
-    stdout, stderr = process.communicate(timeout=deadline)
+    try:
+        stdout, stderr = process.communicate(timeout=deadline)
+    except subprocess.TimeoutExpired as late:
+        said = (late.stderr or b"").decode(errors="replace")
+        raise AssertionError(f"still running after {deadline} s\n{said}") from None
     assert "panicked" not in stderr or "plugin" in stderr, stderr
     assert status is None or process.returncode == status, f"exit {process.returncode}\n{stderr}"
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
@@ -72,6 +78,9 @@ def toml(value):
 
 def blobs(path, rows, seed=0, features=8, classes=3):
     """Writes a small classification set that an MLP can learn."""
+    import numpy as np
+    from safetensors.numpy import save_file
+
     centres = np.random.default_rng(0).normal(size=(classes, features)) * 2
     random = np.random.default_rng(seed + 1)
     y = np.arange(rows) % classes
@@ -96,15 +105,17 @@ class Run:
             "name": "test",
             "out": "out",
             "model": {"mlp": {"hidden": [16]}},
-            "data": {
-                "batch_size": 12,
-                "train": {"file": blobs(self.folder / "blobs-train.safetensors", 48)},
-                "val": {"file": blobs(self.folder / "blobs-val.safetensors", 20, seed=1)},
-            },
+            "data": {"batch_size": 12, **self.default_datasets()},
             "trainer": {"max_epochs": 2, "log_every_n_steps": 1, "threads": 1, "device": "cpu"},
             "optimizer": {"kind": "adamw", "lr": 0.01},
         }
         self.change(**tables)
+
+    def default_datasets(self):
+        return {
+            "train": {"file": blobs(self.folder / "blobs-train.safetensors", 48)},
+            "val": {"file": blobs(self.folder / "blobs-val.safetensors", 20, seed=1)},
+        }
 
     def change(self, **tables):
         for name, table in tables.items():
@@ -139,6 +150,8 @@ class Run:
         return json.loads((self.out / "summary.json").read_text())
 
     def weights(self, name="model.safetensors"):
+        from safetensors.numpy import load_file
+
         return load_file(self.out / name)
 
     def checkpoints(self):
