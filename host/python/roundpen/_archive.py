@@ -1,11 +1,13 @@
 """Writes graphs over one set of weights as a PT2 archive, the format of `torch.export.save`."""
 
+import ctypes
 import json
 import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._export.serde import serialize
@@ -37,8 +39,10 @@ def write(path: Path, programs: Mapping[str, torch.export.ExportedProgram]) -> N
         with PT2ArchiveWriter(str(partial)) as archive:
             archive.write_string("extra/roundpen.json", json.dumps({"format": _FORMAT}))
             store = _Store(archive)
+            # One program may serve both 16-bit precisions.
+            graphs = {program: json.dumps(_graph(program)) for program in set(programs.values())}
             for name, program in programs.items():
-                archive.write_string(f"models/{name}.json", json.dumps(_graph(program)))
+                archive.write_string(f"models/{name}.json", graphs[program])
                 archive.write_bytes(f"data/sample_inputs/{name}.pt", b"")
                 store.add("weights", "weight", name, program.state_dict)
                 store.add("constants", "tensor", name, program.constants)
@@ -47,12 +51,9 @@ def write(path: Path, programs: Mapping[str, torch.export.ExportedProgram]) -> N
 
 def _graph(program: torch.export.ExportedProgram) -> dict[str, Any]:
     """The program's JSON, with weights under the names that the user's model gives them."""
-    serialized = serialize.serialize(
-        program,
-        serialize_state_dict=False,
-        serialize_constants=False,
-        serialize_example_inputs=False,
-    )
+    # PyTorch would also pickle every weight, and 2.11 has no argument that turns this off.
+    with mock.patch.object(serialize, "serialize_torch_artifact", return_value=b""):
+        serialized = serialize.serialize(program)
     graph: dict[str, Any] = json.loads(serialized.exported_program, object_hook=_repeatable)
     signature = graph["graph_module"]["signature"]
     for union in signature["input_specs"] + signature["output_specs"]:
@@ -80,12 +81,11 @@ class _Store:
         for name, tensor in tensors.items():
             name = name.removeprefix(PREFIX)
             _check_plain(name, tensor)
-            dense = tensor.detach().cpu().contiguous()
             key = (folder, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
             if key not in self.written:
                 self.written[key] = f"{stem}_{len(self.written)}"
-                self.archive.write_bytes(f"data/{folder}/{self.written[key]}", _bytes(dense))
-            like = torch.empty_like(dense, device="meta", memory_format=torch.contiguous_format)
+                self.archive.write_bytes(f"data/{folder}/{self.written[key]}", _bytes(tensor))
+            like = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
             meta = serialize._dataclass_to_dict(serialize.serialize_tensor_meta(like))
             meta.update(requires_grad=tensor.requires_grad, device={"type": "cpu", "index": None})
             config[name] = {
@@ -98,9 +98,10 @@ class _Store:
         self.archive.write_string(f"data/{folder}/{graph}_{folder}_config.json", listing)
 
 
-def _bytes(dense: torch.Tensor) -> bytes:
-    flat = dense.as_strided([dense.numel()], [1])
-    return flat.view(torch.uint8).numpy().tobytes()
+def _bytes(tensor: torch.Tensor) -> bytes:
+    # Tensor.numpy needs NumPy, and ctypes.string_at stops at 2 GiB.
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return bytes((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))
 
 
 def _check_plain(name: str, tensor: Any) -> None:

@@ -2,10 +2,10 @@
 
 import inspect
 import math
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from roundpen._errors import ExportError
@@ -71,7 +71,7 @@ def _taken(model: torch.nn.Module, batch: Mapping[str, Any]) -> list[str]:
 
 def _converted(name: str, value: Any) -> Any:
     """A NumPy array as a tensor. A container of tensors is refused, or it would become a constant."""
-    if isinstance(value, np.ndarray):
+    if _is_array(value):
         if value.dtype.kind not in "biufc":
             raise ExportError(
                 f'"{name}" of the example batch holds {value.dtype.name}; encode it as numbers'
@@ -90,7 +90,13 @@ def _holds_tensors(value: Any) -> bool:
         value = list(value.values())
     if isinstance(value, list | tuple):
         return any(map(_holds_tensors, value))
-    return isinstance(value, torch.Tensor | np.ndarray)
+    return torch.is_tensor(value) or _is_array(value)
+
+
+def _is_array(value: Any) -> bool:
+    # NumPy is optional, and whoever has an array has imported it.
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and isinstance(value, numpy.ndarray)
 
 
 def _described(name: str, value: Any) -> str:
