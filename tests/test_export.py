@@ -1,5 +1,7 @@
 """roundpen.export, checked with PyTorch's own reader of the format."""
 
+import subprocess
+import sys
 import zipfile
 
 import numpy as np
@@ -45,6 +47,30 @@ def test_exporting_again_gives_the_same_bytes(tmp_path):
     # Checkpoints that leave out frozen weights record the file's hash.
     files = [roundpen.export(Module(), {"x": X}, tmp_path / name) for name in ("a.pt2", "b.pt2")]
     assert files[0].read_bytes() == files[1].read_bytes()
+
+
+WITHOUT_NUMPY = """
+import sys
+sys.modules["numpy"] = None
+import roundpen, torch
+
+class Model(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).mean()
+
+model = Model(4, 2, dtype=torch.bfloat16)
+model.weight.data = torch.arange(8).view(4, 2).t().bfloat16()
+model.register_buffer("empty", torch.zeros(0))
+roundpen.export(model, {"x": torch.ones(1, 4).bfloat16()}, sys.argv[1])
+"""
+
+
+def test_export_needs_no_numpy(tmp_path):
+    path = tmp_path / "model.pt2"
+    subprocess.run([sys.executable, "-c", WITHOUT_NUMPY, path], check=True, timeout=180)
+    weights = load_pt2(path).exported_programs["training"].state_dict
+    assert weights["weight"].tolist() == [[0, 2, 4, 6], [1, 3, 5, 7]]
+    assert weights["empty"].shape == (0,)
 
 
 def test_outputs_selects_and_entries_that_are_no_tensors_are_left_out(tmp_path):

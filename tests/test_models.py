@@ -26,13 +26,14 @@ def rows(data, start, end):
     return {name: tensor[start:end].clone() for name, tensor in data.items()}
 
 
-def eager(case):
+def eager(case, autocast=False):
     """Plain PyTorch over the same batches."""
     model, losses = case.model.train(), []
     optimizer = torch.optim.SGD(model.parameters(), **SGD)
     for step in range(STEPS):
         start = step * BATCH % models.ROWS
-        loss = model(**rows(case.data, start, start + BATCH))["loss"]
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            loss = model(**rows(case.data, start, start + BATCH))["loss"]
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -115,6 +116,15 @@ def test_bf16_mixed_follows_full_precision(prepared, tmp_path, name):
     assert losses != pytest.approx(expected.losses, abs=1e-6), "autocast had no effect"
     if name == "oddities":
         assert max(run.values("train/rounding")) < 1e-5, "a region without autocast had it"
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_bf16_mixed_gives_the_losses_of_eager_autocast(prepared, tmp_path, name):
+    run, _ = run_of(prepared(name), tmp_path, precision="bf16-mixed")
+    run.train()
+    losses = eager(models.build(name), autocast=True)["losses"]
+    assert run.values("train/loss")[0] == pytest.approx(losses[0], abs=1e-6)
+    assert run.values("train/loss") == pytest.approx(losses, abs=2e-3)
 
 
 def test_batch_norm_validates_on_two_ranks_with_the_saved_statistics(prepared, tmp_path):

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -30,7 +31,9 @@ class Call(torch.nn.Module):
         self.settings = _Settings(arguments, None if kept is None else list(kept), learns)
 
     def forward(self, batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        result = self.model(**batch, **self.settings.arguments)
+        # Entered here, the recorder sees the model's calls before PyTorch's own modes do.
+        with self.settings.recorder:
+            result = self.model(**batch, **self.settings.arguments)
         tensors = _tensors(result, self.training)
         if (weight := _transformers.loss_weight(result, batch)) is not None:
             tensors.setdefault("weight", weight)
@@ -48,6 +51,7 @@ class _Settings:
     outputs: list[str] | None
     learns: bool
     caveats: list[str] = dataclasses.field(default_factory=list)
+    recorder: AbstractContextManager[Any] = dataclasses.field(default_factory=nullcontext)
 
 
 def _tensors(result: Any, training: bool) -> dict[str, torch.Tensor]:

@@ -1,14 +1,26 @@
-"""`export`: traces a model once for training and once for evaluation."""
+"""`export`: traces a model for training and for evaluation."""
 
 import os
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
+from torch.export import ExportedProgram
 
-from roundpen import _archive, _diagnosis, _tracing
+from roundpen import (
+    _archive,
+    _attention,
+    _autocast,
+    _diagnosis,
+    _dtypes,
+    _precision,
+    _stand_ins,
+    _tracing,
+)
 from roundpen._batch import Dimensions, Example
 from roundpen._call import Call
 from roundpen._errors import ExportError, ExportWarning
@@ -52,10 +64,7 @@ def export(
     file = _archive.destination(path)
     call = Call(model, example.constants, outputs)
     with _tracing.prepared(model):
-        programs = {
-            "training": _trace(call, example, training=True),
-            "evaluation": _trace(call, example, training=False),
-        }
+        programs = _programs(call, example, "training") | _programs(call, example, "evaluation")
         _diagnosis.check_types(programs["training"], example)
     for caveat in dict.fromkeys(call.settings.caveats):
         warnings.warn(caveat, ExportWarning, stacklevel=2)
@@ -79,15 +88,60 @@ def _check_model(model: object) -> None:
         )
 
 
-def _trace(call: Call, example: Example, training: bool) -> torch.export.ExportedProgram:
-    call.train(training)
+def _programs(call: Call, example: Example, mode: str) -> dict[str, ExportedProgram]:
+    """The graphs of one mode, by their names in the archive."""
+    call.train(mode == "training")
+    tracer = _Tracer(call, example)
     try:
-        program = torch.export.export(
-            call, (example.tensors,), dynamic_shapes=(example.dynamic_shapes(),), strict=False
-        )
+        plain = tracer.trace()
     except ExportError:
         raise
     except Exception as error:
-        raise ExportError(_diagnosis.explain(error, example, training)) from error
-    call.settings.caveats += _tracing.size_assumptions(program)
-    return program
+        raise ExportError(_diagnosis.explain(error, example, call.training)) from error
+    variants = _precision.variants(plain, tracer.trace, call.settings.caveats)
+    return {mode: plain[0]} | {f"{mode}.{suffix}": graph for suffix, graph in variants.items()}
+
+
+class _Tracer:
+    """Traces the model in its present mode, in any precision."""
+
+    def __init__(self, call: Call, example: Example) -> None:
+        self.call = call
+        self.example = example
+        self.device = next(iter(example.tensors.values())).device.type
+
+    def trace(self, autocast: torch.dtype | None = None) -> _precision.Trace:
+        usage, masks = _stand_ins.Usage(), _attention.Masks()
+        recorder = _dtypes.Recorder(usage, follows=autocast is not None)
+        try:
+            with masks.skipped():
+                return self._trace(autocast, usage, recorder), usage
+        except ExportError:
+            raise
+        except Exception:
+            if not (masks.were_skipped or (autocast is None and recorder.has_rewritten)):
+                raise
+        # The model may trace only as it is written. Nothing then sees what it reads.
+        usage.read = True
+        return self._trace(autocast, usage, recorder if autocast else nullcontext()), usage
+
+    def _trace(
+        self,
+        autocast: torch.dtype | None,
+        usage: _stand_ins.Usage,
+        recorder: AbstractContextManager[Any],
+    ) -> ExportedProgram:
+        settings = self.call.settings
+        settings.recorder = recorder
+        with ExitStack() as stack:
+            if autocast is not None:
+                stack.enter_context(torch.autocast(self.device, autocast))
+                stack.enter_context(mock.patch.object(torch, "finfo", _stand_ins.finfo))
+            stack.enter_context(_autocast.redirected(self.device, usage, settings.caveats))
+            shapes = (self.example.dynamic_shapes(),)
+            program = torch.export.export(
+                self.call, (self.example.tensors,), dynamic_shapes=shapes, strict=False
+            )
+        _dtypes.keep_dtypes_in_moves(program)
+        settings.caveats += _tracing.size_assumptions(program)
+        return program
