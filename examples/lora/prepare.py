@@ -31,7 +31,9 @@ def main() -> None:
     model.peft_config["default"].save_pretrained(DATA)
     # The labels are the tokens themselves: the model shifts them, so the data must not.
     tokens = torch.zeros(1, 8, dtype=torch.long)
-    example = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "labels": tokens}
+    # An attention_mask would rule out FlashAttention. Blocks of text need none: their only padding
+    # comes last, where no token attends to it, and has no labels.
+    example = {"input_ids": tokens, "labels": tokens}
     print("wrote", roundpen.export(model, example, DATA / "model.pt2", dynamic=1, outputs=[]))
 
 
