@@ -14,11 +14,14 @@ usage: ./x TASK [ARGUMENTS]
   python        Python, with PyTorch, the roundpen package and the tests' packages
   lint          rustfmt, clippy, rustdoc, ruff and mypy
   test          run the tests; arguments go to pytest, and select end-to-end tests alone
+  test-all      what `test` leaves out: slow tests, every torch version, the installs, the GPU
+                bundle's rehearsal and, which needs root, the network tests
   test-gpu      the tests that need a GPU
   test-network  as root: two nodes in network namespaces, and a cut link
   check-cuda    make the CUDA build, and try it as far as a machine without a GPU can
   bench         compare speed and memory with the Python trainers
-  package       build the wheel, in dist/
+  package       build the wheel, in dist/; --torch VERSION... limits it to some torch versions
+  gpu-bundle    build one file that tests and benchmarks a GPU with only Python and PyTorch
   check-install install from the wheel and from a git URL, and train with each
 
 Any other command, such as cargo, runs inside the toolchain. The toolchain and the build live in
@@ -30,7 +33,8 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 home=${ROUNDPEN_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/roundpen}
 toolchain=$home/toolchain
 envs=$toolchain/.pixi/envs
-export CARGO_TARGET_DIR=$home/target
+export ROUNDPEN_HOME=$home CARGO_TARGET_DIR=$home/target ROUNDPEN_BRIDGE=$home/bridge
+host=(--release --locked --workspace --features roundpen/shared-bridge)
 plugins=(--manifest-path plugins/Cargo.toml --target-dir "$CARGO_TARGET_DIR/plugins")
 built=$CARGO_TARGET_DIR/release/roundpen
 
@@ -38,8 +42,8 @@ task=${1:-help}
 shift || true
 cuda=${ROUNDPEN_CUDA:-$([[ -e /proc/driver/nvidia/version || -e /dev/dxg ]] && echo 1 || echo 0)}
 case $task in
-  test | bench) cuda=0 ;;
-  test-gpu | check-cuda | package | check-install) cuda=1 ;;
+  test | test-all | bench | package | gpu-bundle | check-install) cuda=0 ;;
+  test-gpu | check-cuda) cuda=1 ;;
 esac
 if [[ $cuda == 1 ]]; then binary=$home/cuda/bin/roundpen; else binary=$built; fi
 
@@ -89,8 +93,9 @@ claim_target() {
 
 build() {
   claim_target
+  python "$root/tools/bridge.py" "$ROUNDPEN_BRIDGE"
   # With the examples, dependencies get the features that tests need, and so are built only once.
-  (cd "$root" && cargo build --release --locked --workspace --bins --examples "$@")
+  (cd "$root" && cargo build "${host[@]}" --bins --examples "$@")
   if [[ $cuda == 1 ]]; then python "$root/tools/cuda.py" build "$built" "$home/cuda"; fi
 } >&2
 
@@ -124,15 +129,31 @@ case $task in
     build
     cd "$root"
     if (($# == 0)); then
-      cargo test --release --locked --workspace
+      cargo test "${host[@]}"
       cargo test --locked --workspace "${plugins[@]}"
     fi
     exec python -m pytest --numprocesses 2 --dist loadfile "$@"
+    ;;
+  test-all)
+    use_test_tools
+    build
+    cd "$root"
+    python -m pytest --numprocesses 2 --dist loadfile -m slow
+    python tools/cuda.py check "$built" "$home/cuda"
+    wheel=$(python tools/package.py "$binary")
+    scratch=$(mktemp -d)
+    trap 'rm -rf "$scratch"' EXIT
+    oldest=$(python tools/pypi_torch.py "$scratch/venv" "torch==2.11.*")
+    python tools/gpu_bundle.py "$wheel" --rehearse "$oldest" --hide "$root" "$home"
+    python tools/check_install.py "$wheel"
+    python -m pytest tests/network
     ;;
   test-gpu | test-network)
     use_test_tools
     build
     cd "$root"
+    # The tests compare with eager PyTorch on the same device, so Python needs the CUDA build too.
+    if [[ $cuda == 1 ]]; then PYTHONPATH=$home/cuda/packages:$PYTHONPATH; fi
     exec python -m pytest "tests/${task#test-}" "$@"
     ;;
   check-cuda)
@@ -148,10 +169,10 @@ case $task in
     build
     exec python "$root/tools/package.py" "$binary" "$@"
     ;;
-  check-install)
+  gpu-bundle | check-install)
     build
     wheel=$(python "$root/tools/package.py" "$binary")
-    exec python "$root/tools/check_install.py" "$wheel" "$home" "$@"
+    exec python "$root/tools/${task//-/_}.py" "$wheel" "$@"
     ;;
   lint)
     use_test_tools
@@ -159,9 +180,9 @@ case $task in
     cd "$root"
     cargo fmt --all --check
     cargo fmt --all --check --manifest-path plugins/Cargo.toml
-    cargo clippy --release --locked --workspace --all-targets -- -D warnings
+    cargo clippy "${host[@]}" --all-targets -- -D warnings
     cargo clippy --release --locked --workspace --all-targets "${plugins[@]}" -- -D warnings
-    RUSTDOCFLAGS="-D warnings" cargo doc --release --locked --workspace --no-deps
+    RUSTDOCFLAGS="-D warnings" cargo doc "${host[@]}" --no-deps
     RUSTDOCFLAGS="-D warnings" cargo doc --release --locked --workspace --no-deps "${plugins[@]}"
     ruff check .
     ruff format --check .

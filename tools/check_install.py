@@ -10,37 +10,20 @@ import tempfile
 import tomllib
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-# What ./x sets, and a user's shell does not.
-TOOLCHAIN_VARIABLES = ["PYTHONPATH", "LIBTORCH", "CC", "CXX", "AR"]
-HIDE = 'while [ "$1" != -- ]; do mount -t tmpfs none "$1" || exit; shift; done; shift; exec "$@"'
-SYSTEM_PATH = "/usr/bin:/bin"
+from bridge import ROOT
+from isolation import SYSTEM_PATH, hiding, user_environment
+from pypi_torch import HOME, make_environment
 
-
-def user_env() -> dict[str, str]:
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if name not in TOOLCHAIN_VARIABLES and not name.startswith("CARGO_TARGET_")
-    }
-
-
-def install_wheel(wheel: Path, venv: Path) -> None:
-    python = shutil.which("python3", path=os.environ["ROUNDPEN_USER_PATH"])
-    if not python:
-        sys.exit("there is no python3 outside the toolchain; install one")
-    subprocess.run([python, "-m", "venv", venv], env=user_env(), check=True)
-    install = [str(venv / "bin/pip"), "install", "--quiet", "--no-compile", str(wheel)]
-    subprocess.run(install, env=user_env(), check=True)
+TORCH_OF_TCH = "torch==2.13.0"
 
 
 def install_from_git(venv: Path, folder: Path) -> None:
-    """Builds the last commit with the system's C++ compiler and the torch in `venv`."""
+    """Builds the last commit, and all of tch, with the system's compiler and the torch in `venv`."""
     rust = folder / "rust"
     rust.mkdir(parents=True)
     for tool in ["cargo", "rustc"]:
         (rust / tool).symlink_to(Path(os.environ["LIBTORCH"], "bin", tool))
-    env = user_env() | {"PATH": f"{venv / 'bin'}:{rust}:{SYSTEM_PATH}"}
+    env = user_environment() | {"PATH": f"{venv / 'bin'}:{rust}:{SYSTEM_PATH}"}
     install = ["cargo", "install", "--locked", "--git", ROOT.as_uri(), "roundpen"]
     install += ["--root", str(folder), "--target-dir", str(folder / "target")]
     refusal = subprocess.run(install, env=env, capture_output=True, text=True, check=False)
@@ -55,7 +38,6 @@ def try_out(program: Path, folder: Path, hidden: list[Path]) -> str:
     folder.mkdir()
     # A plugin's file, unlike a bundled plugin, is compiled in a second process.
     shutil.copy(ROOT / "tests/fixtures/0.1.0/scheduler.wasm", folder)
-    apart = ["unshare", "--map-root-user", "--mount", "sh", "-c", HIDE, "sh", *map(str, hidden)]
     env = {"PATH": SYSTEM_PATH, "HOME": str(folder.parent)}
     for arguments in [
         ["init"],
@@ -63,7 +45,7 @@ def try_out(program: Path, folder: Path, hidden: list[Path]) -> str:
         ["plugin", "check", "csv"],
         ["plugin", "inspect", "scheduler.wasm"],
     ]:
-        command = [*apart, "--", str(program), *arguments]
+        command = [*hiding(hidden), str(program), *arguments]
         subprocess.run(command, cwd=folder, env=env, check=True, timeout=900)
     accuracy = json.loads((folder / "out" / "summary.json").read_text())["metrics"]["val/acc"]
     if accuracy < 0.9:
@@ -75,18 +57,18 @@ def try_out(program: Path, folder: Path, hidden: list[Path]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("wheel", type=Path)
-    parser.add_argument("home", type=Path, help="the folder of the toolchain and the build")
     parser.add_argument("--only", choices=["wheel", "git"], help="check one way alone")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        scratch, hidden = Path(name), [ROOT, arguments.home]
-        install_wheel(arguments.wheel, scratch / "venv")
+        scratch, hidden = Path(name), [ROOT, HOME]
         if arguments.only != "git":
+            make_environment(scratch / "venv", [arguments.wheel])
             run_file = try_out(scratch / "venv/bin/roundpen", scratch / "from-wheel", hidden)
             if "file" not in tomllib.loads(run_file)["model"]:
                 sys.exit("`roundpen init` did not export its model")
         if arguments.only != "wheel":
-            install_from_git(scratch / "venv", scratch / "cargo")
+            make_environment(scratch / "torch", [TORCH_OF_TCH, "setuptools"])
+            install_from_git(scratch / "torch", scratch / "cargo")
             try_out(scratch / "cargo/bin/roundpen", scratch / "from-git", hidden)
 
 

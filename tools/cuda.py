@@ -1,13 +1,11 @@
 """Makes the CUDA build, which needs neither a GPU nor nvcc, and checks it as far as a CPU can.
 
-The binary is the ordinary one. It looks for libtorch in a folder `libtorch` beside itself first, so
-the CUDA build is a copy of it next to a link to the libraries of PyPI's torch, and next to
-libroundpen_cuda.so, which adds NCCL.
+The binary and its bridge are the ordinary ones. Each looks beside itself first, so the CUDA build
+is a copy of both, next to a link to the libraries of PyPI's torch.
 """
 
 import argparse
 import filecmp
-import importlib.metadata
 import json
 import os
 import re
@@ -17,60 +15,23 @@ import sys
 import tempfile
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-BRIDGE = ROOT / "host" / "torch" / "bridge"
-TORCH = "torch==2.13.0"
-
-
-def install_torch(home: Path) -> Path:
-    """Installs the wheel with NVIDIA's libraries and headers, and gives their folder."""
-    packages, stamp = home / "packages", home / "installed"
-    if stamp.exists() and stamp.read_text() == TORCH:
-        return packages
-    print(f"installing {TORCH} with CUDA, about 4 GB, in {home}", file=sys.stderr)
-    for old in [packages, home / "bin"]:
-        shutil.rmtree(old, ignore_errors=True)
-    subprocess.run([sys.executable, "-m", "venv", home / "pip"], check=True)
-    pip: list[str | Path] = [home / "pip" / "bin" / "pip", "install", "--quiet", "--no-compile"]
-    pip += ["--no-cache-dir", "--disable-pip-version-check", "--target", packages]
-    # Without Triton and the Python dependencies, which nothing here loads.
-    subprocess.run([*pip, "--no-deps", TORCH], check=True)
-    (torch,) = importlib.metadata.distributions(name="torch", path=[str(packages)])
-    nvidia = [need for need in torch.requires or [] if re.match("nvidia-|cuda-toolkit", need)]
-    nvidia = [need.replace("cuda-toolkit[", "cuda-toolkit[cccl,crt,") for need in nvidia]
-    subprocess.run([*pip, *nvidia], check=True)
-    stamp.write_text(TORCH)
-    return packages
-
-
-def compile_library(packages: Path, library: Path) -> None:
-    sources = [BRIDGE / "nccl.cpp", BRIDGE / "group.h", BRIDGE / "guarded.h"]
-    if library.exists() and library.stat().st_mtime > max(s.stat().st_mtime for s in sources):
-        return
-    print(f"compiling {library}", file=sys.stderr)
-    torch = packages / "torch"
-    includes = [torch / "include", torch / "include/torch/csrc/api/include"]
-    includes += [*packages.glob("nvidia/*/include"), *packages.glob("nvidia/*/include/cccl")]
-    command = [os.environ.get("CXX", "c++"), "-std=c++20", "-O1", "-w", "-shared", "-fPIC"]
-    command += ["-DUSE_C10D_NCCL", "-DUSE_DISTRIBUTED", "-DNDEBUG"]
-    command += [*(f"-I{folder}" for folder in includes), str(sources[0]), "-o", str(library)]
-    # No run path: whoever loads this has loaded these libraries already, from its own libtorch.
-    command += [f"-L{torch / 'lib'}", "-ltorch_cuda", "-lc10_cuda", "-ltorch_cpu", "-lc10"]
-    subprocess.run([*command, "-Wl,--no-undefined", "-Wl,--allow-shlib-undefined"], check=True)
+import pypi_torch
+from bridge import ROOT, link_libtorch
+from roundpen_bridge import LIBRARY, Torch
 
 
 def build(binary: Path, home: Path) -> Path:
     """Gives the CUDA build of `binary`."""
-    packages, folder = install_torch(home), home / "bin"
+    torch = pypi_torch.install(Torch.installed().series_name, home / "packages", dependencies=True)
+    folder = home / "bin"
     folder.mkdir(exist_ok=True)
-    compile_library(packages, folder / "libroundpen_cuda.so")
-    if not (folder / "libtorch").is_symlink():
-        (folder / "libtorch").symlink_to(Path("..", packages.name, "torch", "lib"))
-    copy = folder / binary.name
-    if not copy.exists() or not filecmp.cmp(binary, copy):
-        # A running binary cannot be written to, but it can be replaced.
-        Path(shutil.copy2(binary, folder / "draft")).replace(copy)
-    return copy
+    link_libtorch(torch, folder)
+    for file in [binary, Path(os.environ["ROUNDPEN_BRIDGE"], LIBRARY)]:
+        copy = folder / file.name
+        if not copy.exists() or not filecmp.cmp(file, copy):
+            # A running binary cannot be written to, but it can be replaced.
+            Path(shutil.copy2(file, folder / "partial")).replace(copy)
+    return folder / binary.name
 
 
 def check(binary: Path) -> None:
@@ -79,9 +40,8 @@ def check(binary: Path) -> None:
         [binary, "doctor"], check=True, stdout=subprocess.PIPE, text=True
     ).stdout
     print(report)
-    for library in ["libtorch_cuda.so", "libroundpen_cuda.so"]:
-        if not re.search(rf"loaded .*/{library}", report):
-            sys.exit(f"{binary} did not load {library}")
+    if not re.search(r"loaded .*/libtorch_cuda.so\nNCCL +found", report):
+        sys.exit(f"{binary} did not load libtorch_cuda.so and find NCCL in it")
 
     example = ROOT / "examples" / "digits"
     subprocess.run([sys.executable, example / "prepare.py"], check=True)

@@ -9,9 +9,13 @@ import subprocess
 import tempfile
 import tomllib
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+import bridge
+import pypi_torch
+from bridge import ROOT
+
 PYTHON = ROOT / "host" / "python"
 TAG = "py3-none-manylinux_2_28_x86_64"
 
@@ -23,14 +27,29 @@ def stripped(program: Path) -> bytes:
         return Path(folder, "out").read_bytes()
 
 
-def build(binary: Path, folder: Path) -> Path:
-    """`binary` is that of the CUDA build, whose folder has the library that adds NCCL."""
+def bridges(versions: Iterable[str]) -> dict[str, bytes]:
+    """The wheel's bridge for each torch version, and the sources to compile one for any other."""
+    files = {}
+    for series in versions:
+        home = pypi_torch.HOME / "torch" / series
+        library = bridge.build(
+            pypi_torch.install(series, home / "packages", dependencies=False), home
+        )
+        files[f"roundpen/bin/torch-{series}/{library.name}"] = stripped(library)
+    with tempfile.TemporaryDirectory() as scratch:
+        sources = bridge.gather_sources(Path(scratch, "bridge-sources"))
+        for file in sorted(path for path in sources.rglob("*") if path.is_file()):
+            files[f"roundpen/bin/{file.relative_to(scratch)}"] = file.read_bytes()
+    return files
+
+
+def build(binary: Path, versions: Iterable[str], folder: Path) -> Path:
     project = tomllib.loads((PYTHON / "pyproject.toml").read_text())["project"]
     toolchain, info = Path(os.environ["LIBTORCH"]), f"roundpen-{project['version']}.dist-info"
     sources = [*PYTHON.glob("*.py"), *PYTHON.glob("roundpen/*.py"), PYTHON / "roundpen/py.typed"]
     files = {str(path.relative_to(PYTHON)): path.read_bytes() for path in sorted(sources)}
     files["roundpen/bin/roundpen"] = stripped(binary)
-    files["roundpen/bin/libroundpen_cuda.so"] = stripped(binary.with_name("libroundpen_cuda.so"))
+    files |= bridges(versions)
     # The toolchain's C++ is newer than that of many systems.
     files["roundpen/bin/runtime/libstdc++.so.6"] = stripped(toolchain / "lib" / "libstdc++.so.6")
     for licence in [*ROOT.glob("LICENSE*"), *(toolchain / "share/licenses/libstdc++").iterdir()]:
@@ -49,7 +68,7 @@ def build(binary: Path, folder: Path) -> Path:
     ]
     files[f"{info}/RECORD"] = "".join([*record, f"{info}/RECORD,,\n"]).encode()
 
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     wheel = folder / f"roundpen-{project['version']}-{TAG}.whl"
     with zipfile.ZipFile(wheel, "w") as archive:
         for name, content in files.items():
@@ -66,7 +85,12 @@ def digest(content: bytes) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary", type=Path)
-    print(build(parser.parse_args().binary, ROOT / "dist"))
+    parser.add_argument(
+        "--torch", nargs="+", default=pypi_torch.SUPPORTED, help="the versions to have a bridge for"
+    )
+    parser.add_argument("--out", type=Path, default=ROOT / "dist", help="the wheel's folder")
+    arguments = parser.parse_args()
+    print(build(arguments.binary, arguments.torch, arguments.out))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use tch::{Kind, Tensor};
+use roundpen::tch::{self, Kind, Tensor};
 
 type FusedAdamW = unsafe extern "C" fn(*const *const c_void, usize, f64);
 

@@ -1,31 +1,82 @@
-"""The `roundpen` command of the wheel: finds torch's libraries, and becomes the native binary.
+"""The `roundpen` command of the wheel: chooses the bridge for this torch, and becomes the binary.
 
 It stands outside the `roundpen` package, since importing that takes seconds.
 """
 
-import importlib.metadata
-import importlib.util
 import os
 import sys
 from pathlib import Path
 
-TORCH = "2.13"
+from roundpen_bridge import LIBRARY, OLDEST_TORCH, BridgeError, Torch, compile_bridge, fingerprint
+
+_NATIVE = Path(__file__).with_name("roundpen") / "bin"
+_SOURCES = _NATIVE / "bridge-sources"
+_BAD_INPUT = 2
+
+
+def _compiled_folder(torch: Torch) -> Path:
+    """Where `roundpen build-bridge` puts the bridge for `torch`."""
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    cache = Path(os.environ.get("ROUNDPEN_CACHE") or Path(caches, "roundpen", "cache"))
+    return cache.absolute() / "bridges" / f"{torch.version}-{fingerprint(torch, _SOURCES)}"
+
+
+def _bridge_folders(torch: Torch) -> list[Path]:
+    """The folders of the bridge for `torch`, and of what it needs besides libtorch."""
+    if os.path.exists(_compiled_folder(torch) / LIBRARY):
+        return [_compiled_folder(torch)]
+    shipped = _NATIVE / f"torch-{torch.series_name}"
+    if torch.is_release and shipped.exists():
+        # The compiler that built it has a newer C++ runtime than many systems.
+        return [shipped, _NATIVE / "runtime"]
+    known = ", ".join(sorted(path.name.removeprefix("torch-") for path in _NATIVE.glob("torch-*")))
+    raise BridgeError(
+        f"roundpen comes ready for the releases of torch {known}, and this environment has "
+        f"{torch.version}. Run `roundpen build-bridge` once; it needs a C++ compiler and about "
+        "two minutes"
+    )
+
+
+def _build_bridge(torch: Torch) -> None:
+    print(f"compiling the bridge for torch {torch.version}", file=sys.stderr)
+    folder = _compiled_folder(torch)
+    try:
+        print(compile_bridge(torch, _SOURCES, folder))
+    except OSError as error:
+        raise BridgeError(
+            f"cannot write {folder}: {error.strerror}; name a writable folder in ROUNDPEN_CACHE"
+        ) from error
+
+
+def _run(arguments: list[str]) -> None:
+    torch = Torch.installed()
+    if torch.series < OLDEST_TORCH:
+        oldest = ".".join(map(str, OLDEST_TORCH))
+        raise BridgeError(
+            f"roundpen needs torch {oldest} or later, and this environment has {torch.version}; "
+            "run: pip install --upgrade torch"
+        )
+    if arguments[:1] == ["build-bridge"]:
+        if arguments[1:] in (["-h"], ["--help"]):
+            print("Compiles the bridge for the installed torch. CXX names the compiler.")
+        elif arguments[1:]:
+            raise BridgeError("`roundpen build-bridge` takes no arguments")
+        else:
+            _build_bridge(torch)
+        return
+    # First, so that no other libtorch on the path is taken.
+    folders = [*map(str, _bridge_folders(torch)), str(torch.lib), os.environ.get("LD_LIBRARY_PATH")]
+    env = {"LD_LIBRARY_PATH": ":".join(filter(None, folders)), "ROUNDPEN_PYTHON": sys.executable}
+    os.execve(_NATIVE / "roundpen", ["roundpen", *arguments], {**os.environ, **env})
 
 
 def main() -> None:
-    binary = Path(__file__).with_name("roundpen") / "bin" / "roundpen"
     try:
-        version = importlib.metadata.version("torch")
-    except importlib.metadata.PackageNotFoundError:
-        version = "none"
-    torch = importlib.util.find_spec("torch")
-    if torch is None or torch.origin is None or not version.startswith(f"{TORCH}."):
-        problem = (
-            f"roundpen is built for libtorch {TORCH}, but this environment's torch is {version}"
-        )
-        print(f'error: {problem}; run: pip install "torch=={TORCH}.*"', file=sys.stderr)
-        sys.exit(2)
-    # First, so that no other libtorch on the path is taken.
-    folders = [str(Path(torch.origin).with_name("lib")), os.environ.get("LD_LIBRARY_PATH", "")]
-    env = {"LD_LIBRARY_PATH": ":".join(filter(None, folders)), "ROUNDPEN_PYTHON": sys.executable}
-    os.execve(binary, ["roundpen", *sys.argv[1:]], {**os.environ, **env})
+        _run(sys.argv[1:])
+    except BridgeError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(_BAD_INPUT)
+
+
+if __name__ == "__main__":
+    main()

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use clap::{CommandFactory, Parser, Subcommand};
 use roundpen_core::logging::{self, Audience, Filter};
 use roundpen_core::run::Status;
@@ -80,6 +80,9 @@ enum Command {
     /// Show versions, devices and toolchains, and try an all-reduce
     #[command(after_help = "Example:\n  roundpen doctor")]
     Doctor,
+    /// Compile the wheel's bridge to libtorch, for a torch version that it has none for
+    #[command(after_help = "Example:\n  roundpen build-bridge")]
+    BuildBridge,
     /// Print a completion script for a shell
     #[command(after_help = COMPLETIONS_EXAMPLES)]
     Completions {
@@ -124,6 +127,11 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Replay(args) => replay::run(args),
         Command::Plugin(command) => command.run(),
         Command::Doctor => doctor::run(),
+        // The wheel's command handles this itself, since the binary cannot start without a bridge.
+        Command::BuildBridge => bail!(
+            "this binary has its bridge, for libtorch {}; the wheel's command serves other versions",
+            roundpen_torch::torch_version()
+        ),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut CommandLine::command(), "roundpen", &mut script);

@@ -32,6 +32,8 @@ pub(crate) fn run() -> Result<ExitCode> {
     line("roundpen", env!("CARGO_PKG_VERSION"));
     let file = cuda::loaded_library("libtorch_cpu.so").unwrap_or_default();
     line("libtorch", &format!("{} ({})", roundpen_torch::torch_version(), file.display()));
+    let bridge = cuda::loaded_library("libroundpen_torch.so");
+    line("bridge", &bridge.map_or("built in".into(), |file| file.display().to_string()));
     let cores = thread::available_parallelism().map_or(1, usize::from);
     line("CPU", &format!("{cores} cores available"));
 
@@ -40,7 +42,7 @@ pub(crate) fn run() -> Result<ExitCode> {
     let none = |error: anyhow::Error| format!("none: {error:#}");
     line("CUDA kernels", &cuda::load_kernels().map_or_else(none, loaded));
     if cuda::load_kernels().is_ok() {
-        line("NCCL", &cuda::load_nccl().map_or_else(none, loaded));
+        line("NCCL", &cuda::find_nccl().map_or_else(none, |()| "found".into()));
     }
     let config = TrainerConfig { threads: Some(1), ..TrainerConfig::default() };
     let hardware = Hardware::choose(&config)?;
@@ -48,7 +50,8 @@ pub(crate) fn run() -> Result<ExitCode> {
 
     let cpu = Hardware::choose(&TrainerConfig { device: Device::Cpu, ..config.clone() })?;
     check("all-reduce, gloo", all_reduce(&cpu, &config, 2));
-    if hardware.gpus > 0 {
+    // One GPU trains without NCCL.
+    if hardware.gpus > 1 || hardware.gpus == 1 && cuda::find_nccl().is_ok() {
         check("all-reduce, nccl", all_reduce(&hardware, &config, hardware.gpus));
     }
     for (topic, language) in LANGUAGES {
@@ -80,7 +83,7 @@ fn all_reduce(hardware: &Hardware, config: &TrainerConfig, ranks: usize) -> Resu
         TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot listen on loopback")?;
     let (port, listener) = (socket.local_addr()?.port(), socket.into_raw_fd());
     let take_part = |rank: usize| -> Result<_> {
-        let device = hardware.claim(config, rank, ranks)?;
+        let device = hardware.claim(config, rank, ranks, None)?;
         let rendezvous = Rendezvous {
             rank,
             ranks,
@@ -92,8 +95,8 @@ fn all_reduce(hardware: &Hardware, config: &TrainerConfig, ranks: usize) -> Resu
             listener: (rank == 0).then_some(listener),
             timeout: Duration::from_secs(60),
         };
-        let group = Group::connect(&rendezvous, device)?;
-        let sum = group.sum(&[rank as f32 + 1.0], device)?;
+        let group = Group::connect(&rendezvous, &device)?;
+        let sum = group.sum(&[rank as f32 + 1.0], device.device)?;
         ensure!(sum == [(ranks * (ranks + 1) / 2) as f32], "rank {rank} got the sum {sum:?}");
         Ok(group)
     };

@@ -129,15 +129,20 @@ impl Job {
     ) -> Result<u8> {
         let (config, is_main) = (&self.config, member.rank == 0);
         let folder = self.inspect_folder(is_main && !member.is_ours)?;
-        let device = hardware.claim(&config.trainer, member.local_rank, member.local_ranks)?;
-        let mut prepared = self.prepare(device, is_main)?;
+        let device = hardware.claim(
+            &config.trainer,
+            member.local_rank,
+            member.local_ranks,
+            member.own_cores,
+        )?;
+        let mut prepared = self.prepare(device.device, is_main)?;
         let scratch = (self.folder == Folder::Scratch).then(tempfile::tempdir).transpose()?;
         let out = scratch.as_ref().map(|folder| folder.path().to_owned());
         let out = out.or((self.folder == Folder::Own).then(|| config.out.clone()));
         let plugins = prepared.plugins.instantiate(config, out.as_deref())?;
         logging::set_quiet(false);
 
-        let world = match World::join(&member, hardware, device, &config.trainer) {
+        let world = match World::join(&member, hardware, &device, &config.trainer) {
             Ok(world) => world,
             Err(error) if error.is::<Refusal>() => return Err(error),
             Err(error) => return Ok(failed(&error)),

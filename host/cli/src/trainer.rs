@@ -39,8 +39,9 @@ impl Trainer {
         logging::install(command::log_filter(&[])?, Audience::Main);
         let config = config.resolve()?;
         let world = world_for(&config)?;
-        let Member { local_rank, local_ranks, .. } = world.member;
-        let device = world.hardware.claim(&config.trainer, local_rank, local_ranks)?;
+        let Member { local_rank, local_ranks, own_cores, .. } = world.member;
+        let device =
+            world.hardware.claim(&config.trainer, local_rank, local_ranks, own_cores)?.device;
         let mut engine = TorchEngine::new(Box::new(model), &config, device)?;
         engine.keep_training_outputs(config.hook.iter().any(|hook| hook.grant.tensors));
         world.attend(&mut engine)?;
@@ -184,8 +185,9 @@ fn world_for(config: &RunConfig) -> Result<&'static World> {
         }
         Role::Rank(member) => {
             logging::set_rank(member.rank, member.ranks);
-            let device = hardware.claim(trainer, member.local_rank, member.local_ranks)?;
-            World::join(&member, hardware, device, trainer)
+            let device =
+                hardware.claim(trainer, member.local_rank, member.local_ranks, member.own_cores)?;
+            World::join(&member, hardware, &device, trainer)
         }
     }
 }

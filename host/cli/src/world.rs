@@ -8,7 +8,7 @@ use roundpen_core::data::Sources;
 use roundpen_core::process::ProcessState;
 use roundpen_core::ranks::{Alone, Ranks};
 use roundpen_core::session;
-use roundpen_torch::{Group, Hardware, TorchEngine};
+use roundpen_torch::{Group, Hardware, RankDevice, TorchEngine};
 
 use crate::launch::Member;
 use crate::plugins::Loaded;
@@ -31,13 +31,13 @@ impl World {
     pub fn join(
         member: &Member,
         hardware: Hardware,
-        device: tch::Device,
+        device: &RankDevice,
         trainer: &TrainerConfig,
     ) -> Result<&'static Self> {
         ProcessState { device: hardware.device, precision: trainer.precision, ranks: member.ranks }
             .set()?;
         let connect = || Group::connect(&member.rendezvous(trainer.timeout.0)?, device);
-        let group = (member.ranks > 1).then(connect).transpose()?;
+        let group = (member.ranks > 1 || !trainer.backend.is_auto()).then(connect).transpose()?;
         Ok(WORLD.get_or_init(|| Self { group, member: member.clone(), hardware }))
     }
 
@@ -77,9 +77,11 @@ impl World {
             return;
         }
         let (ranks, rows) = (self.member.ranks, config.data.batch_size);
-        let (who, backend) = match ranks {
-            1 => ("1 rank".into(), "none"),
-            _ => (format!("{ranks} ranks"), self.hardware.backend()),
+        let who = if ranks == 1 { "1 rank".into() } else { format!("{ranks} ranks") };
+        let backend = match self.group {
+            None => "none",
+            Some(_) if self.hardware.uses_nccl(&config.trainer) => "nccl",
+            Some(_) => "gloo",
         };
         let share = match (rows / ranks, rows % ranks) {
             (even, 0) => even.to_string(),

@@ -10,7 +10,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::array::{Array, NamedArrays};
-use crate::data::Batch;
+use crate::data::{Outputs, Staged, Uploader};
 use crate::metrics::{Metrics, Sums};
 
 /// Numbers that are summed over ranks together with the gradients, and so cost no message of
@@ -97,7 +97,7 @@ pub struct Snapshot {
 }
 
 /// A model with its optimizers, on one rank.
-pub trait Engine: Tensors {
+pub trait Engine: Tensors + Outputs {
     /// The parameter groups, with the values that the run file gives them.
     fn groups(&self) -> Vec<ParameterGroup>;
 
@@ -110,9 +110,14 @@ pub trait Engine: Tensors {
         false
     }
 
+    /// What copies batches to the device ahead of their step, if they need copying.
+    fn uploader(&self) -> Option<Uploader> {
+        None
+    }
+
     /// Runs the model in training mode, and adds its scalars to those that
     /// [`Engine::take_training_sums`] gives. A batch without rows adds nothing.
-    fn forward(&mut self, turn: Turn, batch: Batch) -> Result<()>;
+    fn forward(&mut self, turn: Turn, batch: Staged) -> Result<()>;
 
     /// Adds the gradient of the last forward pass, times its weight, to the window's. `rider` is
     /// there if the batch closes the window; the reduction then starts, and carries it.
@@ -144,7 +149,7 @@ pub trait Engine: Tensors {
     fn begin_evaluation(&mut self) -> Result<()>;
 
     /// Runs the model in evaluation mode, without gradients. A batch without rows adds nothing.
-    fn evaluate(&mut self, seed: u64, batch: Batch) -> Result<()>;
+    fn evaluate(&mut self, seed: u64, batch: Staged) -> Result<()>;
 
     /// This rank's weighted sums of the model's scalars in evaluation since the last call.
     fn take_evaluation_sums(&mut self) -> Result<Sums>;

@@ -1,5 +1,5 @@
 // ProcessGroupGloo.hpp includes Gloo's headers, which no libtorch package ships. The class holds
-// only pointers to these types, so the build makes those headers empty and this stands in for them.
+// only pointers to these types, so each of those headers in gloo/ includes this stand-in.
 #pragma once
 
 #include <chrono>

@@ -1,6 +1,6 @@
-// c10d's process group: Gloo for tensors on the CPU, and NCCL for those on a GPU.
-#include "gloo.h"
-// Keep this order.
+// c10d's process group: Gloo for tensors on the CPU, and NCCL or Gloo for those on a GPU.
+#include <c10/core/impl/VirtualGuardImpl.h>
+
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
@@ -27,7 +27,7 @@ void Waiter::abandon() {
 
 static void finish(const Group* group, const at::Tensor& tensor,
                    const c10::intrusive_ptr<c10d::Work>& work) {
-  if (tensor.is_cuda()) {
+  if (group->uses_nccl(tensor)) {
     work->wait();  // Orders the stream behind the collective; the host goes on.
   } else {
     group->waiter->wait(work->getFuture());
@@ -38,7 +38,7 @@ extern "C" {
 
 // Gloo listens on `place`: the name of a network interface, or else an address.
 char* rp_group_open(const Store* store, const char* prefix, int rank, int ranks, const char* place,
-                    bool is_interface, int64_t timeout_ms, MakeNccl make_nccl, Group** out) {
+                    bool is_interface, int64_t timeout_ms, int gpu, bool use_nccl, Group** out) {
   return guarded([&] {
     using Gloo = c10d::ProcessGroupGloo;
     using Type = c10d::ProcessGroup::BackendType;
@@ -53,13 +53,18 @@ char* rp_group_open(const Store* store, const char* prefix, int rank, int ranks,
     group->whole = c10::make_intrusive<c10d::ProcessGroup>(section("/group"), rank, ranks);
     group->whole->setBackend(c10::kCPU, Type::GLOO, group->gloo);
     group->whole->setDefaultBackend(Type::GLOO);
-    if (make_nccl) {
-      auto keys = section("/nccl");
-      std::unique_ptr<char, void (*)(void*)> error(
-          make_nccl(&keys, rank, ranks, timeout_ms, &group->nccl), free);
-      if (error) throw std::runtime_error(error.get());
+    if (use_nccl) {
+      auto device = device_of(gpu);
+      c10::impl::VirtualGuardImpl(c10::kCUDA).setDevice(device);
+      // Our own timeout, which names the missing rank, comes first.
+      auto timeout = std::chrono::milliseconds(timeout_ms) + std::chrono::minutes(1);
+      group->nccl = make_nccl(section("/nccl"), rank, ranks, timeout);
+      group->whole->setBoundDeviceId(device);
       group->whole->setBackend(c10::kCUDA, Type::NCCL, group->nccl);
       group->whole->setDefaultBackend(Type::NCCL);
+      group->nccl->eagerConnectSingleDevice(device);
+    } else if (gpu >= 0) {
+      group->whole->setBackend(c10::kCUDA, Type::GLOO, group->gloo);
     }
     *out = group.release();
   });
@@ -69,6 +74,14 @@ char* rp_group_open(const Store* store, const char* prefix, int rank, int ranks,
 char* rp_group_shut_down(const Group* group) {
   return guarded([&] {
     if (group->nccl) group->nccl->shutdown();
+  });
+}
+
+// Fails once NCCL has given up on a collective, whose result is then meaningless.
+char* rp_group_check(const Group* group) {
+  return guarded([&] {
+    TORCH_CHECK(!group->nccl || group->nccl->getError() == c10d::ErrorType::SUCCESS,
+                "an NCCL collective failed or timed out; NCCL_DEBUG=WARN shows why");
   });
 }
 

@@ -1,4 +1,4 @@
-// What the store, the process group, the reducer and the CUDA library share.
+// What the store, the process group and the reducer share.
 #pragma once
 
 #include <condition_variable>
@@ -10,8 +10,7 @@ using Store = c10::intrusive_ptr<c10d::Store>;
 using Backend = c10::intrusive_ptr<c10d::Backend>;
 using Future = c10::intrusive_ptr<c10::ivalue::Future>;
 
-// The CUDA library's one function.
-using MakeNccl = char* (*)(const Store*, int rank, int ranks, int64_t timeout_ms, Backend* out);
+Backend make_nccl(Store store, int rank, int ranks, std::chrono::milliseconds timeout);
 
 // Waits for collectives in a way that another thread can end, which Gloo's own waits do not allow.
 class Waiter : public std::enable_shared_from_this<Waiter> {
@@ -27,11 +26,13 @@ class Waiter : public std::enable_shared_from_this<Waiter> {
 
 struct Group {
   Backend gloo;
-  Backend nccl;  // Null on the CPU.
+  Backend nccl;  // Null where Gloo carries all tensors.
   c10::intrusive_ptr<c10d::ProcessGroup> whole;
   std::shared_ptr<Waiter> waiter = std::make_shared<Waiter>();
 
+  bool uses_nccl(const at::Tensor& tensor) const { return nccl && tensor.is_cuda(); }
+
   const Backend& backend_for(const at::Tensor& tensor) const {
-    return tensor.is_cuda() ? nccl : gloo;
+    return uses_nccl(tensor) ? nccl : gloo;
   }
 };

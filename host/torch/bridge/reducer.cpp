@@ -18,7 +18,7 @@ class SumHook : public c10d::CommHookInterface {
       return swap_and_add(tensors[0]);
     }
     auto future = group_.backend_for(tensors[0])->allreduce(tensors)->getFuture();
-    if (tensors[0].is_cuda()) return future;
+    if (group_.uses_nccl(tensors[0])) return future;
     started_.push_back(future);
     if (bucket.isLast()) {
       for (auto& started : std::exchange(started_, {})) group_.waiter->wait(started);

@@ -7,7 +7,7 @@
 #include <cstdlib>
 
 // It runs before any other initializer can call libtorch. For the loader to come this far with a
-// libtorch that lacks a function, the program must be linked with `-z lazy`.
+// libtorch that lacks a function, the bridge must be linked with `-z lazy`.
 __attribute__((constructor(101))) static void refuse_another_libtorch() {
   void* abi = dlsym(RTLD_DEFAULT, "aoti_torch_abi_version");
   uint64_t version = abi ? reinterpret_cast<uint64_t (*)()>(abi)() : 0;

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use roundpen_core::array::{Array, DType};
+use roundpen_core::data::Batch;
 use roundpen_core::engine::Capture;
 use tch::{Device, Kind, Tensor};
 
-use crate::bridge::ops;
+use crate::bridge::transfer::{self, Download};
 
 /// tch's name for a type.
 pub fn kind_of(dtype: DType) -> Kind {
@@ -69,7 +70,7 @@ pub fn capture(tensor: &Tensor, how: Capture) -> Result<Array> {
         let (data, _tensor) = (tensor.data_ptr().cast(), tensor.shallow_clone());
         return Array::shared(dtype, shape, Arc::new(Borrowed { data, length, _tensor }));
     }
-    Array::shared(dtype, shape, Arc::new(to_array(tensor)?.into_bytes()))
+    Array::shared(dtype, shape, Arc::new(Download::of(tensor)?))
 }
 
 /// The memory of a contiguous tensor on the CPU.
@@ -94,18 +95,17 @@ impl AsRef<[u8]> for Borrowed {
 /// A tensor on the CPU, which takes over the array's memory where that is aligned well enough.
 pub fn to_tensor(array: Array) -> Result<Tensor> {
     if !array.bytes().is_empty() && array.is_aligned() {
-        return ops::adopt(array);
+        return transfer::adopt(array);
     }
     from_bytes(array.dtype(), array.shape(), array.bytes())
 }
 
-/// A tensor on `device`. A copy to a GPU is queued, not waited for.
-pub fn to_device(array: Array, device: Device) -> Result<Tensor> {
-    let is_aligned = array.bytes().as_ptr().addr().is_multiple_of(array.dtype().size());
+/// Copies of a batch's arrays on `device`.
+pub fn upload(batch: &Batch, device: Device) -> Result<Vec<Tensor>> {
+    let arrays: Vec<&Array> = batch.tensors.iter().map(|(_, array)| array).collect();
     match device {
-        Device::Cpu => to_tensor(array),
-        _ if is_aligned => ops::upload(&ops::adopt(array)?, device),
-        _ => ops::upload(&to_tensor(array)?, device),
+        Device::Cpu => arrays.iter().map(|a| from_bytes(a.dtype(), a.shape(), a.bytes())).collect(),
+        _ => transfer::upload(&arrays, device),
     }
 }
 

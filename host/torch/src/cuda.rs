@@ -1,28 +1,55 @@
 //! NVIDIA GPUs: what the driver says of them, and the libraries that are loaded to use them.
 //!
 //! The binary links no CUDA library. Where its libtorch has `libtorch_cuda.so`, loading that adds
-//! the CUDA kernels to the dispatcher; `libroundpen_cuda.so` adds NCCL for several ranks.
+//! the CUDA kernels to the dispatcher, and NCCL.
 
-use std::path::PathBuf;
-use std::sync::OnceLock;
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use cudarc::driver::sys::CUdevice_attribute::{
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR as MAJOR,
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR as MINOR,
 };
 use cudarc::driver::{CudaContext, DriverError, result, sys};
-use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
+use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY, RTLD_LOCAL};
 
-use crate::bridge::distributed::MakeNccl;
+use crate::bridge::distributed;
 
 const HOW_TO_GET_CUDA: &str = "use PyPI's torch, or build with ROUNDPEN_CUDA=1 ./x build";
+
+/// NVIDIA's libraries that `import torch` loads from the wheels beside it, each after those that it
+/// needs. Some open others by bare name, and would find none, or one of another CUDA toolkit.
+const PRELOADED: [&str; 17] = [
+    "libnvJitLink",
+    "libcublasLt",
+    "libcublas",
+    "libcudnn",
+    "libnvrtc",
+    "libnvrtc-builtins",
+    "libcudart",
+    "libcupti",
+    "libcufft",
+    "libcurand",
+    "libcusparse",
+    "libcusparseLt",
+    "libcusolver",
+    "libnccl",
+    "libnvshmem_host",
+    "libcufile",
+    "libnvToolsExt",
+];
 
 /// One GPU, as the driver describes it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Gpu {
     /// Its model.
     pub name: String,
+    /// The same in every process, whichever GPUs each can see; as `nvidia-smi -L` prints it.
+    pub uuid: String,
     /// Its compute capability, major and minor.
     pub capability: (i32, i32),
     /// Its memory, in bytes.
@@ -61,18 +88,25 @@ impl Driver {
 }
 
 fn describe(number: i32) -> Result<Gpu, DriverError> {
-    use result::device::{get, get_attribute, get_name, total_mem};
+    use result::device::{get, get_attribute, get_name, get_uuid, total_mem};
     let device = get(number)?;
     // SAFETY: `device` came from the driver.
     let (major, minor, memory) = unsafe {
         (get_attribute(device, MAJOR)?, get_attribute(device, MINOR)?, total_mem(device)?)
     };
-    Ok(Gpu { name: get_name(device)?, capability: (major, minor), memory })
+    let hex = format!("{:032x}", u128::from_be_bytes(get_uuid(device)?.bytes.map(|b| b as u8)));
+    let uuid = ["GPU", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-");
+    Ok(Gpu { name: get_name(device)?, uuid, capability: (major, minor), memory })
 }
 
 /// The free and the total bytes of a GPU that this process uses.
 pub fn memory(gpu: usize) -> Result<(usize, usize)> {
-    let ask = || CudaContext::new(gpu)?.mem_get_info();
+    // Dropping the last reference would destroy a context that is still this thread's current one.
+    static CONTEXTS: Mutex<BTreeMap<usize, Arc<CudaContext>>> = Mutex::new(BTreeMap::new());
+    let ask = || match CONTEXTS.lock().unwrap_or_else(PoisonError::into_inner).entry(gpu) {
+        Entry::Occupied(kept) => kept.get().mem_get_info(),
+        Entry::Vacant(place) => place.insert(CudaContext::new(gpu)?).mem_get_info(),
+    };
     ask().map_err(|error| anyhow!("cannot read the memory of GPU {gpu}: {:?}", error.0))
 }
 
@@ -91,41 +125,38 @@ pub fn load_kernels() -> Result<PathBuf> {
         let cpu = loaded_library("libtorch_cpu.so").context("cannot tell where libtorch is")?;
         let file = cpu.with_file_name("libtorch_cuda.so");
         ensure!(file.exists(), "{} was built without CUDA; {HOW_TO_GET_CUDA}", cpu.display());
-        load_for_good(&file).map(|_| file)
+        for library in nvidia_libraries(&cpu.with_file_name("../../nvidia")) {
+            // As in torch, one that fails here is left to whichever library needs it.
+            if let Err(error) = load_for_good(&library, RTLD_LOCAL) {
+                tracing::debug!("{error:#}");
+            }
+        }
+        load_for_good(&file, RTLD_GLOBAL).map(|()| file)
     };
     LOADED.get_or_init(|| load().map_err(|e| format!("{e:#}"))).clone().map_err(|e| anyhow!(e))
 }
 
-/// Loads the library that makes NCCL process groups, and gives its file.
-pub fn load_nccl() -> Result<PathBuf> {
-    nccl().and_then(|_| nccl_file())
+/// Fails unless libtorch can make NCCL process groups. It needs no GPU.
+pub fn find_nccl() -> Result<()> {
+    load_kernels().and_then(|_| distributed::find_nccl())
 }
 
-pub(crate) fn nccl() -> Result<MakeNccl> {
-    load_kernels()?;
-    let library = load_for_good(&nccl_file()?)?;
-    // SAFETY: only C++ calls it, with the type that its versioned name stands for.
-    let make = unsafe { library.get::<unsafe extern "C" fn()>("roundpen_make_nccl_v1") };
-    Ok(MakeNccl(*make.context("libroundpen_cuda.so belongs to another version of roundpen")?))
-}
-
-fn nccl_file() -> Result<PathBuf> {
-    let file: PathBuf = match std::env::var_os("ROUNDPEN_CUDA_LIBRARY") {
-        Some(file) => file.into(),
-        None => std::env::current_exe()?.with_file_name("libroundpen_cuda.so"),
+/// The files of [`PRELOADED`] in the folder of NVIDIA's wheels, in that order.
+fn nvidia_libraries(wheels: &Path) -> Vec<PathBuf> {
+    let entries = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
+    let position = |file: &Path| {
+        let (name, _version) = file.file_name()?.to_str()?.split_once(".so.")?;
+        PRELOADED.iter().position(|own| *own == name)
     };
-    if !file.exists() {
-        bail!(
-            "several GPUs need {}, which is missing; ROUNDPEN_CUDA=1 ./x build makes it, \
-             and ROUNDPEN_CUDA_LIBRARY can say where it is",
-            file.display()
-        );
-    }
-    Ok(file)
+    let files = entries(wheels).flat_map(|wheel| entries(&wheel.path().join("lib")));
+    let mut found: Vec<_> =
+        files.filter_map(|file| Some((position(&file.path())?, file.path()))).collect();
+    found.sort();
+    found.into_iter().map(|(_, file)| file).collect()
 }
 
-fn load_for_good(file: &std::path::Path) -> Result<&'static Library> {
-    // SAFETY: the file is part of libtorch or of roundpen; its initialisers only register kernels.
-    let library = unsafe { Library::open(Some(file), RTLD_LAZY | RTLD_GLOBAL) };
-    Ok(Box::leak(Box::new(library.with_context(|| format!("cannot load {}", file.display()))?)))
+fn load_for_good(file: &Path, visibility: i32) -> Result<()> {
+    // SAFETY: the file is part of torch's installation; its initialisers only register kernels.
+    let library = unsafe { Library::open(Some(file), RTLD_LAZY | visibility) };
+    library.map(std::mem::forget).with_context(|| format!("cannot load {}", file.display()))
 }

@@ -6,18 +6,24 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use roundpen_core::config::DataConfig;
-use roundpen_core::data::Dataset;
+use roundpen_core::config::{DataConfig, Precision, RunConfig};
+use roundpen_core::data::{Batch, Dataset};
 use roundpen_graph::{self as graph, Module, Size};
-use tch::Device;
+use tch::{Device, Kind};
 
 use crate::model::{Mode, Model, NamedTensors, Role, Weight};
 
 /// Loads the archive at `path` on the CPU, and checks `sets` against it: the training set first,
 /// then those for evaluation.
-pub fn load(path: &Path, data: &DataConfig, sets: &[&dyn Dataset]) -> Result<Box<dyn Model>> {
-    let file = path.display();
-    let module = Module::load(path).with_context(|| format!("cannot load the model {file}"))?;
+pub fn load(path: &Path, config: &RunConfig, sets: &[&dyn Dataset]) -> Result<Box<dyn Model>> {
+    let (file, data) = (path.display(), &config.data);
+    let autocast = match config.trainer.precision {
+        Precision::Full => None,
+        Precision::Bf16Mixed => Some(Kind::BFloat16),
+        Precision::F16Mixed => Some(Kind::Half),
+    };
+    let module = Module::load_for_autocast(path, autocast)
+        .with_context(|| format!("cannot load the model {file}"))?;
     for (index, set) in sets.iter().enumerate() {
         let mode = if index == 0 { graph::Mode::Training } else { graph::Mode::Evaluation };
         let which = if index == 0 { "the training set" } else { "a validation or test set" };
@@ -60,6 +66,13 @@ fn check_rows(
     Ok(())
 }
 
+fn graph_mode(mode: Mode) -> graph::Mode {
+    match mode {
+        Mode::Training => graph::Mode::Training,
+        Mode::Evaluation => graph::Mode::Evaluation,
+    }
+}
+
 struct Exported(Module);
 
 impl Model for Exported {
@@ -81,12 +94,17 @@ impl Model for Exported {
     }
 
     fn forward(&mut self, batch: &NamedTensors, mode: Mode) -> Result<NamedTensors> {
-        let mode = match mode {
-            Mode::Training => graph::Mode::Training,
-            Mode::Evaluation => graph::Mode::Evaluation,
-        };
+        let mode = graph_mode(mode);
         let inputs = feed::tensors(self.0.inputs(mode), batch)?;
         Ok(NamedTensors(self.0.run(mode, &inputs)?))
+    }
+
+    fn check_batch(&self, batch: &Batch, mode: Mode) -> Result<()> {
+        feed::check_values(self.0.inputs(graph_mode(mode)), batch)
+    }
+
+    fn checks_batch_norm(&self) -> bool {
+        true
     }
 
     fn move_to(&mut self, device: Device) -> Result<()> {

@@ -3,9 +3,9 @@
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result, bail, ensure};
-use roundpen_core::config::{Device, Precision, Size, TrainerConfig};
+use roundpen_core::config::{Backend, Device, Precision, Size, TrainerConfig};
 
-use crate::bridge::ops;
+use crate::bridge::state;
 use crate::cuda::{self, Driver, Gpu};
 use crate::errors::readable;
 
@@ -22,6 +22,20 @@ pub struct Hardware {
     found: Vec<Gpu>,
     /// Why `auto` chose the CPU.
     reason: Option<&'static str>,
+}
+
+/// What one rank computes on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RankDevice {
+    /// The device.
+    pub device: tch::Device,
+    /// The UUID of its GPU, if NCCL carries its tensors. No two ranks may then have the same.
+    pub nccl_gpu: Option<String>,
+}
+
+impl RankDevice {
+    /// The CPU.
+    pub const CPU: Self = Self { device: tch::Device::Cpu, nccl_gpu: None };
 }
 
 impl Hardware {
@@ -79,9 +93,9 @@ impl Hardware {
         Ok(Self::cpu(Some(reason)))
     }
 
-    /// What reduces gradients between ranks.
-    pub fn backend(&self) -> &str {
-        if self.device == Device::Cuda { "nccl" } else { "gloo" }
+    /// Whether NCCL reduces gradients between ranks, and not Gloo.
+    pub fn uses_nccl(&self, config: &TrainerConfig) -> bool {
+        self.device == Device::Cuda && config.backend != Backend::Gloo
     }
 
     /// A few words for the log, such as `cuda (NVIDIA H100)` or `cpu (auto: no NVIDIA driver)`.
@@ -97,14 +111,17 @@ impl Hardware {
     /// launcher can call it.
     pub fn check(&self, config: &TrainerConfig, local_ranks: usize) -> Result<()> {
         if self.device == Device::Cpu {
+            ensure!(
+                config.backend != Backend::Nccl,
+                "trainer.backend is \"nccl\", which needs GPUs, but the run is on the {}; remove it",
+                self.describe()
+            );
             return Ok(());
         }
-        // A scheduler that gives each task its own GPU shows each rank just one.
-        let is_bound = self.gpus == 1 && std::env::var_os("SLURM_STEP_GPUS").is_some();
         ensure!(
-            local_ranks <= self.gpus || is_bound,
+            local_ranks <= self.gpus || self.is_bound_by_slurm() || !self.uses_nccl(config),
             "{local_ranks} ranks on this node need a GPU each, but only {} can be seen; lower the \
-             rank count, check CUDA_VISIBLE_DEVICES, or set trainer.device = \"cpu\"",
+             rank count, check CUDA_VISIBLE_DEVICES, or let them share with trainer.backend = \"gloo\"",
             self.gpus
         );
         for (number, Gpu { name, capability, .. }) in
@@ -121,46 +138,63 @@ impl Hardware {
         Ok(())
     }
 
-    /// Sets this process up as one of the node's ranks, and gives its device.
+    /// SLURM can show each task just one GPU. Whether that is its own shows when the ranks meet.
+    fn is_bound_by_slurm(&self) -> bool {
+        self.gpus == 1 && std::env::var_os("SLURM_STEP_GPUS").is_some()
+    }
+
+    /// Sets this process up as one of the node's ranks, and gives its device. `own_cores` is how many
+    /// cores a scheduler has set aside for this rank alone.
     pub fn claim(
         &self,
         config: &TrainerConfig,
         local_rank: usize,
         local_ranks: usize,
-    ) -> Result<tch::Device> {
+        own_cores: Option<usize>,
+    ) -> Result<RankDevice> {
         self.check(config, local_ranks)?;
-        let threads = config.threads.unwrap_or_else(|| default_threads(local_ranks));
+        let threads = config.threads.unwrap_or_else(|| default_threads(local_ranks, own_cores));
         tch::set_num_threads(threads.try_into()?);
         crate::memory::avoid_page_faults();
         let device = match self.device {
             Device::Cuda => tch::Device::Cuda(local_rank % self.gpus),
             _ => tch::Device::Cpu,
         };
-        ops::configure(device, config.deterministic, config.tf32).map_err(readable)?;
-        if let tch::Device::Cuda(number) = device {
-            let (free, total) = cuda::memory(number)?;
-            let sizes = format!("{} of {} free", Size(free as u64), Size(total as u64));
-            ensure!(
-                free >= LEAST_FREE_MEMORY,
-                "GPU {number} has only {sizes}; choose another with CUDA_VISIBLE_DEVICES"
-            );
-            if free < total / 2 {
-                tracing::warn!(audience = "all", "GPU {number} is in use already: {sizes}");
-            }
+        state::configure(device, config).map_err(readable)?;
+        let tch::Device::Cuda(number) = device else { return Ok(RankDevice::CPU) };
+        let (free, total) = cuda::memory(number)?;
+        let sizes = format!("{} of {} free", Size(free as u64), Size(total as u64));
+        ensure!(
+            free >= LEAST_FREE_MEMORY,
+            "GPU {number} has only {sizes}; choose another with CUDA_VISIBLE_DEVICES"
+        );
+        if free < total / 2 {
+            tracing::warn!(audience = "all", "GPU {number} is in use already: {sizes}");
         }
-        Ok(device)
+        let uses_nccl = self.uses_nccl(config);
+        if uses_nccl && local_ranks > self.gpus {
+            tracing::warn!(
+                "each task sees one GPU, so NCCL may fail to reach the others of its node; \
+                 ask SLURM for --gpus-per-node in place of --gpus-per-task"
+            );
+        }
+        Ok(RankDevice { device, nccl_gpu: uses_nccl.then(|| self.found[number].uuid.clone()) })
     }
 }
 
 /// libtorch's own choice (the physical cores, or `OMP_NUM_THREADS`), shared between the ranks.
-fn default_threads(local_ranks: usize) -> usize {
+fn default_threads(local_ranks: usize, own_cores: Option<usize>) -> usize {
     static AT_START: OnceLock<usize> = OnceLock::new();
     let threads = *AT_START.get_or_init(|| tch::get_num_threads().max(1) as usize);
     if std::env::var_os("OMP_NUM_THREADS").is_some() {
         return threads;
     }
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);
-    (threads.min(allowed) / local_ranks.max(1)).max(1)
+    share_of_cores(threads.min(allowed), local_ranks, own_cores)
+}
+
+fn share_of_cores(usable: usize, local_ranks: usize, own_cores: Option<usize>) -> usize {
+    own_cores.map_or(usable / local_ranks.max(1), |own| own.min(usable)).max(1)
 }
 
 #[cfg(test)]
@@ -170,7 +204,7 @@ mod tests {
     use super::*;
 
     fn driver(gpus: usize, capability: (i32, i32)) -> Result<Option<Driver>> {
-        let gpu = Gpu { name: "T4".into(), capability, memory: 16 << 30 };
+        let gpu = Gpu { name: "T4".into(), uuid: "GPU-0".into(), capability, memory: 16 << 30 };
         Ok(Some(Driver { cuda: (13, 0), gpus: vec![gpu; gpus] }))
     }
 
@@ -195,11 +229,27 @@ mod tests {
             assert_eq!(Hardware::decide(Device::Auto, found(), load).unwrap().describe(), auto);
             match (Hardware::decide(Device::Cuda, found(), load), refusal) {
                 (Ok(hardware), None) => {
-                    assert_eq!((hardware.gpus, hardware.backend()), (2, "nccl"))
+                    assert_eq!(
+                        (hardware.gpus, hardware.uses_nccl(&TrainerConfig::default())),
+                        (2, true)
+                    )
                 }
                 (Err(error), Some(cause)) => assert!(error.to_string().contains(cause), "{error}"),
                 (outcome, _) => panic!("{outcome:?}"),
             }
+        }
+    }
+
+    #[test]
+    fn cores_that_are_a_ranks_own_are_not_divided_again() {
+        for (usable, ranks, own, expected) in [
+            (32, 4, None, 8),
+            (2, 4, None, 1),
+            (8, 4, Some(8), 8),
+            (32, 4, Some(6), 6),
+            (4, 4, Some(8), 4),
+        ] {
+            assert_eq!(share_of_cores(usable, ranks, own), expected);
         }
     }
 
@@ -209,6 +259,7 @@ mod tests {
         let mut config = TrainerConfig::default();
         hardware.check(&config, 2).unwrap();
         assert!(hardware.check(&config, 3).unwrap_err().to_string().contains("only 2"));
+        hardware.check(&TrainerConfig { backend: Backend::Gloo, ..config.clone() }, 3).unwrap();
         config.precision = Precision::Bf16Mixed;
         assert!(hardware.check(&config, 2).unwrap_err().to_string().contains("has 7.5"));
     }

@@ -22,9 +22,9 @@ mod model;
 mod testing;
 
 pub use arrays::{to_array, to_tensor};
-pub use bridge::ops::torch_version;
+pub use bridge::state::torch_version;
 pub use engine::TorchEngine;
 pub use group::Group;
-pub use hardware::Hardware;
+pub use hardware::{Hardware, RankDevice};
 pub use load::load_model;
 pub use model::{Mode, Model, NamedTensors, Role, Weight};

@@ -16,7 +16,7 @@ pub fn load_model(
 ) -> Result<Box<dyn Model>> {
     let load = || -> Result<Box<dyn Model>> {
         match &config.model.file {
-            Some(file) => crate::exported::load(file, &config.data, &[&[train], others].concat()),
+            Some(file) => crate::exported::load(file, config, &[&[train], others].concat()),
             None => {
                 let mlp = config.model.mlp.clone().unwrap_or_default();
                 Ok(Box::new(Mlp::new(&mlp, config.seed, train, others)?))

@@ -1,6 +1,6 @@
 //! How a rank takes memory from the system, and when it gives it back.
 
-use crate::bridge::ops;
+use crate::bridge::state;
 
 /// The largest block that glibc can be told to take from its heap, and not to map anew.
 const LARGEST_BLOCK: i32 = 32 << 20;
@@ -20,7 +20,7 @@ pub fn avoid_page_faults() {
         libc::mallopt(libc::M_MMAP_THRESHOLD, LARGEST_BLOCK);
         libc::mallopt(libc::M_TRIM_THRESHOLD, KEPT_FREE);
     }
-    ops::use_huge_pages(LARGEST_BLOCK as usize);
+    state::use_huge_pages(LARGEST_BLOCK as usize);
 }
 
 /// Gives all free pages back now.

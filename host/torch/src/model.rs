@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, anyhow};
+use roundpen_core::data::Batch;
 use roundpen_core::suggest::hint;
 use tch::nn::VarStore;
 use tch::{Device, Tensor};
@@ -70,6 +71,19 @@ pub trait Model {
     /// a misspelt loss is found before training.
     fn output_names(&self) -> Option<Vec<String>> {
         None
+    }
+
+    /// Checks a batch's values while they are in host memory, where reading them waits for no GPU.
+    #[doc(hidden)]
+    fn check_batch(&self, _batch: &Batch, _mode: Mode) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether `forward` itself refuses batch norm over one value, so that the engine need not read
+    /// the buffers to find out.
+    #[doc(hidden)]
+    fn checks_batch_norm(&self) -> bool {
+        false
     }
 }
 

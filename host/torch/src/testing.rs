@@ -7,9 +7,8 @@ use std::thread;
 use std::time::Duration;
 
 use roundpen_core::ranks::Rendezvous;
-use tch::Device;
 
-use crate::Group;
+use crate::{Group, RankDevice};
 
 /// Where each of `ranks` ranks meets the others, on a free port.
 pub fn rendezvous(ranks: usize) -> Vec<Rendezvous> {
@@ -38,5 +37,5 @@ pub fn in_parallel<I: Sync, T: Send>(items: &[I], work: impl Fn(&I) -> T + Sync)
 }
 
 pub fn connect(places: &[Rendezvous]) -> Vec<Arc<Group>> {
-    in_parallel(places, |place| Group::connect(place, Device::Cpu).unwrap())
+    in_parallel(places, |place| Group::connect(place, &RankDevice::CPU).unwrap())
 }

@@ -50,6 +50,8 @@ pub(crate) struct Member {
     pub ranks: usize,
     pub local_rank: usize,
     pub local_ranks: usize,
+    /// How many cores a scheduler has set aside for this rank alone.
+    pub own_cores: Option<usize>,
     /// Whether our own launcher started it, and so holds the run folder.
     pub is_ours: bool,
     /// Whether its launcher has started it again after a failure.
@@ -67,7 +69,13 @@ pub(crate) struct Member {
 
 impl Member {
     pub(super) fn alone() -> Self {
-        Self { ranks: 1, local_ranks: 1, ranks_per_launcher: 1, ..Self::default() }
+        Self {
+            ranks: 1,
+            local_ranks: 1,
+            ranks_per_launcher: 1,
+            host: LOOPBACK.into(),
+            ..Self::default()
+        }
     }
 
     /// This process's place, if a launcher started it.
@@ -167,13 +175,14 @@ impl Member {
     }
 
     pub fn rendezvous(&self, timeout: Duration) -> Result<Rendezvous> {
-        let Self { rank, ranks, local_rank, local_ranks, port, mut listener, .. } = *self;
+        let Self { rank, ranks, local_rank, local_ranks, mut port, mut listener, .. } = *self;
         let serves = rank == 0 && !self.launcher_serves;
         if serves && listener.is_none() && self.host == LOOPBACK {
             // Left to itself, the store would listen on every interface.
             let socket = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).with_context(|| {
                 format!("cannot listen on port {port}; set MASTER_PORT to a free one")
             })?;
+            port = socket.local_addr()?.port();
             listener = Some(socket.into_raw_fd());
         }
         Ok(Rendezvous {
@@ -223,6 +232,7 @@ fn torch_style(variables: &Variables<'_>) -> Result<Option<Member>> {
         ranks,
         local_rank,
         local_ranks,
+        own_cores: None,
         ranks_per_launcher: if has_launcher { local_ranks } else { 1 },
         is_ours: restarts.is_some(),
         is_restart: restarts

@@ -31,6 +31,7 @@ pub(super) fn member(
         ranks,
         local_rank,
         local_ranks,
+        own_cores: variables.number("SLURM_CPUS_PER_TASK")?,
         ranks_per_launcher: 1,
         told_by: TASKS,
         host,

@@ -382,6 +382,8 @@ pub struct TextConfig {
     pub classes: Option<Vec<String>>,
     /// Where a row is truncated, or how long a packed block is.
     pub max_length: Option<usize>,
+    /// Pads each batch's length up to a multiple of this, so that a GPU sees few different shapes.
+    pub pad_to_multiple_of: Option<usize>,
     /// The token that pads short rows.
     pub pad_token: Option<String>,
     /// The token that ends each packed document; `""` for none.
@@ -398,6 +400,7 @@ impl TextConfig {
     fn check(&self) -> Checked {
         let fits = self.max_length.is_none_or(|length| (2..=MOST_TOKENS).contains(&length));
         require(fits, "max_length", format!("must be from 2 to {MOST_TOKENS}"))?;
+        require(self.pad_to_multiple_of != Some(0), "pad_to_multiple_of", "is 0; give 1 or more")?;
         if self.task == Some(Task::LanguageModel) {
             for (key, value) in [("target", &self.target), ("pair", &self.pair)] {
                 require(value.is_none(), key, "has no use in a language model; remove it")?;

@@ -1,6 +1,7 @@
 //! `[trainer]` and `[checkpoint]`.
 
 use std::fmt;
+use std::ops::Not;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -45,14 +46,27 @@ pub struct TrainerConfig {
     pub deterministic: bool,
     /// The number format of forward passes.
     pub precision: Precision,
-    /// Whether float32 matrix products on a GPU may use TensorFloat-32.
-    pub tf32: bool,
+    /// Whether float32 arithmetic on a GPU may use TensorFloat-32. Unset: as in PyTorch, cuDNN may
+    /// and matrix products may not.
+    pub tf32: Option<bool>,
+    /// Whether cuDNN times its algorithms for each new shape, and takes the fastest.
+    #[serde(skip_serializing_if = "Not::not")]
+    pub cudnn_benchmark: bool,
+    /// Whether weights of four dimensions, and so convolutions, have the channels last in memory.
+    #[serde(skip_serializing_if = "Not::not")]
+    pub channels_last: bool,
+    /// Whether each wait of the training thread for a GPU is logged.
+    #[serde(skip_serializing_if = "Not::not")]
+    pub warn_on_sync: bool,
     /// Ranks on all nodes. Unset: what the launcher says, or one for each GPU, or 1.
     pub ranks: Option<usize>,
     /// Threads for each rank's operators. Unset: the node's cores, shared between its ranks.
     pub threads: Option<usize>,
     /// Where the model runs.
     pub device: Device,
+    /// What carries gradients between ranks.
+    #[serde(skip_serializing_if = "Backend::is_auto")]
+    pub backend: Backend,
     /// How long ranks wait for a missing one.
     pub timeout: Seconds,
     /// What a NaN or infinite loss or gradient does.
@@ -83,10 +97,14 @@ impl Default for TrainerConfig {
             gradient_clip_algorithm: Clipping::Norm,
             deterministic: false,
             precision: Precision::Full,
-            tf32: false,
+            tf32: None,
+            cudnn_benchmark: false,
+            channels_last: false,
+            warn_on_sync: false,
             ranks: None,
             threads: None,
             device: Device::Auto,
+            backend: Backend::Auto,
             timeout: Seconds(Duration::from_secs(600)),
             on_non_finite: OnNonFinite::Fail,
             shard_optimizer: false,
@@ -135,6 +153,11 @@ impl TrainerConfig {
             self.check_val_every_n_epoch > 0 || matches!(self.val_check_interval, Amount::Count(_)),
             "check_val_every_n_epoch",
             "is 0, which counts batches across epochs; set val_check_interval to a whole number",
+        )?;
+        require(
+            !(self.cudnn_benchmark && self.deterministic),
+            "cudnn_benchmark",
+            "may choose other algorithms in each run, which deterministic forbids; set one of them",
         )?;
         let clip = self.gradient_clip_val.unwrap_or(0.0);
         require(
@@ -217,6 +240,25 @@ impl fmt::Display for Device {
             Self::Cpu => "cpu",
             Self::Cuda => "cuda",
         })
+    }
+}
+
+/// What carries gradients between ranks. Naming one makes a process group even for one rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Backend {
+    /// NCCL on GPUs, and Gloo on the CPU.
+    Auto,
+    /// NCCL, which needs a GPU for each rank.
+    Nccl,
+    /// Gloo, which goes through host memory and so lets ranks share a GPU.
+    Gloo,
+}
+
+impl Backend {
+    /// Whether the choice is left to the device.
+    pub fn is_auto(&self) -> bool {
+        *self == Self::Auto
     }
 }
 

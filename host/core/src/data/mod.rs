@@ -4,6 +4,9 @@ mod pass;
 mod prefetch;
 mod source;
 
+use std::any::Any;
+use std::sync::Arc;
+
 use anyhow::Result;
 pub(crate) use pass::{Cut, Numbered, Pass, Position};
 pub use source::{BatchStream, Contents, Source, Sources};
@@ -23,6 +26,27 @@ impl Batch {
     /// The tensor of that name.
     pub fn get(&self, name: &str) -> Option<&Array> {
         self.tensors.iter().find(|(own, _)| own == name).map(|(_, array)| array)
+    }
+}
+
+/// Copies a batch to the engine's device. The data thread calls it ahead of the step.
+pub type Uploader = Arc<dyn Fn(&Batch) -> Result<Uploaded> + Send + Sync>;
+
+/// What an [`Uploader`] made of a batch, which only its engine can read.
+pub type Uploaded = Box<dyn Any + Send>;
+
+/// A batch on its way to the engine.
+#[derive(Default)]
+pub struct Staged {
+    /// In host memory.
+    pub batch: Batch,
+    /// Its copy on the device, if one was made ahead.
+    pub uploaded: Option<Uploaded>,
+}
+
+impl From<Batch> for Staged {
+    fn from(batch: Batch) -> Self {
+        Self { batch, uploaded: None }
     }
 }
 
@@ -65,14 +89,45 @@ pub trait Dataset: Send + Sync {
 
 /// Computes a metric that is no mean of batches, such as F1, over a whole evaluation set.
 pub trait Scorer {
-    /// Takes in this rank's share of a batch. `output` reads one of the model's outputs by name.
-    fn observe(&mut self, batch: &Batch, output: &dyn Fn(&str) -> Result<Array>) -> Result<()>;
+    /// Takes in this rank's share of a batch, with what the model returned for it.
+    fn observe(&mut self, batch: &Batch, outputs: &dyn Outputs) -> Result<()>;
 
     /// Gives what was observed, for [`Scorer::score`] on every rank, and starts afresh.
     fn take(&mut self) -> Result<Vec<u8>>;
 
     /// Scores the whole set from what each rank took. Names carry no `val/` prefix.
     fn score(&self, parts: &[Vec<u8>]) -> Result<Vec<(String, Score)>>;
+}
+
+/// The model's outputs for one batch, which may lie on a GPU.
+pub trait Outputs {
+    /// The type and the shape of an output. An unknown name is an error that lists the known ones.
+    fn describe(&self, name: &str) -> Result<(DType, Vec<usize>)>;
+
+    /// A copy of a whole output.
+    fn copy(&self, name: &str) -> Result<Array>;
+
+    /// One number for each sample of logits whose classes lie along `dimension`, given each sample's
+    /// true class. Only those numbers leave the device. A sample with a NaN gives NaN.
+    fn summarize(
+        &self,
+        name: &str,
+        dimension: usize,
+        statistic: Statistic,
+        truths: &[usize],
+    ) -> Result<Vec<f64>>;
+}
+
+/// What a metric needs to know of one sample's logits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Statistic {
+    /// The first class with the highest score, as `argmax` gives it.
+    BestClass,
+    /// How many classes come before the true one. Ties go to the lower class, so that top-1 is
+    /// accuracy.
+    RankOfTruth,
+    /// The negative log-likelihood of the true class.
+    Loss,
 }
 
 /// One result of a [`Scorer`].

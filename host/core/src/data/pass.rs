@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::prefetch::Prefetch;
-use super::{Batch, BatchStream, Contents, Dataset, Draw};
+use super::{Batch, BatchStream, Contents, Dataset, Draw, Staged, Uploader};
 use crate::config::Amount;
 use crate::random::Random;
 use crate::ranks::Ranks;
@@ -48,7 +48,7 @@ impl Cut {
 
 /// This rank's share of one batch.
 pub(crate) struct Numbered {
-    pub batch: Batch,
+    pub batch: Staged,
     /// From 0, within the pass.
     pub index: u64,
     pub is_last: bool,
@@ -75,11 +75,14 @@ impl Pass {
         draw: Draw,
         position: Position,
         ranks: &dyn Ranks,
+        uploader: Option<Uploader>,
     ) -> Result<Self> {
         let (reader, next_index, length) = match (contents, position) {
-            (Contents::Rows(set), Position::Start) => read_rows(set, cut, draw, 0, ranks)?,
+            (Contents::Rows(set), Position::Start) => {
+                read_rows(set, cut, draw, 0, ranks, uploader)?
+            }
             (Contents::Rows(set), Position::RowsV1 { rows }) => {
-                read_rows(set, cut, draw, rows, ranks)?
+                read_rows(set, cut, draw, rows, ranks, uploader)?
             }
             (Contents::Stream(stream), Position::Start) => read_stream(stream, cut, 0, ranks)?,
             (Contents::Stream(stream), Position::StreamV1 { batches, ranks: before }) => {
@@ -126,7 +129,7 @@ impl Pass {
                 reader.look_ahead(self.next_index, ranks)?;
                 self.position =
                     Position::StreamV1 { batches: self.next_index, ranks: ranks.count() };
-                batch
+                batch.into()
             }
         };
         Ok(Some(Numbered { batch, index, is_last: self.is_over() }))
@@ -141,6 +144,7 @@ fn read_rows(
     draw: Draw,
     used: usize,
     ranks: &dyn Ranks,
+    uploader: Option<Uploader>,
 ) -> Result<Started> {
     let end = set.rows().min((cut.batches(set.rows()) as usize).saturating_mul(cut.batch_size));
     let first = used.div_ceil(cut.batch_size) as u64;
@@ -154,8 +158,15 @@ fn read_rows(
         (used..end).step_by(cut.batch_size).map(move |start| {
             let rows = &order[start..end.min(start.saturating_add(cut.batch_size))];
             let own = &rows[share(rows.len(), rank, count)];
-            let batch = if own.is_empty() { Ok(Batch::default()) } else { set.fetch(own, draw) };
-            (batch, start + rows.len())
+            let stage = |batch: Batch| {
+                let uploaded = uploader.as_ref().map(|upload| upload(&batch)).transpose()?;
+                Ok(Staged { batch, uploaded })
+            };
+            let staged = match own {
+                [] => Ok(Staged::default()),
+                _ => set.fetch(own, draw).and_then(stage),
+            };
+            (staged, start + rows.len())
         })
     })?;
     Ok((Reader::Rows(prefetch), first, Some(length)))

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use super::Batch;
+use super::Staged;
 
 /// Parcels that wait for the loop.
 const AHEAD: usize = 3;
@@ -16,7 +16,7 @@ const PARCEL_BYTES: usize = 1 << 20;
 const PARCEL_TIME: Duration = Duration::from_millis(1);
 
 /// A batch, with the number of rows that are used up after it.
-type Fetched = (Result<Batch>, usize);
+type Fetched = (Result<Staged>, usize);
 
 /// Fields drop in order: with nobody to take its batches the thread ends, and is then waited for.
 pub(super) struct Prefetch {
@@ -64,7 +64,7 @@ impl Prefetch {
 fn pack(batches: impl Iterator<Item = Fetched>) -> Option<Vec<Fetched>> {
     let (mut parcel, mut bytes, began) = (Vec::new(), 0, Instant::now());
     for (mut batch, used) in batches {
-        for (_, array) in batch.iter_mut().flat_map(|batch| &mut batch.tensors) {
+        for (_, array) in batch.iter_mut().flat_map(|staged| &mut staged.batch.tensors) {
             array.align();
             bytes += array.bytes().len();
         }

@@ -5,8 +5,7 @@ use anyhow::{Context, Result};
 use super::meeting::Notes;
 use super::{Session, cadence};
 use crate::config::Amount;
-use crate::data::{Batch, Draw, Numbered, Pass, Position, Score};
-use crate::engine::TensorKind;
+use crate::data::{Draw, Numbered, Pass, Position, Score, Staged};
 use crate::folder::Summary;
 use crate::metrics::Metrics;
 use crate::plugin::{Details, EventKind};
@@ -133,15 +132,16 @@ impl Session<'_> {
         Ok(results)
     }
 
-    pub(super) fn evaluate_batch(&mut self, set: usize, index: u64, batch: Batch) -> Result<()> {
+    pub(super) fn evaluate_batch(&mut self, set: usize, index: u64, staged: Staged) -> Result<()> {
         let _span = self.profiler.span("evaluation");
         let keys = [self.config.seed, set as u64, index, self.ranks.rank() as u64];
         let seed = Random::new("evaluation", &keys).next_u64();
-        let Some(scorer) = self.scorer.as_mut().filter(|_| batch.rows > 0) else {
-            return self.engine.evaluate(seed, batch);
+        let Some(scorer) = self.scorer.as_mut().filter(|_| staged.batch.rows > 0) else {
+            return self.engine.evaluate(seed, staged);
         };
-        self.engine.evaluate(seed, batch.clone())?;
-        scorer.observe(&batch, &|name| self.engine.read(TensorKind::Output, name))
+        let batch = staged.batch.clone();
+        self.engine.evaluate(seed, staged)?;
+        scorer.observe(&batch, self.engine)
     }
 
     /// Collective: the scores of the set that was just passed over. Tables go to the trackers.
@@ -196,6 +196,7 @@ impl Session<'_> {
             draw,
             Position::Start,
             self.ranks.as_ref(),
+            self.engine.uploader(),
         )
     }
 }

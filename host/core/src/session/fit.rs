@@ -203,7 +203,14 @@ impl Session<'_> {
         let source = self.sources.train.as_mut().context("there is no training set")?;
         let contents = source.open(draw.epoch, self.ranks.rank(), self.ranks.count())?;
         let cut = cadence::training_cut(self.config);
-        Pass::new(contents, cut, draw, self.state.position, self.ranks.as_ref())
+        Pass::new(
+            contents,
+            cut,
+            draw,
+            self.state.position,
+            self.ranks.as_ref(),
+            self.engine.uploader(),
+        )
     }
 
     pub(super) fn next_batch(&mut self, pass: &mut Pass) -> Result<Option<Numbered>> {

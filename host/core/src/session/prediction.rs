@@ -36,7 +36,7 @@ impl Session<'_> {
         for set in 0..self.set_names(split).len() {
             let mut pass = self.open_evaluation_pass(split, set, Amount::ALL)?;
             while let Some(Numbered { batch, index, .. }) = self.next_batch(&mut pass)? {
-                let (rows, mut message) = (batch.rows, Vec::new());
+                let (rows, mut message) = (batch.batch.rows, Vec::new());
                 self.evaluate_batch(set, index, batch)?;
                 if rows > 0 {
                     weights::write(&self.outputs_by_row(names, rows)?, &mut message)?;

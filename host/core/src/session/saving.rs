@@ -34,6 +34,8 @@ impl Session<'_> {
         let own = serde_json::to_vec(&self.rank_state()?)?;
         let ranks = self.ranks.all_gather(&own)?;
         if let Some(snapshot) = self.engine.snapshot(capture)? {
+            // An aborted NCCL collective lets the GPU go on with whatever was in its buffer.
+            self.ranks.check()?;
             self.state.seconds = self.report.seconds();
             let saved = Saved {
                 run_id: self.trackers.run().id.clone(),

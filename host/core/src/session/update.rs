@@ -5,7 +5,7 @@ use anyhow::{Result, bail};
 use super::Session;
 use super::meeting::Notes;
 use crate::config::{OnNonFinite, Precision};
-use crate::data::Batch;
+use crate::data::Staged;
 use crate::engine::{Health, Rider, Turn};
 use crate::metrics::Sums;
 use crate::plugin::{Details, EventKind, Requests};
@@ -35,19 +35,22 @@ impl Session<'_> {
     /// Adds a batch's gradients to the window, and updates if that fills it.
     pub(super) fn accumulate(
         &mut self,
-        mut batch: Batch,
+        mut staged: Staged,
         details: Details<'_>,
         is_last: bool,
     ) -> Result<()> {
         self.note_place("training");
         self.window.batches += 1;
         self.window.latest = details.batch;
-        self.report.count_rows(batch.rows);
+        self.report.count_rows(staged.batch.rows);
         let closes = is_last || self.window.batches >= self.config.trainer.accumulate_grad_batches;
         let mut due = self.optimizers_due().peekable();
         while let Some(optimizer) = due.next() {
-            let batch =
-                if due.peek().is_some() { batch.clone() } else { std::mem::take(&mut batch) };
+            let batch = if due.peek().is_some() {
+                staged.batch.clone().into()
+            } else {
+                std::mem::take(&mut staged)
+            };
             let (step, rank) = (self.state.progress.step, self.ranks.rank() as u64);
             let keys = [self.config.seed, step, self.window.batches, optimizer as u64, rank];
             let turn = Turn { optimizer, seed: Random::new("training", &keys).next_u64() };

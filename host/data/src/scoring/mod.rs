@@ -7,11 +7,12 @@ mod samples;
 mod tally;
 
 use anyhow::{Context, Result, ensure};
-use roundpen_core::array::Array;
 use roundpen_core::config::{Class, MetricConfig, MetricKind};
-use roundpen_core::data::{Batch, Score, Scorer};
+use roundpen_core::data::{Batch, Outputs, Score, Scorer};
 use roundpen_core::suggest;
 use samples::Samples;
+#[cfg(test)]
+pub(crate) use samples::summarize;
 use tally::Tally;
 
 /// Makes the scorer of `metrics`. `class_names` label the confusion table, and name `positive`.
@@ -50,8 +51,8 @@ impl Metric {
         self.config.output.as_deref().unwrap_or("logits")
     }
 
-    fn samples<'a>(&self, output: &'a Array, batch: &Batch) -> Result<Samples<'a>> {
-        let config = &self.config;
+    fn samples<'a>(&'a self, outputs: &'a dyn Outputs, batch: &Batch) -> Result<Samples<'a>> {
+        let (config, output) = (&self.config, outputs.describe(self.output())?);
         let default = if batch.get("labels").is_some() { "labels" } else { "y" };
         let name = config.target.as_deref().unwrap_or(default);
         let target = batch.get(name).with_context(|| {
@@ -65,7 +66,7 @@ impl Metric {
             probabilities: config.probabilities.unwrap_or(self.output().contains("prob")),
             ignore_index: config.ignore_index.unwrap_or(-100),
         };
-        Samples::new(output, target, reading)
+        Samples::new(outputs, self.output(), output, target, reading)
             .with_context(|| format!("output \"{}\" and target \"{name}\"", self.output()))
     }
 }
@@ -77,21 +78,15 @@ struct Metrics {
 }
 
 impl Scorer for Metrics {
-    fn observe(&mut self, batch: &Batch, output: &dyn Fn(&str) -> Result<Array>) -> Result<()> {
+    fn observe(&mut self, batch: &Batch, outputs: &dyn Outputs) -> Result<()> {
         if batch.rows == 0 {
             return Ok(());
         }
-        // Reading an output copies it from the device, so metrics in a row share one read.
-        let mut last: Option<(&str, Array)> = None;
         for (metric, tally) in self.metrics.iter().zip(&mut self.tallies) {
-            let within = || format!("metric \"{}\"", metric.name);
-            let read = match last.take() {
-                Some(read) if read.0 == metric.output() => read,
-                _ => (metric.output(), output(metric.output()).with_context(within)?),
-            };
-            let samples = metric.samples(&read.1, batch);
-            samples.and_then(|samples| tally.add(metric, &samples)).with_context(within)?;
-            last = Some(read);
+            let samples = metric.samples(outputs, batch);
+            samples
+                .and_then(|samples| tally.add(metric, &samples))
+                .with_context(|| format!("metric \"{}\"", metric.name))?;
         }
         Ok(())
     }

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use roundpen_core::config::{Average, MetricKind};
+use roundpen_core::data::Statistic;
 
 use super::Metric;
-use super::samples::{Answer, Samples};
+use super::samples::{Samples, best, log_sum_exp};
 
 /// Losses are summed as integers of this unit, so that no order of adding rounds differently.
 const LOSS_UNIT: f64 = (1u64 << 40) as f64;
@@ -50,43 +51,50 @@ impl Tally {
             );
             self.classes = classes;
         }
-        samples.for_each(|truth, answer| {
+        let statistic = match config.kind {
+            MetricKind::TopK => Some(Statistic::RankOfTruth),
+            MetricKind::Perplexity => Some(Statistic::Loss),
+            MetricKind::Auc => None,
+            _ => Some(Statistic::BestClass),
+        };
+        ensure!(
+            samples.classes().is_some() || statistic == Some(Statistic::BestClass),
+            "it needs scores, but the output holds integers"
+        );
+        let Some(statistic) = statistic else { return self.add_for_auc(samples) };
+        for (truth, value) in samples.summaries(statistic)? {
             self.count += 1;
-            let logits = match answer {
-                Answer::Logits(logits) => logits,
-                Answer::Class(class) => return self.add_pair(config.kind, truth, class),
-            };
-            if logits.iter().any(|logit| logit.is_nan()) {
-                self.unscored += 1;
-                return Ok(());
-            }
-            match config.kind {
-                MetricKind::TopK => self.hits += u64::from(rank(logits, truth) < config.k()),
-                MetricKind::Perplexity => {
-                    let loss = log_sum_exp(logits.iter().copied()) - logits[truth];
-                    self.unscored += u64::from(loss.is_nan());
-                    self.loss += (loss.min(LARGEST_LOSS) * LOSS_UNIT).round() as u128;
+            match statistic {
+                _ if value.is_nan() => self.unscored += 1,
+                Statistic::RankOfTruth => self.hits += u64::from(value < config.k() as f64),
+                Statistic::Loss => {
+                    self.loss += (value.min(LARGEST_LOSS) * LOSS_UNIT).round() as u128
                 }
-                MetricKind::Auc => {
-                    self.truths.push(truth);
-                    self.add_odds(logits);
-                }
-                kind => self.add_pair(kind, truth, best(logits))?,
+                Statistic::BestClass => self.add_pair(config.kind, truth, value as usize),
             }
-            Ok(())
-        })
+        }
+        Ok(())
     }
 
-    fn add_pair(&mut self, kind: MetricKind, truth: usize, predicted: usize) -> Result<()> {
+    fn add_pair(&mut self, kind: MetricKind, truth: usize, predicted: usize) {
         match kind {
-            MetricKind::TopK | MetricKind::Perplexity | MetricKind::Auc => {
-                bail!("it needs scores, but the output holds integers")
-            }
             MetricKind::Accuracy => self.hits += u64::from(truth == predicted),
             _ => *self.pairs.entry((truth, predicted)).or_default() += 1,
         }
         self.classes = self.classes.max(truth.max(predicted) + 1);
-        Ok(())
+    }
+
+    fn add_for_auc(&mut self, samples: &Samples) -> Result<()> {
+        samples.for_each(|truth, logits| {
+            self.count += 1;
+            if logits.iter().any(|logit| logit.is_nan()) {
+                self.unscored += 1;
+            } else {
+                self.truths.push(truth);
+                self.add_odds(logits);
+            }
+            Ok(())
+        })
     }
 
     /// Log-odds order samples as probabilities do, and do not round to a tie near 1.
@@ -144,24 +152,4 @@ impl Tally {
         }
         Some(())
     }
-}
-
-/// The first class with the highest score, as `argmax` gives it.
-fn best(logits: &[f64]) -> usize {
-    (1..logits.len()).fold(0, |best, class| if logits[class] > logits[best] { class } else { best })
-}
-
-/// How many classes come before `class`. Ties go to the lower class, so that top-1 is accuracy.
-fn rank(logits: &[f64], class: usize) -> usize {
-    let own = logits[class];
-    let earlier = logits[..class].iter().filter(|&&other| other >= own).count();
-    earlier + logits[class..].iter().filter(|&&other| other > own).count()
-}
-
-fn log_sum_exp(logits: impl Iterator<Item = f64> + Clone) -> f64 {
-    let highest = logits.clone().fold(f64::NEG_INFINITY, f64::max);
-    if highest.is_infinite() {
-        return highest;
-    }
-    highest + logits.map(|logit| (logit - highest).exp()).sum::<f64>().ln()
 }

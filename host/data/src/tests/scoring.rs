@@ -1,9 +1,40 @@
-use roundpen_core::array::Array;
+use roundpen_core::array::{Array, DType};
 use roundpen_core::config::MetricConfig;
-use roundpen_core::data::Score;
+use roundpen_core::data::{Outputs, Score, Statistic};
 use serde_json::json;
 
 use super::*;
+
+/// One output under every name.
+struct OnHost<'a>(&'a Array);
+
+impl Outputs for OnHost<'_> {
+    fn describe(&self, _: &str) -> Result<(DType, Vec<usize>)> {
+        Ok((self.0.dtype(), self.0.shape().to_vec()))
+    }
+
+    fn copy(&self, _: &str) -> Result<Array> {
+        Ok(self.0.clone())
+    }
+
+    fn summarize(
+        &self,
+        _: &str,
+        dimension: usize,
+        statistic: Statistic,
+        truths: &[usize],
+    ) -> Result<Vec<f64>> {
+        let (all, width) = (self.0.to_f64(), self.0.shape()[dimension]);
+        let stride: usize = self.0.shape()[dimension + 1..].iter().product();
+        let one = |(sample, &truth): (usize, &usize)| {
+            let first = sample / stride * stride * width + sample % stride;
+            let logits: Vec<f64> =
+                all[first..].iter().step_by(stride).take(width).copied().collect();
+            crate::scoring::summarize(&logits, truth, statistic)
+        };
+        Ok(truths.iter().enumerate().map(one).collect())
+    }
+}
 
 /// Scores `(output, target)` pairs, each as the share of another rank.
 fn score(metrics: Value, shares: &[(Array, Array)]) -> Result<Vec<Score>> {
@@ -13,7 +44,7 @@ fn score(metrics: Value, shares: &[(Array, Array)]) -> Result<Vec<Score>> {
     for (output, target) in shares {
         let batch =
             Batch { rows: target.shape()[0], tensors: vec![("labels".into(), target.clone())] };
-        scorer.observe(&batch, &|_| Ok(output.clone()))?;
+        scorer.observe(&batch, &OnHost(output))?;
         parts.push(scorer.take()?);
     }
     Ok(scorer.score(&parts)?.into_iter().map(|(_, score)| score).collect())

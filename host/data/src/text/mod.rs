@@ -35,6 +35,7 @@ pub struct Text {
     index: Bytes,
     labels: Option<Stored>,
     classes: Option<Vec<String>>,
+    pad_to_multiple_of: usize,
 }
 
 impl Text {
@@ -48,7 +49,12 @@ impl Text {
 
         let form = &Form::new(&config.file, config.delimiter, config.encoding.as_deref());
         let mode = first.as_ref().map(|first| &first.mode);
-        let settings = TextConfig { file: Default::default(), tokenizer: None, ..config.clone() };
+        let settings = TextConfig {
+            file: Default::default(),
+            tokenizer: None,
+            pad_to_multiple_of: None,
+            ..config.clone()
+        };
         let key = Key::new("text", &[&bytes, &json], &(settings, form, mode, to_predict))?;
         let (summary, [ids, index, labels]) = cache::get(&key, |parts| {
             let encoder = in_file(tokenizer, || Encoder::new(&json, &config))?;
@@ -56,17 +62,21 @@ impl Text {
             in_file(&config.file, || conversion.run(&bytes, encoder, parts))
         })?;
 
-        let is_pair = config.pair.is_some();
-        first.get_or_insert(First { config, mode: summary.mode.clone() });
-        Self::new(summary, [ids, index, labels], is_pair)
+        let text = Self::new(summary, [ids, index, labels], &config)?;
+        first.get_or_insert(First { config, mode: text.summary.mode.clone() });
+        Ok(text)
     }
 
-    fn new(summary: Summary, [ids, index, labels]: [Bytes; 3], is_pair: bool) -> Result<Self> {
+    fn new(
+        summary: Summary,
+        [ids, index, labels]: [Bytes; 3],
+        config: &TextConfig,
+    ) -> Result<Self> {
         let length = (summary.mode == Mode::Packed).then_some(summary.length);
         let sequence =
             |name: &str| Field { name: name.into(), dtype: DType::I64, row_shape: vec![length] };
         let mut fields = vec![sequence("input_ids"), sequence("attention_mask")];
-        fields.extend(is_pair.then(|| sequence("token_type_ids")));
+        fields.extend(config.pair.is_some().then(|| sequence("token_type_ids")));
         let (labels, classes) = match &summary.mode {
             Mode::Packed => {
                 fields.push(sequence("labels"));
@@ -84,7 +94,8 @@ impl Text {
                 (Some(labels), kind.class_names())
             }
         };
-        Ok(Self { fields, summary, ids, index, labels, classes })
+        let pad_to_multiple_of = config.pad_to_multiple_of.unwrap_or(1);
+        Ok(Self { fields, summary, ids, index, labels, classes, pad_to_multiple_of })
     }
 
     fn tokens(&self) -> usize {
@@ -108,8 +119,10 @@ impl Text {
         value: impl Fn(usize, usize, u32) -> i64,
     ) -> Result<Array> {
         let packed = self.summary.mode == Mode::Packed;
-        let longest = || indices.iter().map(|&row| self.span(row).len()).max().unwrap_or(1);
-        let width = if packed { self.summary.length } else { longest() };
+        let longest = indices.iter().map(|&row| self.span(row).len()).max().unwrap_or(1);
+        // The model may have no positions beyond `max_length`.
+        let padded = longest.next_multiple_of(self.pad_to_multiple_of).min(self.summary.length);
+        let width = if packed { self.summary.length } else { padded.max(longest) };
         let mut values = vec![pad; indices.len() * width];
         for (&row, out) in indices.iter().zip(values.chunks_mut(width)) {
             let ids = &self.ids.as_chunks().0[self.span(row)];
@@ -131,6 +144,7 @@ fn inherit(own: &TextConfig, first: &TextConfig) -> TextConfig {
         pair: own.pair.or(first.pair),
         target: own.target.or(first.target),
         max_length: own.max_length.or(first.max_length),
+        pad_to_multiple_of: own.pad_to_multiple_of.or(first.pad_to_multiple_of),
         pad_token: own.pad_token.or(first.pad_token),
         eos_token: own.eos_token.or(first.eos_token),
         ..own

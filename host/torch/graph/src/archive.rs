@@ -58,7 +58,7 @@ impl Archive {
         );
         ensure!(
             self.has("archive_format") && self.bytes("archive_format")? == b"pt2",
-            "it is no torch.export archive of PyTorch 2.13; {EXPORT_AGAIN}"
+            "it is no torch.export archive of PyTorch 2.11 or later; {EXPORT_AGAIN}"
         );
         if self.has("byteorder") && self.bytes("byteorder")? != b"little" {
             bail!("it was written on a big-endian machine; {EXPORT_AGAIN}");
@@ -98,7 +98,7 @@ impl Archive {
         ensure!(
             major == MAJOR_VERSION,
             "its graph has schema version {major}, and this roundpen reads {MAJOR_VERSION}; \
-             export it with PyTorch 2.13"
+             export it with PyTorch 2.11 to 2.16"
         );
         program.with_context(|| format!("{entry} is malformed"))
     }

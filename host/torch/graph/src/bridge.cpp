@@ -3,7 +3,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/ivalue.h>
 
-#include "../../bridge/guarded.h"
+#include "guarded.h"
 
 // Declared here because their headers include every operator, which triples the compile time.
 namespace at::detail {

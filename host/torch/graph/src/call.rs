@@ -62,7 +62,7 @@ impl Call {
         let known = |name: &str| parameters.iter().any(|parameter| parameter.name == name);
         if let Some(input) = node.inputs.iter().find(|input| !known(&input.name)) {
             bail!(
-                "it has no argument \"{}\" in this libtorch; export with PyTorch 2.13",
+                "it has no argument \"{}\" in this libtorch; export with the PyTorch version that trains",
                 input.name
             );
         }

@@ -99,7 +99,10 @@ impl Compiler {
         };
         let overload = if overload == "default" { "" } else { overload };
         let Some(operator) = Operator::find(&format!("{namespace}::{name}"), overload)? else {
-            ensure!(namespace != "aten", "this libtorch lacks it; export with PyTorch 2.13");
+            ensure!(
+                namespace != "aten",
+                "this libtorch lacks it; export with the PyTorch version that trains"
+            );
             bail!("it is not part of libtorch; write this step with PyTorch's own operators");
         };
         Ok(self.operators.entry(target.to_owned()).or_insert(Rc::new(operator)).clone())

@@ -13,6 +13,7 @@ mod module;
 mod names;
 mod normalization;
 mod number;
+mod placement;
 mod program;
 mod schema;
 mod signature;

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 use sha2::{Digest, Sha256};
-use tch::{Device, Tensor};
+use tch::{Device, Kind, Tensor};
 
 use crate::archive::Archive;
 use crate::program::Program;
@@ -37,13 +37,19 @@ pub struct Module {
 impl Module {
     /// Loads a file of `roundpen.export` or `torch.export.save` onto the CPU.
     pub fn load(path: &Path) -> Result<Self> {
+        Self::load_for_autocast(path, None)
+    }
+
+    /// The same, to run under autocast to the type `autocast`. A model whose Python looks at types
+    /// has other graphs for that.
+    pub fn load_for_autocast(path: &Path, autocast: Option<Kind>) -> Result<Self> {
         let file = File::open(path)?;
         let mut archive = Archive::open(file.try_clone()?)?;
         let names = archive.graph_names();
         let has = |name: &str| names.iter().any(|own| own == name);
         let mut store = Store::default();
         let mut load = |name: &str| Program::load(&mut archive, name, &mut store);
-        let (training, evaluation) = match &names[..] {
+        let (mut training, mut evaluation) = match &names[..] {
             _ if has("training") && has("evaluation") => {
                 (load("training")?, Some(load("evaluation")?))
             }
@@ -53,6 +59,20 @@ impl Module {
                  roundpen.export(model, batch, path)"
             ),
         };
+        let suffix = match autocast {
+            Some(Kind::BFloat16) => Some("bf16"),
+            Some(Kind::Half) => Some("f16"),
+            _ => None,
+        };
+        let variant = |mode| suffix.map(|s| format!("{mode}.{s}")).filter(|name| has(name));
+        if let Some(name) = variant("training") {
+            // The hash stays that of the plain graph, so that a run can resume in another precision.
+            let plain = std::mem::replace(&mut training, load(&name)?);
+            training.digest = plain.digest;
+        }
+        if let Some(name) = variant("evaluation") {
+            evaluation = Some(load(&name)?);
+        }
         Ok(Self { file, weights: store.weights, training, evaluation, device: Device::Cpu })
     }
 
@@ -100,6 +120,13 @@ impl Module {
         {
             let moved = tensor.f_detach()?.f_to_device(device)?;
             tensor.f_set_data(&moved)?;
+        }
+        if device.is_cuda() && tch::Cuda::cudnn_is_available() {
+            for layer in &self.training.recurrent {
+                let weights = layer.weights.iter().map(|&index| &self.weights[index].tensor);
+                // cuDNN refuses some types, and libtorch then runs the layer without it.
+                layer.flatten(&weights.collect::<Vec<_>>()).ok();
+            }
         }
         self.device = device;
         Ok(())

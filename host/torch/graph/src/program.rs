@@ -9,6 +9,7 @@ use crate::archive::Archive;
 use crate::block::Block;
 use crate::compile::{Compiled, Compiler};
 use crate::names::Origins;
+use crate::placement::{Recurrent, is_fill_value};
 use crate::schema::{Argument, CallSignature, ExportedProgram, InputSpec, OutputSpec};
 use crate::signature::{Input, input_names, output_names};
 use crate::value::Value;
@@ -22,6 +23,7 @@ pub struct Program {
     pub inputs: Vec<Input>,
     pub modal: Option<(String, Mode)>,
     pub digest: String,
+    pub recurrent: Vec<Recurrent>,
 }
 
 /// What fills one of the graph's inputs.
@@ -31,6 +33,8 @@ enum Source {
     Weight(usize),
     /// A weight that an output overwrites, and so a copy: the backward pass may need the old value.
     CopiedWeight(usize),
+    /// A constant that stays on the CPU, whatever the run's device.
+    HostScalar(Tensor),
     Input(usize),
 }
 
@@ -68,8 +72,9 @@ impl Program {
             weight.written = true;
         }
         let digest = format!("{:x}", compiler.digest.finalize());
-        let mut program =
-            Self { block, sources: vec![], sinks, inputs: vec![], modal: compiler.modal, digest };
+        let recurrent = Recurrent::all_in(&module.graph, |input| weights[input]);
+        let (sources, inputs, modal) = (vec![], vec![], compiler.modal);
+        let mut program = Self { block, sources, sinks, inputs, modal, digest, recurrent };
         program.bind(&exported, call, &weights, &used, store)?;
         Ok(program)
     }
@@ -100,7 +105,14 @@ impl Program {
                         &Input::new("", meta, &Default::default())?,
                     )?;
                     let overwritten = self.sinks.iter().any(|sink| sink.weight() == Some(index));
-                    if overwritten { Source::CopiedWeight(index) } else { Source::Weight(index) }
+                    let is_constant = matches!(spec, InputSpec::TensorConstant { .. });
+                    match &graph.inputs[i] {
+                        _ if overwritten => Source::CopiedWeight(index),
+                        Argument::Tensor(name) if is_constant && is_fill_value(graph, name) => {
+                            Source::HostScalar(store.weights[index].tensor.f_detach()?)
+                        }
+                        _ => Source::Weight(index),
+                    }
                 }
                 (None, Some(name), Some(meta)) => {
                     self.inputs.push(Input::new(&name, meta, &exported.range_constraints)?);
@@ -136,6 +148,7 @@ impl Program {
         for source in &self.sources {
             slots.push(match *source {
                 Source::Unused => Value::None,
+                Source::HostScalar(ref scalar) => Value::Borrowed(scalar),
                 Source::Input(index) => Value::Borrowed(&inputs[index]),
                 Source::Weight(index) if keep_changes || !weights[index].written => {
                     Value::Borrowed(&weights[index].tensor)

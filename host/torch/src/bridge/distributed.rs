@@ -1,16 +1,16 @@
-//! `store.cpp`, `group.cpp` and `reducer.cpp`.
+//! `store.cpp`, `group.cpp`, `nccl.cpp` and `reducer.cpp`.
 
 use std::ffi::{CString, c_char, c_int, c_void};
-use std::ptr::{null, null_mut};
+use std::ptr::null_mut;
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use tch::Tensor;
+use tch::{Device, Tensor};
 use torch_sys::C_tensor;
 
-use super::{List, NewTensor, Outcome, RawList, Text, pointer};
+use super::{List, NewTensor, Outcome, RawList, Text, gpu, pointer};
 
 type Handle = *mut c_void;
 type Name = *const c_char;
@@ -38,10 +38,13 @@ unsafe extern "C" {
         place: Name,
         is_interface: bool,
         timeout_ms: i64,
-        make_nccl: *const c_void,
+        gpu: c_int,
+        use_nccl: bool,
         out: &mut Handle,
     ) -> Outcome;
     fn rp_group_shut_down(group: Handle) -> Outcome;
+    safe fn rp_find_nccl() -> Outcome;
+    fn rp_group_check(group: Handle) -> Outcome;
     fn rp_group_close(group: Handle) -> Outcome;
     fn rp_group_abandon(group: Handle) -> Outcome;
     fn rp_group_sum(group: Handle, tensor: *const C_tensor) -> Outcome;
@@ -135,9 +138,10 @@ pub enum Listen {
     Address(std::net::IpAddr),
 }
 
-/// `MakeNccl` in `group.h`, from a library that stays loaded.
-#[derive(Clone, Copy)]
-pub struct MakeNccl(pub unsafe extern "C" fn());
+/// Fails unless the libraries that are loaded have an NCCL backend.
+pub fn find_nccl() -> Result<()> {
+    rp_find_nccl().result()
+}
 
 /// c10d's process group.
 pub struct ProcessGroup {
@@ -159,7 +163,8 @@ impl ProcessGroup {
         (rank, ranks): (usize, usize),
         listen: &Listen,
         timeout: Duration,
-        nccl: Option<MakeNccl>,
+        device: Device,
+        use_nccl: bool,
     ) -> Result<Self> {
         let (place, is_interface) = match listen {
             Listen::Interface(name) => (c_string(name), true),
@@ -176,7 +181,8 @@ impl ProcessGroup {
                 place.as_ptr(),
                 is_interface,
                 milliseconds(timeout),
-                nccl.map_or(null(), |make| make.0 as *const c_void),
+                gpu(device),
+                use_nccl,
                 &mut handle,
             )
         };
@@ -190,6 +196,12 @@ impl ProcessGroup {
             // SAFETY: the group is open.
             let _ = unsafe { rp_group_abandon(self.handle) }.result();
         }
+    }
+
+    /// Fails once NCCL has given up on a collective.
+    pub fn check(&self) -> Result<()> {
+        // SAFETY: the group is open.
+        unsafe { rp_group_check(self.handle) }.result()
     }
 
     /// Stops the threads that use a GPU, which must not outlive CUDA.

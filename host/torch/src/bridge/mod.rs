@@ -5,6 +5,8 @@
 
 pub mod distributed;
 pub mod ops;
+pub mod state;
+pub mod transfer;
 
 use std::ffi::{CStr, c_char, c_int};
 use std::marker::PhantomData;

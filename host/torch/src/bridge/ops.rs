@@ -1,16 +1,15 @@
-//! `state.cpp` and `ops.cpp`.
+//! `ops.cpp` and `optimizers.cpp`.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::c_int;
 
 use anyhow::Result;
-use roundpen_core::array::{Array, DType};
 use roundpen_core::config::{GroupSettings, OptimizerKind};
-use tch::{Device, Tensor};
+use tch::Tensor;
 use torch_sys::C_tensor;
 
-use super::{List, NewTensor, Outcome, RawList, gpu, pointer};
+use super::{List, NewTensor, Outcome, RawList, pointer};
 
-/// `Update` in `ops.cpp`.
+/// `Update` in `optimizers.cpp`.
 #[repr(C)]
 struct RawUpdate<'a> {
     parameters: RawList<'a>,
@@ -33,23 +32,8 @@ struct RawUpdate<'a> {
 }
 
 unsafe extern "C" {
-    safe fn rp_torch_version() -> *const c_char;
-    safe fn rp_configure(gpu: c_int, deterministic: bool, tf32: bool) -> Outcome;
-    safe fn rp_use_huge_pages(least: usize);
-    safe fn rp_set_log_level(level: c_int);
-    safe fn rp_seed(gpu: c_int, seed: u64) -> Outcome;
-    safe fn rp_autocast(gpu: c_int, enabled: bool, bfloat16: bool) -> Outcome;
     safe fn rp_copy_each(to: RawList, from: RawList) -> Outcome;
-    fn rp_adopt(
-        data: *mut u8,
-        sizes: *const i64,
-        dims: usize,
-        kind: c_int,
-        owner: *mut c_void,
-        release: unsafe extern "C" fn(*mut c_void),
-        out: &mut NewTensor,
-    ) -> Outcome;
-    fn rp_upload(tensor: *const C_tensor, gpu: c_int, out: &mut NewTensor) -> Outcome;
+    fn rp_channels_last(tensor: *const C_tensor, out: &mut NewTensor) -> Outcome;
     fn rp_norms(tensors: RawList, out: *mut NewTensor) -> Outcome;
     fn rp_all_finite(tensors: RawList, out: &mut bool) -> Outcome;
     fn rp_update(update: &RawUpdate) -> Outcome;
@@ -59,81 +43,10 @@ unsafe extern "C" {
     fn rp_gate(parameter: *const C_tensor, open: *const C_tensor) -> Outcome;
 }
 
-/// The version of the libtorch headers that the bridge was compiled with.
-pub fn torch_version() -> String {
-    // SAFETY: it is a string literal.
-    unsafe { CStr::from_ptr(rp_torch_version()) }.to_string_lossy().into_owned()
-}
-
-/// Sets libtorch's global switches, and makes `device` this thread's.
-pub fn configure(device: Device, deterministic: bool, tf32: bool) -> Result<()> {
-    rp_configure(gpu(device), deterministic, tf32).result()
-}
-
-/// Keeps libtorch from writing warnings to stderr, and errors too unless `errors`.
-pub fn hush(errors: bool) {
-    rp_set_log_level(if errors { 2 } else { 3 });
-}
-
-/// Seeds the random operators of the CPU and of `device`.
-pub fn seed(device: Device, seed: u64) -> Result<()> {
-    rp_seed(gpu(device), seed).result()
-}
-
-/// Keeps autocast on in this thread until it is dropped.
-pub struct Autocast(Device);
-
-impl Autocast {
-    pub fn enter(device: Device, bfloat16: bool) -> Result<Self> {
-        rp_autocast(gpu(device), true, bfloat16).result().map(|()| Self(device))
-    }
-}
-
-impl Drop for Autocast {
-    fn drop(&mut self) {
-        // Turning it off cannot fail where turning it on did not.
-        let _ = rp_autocast(gpu(self.0), false, false).result();
-    }
-}
-
-/// From now on, asks for huge pages under each new CPU tensor of `least` bytes or more.
-pub fn use_huge_pages(least: usize) {
-    rp_use_huge_pages(least);
-}
-
-/// A tensor over the bytes of `array`, which must be aligned for its type.
-pub fn adopt(array: Array) -> Result<Tensor> {
-    unsafe extern "C" fn release(owner: *mut c_void) {
-        // SAFETY: libtorch calls this once, with the box that `adopt` gave up.
-        drop(unsafe { Box::from_raw(owner.cast::<Array>()) });
-    }
-    assert!(array.bytes().as_ptr().addr().is_multiple_of(array.dtype().size()));
-    let sizes: Vec<i64> = array.shape().iter().map(|&size| size as i64).collect();
-    // c10::ScalarType's numbers.
-    let kind = match array.dtype() {
-        DType::U8 => 0,
-        DType::I8 => 1,
-        DType::I16 => 2,
-        DType::I32 => 3,
-        DType::I64 => 4,
-        DType::F16 => 5,
-        DType::F32 => 6,
-        DType::F64 => 7,
-        DType::Bool => 11,
-        DType::BF16 => 15,
-    };
-    let mut array = Box::new(array);
-    let (data, owner) = (array.bytes_mut().as_mut_ptr(), Box::into_raw(array).cast());
-    // SAFETY: an `Array` holds exactly the bytes of its shape, and they live until `release`.
-    NewTensor::from(|out| unsafe {
-        rp_adopt(data, sizes.as_ptr(), sizes.len(), kind, owner, release, out)
-    })
-}
-
-/// Copies a tensor from the CPU to a GPU through pinned memory, without waiting.
-pub fn upload(tensor: &Tensor, device: Device) -> Result<Tensor> {
+/// A copy of a tensor of four dimensions, with the channels last in memory.
+pub fn channels_last(tensor: &Tensor) -> Result<Tensor> {
     // SAFETY: the tensor is borrowed for the call.
-    NewTensor::from(|out| unsafe { rp_upload(tensor.as_ptr(), gpu(device), out) })
+    NewTensor::from(|out| unsafe { rp_channels_last(tensor.as_ptr(), out) })
 }
 
 /// Copies each tensor of `from` into its counterpart.

@@ -7,6 +7,7 @@ mod optimizer;
 mod plan;
 mod runner;
 mod scaler;
+mod scoring;
 mod shards;
 mod tally;
 #[cfg(test)]
@@ -22,7 +23,7 @@ use number::{Number, Placement};
 use optimizer::Optimizer;
 use roundpen_core::array::NamedArrays;
 use roundpen_core::config::{OnNonFinite, RunConfig};
-use roundpen_core::data::Batch;
+use roundpen_core::data::{Staged, Uploader};
 use roundpen_core::engine::{Capture, Engine, Health, ParameterGroup, Rider, Snapshot, Turn};
 use roundpen_core::metrics::{Metrics, Sums};
 use roundpen_core::ranks::Ranks;
@@ -34,6 +35,7 @@ use tch::{Device, Tensor};
 use weights::{Backup, Weights};
 use window::{Loss, Window};
 
+use crate::arrays::upload;
 use crate::errors::readable;
 use crate::group::Group;
 use crate::model::{Mode, Model, NamedTensors};
@@ -96,6 +98,9 @@ impl TorchEngine {
         }
         model.move_to(device)?;
         let mut all = model.weights();
+        if config.trainer.channels_last {
+            weights::put_channels_last(&mut all)?;
+        }
         let plans = plan::plan(config, &mut all)?;
         let weights = Weights::new(all, &*model, &config.model)?;
         let place = Placement { device, is_asynchronous };
@@ -198,14 +203,19 @@ impl Engine for TorchEngine {
         self.place.is_asynchronous
     }
 
-    fn forward(&mut self, turn: Turn, batch: Batch) -> Result<()> {
+    fn uploader(&self) -> Option<Uploader> {
+        let device = self.place.queued()?;
+        Some(Arc::new(move |batch| Ok(Box::new(attempt(|| upload(batch, device))?))))
+    }
+
+    fn forward(&mut self, turn: Turn, batch: Staged) -> Result<()> {
         attempt(|| {
             if !self.windows.iter().any(Window::is_open) {
                 self.before_window.save(&self.weights)?;
             }
             self.windows[turn.optimizer].open();
             self.pending = Some((turn.optimizer, None));
-            let rows = batch.rows;
+            let rows = batch.batch.rows;
             let Some(weight) = self.runner.run(batch, Mode::Training, turn.seed)? else {
                 return Ok(());
             };
@@ -215,7 +225,9 @@ impl Engine for TorchEngine {
                 |name: &str| name != own && self.windows.iter().any(|w| w.loss == name);
             self.runner.count(&mut self.training_sums, &weight, is_foreign)?;
             let loss = self.runner.loss(own, weight)?;
-            let may_normalise_one = rows == 1 && self.weights.buffers().next().is_some();
+            let may_normalise_one = rows == 1
+                && !self.runner.model.checks_batch_norm()
+                && self.weights.buffers().next().is_some();
             if may_normalise_one && loss.value.read()?.is_finite() {
                 self.check_statistics()?;
             }
@@ -288,7 +300,7 @@ impl Engine for TorchEngine {
         })
     }
 
-    fn evaluate(&mut self, seed: u64, batch: Batch) -> Result<()> {
+    fn evaluate(&mut self, seed: u64, batch: Staged) -> Result<()> {
         attempt(|| match self.runner.run(batch, Mode::Evaluation, seed)? {
             Some(weight) => self.runner.count(&mut self.evaluation_sums, &weight, |_| false),
             None => Ok(()),

@@ -4,16 +4,16 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use roundpen_core::config::Precision;
-use roundpen_core::data::Batch;
+use roundpen_core::data::{Batch, Staged};
 use roundpen_core::logging::LogMemory;
 use roundpen_core::suggest::hint;
-use tch::{Kind, Tensor};
+use tch::{Device, Kind, Tensor};
 
 use super::number::{Number, Placement};
 use super::tally::Tally;
 use super::window::Loss;
-use crate::arrays::to_device;
-use crate::bridge::ops::{self, Autocast};
+use crate::arrays::{to_tensor, upload};
+use crate::bridge::state::{self, Autocast};
 use crate::model::{Mode, Model, NamedTensors};
 
 /// New batch shapes beyond this many are logged at debug level.
@@ -37,16 +37,16 @@ impl Runner {
     }
 
     /// Runs the model, and gives the weight of its means; `None` for a batch without rows.
-    pub fn run(&mut self, batch: Batch, mode: Mode, seed: u64) -> Result<Option<Number>> {
+    pub fn run(&mut self, staged: Staged, mode: Mode, seed: u64) -> Result<Option<Number>> {
+        let (rows, device) = (staged.batch.rows, self.place.device);
         (self.inputs, self.outputs) = Default::default();
-        if batch.rows == 0 {
+        if rows == 0 {
             return Ok(None);
         }
-        self.note_shape(&batch);
-        for (name, array) in batch.tensors {
-            self.inputs.0.push((name, to_device(array, self.place.device)?));
-        }
-        ops::seed(self.place.device, seed)?;
+        self.note_shape(&staged.batch);
+        self.model.check_batch(&staged.batch, mode)?;
+        self.inputs = input_tensors(staged, device)?;
+        state::seed(self.place.device, seed)?;
         let _autocast = match self.precision {
             Precision::Full => None,
             mixed => Some(Autocast::enter(self.place.device, mixed == Precision::Bf16Mixed)?),
@@ -64,7 +64,7 @@ impl Runner {
         })??;
 
         let Some(weight) = self.outputs.find("weight") else {
-            return Ok(Some(Number::Known(batch.rows as f64)));
+            return Ok(Some(Number::Known(rows as f64)));
         };
         let weight = Number::of(&scalar("weight", weight)?, self.place.queued())?;
         if let Number::Known(weight) = weight {
@@ -124,6 +124,16 @@ impl Runner {
             tracing::debug!("new batch shape: {}", shapes.join(", "));
         }
     }
+}
+
+/// The batch on `device`. On the CPU, tensors take over the arrays' memory.
+fn input_tensors(Staged { batch, uploaded }: Staged, device: Device) -> Result<NamedTensors> {
+    let tensors = match uploaded.and_then(|uploaded| uploaded.downcast::<Vec<Tensor>>().ok()) {
+        Some(tensors) => *tensors,
+        None if device != Device::Cpu => upload(&batch, device)?,
+        None => return batch.tensors.into_iter().map(|(n, a)| Ok((n, to_tensor(a)?))).collect(),
+    };
+    Ok(batch.tensors.into_iter().map(|(name, _)| name).zip(tensors).collect())
 }
 
 /// The message for a loss that is not among the outputs `names`.

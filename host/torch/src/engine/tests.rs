@@ -2,6 +2,7 @@
 
 use roundpen_core::array::Array;
 use roundpen_core::config::{OptimizerConfig, OptimizerKind};
+use roundpen_core::data::Batch;
 use roundpen_core::engine::{TensorKind, Tensors};
 use tch::Kind;
 
@@ -46,9 +47,9 @@ fn engine(kind: OptimizerKind, has_statistics: bool, is_asynchronous: bool) -> T
     TorchEngine::build(Box::new(line), &config, Device::Cpu, is_asynchronous).unwrap()
 }
 
-fn batch(x: &[f32]) -> Batch {
+fn batch(x: &[f32]) -> Staged {
     let tensors = vec![("x".into(), Array::from_f32(vec![x.len(), 1], x).unwrap())];
-    Batch { tensors, rows: x.len() }
+    Batch { tensors, rows: x.len() }.into()
 }
 
 fn feed(engine: &mut TorchEngine, x: &[f32], rider: Option<&Rider>) {

@@ -201,11 +201,20 @@ impl Backup {
     }
 }
 
+/// Lays out each weight of four dimensions with its channels last, as convolutions then do their
+/// results.
+pub fn put_channels_last(weights: &mut [Weight]) -> Result<()> {
+    for Weight { tensor, .. } in weights.iter_mut().filter(|weight| weight.tensor.dim() == 4) {
+        tensor.f_set_data(&ops::channels_last(tensor)?)?;
+    }
+    Ok(())
+}
+
 fn changes(weight: &Weight) -> bool {
     matches!(weight.role, Role::Trained | Role::Buffer)
 }
 
-/// Copies under every name, since `load_state_dict` wants each name of a tied weight.
+/// Each weight under every name, since `load_state_dict` wants each name of a tied weight.
 fn under_each_name<'a>(
     weights: impl Iterator<Item = &'a Weight>,
     how: Capture,

@@ -1,10 +1,13 @@
 //! Fits data to a graph's inputs: once for a set's fields, and then for each batch.
 
+use std::ops::RangeInclusive;
+
 use anyhow::{Context, Result, bail, ensure};
-use roundpen_core::data::Field;
+use roundpen_core::array::DType;
+use roundpen_core::data::{Batch, Field};
 use roundpen_core::suggest::hint;
 use roundpen_graph::{Input, Size};
-use tch::{Kind, Tensor};
+use tch::Tensor;
 
 use crate::arrays::dtype_of;
 use crate::model::NamedTensors;
@@ -51,7 +54,9 @@ pub fn tensors(inputs: &[Input], batch: &NamedTensors) -> Result<Vec<Tensor>> {
         let shape: Vec<Option<i64>> = tensor.size().into_iter().map(Some).collect();
         let fitted = fit(input, &shape)?;
         equal.add(input, &fitted)?;
-        let tensor = convert(tensor, input)?;
+        let is_ready = tensor.f_kind()? == input.kind;
+        let tensor =
+            if is_ready { tensor.shallow_clone() } else { tensor.f_to_kind(input.kind)? };
         tensors.push(if fitted == shape {
             tensor
         } else {
@@ -61,21 +66,31 @@ pub fn tensors(inputs: &[Input], batch: &NamedTensors) -> Result<Vec<Tensor>> {
     Ok(tensors)
 }
 
-fn convert(tensor: &Tensor, input: &Input) -> Result<Tensor> {
-    let kind = tensor.f_kind()?;
-    if kind == input.kind {
-        return Ok(tensor.shallow_clone());
+/// Refuses values that converting to an input's type would change.
+pub fn check_values(inputs: &[Input], batch: &Batch) -> Result<()> {
+    for input in inputs {
+        let (Some(array), to) = (batch.get(&input.name), dtype_of(input.kind)?) else { continue };
+        let (from, range) = (array.dtype(), narrow_range(to));
+        let Some(range) = range.filter(|_| from != to) else { continue };
+        ensure!(
+            array.to_f64().iter().all(|value| range.contains(value)),
+            "\"{}\" has {from} values that do not fit the model's {to}; export with an example of {from}",
+            input.name
+        );
     }
-    let converted = tensor.f_to_kind(input.kind)?;
-    let (from, to) = (dtype_of(kind)?, dtype_of(input.kind)?);
-    let holds_all = to.is_float() || input.kind == Kind::Int64 && !from.is_float();
-    // Comparing waits for the device, so only a narrowing conversion pays.
-    ensure!(
-        holds_all || converted.f_eq_tensor(tensor)?.f_all()?.f_is_nonzero()?,
-        "\"{}\" has {from} values that do not fit the model's {to}; export with an example of {from}",
-        input.name
-    );
-    Ok(converted)
+    Ok(())
+}
+
+/// The values of a type that cannot hold every integer.
+fn narrow_range(dtype: DType) -> Option<RangeInclusive<f64>> {
+    match dtype {
+        DType::Bool => Some(0.0..=1.0),
+        DType::U8 => Some(0.0..=u8::MAX.into()),
+        DType::I8 => Some(i8::MIN.into()..=i8::MAX.into()),
+        DType::I16 => Some(i16::MIN.into()..=i16::MAX.into()),
+        DType::I32 => Some(i32::MIN.into()..=i32::MAX.into()),
+        _ => None,
+    }
 }
 
 /// `shape` with dimensions of size 1 added or dropped, so that it is one that `input` admits.
@@ -128,7 +143,8 @@ impl<'a> EqualSizes<'a> {
 
 #[cfg(test)]
 mod tests {
-    use roundpen_core::array::DType;
+    use roundpen_core::array::Array;
+    use tch::Kind;
 
     use super::*;
 
@@ -175,10 +191,25 @@ mod tests {
     #[test]
     fn narrowing_keeps_every_value_or_fails() {
         let inputs = [input("mask", Kind::Bool, &[Size::Fixed(1)])];
-        let feed =
-            |values: &[i64]| tensors(&inputs, &[("mask", Tensor::from_slice(values))].into());
-        let mask = &feed(&[1, 0]).unwrap()[0];
+        let mask =
+            &tensors(&inputs, &[("mask", Tensor::from_slice(&[1i64, 0]))].into()).unwrap()[0];
         assert_eq!((mask.kind(), mask.size()), (Kind::Bool, vec![2, 1]));
-        assert!(feed(&[1, 2]).unwrap_err().to_string().contains("do not fit"));
+
+        for (kind, least, most) in [
+            (Kind::Bool, 0, 1),
+            (Kind::Uint8, 0, 255),
+            (Kind::Int8, -128, 127),
+            (Kind::Int16, -32_768, 32_767),
+            (Kind::Int, -(1 << 31), (1 << 31) - 1),
+        ] {
+            let check = |values: [i64; 2]| {
+                let tensors = vec![("x".into(), Array::from_i64(vec![2], &values).unwrap())];
+                check_values(&[input("x", kind, &[])], &Batch { tensors, rows: 2 })
+            };
+            check([least, most]).unwrap();
+            for values in [[least - 1, most], [least, most + 1]] {
+                assert!(check(values).unwrap_err().to_string().contains("do not fit"));
+            }
+        }
     }
 }

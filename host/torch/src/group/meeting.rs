@@ -6,6 +6,7 @@
 //!
 //! A rank whose input is bad comes too, so that the others learn why and do not wait for it.
 
+use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, ToSocketAddrs, UdpSocket};
 use std::os::fd::IntoRawFd;
@@ -18,7 +19,14 @@ use roundpen_core::config::Seconds;
 use roundpen_core::ranks::{Refusal, Rendezvous};
 use serde::{Deserialize, Serialize};
 
-use crate::bridge::distributed::{Listen, MakeNccl, ProcessGroup, Store};
+use super::liveness::{LivenessSocket, PeerWatch};
+use crate::bridge::distributed::{Listen, ProcessGroup, Store};
+use crate::hardware::RankDevice;
+
+const GLOO_UNREACHABLE: &str = "the ranks met, but cannot connect to each other; set \
+    GLOO_SOCKET_IFNAME to the network interface that joins the nodes";
+const NCCL_UNREACHABLE: &str = "the ranks met, but cannot connect to each other; NCCL_DEBUG=WARN \
+    shows more, and GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME name the interface that joins the nodes";
 
 /// A store in which all ranks of this attempt have met.
 pub struct Meeting {
@@ -28,6 +36,10 @@ pub struct Meeting {
     pub prefix: String,
     /// Whether the main rank serves the store, rather than a launcher.
     pub main_serves: bool,
+    /// What the previous rank watches.
+    pub liveness: Option<LivenessSocket>,
+    /// On the next rank, unless a firewall is in the way.
+    pub watch: Option<PeerWatch>,
 }
 
 /// The main rank's answer to a ticket.
@@ -43,6 +55,7 @@ struct Welcome {
 struct Arrival {
     /// The address at which it reached the store's machine.
     main_node: IpAddr,
+    nccl_gpu: Option<String>,
     refusal: Option<Refusal>,
 }
 
@@ -70,14 +83,14 @@ impl Meeting {
     /// refusal, that is the error of all.
     pub fn hold(
         rendezvous: &Rendezvous,
-        nccl: Option<MakeNccl>,
+        device: &RankDevice,
         refusal: Option<Refusal>,
     ) -> Result<(Self, ProcessGroup)> {
         let (sender, receiver) = mpsc::channel();
-        let own = rendezvous.clone();
+        let (own, device) = (rendezvous.clone(), device.clone());
         // A frozen store blocks its clients for good, so the wait happens on a thread.
         thread::Builder::new().name("meeting".into()).spawn(move || {
-            let _ = sender.send(Self::attend(own, nccl, refusal));
+            let _ = sender.send(Self::attend(own, &device, refusal));
         })?;
         let patience = rendezvous.timeout + Duration::from_secs(2);
         receiver.recv_timeout(patience).map_err(|_| anyhow!(unreachable_store(rendezvous)))?
@@ -85,7 +98,7 @@ impl Meeting {
 
     fn attend(
         rendezvous: Rendezvous,
-        nccl: Option<MakeNccl>,
+        device: &RankDevice,
         refusal: Option<Refusal>,
     ) -> Result<(Self, ProcessGroup)> {
         let Rendezvous { rank, ranks, port, serves, timeout, ref host, .. } = rendezvous;
@@ -104,33 +117,62 @@ impl Meeting {
             if serves { busy_port(port) } else { unreachable_store(&rendezvous) }
         })?;
 
-        let mut meeting = Self { rendezvous, store, prefix: String::new(), main_serves: serves };
-        let own = Arrival { main_node: address, refusal };
+        let mut meeting = Self {
+            rendezvous,
+            store,
+            prefix: String::new(),
+            main_serves: serves,
+            liveness: None,
+            watch: None,
+        };
+        let own = Arrival { main_node: address, nccl_gpu: device.nccl_gpu.clone(), refusal };
         let conclusion = match rank {
             0 => meeting.welcome(own, deadline)?,
             _ => meeting.arrive(&own, deadline)?,
         };
         let main_node = conclusion.main_node()?;
+        let own_address = match is_local {
+            true => Ipv4Addr::LOCALHOST.into(),
+            false => own_address_towards(main_node, port)?,
+        };
         let listen = match std::env::var("GLOO_SOCKET_IFNAME").ok().filter(|name| !name.is_empty())
         {
             Some(names) => Listen::Interface(names.split(',').next().unwrap_or_default().into()),
-            None if is_local => Listen::Address(Ipv4Addr::LOCALHOST.into()),
-            None => Listen::Address(own_address_towards(main_node, port)?),
+            None => Listen::Address(own_address),
         };
-        forgo_preemption();
         let (store, prefix) = (&meeting.store, &meeting.prefix);
-        let group = ProcessGroup::open(store, prefix, (rank, ranks), &listen, timeout, nccl)
-            .context(
-                "the ranks met, but cannot connect to each other; \
-             set GLOO_SOCKET_IFNAME to the network interface that joins the nodes",
-            )?;
+        let liveness = LivenessSocket::bind(own_address)?;
+        store.set(&format!("{prefix}/liveness/{rank}"), &liveness.address()?.to_string())?;
+        forgo_preemption();
+        let use_nccl = device.nccl_gpu.is_some();
+        let group = ProcessGroup::open(
+            store,
+            prefix,
+            (rank, ranks),
+            &listen,
+            timeout,
+            device.device,
+            use_nccl,
+        )
+        .context(if use_nccl { NCCL_UNREACHABLE } else { GLOO_UNREACHABLE })?;
+        meeting.watch = meeting.watch_next_rank(deadline)?;
+        meeting.liveness = Some(liveness);
         Ok((meeting, group))
+    }
+
+    fn watch_next_rank(&self, deadline: Instant) -> Result<Option<PeerWatch>> {
+        let Rendezvous { rank, ranks, .. } = self.rendezvous;
+        let key = format!("{}/liveness/{}", self.prefix, (rank + 1) % ranks);
+        let Some(address) = poll(deadline, || self.store.get(&key))? else { return Ok(None) };
+        let watch = PeerWatch::connect(address.parse()?);
+        Ok(watch.inspect_err(|error| tracing::debug!("cannot watch {address}: {error}")).ok())
     }
 
     /// The main rank's part.
     fn welcome(&mut self, own: Arrival, deadline: Instant) -> Result<Conclusion> {
         let Rendezvous { ranks, serves, timeout, .. } = self.rendezvous;
-        let Arrival { mut main_node, mut refusal } = own;
+        let Arrival { mut main_node, nccl_gpu, mut refusal } = own;
+        let mut users_of_gpus: HashMap<_, _> = nccl_gpu.map(|uuid| (uuid, 0)).into_iter().collect();
         self.prefix = format!("roundpen/{}", ticket());
         let (store, prefix) = (&self.store, &self.prefix);
         let mut absent: Vec<usize> = (1..ranks).collect();
@@ -144,7 +186,11 @@ impl Meeting {
                 if main_node.is_loopback() {
                     main_node = arrival.main_node;
                 }
-                refusal = refusal.take().or(arrival.refusal);
+                let shared = arrival.nccl_gpu.and_then(|uuid| {
+                    let other = users_of_gpus.insert(uuid.clone(), rank)?;
+                    Some(shared_gpu(rank, other, &uuid))
+                });
+                refusal = refusal.take().or(arrival.refusal).or(shared);
             }
             let together = refusal.as_ref().map_or(1, |refusal| refusal.ranks_per_launcher);
             let mut by_launcher = absent.chunk_by(|a, b| a / together == b / together);
@@ -269,6 +315,15 @@ fn own_address_towards(peer: IpAddr, port: u16) -> Result<IpAddr> {
         Ok(socket.local_addr()?.ip())
     };
     route().with_context(|| format!("no network interface leads to {peer}, the main node"))
+}
+
+fn shared_gpu(rank: usize, other: usize, uuid: &str) -> Refusal {
+    let cause = format!(
+        "it has the same GPU as rank {other}, {uuid}, and NCCL needs one for each rank. Let every \
+         rank see all GPUs of its node, under SLURM with --gpus-per-node; or let them share with \
+         trainer.backend = \"gloo\""
+    );
+    Refusal { rank, cause, ranks_per_launcher: 1 }
 }
 
 fn busy_port(port: u16) -> String {

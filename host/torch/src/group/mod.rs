@@ -1,5 +1,6 @@
 //! The ranks of a run: c10d's process group, and a watchdog that names a missing rank.
 
+mod liveness;
 mod meeting;
 #[cfg(test)]
 mod tests;
@@ -16,8 +17,9 @@ use watchdog::Watchdog;
 
 use crate::arrays::{flat, from_bytes, to_array};
 use crate::bridge::distributed::{ProcessGroup, Reducer};
-use crate::bridge::{List, ops};
+use crate::bridge::{List, ops, state};
 use crate::errors::readable;
+use crate::hardware::RankDevice;
 
 /// A message's first packet: its length, then as much of it as fits. Most need no second.
 const PACKET: usize = 1024;
@@ -26,7 +28,7 @@ const HEADER: usize = size_of::<u64>();
 const CHUNK: usize = 32 << 20;
 
 /// This rank's connection to the others. Control messages go over Gloo, and tensors on a GPU over
-/// NCCL. A collective fails, naming the rank, once another has failed or gone missing.
+/// NCCL or Gloo. A collective fails, naming the rank, once another has failed or gone missing.
 pub struct Group {
     rank: usize,
     count: usize,
@@ -36,10 +38,9 @@ pub struct Group {
 
 impl Group {
     /// Collective: meets the other ranks. `device` is what [`crate::Hardware::claim`] gave.
-    pub fn connect(rendezvous: &Rendezvous, device: Device) -> Result<Arc<Self>> {
-        hush(device);
-        let nccl = device.is_cuda().then(crate::cuda::nccl).transpose()?;
-        let (meeting, ranks) = Meeting::hold(rendezvous, nccl, None).map_err(readable)?;
+    pub fn connect(rendezvous: &Rendezvous, device: &RankDevice) -> Result<Arc<Self>> {
+        hush(device.device);
+        let (meeting, ranks) = Meeting::hold(rendezvous, device, None).map_err(readable)?;
         let ranks = Arc::new(ranks);
         let watchdog = Watchdog::start(meeting, Arc::downgrade(&ranks))?;
         Ok(Arc::new(Self { rank: rendezvous.rank, count: rendezvous.ranks, watchdog, ranks }))
@@ -49,7 +50,7 @@ impl Group {
     /// for them as long as that would.
     pub fn refuse(rendezvous: &Rendezvous, refusal: Refusal) {
         hush(Device::Cpu);
-        if let Err(error) = Meeting::hold(rendezvous, None, Some(refusal)) {
+        if let Err(error) = Meeting::hold(rendezvous, &RankDevice::CPU, Some(refusal)) {
             tracing::debug!("the meeting has ended: {:#}", readable(error));
         }
     }
@@ -137,7 +138,7 @@ impl Group {
 /// c10d would report each lost connection, with a backtrace. NCCL's errors say more, and stay.
 fn hush(device: Device) {
     if std::env::var_os("TORCH_CPP_LOG_LEVEL").is_none() {
-        ops::hush(device.is_cuda());
+        state::hush(device.is_cuda());
     }
 }
 
@@ -198,7 +199,8 @@ impl Ranks for Group {
     }
 
     fn check(&self) -> Result<()> {
-        self.watchdog.verdict().map_or(Ok(()), |verdict| Err(anyhow!(verdict)))
+        self.watchdog.verdict().map_or(Ok(()), |verdict| Err(anyhow!(verdict)))?;
+        self.ranks.check().map_err(|error| self.explain(error))
     }
 
     fn fail(&self, cause: &str) -> Option<String> {

@@ -62,7 +62,7 @@ fn a_store_that_outlives_an_attempt_leaks_nothing_into_the_next() {
     for late in [0, 1, 0] {
         let groups = in_parallel(&places, |place| {
             std::thread::sleep(Duration::from_millis(if place.rank == late { 50 } else { 0 }));
-            Group::connect(place, Device::Cpu).unwrap()
+            Group::connect(place, &RankDevice::CPU).unwrap()
         });
         in_parallel(&groups, |group| assert_eq!(group.sum(&[1.0], Device::Cpu).unwrap(), [2.0]));
         assert_eq!(groups[late].fail("killed"), None);
@@ -73,7 +73,7 @@ fn a_store_that_outlives_an_attempt_leaks_nothing_into_the_next() {
 fn a_rank_that_never_starts_is_named() {
     let mut places = rendezvous(2);
     places[0].timeout = Duration::from_secs(2);
-    let error = Group::connect(&places[0], Device::Cpu).err().unwrap().to_string();
+    let error = Group::connect(&places[0], &RankDevice::CPU).err().unwrap().to_string();
     assert!(error.starts_with("rank 1 did not arrive within 2s"), "{error}");
 }
 
@@ -85,9 +85,32 @@ fn a_refusal_needs_to_reach_only_one_rank_of_each_launcher() {
         let start = std::time::Instant::now();
         std::thread::scope(|scope| {
             scope.spawn(|| Group::refuse(&places[refusing], refusal.clone()));
-            let error = Group::connect(&places[other], Device::Cpu).err().unwrap();
+            let error = Group::connect(&places[other], &RankDevice::CPU).err().unwrap();
             assert_eq!(error.downcast_ref(), Some(&refusal), "{error:#}");
         });
         assert!(start.elapsed() < places[0].timeout);
     }
+}
+
+#[test]
+fn ranks_that_would_share_a_gpu_under_nccl_are_all_refused() {
+    let gpus = ["GPU-a", "GPU-b", "GPU-a"];
+    in_parallel(&rendezvous(3), |place| {
+        let device =
+            RankDevice { device: Device::Cuda(0), nccl_gpu: Some(gpus[place.rank].into()) };
+        let error = Group::connect(place, &device).err().unwrap();
+        let Refusal { rank, cause, .. } = error.downcast_ref().unwrap();
+        assert_eq!(*rank, 2);
+        assert!(cause.contains("as rank 0, GPU-a") && cause.contains("--gpus-per-node"), "{cause}");
+    });
+}
+
+#[test]
+fn a_lone_rank_never_misses_itself() {
+    let mut places = rendezvous(1);
+    places[0].timeout = Duration::from_secs(3);
+    let group = connect(&places).remove(0);
+    std::thread::sleep(places[0].timeout);
+    group.check().unwrap();
+    assert_eq!(group.sum(&[2.0], Device::Cpu).unwrap(), [2.0]);
 }

@@ -1,7 +1,8 @@
 //! Finds out which rank failed or went missing, and ends this rank's wait for it.
 //!
 //! Each rank writes a heartbeat to the store and reads the next rank's, so the work of a rank does
-//! not grow with their number. The first account of a failure that reaches the store is the verdict
+//! not grow with their number. It also watches that rank's socket, which closes if it dies.
+//! The first account of a failure that reaches the store is the verdict
 //! for all. One thread, the courier, talks to the store. As a frozen store blocks it, a second one
 //! watches the courier.
 
@@ -15,6 +16,7 @@ use anyhow::Result;
 use roundpen_core::ranks::Rendezvous;
 use serde::{Deserialize, Serialize};
 
+use super::liveness::{LivenessSocket, PeerWatch};
 use super::meeting::{Meeting, name_ranks};
 use crate::bridge::distributed::ProcessGroup;
 
@@ -157,6 +159,7 @@ fn stop_at_exit(shared: &Arc<Shared>) {
 
 impl Shared {
     fn leave(&self) {
+        self.meeting.liveness.iter().for_each(LivenessSocket::say_goodbye);
         self.state().is_leaving = true;
         self.changed.notify_all();
         drop(self.wait(PERIOD, |state| state.courier_is_done));
@@ -236,7 +239,10 @@ impl Shared {
                 return self.let_the_others_read();
             }
 
-            silence += self.lap(&mut last);
+            // A lone rank has nobody to miss.
+            if next != self.rank() {
+                silence += self.lap(&mut last);
+            }
             // Where the main rank was must be known before the store goes with it.
             for rank in (0..ranks).filter(|&rank| is_inquiring || rank == next || rank == 0) {
                 if rank != self.rank() && self.read_heartbeat(rank)? && rank == next {
@@ -245,7 +251,11 @@ impl Shared {
             }
             let mut state = self.state();
             state.store_silence = Duration::ZERO;
-            if silence >= self.limit() && !state.beats.get(&next).is_some_and(|beat| beat.has_left)
+            if self.meeting.watch.as_ref().is_some_and(PeerWatch::has_died) {
+                let account = missing(&state, &[next], CLOSED);
+                state.proposal.get_or_insert(account);
+            } else if silence >= self.limit()
+                && !state.beats.get(&next).is_some_and(|beat| beat.has_left)
             {
                 let account = missing(&state, &[next], &silent_for(silence));
                 state.proposal.get_or_insert(account);

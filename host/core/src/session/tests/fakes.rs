@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 
 use crate::array::{Array, DType, NamedArrays};
-use crate::data::{Batch, Dataset, Draw, Field};
+use crate::data::{Batch, Dataset, Draw, Field, Outputs, Staged, Statistic};
 use crate::engine::{
     Capture, Engine, Health, ParameterGroup, Rider, Snapshot, TensorKind, Tensors, Turn,
 };
@@ -133,6 +133,20 @@ fn scalar(name: &str, value: f64) -> NamedArrays {
     vec![(name.into(), Array::new(DType::F64, vec![], value.to_le_bytes().into()).unwrap())]
 }
 
+impl Outputs for Line {
+    fn describe(&self, name: &str) -> Result<(DType, Vec<usize>)> {
+        self.copy(name).map(|array| (array.dtype(), array.shape().to_vec()))
+    }
+
+    fn copy(&self, name: &str) -> Result<Array> {
+        self.read(TensorKind::Output, name)
+    }
+
+    fn summarize(&self, name: &str, _: usize, _: Statistic, _: &[usize]) -> Result<Vec<f64>> {
+        bail!("{name} holds no logits")
+    }
+}
+
 impl Tensors for Line {
     fn list(&self, _: TensorKind) -> Vec<(String, Vec<usize>)> {
         vec![]
@@ -164,7 +178,7 @@ impl Engine for Line {
         self.asynchronous
     }
 
-    fn forward(&mut self, turn: Turn, batch: Batch) -> Result<()> {
+    fn forward(&mut self, turn: Turn, Staged { batch, .. }: Staged) -> Result<()> {
         let mut noise = Random::new("noise", &[turn.seed]);
         for x in rows(&batch) {
             let error = self.weight - x + noise.uniform();
@@ -219,7 +233,7 @@ impl Engine for Line {
         Ok(())
     }
 
-    fn evaluate(&mut self, _: u64, batch: Batch) -> Result<()> {
+    fn evaluate(&mut self, _: u64, Staged { batch, .. }: Staged) -> Result<()> {
         for x in rows(&batch) {
             self.evaluation.add("loss", self.scripted.get(self.passes).copied().unwrap_or(x), 1.0);
             self.evaluation.add("error", (self.weight - x).abs(), 1.0);
