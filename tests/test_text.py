@@ -74,6 +74,18 @@ def test_pairs_are_padded_to_the_longest_row_and_no_further(tmp_path, bert):
     assert_array_equal(batch["token_type_ids"], [row.type_ids for row in expected])
 
 
+@pytest.mark.parametrize(("max_length", "width"), [(512, 48), (45, 45)])
+def test_padding_to_a_multiple_stops_at_max_length(tmp_path, bert, max_length, width):
+    file = write(tmp_path / "a.jsonl", label=LABELS, text=TEXTS)
+    text = {"file": file, "tokenizer": bert, "max_length": max_length, "pad_to_multiple_of": 16}
+    batch = seen(tmp_path, "text", {"text": text}, {"text": {"file": file}})
+    rows = encoded(bert, TEXTS, max_length)
+    for row in rows:
+        row.pad(width)
+    assert_array_equal(batch["input_ids"], [row.ids for row in rows])
+    assert_array_equal(batch["attention_mask"], [row.attention_mask for row in rows])
+
+
 def assert_packed(batch, ids):
     kept = batch["attention_mask"] == 1
     assert len(ids) % kept.shape[1] != 1, "a last block of one token would be left out"

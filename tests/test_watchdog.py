@@ -6,20 +6,25 @@ import time
 from contextlib import ExitStack, contextmanager
 
 import pytest
-from harness import Run, finish, free_port, roundpen, wait_for
+from harness import Run, blobs, finish, free_port, roundpen, wait_for
 
 TIMEOUT = 9
+
+
+@contextmanager
+def started_by_hand(run, ranks):
+    port = free_port()
+    common = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    with ExitStack() as stack:
+        environments = ({**common, "RANK": str(rank)} for rank in range(ranks))
+        yield [stack.enter_context(run.start(env=env)) for env in environments]
 
 
 @contextmanager
 def training_by_hand(folder, ranks):
     run = Run(folder, trainer={"max_epochs": -1, "timeout": TIMEOUT})
     run.change(data={"val": None}, checkpoint={"every_n_steps": 10**9})
-    port = free_port()
-    common = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    with ExitStack() as stack:
-        environments = ({**common, "RANK": str(rank)} for rank in range(ranks))
-        processes = [stack.enter_context(run.start(env=env)) for env in environments]
+    with started_by_hand(run, ranks) as processes:
         wait_for(lambda: run.values("train/loss") or processes[0].poll() is not None)
         time.sleep(1)  # Until a heartbeat has told of training.
         yield run, processes
@@ -67,3 +72,19 @@ def test_doctor_reports_versions_and_a_real_all_reduce():
     assert re.search(r"libtorch +2\.13\.\d+ \(/.*libtorch_cpu\.so\)", report)
     assert re.search(r"all-reduce, gloo +ok between 2 local ranks", report)
     assert re.search(r"Rust plugins +cargo 1\.", report)
+
+
+def test_a_killed_rank_is_noticed_outside_any_collective(tmp_path):
+    """As on a GPU, where the survivors wait in CUDA. Here they are in a validation of many minutes."""
+    run = Run(
+        tmp_path,
+        model={"mlp": {"hidden": [2048, 2048]}},
+        data={"batch_size": 2, "val": {"file": blobs(tmp_path / "long.safetensors", 10**6)}},
+        trainer={"num_sanity_val_steps": -1, "timeout": 600},
+    )
+    with started_by_hand(run, 2) as (survivor, victim):
+        wait_for(run.journal)
+        time.sleep(2)
+        victim.kill()
+        said = finish(survivor, status=1, deadline=60).stderr
+    assert "rank 1 went missing (its connection closed); it was last seen in validation" in said
