@@ -82,6 +82,17 @@ class Branching(Base):
         }
 
 
+class Conditional(Base):
+    def results(self, x, h):
+        def masked(a):
+            return a.masked_fill(a > 0, torch.finfo(a.dtype).min)
+
+        if not torch.compiler.is_exporting():
+            # In eager mode torch.cond compiles, which takes seconds.
+            return {"masked": masked(h)}
+        return {"masked": torch.cond(x.sum() > -99, masked, lambda a: -a, (h,))}
+
+
 def doubled_if_bfloat16(h):
     return h * 2 if h.dtype is torch.bfloat16 else h
 

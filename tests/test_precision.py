@@ -23,6 +23,7 @@ PRECISIONS = {"32-true": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.f
 MODELS = {
     "following": (dtype_models.Following, dtype_models.Following),
     "branching": (dtype_models.Branching, dtype_models.Branching),
+    "conditional": (dtype_models.Conditional, dtype_models.Conditional),
     "regions": (lambda: dtype_models.regions("cuda"), lambda: dtype_models.regions("cpu")),
 }
 
@@ -99,14 +100,13 @@ class WideSoftmax(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize(("suffix", "dtype"), [("bf16", torch.bfloat16), ("f16", torch.float16)])
-def test_dtypes_and_limits_follow_another_devices_autocast(exported, suffix, dtype):
-    program = load_pt2(exported("following")).exported_programs[f"training.{suffix}"]
-    graph, model = program.module(), dtype_models.Following()
-    with WideSoftmax():
-        found, expected = eager(lambda x: graph({"x": x}), dtype), eager(model, dtype)
-    assert expected["clamped"] == torch.finfo(torch.float32).eps
-    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+def test_dtypes_and_limits_follow_another_devices_autocast(exported):
+    programs = load_pt2(exported("following")).exported_programs
+    for name, dtype in [("training.bf16", torch.bfloat16), ("training.f16", torch.float16)]:
+        with WideSoftmax(), torch.autocast("cpu", dtype):
+            found, expected = programs[name].module()({"x": X}), dtype_models.Following()(X)
+        assert expected["clamped"] == torch.finfo(torch.float32).eps
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,8 @@ def variants(
                 f"dtypes that it reads are those of full precision. {cause}"
             )
             continue
-        if not usage.inspected and not _names(variant, dtype):
+        if not (usage.inspected or branches or _names(variant, dtype)):
+            # Nothing in this graph is particular to its precision.
             shared = variant, usage
         if not _is_same(variant, program):
             found[suffix] = variant
