@@ -47,7 +47,8 @@ class Cnn(nn.Module):
         features = self.first(x)
         second_in_memory = features.detach().as_strided((2,), (1,))[1]
         is_channels_last = (second_in_memory == features[0, 1, 0, 0]).float()
-        logits = self.head(self.rest(features).flatten(1))
+        # This copies under `channels_last` only, so a trace does not see it.
+        logits = self.head(self.rest(features).contiguous().view(x.shape[0], -1))
         return {**classified(logits, y), "is_channels_last": is_channels_last}
 
 
