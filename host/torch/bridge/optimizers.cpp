@@ -4,6 +4,7 @@
 #include <ATen/ops/_fused_adam.h>
 #include <ATen/ops/_fused_adamw.h>
 #include <ATen/ops/_fused_sgd.h>
+#include <ATen/ops/scalar_tensor.h>
 #include <c10/core/GradMode.h>
 
 #include "guarded.h"
@@ -43,7 +44,8 @@ static void unfused_sgd(const Update& u) {
       if (u.first) {
         velocity.copy_(direction);
       } else {
-        velocity.mul_(u.momentum).add_(direction, 1 - u.dampening);
+        // As a plain number, the momentum would be rounded to 16 bits first.
+        velocity.mul_(at::scalar_tensor(u.momentum, at::kDouble)).add_(direction, 1 - u.dampening);
       }
       direction = u.nesterov ? direction.add(velocity, u.momentum) : velocity;
     }
