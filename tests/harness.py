@@ -6,6 +6,7 @@ import it.
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -49,7 +50,8 @@ def finish(process, status=0, deadline=180):
     except subprocess.TimeoutExpired as late:
         said = (late.stderr or b"").decode(errors="replace")
         raise AssertionError(f"still running after {deadline} s\n{said}") from None
-    assert "panicked" not in stderr or "plugin" in stderr, stderr
+    # A plugin's own panic reaches stderr inside a log line, and never at the start of one.
+    assert not re.search(r"^thread '.*panicked at", stderr, re.MULTILINE), stderr
     assert status is None or process.returncode == status, f"exit {process.returncode}\n{stderr}"
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 

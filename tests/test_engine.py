@@ -167,27 +167,3 @@ def test_checkpoints_leave_frozen_tensors_to_the_model_file(tmp_path, adapted):
     other = exported(tmp_path, Adapted(), data)
     run.change(model={"file": other / "model.pt2"}, trainer={"max_epochs": 3})
     assert digest[:12] in run.train("--resume", status=2).stderr
-
-
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_steps_that_do_not_wait_for_the_device_give_the_same_run(tmp_path, ranks):
-    """A GPU's path through the loop and the engine, with CPU tensors standing in."""
-    trainer = {"ranks": ranks, "log_every_n_steps": 3, "gradient_clip_val": 0.5}
-    waiting, hasty = (Run(tmp_path / name, trainer=trainer) for name in ["waiting", "hasty"])
-    waiting.train()
-    hasty.train(env={"ROUNDPEN_ASYNCHRONOUS": "1"})
-    for metric in ["train/loss", "train/acc", "train/loss_epoch", "val/loss"]:
-        assert len(waiting.values(metric)) >= 2
-        np.testing.assert_allclose(hasty.scalars(metric), waiting.scalars(metric), rtol=1e-5)
-
-    data = load_file(tmp_path / "hasty" / "blobs-train.safetensors")
-    data["x"][23] = torch.nan
-    save_file(data, tmp_path / "nan.safetensors")
-    data = {"train": {"file": tmp_path / "nan.safetensors"}, "shuffle": False}
-    failed = Run(tmp_path / "failed", data=data, trainer=trainer)
-    assert (
-        "shortly before step 3" in failed.train(status=1, env={"ROUNDPEN_ASYNCHRONOUS": "1"}).stderr
-    )
-    assert all(
-        np.isfinite(weight).all() for weight in failed.weights("failed.safetensors").values()
-    )

@@ -40,10 +40,7 @@ class Machine:
     def environment(self, trainer):
         """The variables for a run with these `[trainer]` settings."""
         if self.is_stand_in:
-            return {
-                "ROUNDPEN_ASYNCHRONOUS": "1",
-                "ROUNDPEN_CUDA": "1" if torch.version.cuda else "0",
-            }
+            return {"ROUNDPEN_CUDA": "1" if torch.version.cuda else "0"}
         if trainer.get("backend") == "gloo":
             # Otherwise each rank would take a GPU of its own, where there are several.
             first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
@@ -90,9 +87,9 @@ class GpuRun(Run):
         return result
 
     def train_on_the_cpu(self):
-        """Trains in the CPU's ordinary way, for a reference."""
+        """Trains on the CPU, for a reference."""
         self.change(trainer={"device": "cpu"})
-        self.train(env={"ROUNDPEN_ASYNCHRONOUS": "0", "ROUNDPEN_CUDA": "0"})
+        self.train(env={"ROUNDPEN_CUDA": "0"})
         return self
 
     def start(self, *args, env=None, **options):

@@ -44,10 +44,11 @@ def test_more_unlogged_steps_make_no_more_syncs(machine, new_run, masking, place
     file, data = masking
     trainer = {"warn_on_sync": True, "gradient_clip_val": 1.0, "precision": precision}
 
-    def syncs(steps, log_every):
-        length = {"max_steps": steps, "log_every_n_steps": log_every}
+    def syncs(steps, save_every):
+        length = {"max_steps": steps, "log_every_n_steps": 1000}
         run = new_run(
-            f"{steps}-{log_every}",
+            f"{steps}-{save_every}",
+            checkpoint={"every_n_steps": save_every},
             model={"file": file},
             trainer={**trainer, **length, **machine.ranks(placement)},
         )
@@ -56,8 +57,8 @@ def test_more_unlogged_steps_make_no_more_syncs(machine, new_run, masking, place
         assert run.summary()["step"] == steps
         return said.count(SYNC_WARNING)
 
-    few, many, logged = syncs(FEW_STEPS, 1000), syncs(MANY_STEPS, 1000), syncs(MANY_STEPS, 1)
+    few, many, saved = syncs(FEW_STEPS, 1000), syncs(MANY_STEPS, 1000), syncs(MANY_STEPS, 1)
     machine.skip_the_rest_without_a_gpu("when the host waits")
-    # The last step is read in both runs.
-    assert logged - many >= MANY_STEPS - 1, "logged steps wait, so the count must show them"
+    # The last step is saved in both runs.
+    assert saved - many >= MANY_STEPS - 1, "checkpoints wait, so the count must show them"
     assert many <= few, f"{(many - few) / (MANY_STEPS - FEW_STEPS)} syncs in each unlogged step"

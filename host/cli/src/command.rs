@@ -1,22 +1,15 @@
-//! The command line, and its exit statuses.
+//! The command line.
 
 use std::io::Write;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use clap::{CommandFactory, Parser, Subcommand};
-use roundpen_core::logging::{self, Audience, Filter};
-use roundpen_core::run::Status;
+use roundpen_core::logging::{self, Audience};
 
 use crate::flags::RunFlags;
+use crate::output::{BAD_INPUT, log_filter};
 use crate::{doctor, eval, init, predict, replay, train};
-
-/// The run failed.
-pub(crate) const FAILED: u8 = 1;
-/// The input was bad, and nothing was trained.
-pub(crate) const BAD_INPUT: u8 = 2;
-/// The run was interrupted, with a checkpoint saved.
-pub(crate) const INTERRUPTED: u8 = 75;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -139,27 +132,6 @@ fn run(command: Command) -> Result<ExitCode> {
             Ok(ExitCode::SUCCESS)
         }
     }
-}
-
-/// The levels in `ROUNDPEN_LOG`, and those in `flags` over them.
-pub(crate) fn log_filter(flags: &[String]) -> Result<Filter> {
-    let mut filter = Filter::default();
-    filter.add(&std::env::var("ROUNDPEN_LOG").unwrap_or_default()).context("ROUNDPEN_LOG")?;
-    flags.iter().try_for_each(|levels| filter.add(levels)).context("--log-level")?;
-    Ok(filter)
-}
-
-pub(crate) fn exit_status(status: Status) -> u8 {
-    match status {
-        Status::Finished | Status::Stopped => 0,
-        Status::Interrupted => INTERRUPTED,
-        _ => FAILED,
-    }
-}
-
-/// Prints a line of a report. Unlike `println!`, it lets the reader leave early, as `head` does.
-pub(crate) fn report(line: &str) {
-    writeln!(std::io::stdout(), "{line}").ok();
 }
 
 #[cfg(test)]

@@ -14,7 +14,7 @@ use roundpen_plugin::{Language, find_toolchain};
 use roundpen_torch::cuda::{self, Driver};
 use roundpen_torch::{Group, Hardware};
 
-use crate::command::report;
+use crate::output::report;
 
 const LANGUAGES: [(&str, Language); 3] = [
     ("Rust plugins", Language::Rust),

@@ -8,10 +8,11 @@ use anyhow::{Result, ensure};
 use roundpen_core::config::RunConfig;
 use roundpen_core::metrics::numbers;
 use roundpen_core::run::Status;
-use roundpen_core::session::Split;
+use roundpen_loop::Split;
+use roundpen_run::{Output, Weights};
 
 use crate::flags::RunFlags;
-use crate::job::{Folder, Job, Weights};
+use crate::job::{Context, Job};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -84,10 +85,10 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     let (file, mut config) = args.run.read(args.out.as_deref())?;
     let split = args.subject.narrow(&mut config, args.out.is_some())?;
     file.find_files(&mut config)?;
-    let folder = if args.out.is_some() { Folder::Own } else { Folder::None };
+    let output = if args.out.is_some() { Output::RunFolder } else { Output::Nowhere };
     let job =
-        Job { folder, ..Job::new(config, args.run, Weights::Loaded(args.subject.checkpoint)) };
-    job.run(|session, is_main| {
+        Job { output, ..Job::new(config, args.run, Weights::Loaded(args.subject.checkpoint)) };
+    job.run(|session, Context { is_main, .. }| {
         let summary = session.evaluate(split);
         if is_main && summary.status == Status::Finished {
             let mut stdout = std::io::stdout().lock();

@@ -6,7 +6,8 @@ use std::time::Duration;
 use anyhow::{Context, Error, Result};
 use roundpen_core::config::{Override, RunConfig, RunFile, Seconds, TrainerConfig};
 
-use crate::launch::{self, ClusterFlags};
+use crate::launch::flags::ClusterFlags;
+use crate::launch::refusal;
 
 /// In place of `trainer.timeout`, where the run file cannot be read.
 const SHORT_TIMEOUT: Seconds = Seconds(Duration::from_secs(30));
@@ -48,6 +49,6 @@ impl RunFlags {
             ..TrainerConfig::default()
         };
         let trainer = self.read(None).map_or_else(guess, |(_, config)| config.trainer);
-        launch::tell_other_ranks(error, &self.cluster, &trainer);
+        refusal::tell_other_ranks(error, &self.cluster, &trainer);
     }
 }

@@ -1,65 +1,41 @@
 //! What `train`, `eval` and `predict` share: check everything, then launch the ranks or be one.
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
-use roundpen_core::checkpoint::{self, Checkpoint};
+use anyhow::Result;
 use roundpen_core::config::{DataConfig, RunConfig};
-use roundpen_core::data::{Scorer, Source, Sources};
-use roundpen_core::engine::Engine;
+use roundpen_core::data::{Source, Sources};
+use roundpen_core::logging;
 use roundpen_core::ranks::Refusal;
 use roundpen_core::run::Status;
-use roundpen_core::session::{self, Session, Setup};
-use roundpen_core::{logging, storage};
 use roundpen_data::Sets;
+use roundpen_loop::Session;
+use roundpen_run::{Inputs, InspectedFolder, Output, Prepared, Request, Weights};
 use roundpen_torch::{Hardware, TorchEngine};
 
-use crate::command::{FAILED, exit_status};
 use crate::flags::RunFlags;
-use crate::launch::{self, Cluster, ClusterFlags, Member, Role};
-use crate::plugins::Loaded;
-use crate::start::{self, Inspected, Resume};
+use crate::launch::cluster::Cluster;
+use crate::launch::flags::ClusterFlags;
+use crate::launch::member::Member;
+use crate::launch::{self, Role, detect};
+use crate::output::{FAILED, exit_status};
 use crate::world::World;
 use crate::{progress, signals};
-
-/// Where a job's weights come from.
-pub(crate) enum Weights {
-    /// It trains them, from the start or from a checkpoint.
-    Trained(Resume),
-    /// It only runs those at this path.
-    Loaded(PathBuf),
-}
-
-/// Where a job writes.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Folder {
-    /// In the run folder.
-    Own,
-    /// In a temporary folder, and without trackers.
-    Scratch,
-    /// Nowhere.
-    None,
-}
 
 pub(crate) struct Job {
     pub config: RunConfig,
     pub cluster: ClusterFlags,
     pub weights: Weights,
-    pub folder: Folder,
+    pub output: Output,
     pub open_data: fn(&DataConfig) -> Result<Sets>,
     pub max_restarts: u32,
     pub profile: bool,
 }
 
-/// All that a job reads, read and checked.
-struct Prepared {
-    engine: TorchEngine,
-    sources: Sources,
-    class_names: Option<Vec<String>>,
-    scorer: Option<Box<dyn Scorer>>,
-    plugins: Loaded,
-    checkpoint: Option<Checkpoint>,
+/// What a command's work needs to know besides its session.
+pub(crate) struct Context {
+    pub is_main: bool,
+    pub class_names: Vec<String>,
 }
 
 impl Job {
@@ -69,20 +45,20 @@ impl Job {
             config,
             cluster,
             weights,
-            folder: Folder::None,
+            output: Output::Nowhere,
             open_data,
             max_restarts: 0,
             profile: false,
         }
     }
 
-    /// Has every rank do `work` with its session; the flag tells the main rank. An error from here
-    /// is bad input, and one from `work` a failure.
+    /// Has every rank do `work` with its session. An error from here is bad input, and one from `work`
+    /// a failure.
     pub fn run(
         mut self,
-        work: impl FnOnce(Session<'_>, bool) -> Result<Status>,
+        work: impl FnOnce(Session<'_>, Context) -> Result<Status>,
     ) -> Result<ExitCode> {
-        let member = Member::find(&self.cluster)?;
+        let member = detect::member(&self.cluster)?;
         if let Some(member) = &member {
             // Another launcher ends ranks with a signal when one refuses its input, so until they
             // have met, theirs keep the default.
@@ -91,33 +67,28 @@ impl Job {
             }
             logging::set_rank(member.rank, member.ranks);
             logging::set_quiet(member.is_checked());
-            if let (Weights::Trained(resume), Folder::Own) = (&mut self.weights, self.folder) {
-                resume.after_restart(member, &self.config.out);
+            if let (Weights::Trained(resume), Output::RunFolder, true) =
+                (&mut self.weights, self.output, member.is_restart)
+            {
+                resume.after_restart(member.is_ours, &self.config.out);
             }
         }
-        let hardware = Hardware::choose(&self.config.trainer)?;
-        let status = match launch::role(
-            member,
-            &self.cluster,
-            self.max_restarts,
-            &self.config.trainer,
-            &hardware,
-        )? {
-            Role::Launcher(cluster) => self.launch(&cluster, &hardware)?,
-            Role::Rank(member) => self.take_part(member, hardware, work)?,
-        };
+        let (trainer, hardware) = (&self.config.trainer, Hardware::choose(&self.config.trainer)?);
+        let status =
+            match launch::role(member, &self.cluster, self.max_restarts, trainer, &hardware)? {
+                Role::Launcher(cluster) => self.launch(&cluster, &hardware)?,
+                Role::Rank(member) => self.take_part(member, hardware, work)?,
+            };
         Ok(status.into())
     }
 
     fn launch(&self, cluster: &Cluster, hardware: &Hardware) -> Result<u8> {
         hardware.check(&self.config.trainer, cluster.local_ranks)?;
         let is_main = cluster.node == 0;
-        let folder = self.inspect_folder(is_main)?;
-        // The model and the data go before the ranks load their own.
-        drop(self.prepare(tch::Device::Cpu, is_main)?);
+        let folder = self.prepare(tch::Device::Cpu, is_main, is_main)?.into_folder();
         let port = cluster.listen()?;
         self.catch_signals()?;
-        let lock = folder.map(Inspected::claim).transpose()?;
+        let lock = folder.map(InspectedFolder::claim).transpose()?;
         Ok(cluster.run(port, lock.as_ref().map(|lock| (&self.config, lock)), self.max_restarts))
     }
 
@@ -125,64 +96,30 @@ impl Job {
         &self,
         member: Member,
         hardware: Hardware,
-        work: impl FnOnce(Session<'_>, bool) -> Result<Status>,
+        work: impl FnOnce(Session<'_>, Context) -> Result<Status>,
     ) -> Result<u8> {
-        let (config, is_main) = (&self.config, member.rank == 0);
-        let folder = self.inspect_folder(is_main && !member.is_ours)?;
-        let device = hardware.claim(
-            &config.trainer,
-            member.local_rank,
-            member.local_ranks,
-            member.own_cores,
-        )?;
-        let mut prepared = self.prepare(device.device, is_main)?;
-        let scratch = (self.folder == Folder::Scratch).then(tempfile::tempdir).transpose()?;
-        let out = scratch.as_ref().map(|folder| folder.path().to_owned());
-        let out = out.or((self.folder == Folder::Own).then(|| config.out.clone()));
-        let plugins = prepared.plugins.instantiate(config, out.as_deref())?;
+        let (trainer, is_main) = (&self.config.trainer, member.rank == 0);
+        let device =
+            hardware.claim(trainer, member.local_rank, member.local_ranks, member.own_cores)?;
+        let prepared = self.prepare(device.device, is_main, is_main && !member.is_ours)?;
         logging::set_quiet(false);
 
-        let world = match World::join(&member, hardware, &device, &config.trainer) {
+        let world = match World::join(&member, hardware, &device, trainer) {
             Ok(world) => world,
             Err(error) if error.is::<Refusal>() => return Err(error),
             Err(error) => return Ok(failed(&error)),
         };
         self.catch_signals()?;
-        let (engine, sources) = (&mut prepared.engine, &prepared.sources);
-        world.compare(config, engine, sources, &prepared.plugins)?;
-        let _lock = folder.map(Inspected::claim).transpose().map_err(|error| world.blame(error))?;
+        prepared.compare_ranks(&*world.ranks(), world.hardware.device)?;
+        let mut ready = prepared.claim_folder().map_err(|error| world.report_failure(error))?;
 
-        let status = world.attend(engine).and_then(|()| {
-            world.announce(config);
-            if let (true, Some(out), Some(names)) = (is_main, &out, &prepared.class_names) {
-                storage::replace(&out.join("classes.json"), &serde_json::to_vec(names)?)?;
-            }
-            let setup = Setup {
-                config,
-                out,
-                engine: &mut prepared.engine,
-                ranks: world.ranks(),
-                sources: prepared.sources,
-                scorer: prepared.scorer,
-                plugins,
-                checkpoint: prepared.checkpoint,
-                interrupt: signals::interrupt(),
-                watcher: Some(progress::watcher()),
-                profile: self.profile,
-                tracks: self.folder == Folder::Own,
-            };
-            work(Session::open(setup)?, is_main)
+        let class_names = ready.inputs().class_names.clone().unwrap_or_default();
+        let status = world.distribute(&mut ready.inputs().engine).and_then(|()| {
+            world.announce(&self.config);
+            let work = |session: Session<'_>| work(session, Context { is_main, class_names });
+            ready.run(world.ranks(), signals::interrupt(), progress::watcher(), work)
         });
-        Ok(status.map_or_else(|error| failed(&world.blame(error)), exit_status))
-    }
-
-    /// The run folder, in the one process that is to hold its lock.
-    fn inspect_folder(&self, is_owner: bool) -> Result<Option<Inspected<'_>>> {
-        let resuming =
-            matches!(&self.weights, Weights::Trained(resume) if *resume != Resume::Never);
-        (is_owner && self.folder == Folder::Own)
-            .then(|| Inspected::new(&self.config.out, resuming))
-            .transpose()
+        Ok(status.map_or_else(|error| failed(&world.report_failure(error)), exit_status))
     }
 
     /// Only training has anything to save; a signal ends other work at once.
@@ -194,30 +131,25 @@ impl Job {
         Ok(())
     }
 
-    fn prepare(&self, device: tch::Device, is_main: bool) -> Result<Prepared> {
-        let config = &self.config;
-        let plugins = Loaded::new(config)?;
-        let sets = (self.open_data)(&config.data)?;
-        let others: Vec<_> = sets.val.iter().chain(&sets.test).map(|set| set.as_ref()).collect();
-        let model = roundpen_torch::load_model(config, sets.train.as_ref(), &others)?;
-        let mut engine = TorchEngine::new(model, config, device)?;
-        engine.keep_training_outputs(config.hook.iter().any(|hook| hook.grant.tensors));
-        let class_names = sets.train.class_names().map(<[String]>::to_vec);
-        let scorer = start::scorer(config, class_names.as_deref())?;
-        let mut sources = sources(config, sets);
-        let checkpoint = match &self.weights {
-            Weights::Trained(resume) if is_main => resume.checkpoint(config, &engine, &sources)?,
-            Weights::Trained(_) => None,
-            Weights::Loaded(path) => {
-                sources.train = None;
-                engine.restore(checkpoint::load_weights(path)?).with_context(|| {
-                    format!("{} does not fit the run file's model", path.display())
-                })?;
-                None
-            }
-        };
-        session::check_cadence(config, &sources)?;
-        Ok(Prepared { engine, sources, class_names, scorer, plugins, checkpoint })
+    fn prepare(
+        &self,
+        device: tch::Device,
+        is_main: bool,
+        locks_folder: bool,
+    ) -> Result<Prepared<'_, Box<TorchEngine>>> {
+        let Self { ref config, ref weights, output, profile, .. } = *self;
+        roundpen_run::prepare(
+            Request { config, weights, output, is_main, locks_folder, profile },
+            || {
+                let sets = (self.open_data)(&config.data)?;
+                let others: Vec<_> =
+                    sets.val.iter().chain(&sets.test).map(|set| set.as_ref()).collect();
+                let model = roundpen_torch::load_model(config, sets.train.as_ref(), &others)?;
+                let engine = Box::new(TorchEngine::new(model, config, device)?);
+                let class_names = sets.train.class_names().map(<[String]>::to_vec);
+                Ok(Inputs { engine, sources: sources(config, sets), class_names })
+            },
+        )
     }
 }
 

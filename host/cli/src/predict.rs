@@ -3,25 +3,22 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::sync::OnceLock;
 
 use anyhow::{Context, Result, ensure};
-use roundpen_core::config::{DataConfig, RunFile};
+use roundpen_core::config::RunFile;
 use roundpen_core::run::Status;
-use roundpen_data::{Predictions, Sets};
+use roundpen_outputs::Predictions;
+use roundpen_run::Weights;
 
 use crate::eval::Subject;
 use crate::flags::RunFlags;
-use crate::job::{Job, Weights};
+use crate::job::{self, Job};
 
 const EXAMPLES: &str = "\
 Examples:
   roundpen predict run.toml --checkpoint runs/spirals --output val.csv
   roundpen predict run.toml --checkpoint runs/spirals --output new.safetensors --select logits \\
       --split test --set data.test.csv.file=new.csv";
-
-/// The training set's, once the job has opened it. A process runs one command.
-static CLASS_NAMES: OnceLock<Vec<String>> = OnceLock::new();
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -47,21 +44,16 @@ pub(crate) fn run(Args { run, subject, output, mut select }: Args) -> Result<Exi
     let mut seen = std::collections::BTreeSet::new();
     select.retain(|name| seen.insert(name.clone()));
 
+    let open_data = roundpen_data::open_to_predict;
     let job = Job { open_data, ..Job::new(config, run, Weights::Loaded(subject.checkpoint)) };
-    job.run(|session, is_main| {
+    job.run(|session, job::Context { is_main, class_names }| {
         let summary = session.predict(split, &select, &mut |outputs| predictions.push(&outputs));
         if is_main && summary.status == Status::Finished {
-            let rows = predictions.finish(CLASS_NAMES.get_or_init(Vec::new))?;
+            let rows = predictions.finish(&class_names)?;
             tracing::info!("wrote {rows} rows to {}", output.display());
         }
         Ok(summary.status)
     })
-}
-
-fn open_data(config: &DataConfig) -> Result<Sets> {
-    let sets = roundpen_data::open_to_predict(config)?;
-    CLASS_NAMES.get_or_init(|| sets.train.class_names().unwrap_or_default().to_vec());
-    Ok(sets)
 }
 
 /// Data and weights have the same extensions as predictions, so one slip could replace them.

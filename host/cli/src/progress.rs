@@ -7,7 +7,7 @@ use indicatif::{HumanDuration, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use roundpen_core::logging;
 use roundpen_core::metrics::Metrics;
 use roundpen_core::progress::Progress;
-use roundpen_core::session::{Watcher, format_metrics};
+use roundpen_loop::{Watcher, format_metrics};
 
 const BAR_PERIOD: Duration = Duration::from_millis(100);
 const LINE_PERIOD: Duration = Duration::from_secs(15);

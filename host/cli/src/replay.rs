@@ -14,7 +14,7 @@ use roundpen_plugin::PluginFlags;
 use roundpen_sandbox::{Plugin, Sandbox};
 use serde::Deserialize;
 
-use crate::command::report;
+use crate::output::report;
 
 const EXAMPLES: &str = "\
 Examples:

@@ -5,10 +5,10 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use roundpen_core::run::Status;
+use roundpen_run::{Output, Resume, Weights};
 
 use crate::flags::RunFlags;
-use crate::job::{Folder, Job, Weights};
-use crate::start::Resume;
+use crate::job::{Context, Job};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -54,12 +54,12 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     };
     let (out, is_trial) = (config.out.clone(), args.fast_dev_run.is_some());
     let job = Job {
-        folder: if is_trial { Folder::Scratch } else { Folder::Own },
+        output: if is_trial { Output::Temporary } else { Output::RunFolder },
         max_restarts: args.max_restarts,
         profile: args.profile,
         ..Job::new(config, args.run, Weights::Trained(resume))
     };
-    job.run(|session, is_main| {
+    job.run(|session, Context { is_main, .. }| {
         let summary = session.fit();
         let (status, step, out) = (summary.status, summary.step, out.display());
         match status {

@@ -6,17 +6,18 @@ use roundpen_core::data::Sources;
 use roundpen_core::folder::Summary;
 use roundpen_core::logging::{self, Audience};
 use roundpen_core::metrics::Metrics;
-use roundpen_core::process::ProcessState;
-use roundpen_core::session::{self, Plugins, Session, Setup, Split};
 use roundpen_core::tracking::TrackerHandle;
+use roundpen_loop::{Session, Split};
+use roundpen_run::{Inputs, Output, Request, Resume, Weights};
 use roundpen_torch::{Hardware, Model, TorchEngine};
 
 use crate::dataset::{Data, Set};
-use crate::launch::{self, ClusterFlags, Member, Role};
-use crate::plugins::Loaded;
-use crate::start::{self, Inspected, Resume};
+use crate::launch::flags::ClusterFlags;
+use crate::launch::member::Member;
+use crate::launch::{self, Role, detect};
+use crate::process::ProcessState;
 use crate::world::World;
-use crate::{command, progress, signals};
+use crate::{output, progress, signals};
 
 /// Trains, validates and tests one model, as the `roundpen` command does.
 ///
@@ -35,16 +36,15 @@ impl Trainer {
     /// The first trainer of a process settles its device, precision and ranks, and a later one that
     /// asks for others is refused. If several ranks are asked for and no launcher has started them,
     /// this starts them as copies of the program, waits, and **exits** with their status.
-    pub fn new(config: crate::RunConfig, model: impl Model + 'static) -> Result<Self> {
-        logging::install(command::log_filter(&[])?, Audience::Main);
+    pub fn new(config: crate::config::RunConfig, model: impl Model + 'static) -> Result<Self> {
+        logging::install(output::log_filter(&[])?, Audience::Main);
         let config = config.resolve()?;
         let world = world_for(&config)?;
         let Member { local_rank, local_ranks, own_cores, .. } = world.member;
         let device =
             world.hardware.claim(&config.trainer, local_rank, local_ranks, own_cores)?.device;
         let mut engine = TorchEngine::new(Box::new(model), &config, device)?;
-        engine.keep_training_outputs(config.hook.iter().any(|hook| hook.grant.tensors));
-        world.attend(&mut engine)?;
+        world.distribute(&mut engine)?;
         Ok(Self { config, world, engine, resume: Resume::Never, profile: false })
     }
 
@@ -83,35 +83,16 @@ impl Trainer {
         data: Data,
         prepare: impl FnOnce(&TrackerHandle) -> Result<()>,
     ) -> Result<Summary> {
-        let (config, sources, world) = (&self.config, data.into_sources()?, self.world);
-        let (engine, mut resume, is_main) =
-            (&mut self.engine, self.resume.clone(), world.member.rank == 0);
-        resume.after_restart(&world.member, &config.out);
+        let (sources, mut resume, world) = (data.into_sources()?, self.resume.clone(), self.world);
+        if world.member.is_restart {
+            resume.after_restart(world.member.is_ours, &self.config.out);
+        }
         let _catching = signals::catch()?;
-        let open = || {
-            let loaded = Loaded::new(config)?;
-            session::check_cadence(config, &sources)?;
-            world.compare(config, engine, &sources, &loaded)?;
-            let folder = is_main
-                .then(|| Inspected::new(&config.out, resume != Resume::Never))
-                .transpose()?;
-            let checkpoint =
-                if is_main { resume.checkpoint(config, engine, &sources)? } else { None };
-            let lock = folder.map(Inspected::claim).transpose()?;
-            world.announce(config);
-            let session = Session::open(Setup {
-                out: Some(config.out.clone()),
-                plugins: loaded.instantiate(config, Some(&config.out))?,
-                checkpoint,
-                watcher: Some(progress::watcher()),
-                profile: self.profile,
-                ..setup(config, world, engine, sources)?
-            })?;
+        let summary = self.run(sources, &Weights::Trained(resume), Output::RunFolder, |session| {
             prepare(session.trackers())?;
-            Ok((session, lock))
-        };
-        let (session, _lock) = { open }().map_err(|error| world.blame(error))?;
-        succeeded(session.fit())
+            Ok(session.fit())
+        });
+        succeeded(summary.map_err(|error| world.report_failure(error))?)
     }
 
     /// Evaluates the model on `set`, without plugins or files, and gives its `val/` metrics.
@@ -125,32 +106,32 @@ impl Trainer {
     }
 
     fn evaluate(&mut self, Data(sources): Data, split: Split) -> Result<Metrics> {
-        session::check_cadence(&self.config, &sources)?;
-        let session = Session::open(setup(&self.config, self.world, &mut self.engine, sources)?)?;
-        Ok(succeeded(session.evaluate(split))?.metrics)
+        let evaluate = |session: Session<'_>| Ok(session.evaluate(split));
+        Ok(succeeded(self.run(sources, &Weights::Current, Output::Nowhere, evaluate)?)?.metrics)
     }
-}
 
-fn setup<'a>(
-    config: &'a RunConfig,
-    world: &World,
-    engine: &'a mut TorchEngine,
-    sources: Sources,
-) -> Result<Setup<'a>> {
-    Ok(Setup {
-        config,
-        out: None,
-        engine,
-        ranks: world.ranks(),
-        sources,
-        scorer: start::scorer(config, None)?,
-        plugins: Plugins::default(),
-        checkpoint: None,
-        interrupt: signals::interrupt(),
-        watcher: None,
-        profile: false,
-        tracks: true,
-    })
+    fn run(
+        &mut self,
+        sources: Sources,
+        weights: &Weights,
+        output: Output,
+        work: impl FnOnce(Session<'_>) -> Result<Summary>,
+    ) -> Result<Summary> {
+        let Self { ref config, world, ref mut engine, profile, .. } = *self;
+        let is_main = world.member.rank == 0;
+        let request = Request { config, weights, output, is_main, locks_folder: is_main, profile };
+        let prepared =
+            roundpen_run::prepare(request, || Ok(Inputs { engine, sources, class_names: None }))?;
+        let is_training = matches!(weights, Weights::Trained(_));
+        if is_training {
+            prepared.compare_ranks(&*world.ranks(), world.hardware.device)?;
+        }
+        let ready = prepared.claim_folder()?;
+        if is_training {
+            world.announce(config);
+        }
+        ready.run(world.ranks(), signals::interrupt(), progress::watcher(), work)
+    }
 }
 
 fn succeeded(summary: Summary) -> Result<Summary> {
@@ -176,7 +157,7 @@ fn world_for(config: &RunConfig) -> Result<&'static World> {
         return Ok(world);
     }
     let (flags, hardware) = (ClusterFlags::default(), Hardware::choose(trainer)?);
-    match launch::role(Member::find(&flags)?, &flags, 0, trainer, &hardware)? {
+    match launch::role(detect::member(&flags)?, &flags, 0, trainer, &hardware)? {
         Role::Launcher(cluster) => {
             hardware.check(trainer, cluster.local_ranks)?;
             let listener = cluster.listen()?;

@@ -4,14 +4,11 @@ use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, anyhow};
 use roundpen_core::config::{RunConfig, TrainerConfig};
-use roundpen_core::data::Sources;
-use roundpen_core::process::ProcessState;
 use roundpen_core::ranks::{Alone, Ranks};
-use roundpen_core::session;
 use roundpen_torch::{Group, Hardware, RankDevice, TorchEngine};
 
-use crate::launch::Member;
-use crate::plugins::Loaded;
+use crate::launch::member::Member;
+use crate::process::ProcessState;
 
 pub(crate) struct World {
     group: Option<Arc<Group>>,
@@ -27,7 +24,7 @@ impl World {
         WORLD.get()
     }
 
-    /// Collective: sets the process's state, and meets the other ranks.
+    /// Collective: sets the process's state, and connects to the other ranks.
     pub fn join(
         member: &Member,
         hardware: Hardware,
@@ -48,26 +45,13 @@ impl World {
         }
     }
 
-    /// Collective: refuses ranks that differ in what they run, or on which kind of device.
-    pub fn compare(
-        &self,
-        config: &RunConfig,
-        engine: &TorchEngine,
-        sources: &Sources,
-        plugins: &Loaded,
-    ) -> Result<()> {
-        let mut more = plugins.hashes();
-        more.insert("the device".into(), self.hardware.device.to_string());
-        session::compare_ranks(self.ranks().as_ref(), config, engine, sources, more)
-    }
-
     /// Collective: has `engine` share weights and gradients with the other ranks'.
-    pub fn attend(&self, engine: &mut TorchEngine) -> Result<()> {
+    pub fn distribute(&self, engine: &mut TorchEngine) -> Result<()> {
         self.group.clone().map_or(Ok(()), |group| engine.join(group))
     }
 
     /// Tells the other ranks of `error`, or gives the failure of theirs that led to it.
-    pub fn blame(&self, error: anyhow::Error) -> anyhow::Error {
+    pub fn report_failure(&self, error: anyhow::Error) -> anyhow::Error {
         self.ranks().fail(&format!("{error:#}")).map_or(error, |account| anyhow!(account))
     }
 

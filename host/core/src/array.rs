@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 
 /// The type of an array's elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 #[allow(missing_docs)]
 pub enum DType {
     Bool,
@@ -178,7 +178,7 @@ impl Array {
     }
 
     /// Moves the elements so that [`Array::is_aligned`] holds.
-    pub(crate) fn align(&mut self) {
+    pub fn align(&mut self) {
         if self.is_aligned() {
             return;
         }

@@ -1,23 +1,66 @@
 //! What the loop needs of a model and its optimizers.
 //!
-//! For each batch of a window, and for each optimizer that is due, the loop calls
-//! [`Engine::forward`] and then [`Engine::backward`]. A window ends with [`Engine::reduce`],
-//! [`Engine::health`], and [`Engine::update`] or [`Engine::discard`]. Every rank makes the same calls.
+//! No call waits for the device to say how a step went. The engine itself keeps gradients that
+//! cannot be applied from the weights, and the loop reads the [`StepResult`] when it needs it.
+//! Every rank makes the same calls.
 
 use std::collections::BTreeMap;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use crate::array::{Array, NamedArrays};
+use crate::array::Array;
 use crate::data::{Outputs, Staged, Uploader};
 use crate::metrics::{Metrics, Sums};
+use crate::profile::Profiler;
+use crate::weights::TensorSource;
 
-/// Numbers that are summed over ranks together with the gradients, and so cost no message of
-/// their own: signals, flags and metrics.
-pub type Rider = [f32; 32];
+/// A model with its optimizers, on one rank.
+pub trait Engine {
+    /// Its tensors, for hooks.
+    fn tensors(&self) -> Box<dyn Tensors + '_>;
 
-/// Parameters that share their rates.
+    /// The parameter groups, with the values that the run file gives them.
+    fn groups(&self) -> Vec<ParameterGroup>;
+
+    /// What must be equal between ranks, and between a checkpoint and the run that resumes it,
+    /// such as each parameter's shape.
+    fn identity(&self) -> BTreeMap<String, String>;
+
+    /// What copies batches to the device ahead of their step, if they need copying.
+    fn uploader(&self) -> Option<Uploader> {
+        None
+    }
+
+    /// Runs a forward and a backward pass, and adds the gradient, times the loss's weight, to what
+    /// the optimizer has accumulated. A batch without samples adds nothing.
+    fn accumulate(&mut self, batch: MicroBatch<'_>) -> Result<()>;
+
+    /// Collective: averages what `optimizer` has accumulated over all ranks. `signals` and the
+    /// model's scalars travel with the gradients, and so cost no message of their own.
+    fn reduce(&mut self, optimizer: usize, signals: Signals) -> Result<Reduction<'_>>;
+
+    /// Collective: switches to evaluation, with the main rank's buffers on every rank. Gradients
+    /// that have been accumulated stay as they are.
+    fn evaluation(&mut self) -> Result<Box<dyn Evaluation + '_>>;
+
+    /// This rank's weights, at any moment.
+    fn weights(&self, selection: Selection) -> Box<dyn TensorSource + '_>;
+
+    /// All that a checkpoint keeps, between steps. Reading the optimizers' tensors is collective:
+    /// each rank reads all that it is offered, in the order of [`crate::weights::file_order`].
+    fn state(&mut self) -> Result<EngineState<'_>>;
+
+    /// Takes up a state. Every rank reads the same tensors in the same order.
+    fn restore(&mut self, state: EngineState<'_>) -> Result<()>;
+
+    /// Figures about the device, such as its memory in use, named without a prefix.
+    fn device_metrics(&mut self) -> Result<Metrics> {
+        Ok(Metrics::new())
+    }
+}
+
+/// Parameters that share their learning rate and other settings.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ParameterGroup {
     /// Unique over all optimizers; `lr/NAME` is its metric where there are several groups.
@@ -28,26 +71,95 @@ pub struct ParameterGroup {
     pub values: Metrics,
 }
 
-/// What one training batch is to the engine.
-#[derive(Clone, Copy, Debug)]
-pub struct Turn {
+/// One of the batches whose gradients make up a step.
+pub struct MicroBatch<'a> {
+    /// This rank's samples.
+    pub data: Staged,
     /// The position of the optimizer whose loss and parameters count.
     pub optimizer: usize,
     /// Seeds the random operators, such as dropout. It differs by batch and by rank.
     pub seed: u64,
+    /// Whether it is known to be the step's last, so that its backward pass can start the reduction.
+    pub is_last: bool,
+    /// Times the two passes.
+    pub profiler: &'a Profiler,
 }
 
-/// Whether a window's reduced gradients can be applied. The same on every rank.
+/// What ranks tell each other in every step. Each is true if it is on any rank.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Signals {
+    /// A signal has asked the run to save and stop.
+    pub interrupted: bool,
+    /// `trainer.max_time` is up.
+    pub out_of_time: bool,
+    /// Log lines wait to be shown in rank order.
+    pub has_log_lines: bool,
+}
+
+/// One optimizer's gradients once they are reduced, and what is to be known of them.
+pub struct Reduction<'a> {
+    /// To be applied or discarded.
+    pub gradients: Box<dyn Gradients + 'a>,
+    /// To be read before the next reduction.
+    pub result: PendingResult,
+}
+
+/// Gradients that are averaged over a step's batches and all ranks.
+pub trait Gradients {
+    /// The engine's tensors, these gradients among them.
+    fn tensors(&self) -> Box<dyn Tensors + '_>;
+
+    /// Collective: clips and applies them with the current values of `groups`, which lists the
+    /// groups of all optimizers. Unless their outcome is [`Outcome::Finite`], no weight changes.
+    fn apply(self: Box<Self>, groups: &[ParameterGroup]) -> Result<()>;
+
+    /// Collective: drops them, and undoes what their forward passes did to the buffers.
+    fn discard(self: Box<Self>) -> Result<()>;
+}
+
+/// Collective: waits until the device has finished a reduction, and gives its result.
+pub type PendingResult = Box<dyn FnOnce() -> Result<StepResult>>;
+
+/// What a reduction found. It is the same on every rank.
+#[derive(Clone, Debug, PartialEq)]
+pub struct StepResult {
+    /// Whether the gradients can be applied.
+    pub outcome: Outcome,
+    /// The model's scalars, such as `loss`, over the step's batches and all ranks.
+    pub scalars: Sums,
+    /// What the ranks told each other.
+    pub signals: Signals,
+}
+
+/// Whether reduced gradients can be applied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Health {
+pub enum Outcome {
     /// They can.
-    Sound,
+    Finite,
     /// A loss or a gradient is NaN or infinite on some rank.
     NonFinite,
-    /// Scaled 16-bit gradients overflowed; discarding them lowers the loss scale.
+    /// Scaled 16-bit gradients overflowed, which lowers the loss scale.
     Overflow,
-    /// No rank had any weight in this window.
-    Weightless,
+    /// No rank had a sample with any weight.
+    NoSamples,
+}
+
+/// An engine in evaluation mode.
+pub trait Evaluation {
+    /// Runs the model without gradients. A batch without samples adds nothing.
+    fn run(&mut self, data: Staged, seed: u64) -> Result<()>;
+
+    /// The engine's tensors, for hooks.
+    fn tensors(&self) -> Box<dyn Tensors + '_>;
+
+    /// What the model returned for the latest batch.
+    fn outputs(&self) -> Box<dyn Outputs + '_>;
+
+    /// This rank's weighted sums of the model's scalars since the last call.
+    fn take_sums(&mut self) -> Result<Sums>;
+
+    /// Returns to training, with this rank's own buffers.
+    fn finish(self: Box<Self>) -> Result<()>;
 }
 
 /// A family of tensors that a hook can read.
@@ -75,102 +187,21 @@ pub trait Tensors {
     fn gradient_norm(&self) -> Result<Option<f64>>;
 }
 
-/// How an engine hands out its tensors.
+/// Which of a model's weights are wanted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Capture {
-    /// As copies, so that training can go on.
-    Copy,
-    /// In place where it can, which takes no memory. The caller must be done with the arrays
-    /// before it calls the engine again.
-    Borrow,
+pub enum Selection {
+    /// All that the model's file cannot supply again.
+    Checkpoint,
+    /// Those of `model.safetensors`.
+    Final,
 }
 
 /// All that an engine needs to go on, valid for any number of ranks.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Snapshot {
+pub struct EngineState<'a> {
     /// Parameters and buffers under PyTorch's names.
-    pub weights: NamedArrays,
-    /// The optimizers' tensors.
-    pub optimizer: NamedArrays,
+    pub weights: Box<dyn TensorSource + 'a>,
+    /// The optimizers' tensors. Without them, restoring takes the weights alone.
+    pub optimizer: Option<Box<dyn TensorSource + 'a>>,
     /// Whatever else, such as the loss scale.
     pub extra: serde_json::Value,
-}
-
-/// A model with its optimizers, on one rank.
-pub trait Engine: Tensors + Outputs {
-    /// The parameter groups, with the values that the run file gives them.
-    fn groups(&self) -> Vec<ParameterGroup>;
-
-    /// What must be equal between ranks, and between a checkpoint and the run that resumes it,
-    /// such as each parameter's shape.
-    fn identity(&self) -> BTreeMap<String, String>;
-
-    /// Whether work is queued on a device, so that reading a number waits for it.
-    fn is_asynchronous(&self) -> bool {
-        false
-    }
-
-    /// What copies batches to the device ahead of their step, if they need copying.
-    fn uploader(&self) -> Option<Uploader> {
-        None
-    }
-
-    /// Runs the model in training mode, and adds its scalars to those that
-    /// [`Engine::take_training_sums`] gives. A batch without rows adds nothing.
-    fn forward(&mut self, turn: Turn, batch: Staged) -> Result<()>;
-
-    /// Adds the gradient of the last forward pass, times its weight, to the window's. `rider` is
-    /// there if the batch closes the window; the reduction then starts, and carries it.
-    fn backward(&mut self, rider: Option<&Rider>) -> Result<()>;
-
-    /// Collective: leaves each gradient of `optimizer` as the weighted mean over the window and
-    /// the ranks, and gives the sum of all ranks' riders. `rider` is there if the window ended
-    /// early, so that no backward pass started the reduction.
-    fn reduce(&mut self, optimizer: usize, rider: Option<&Rider>) -> Result<Rider>;
-
-    /// Judges the reduced gradients. Without `wait` an asynchronous engine may say `Sound` unseen;
-    /// it must then keep non-finite gradients from the weights by itself, and say `NonFinite` at
-    /// the next call that waits, which may come between windows.
-    fn health(&mut self, optimizer: usize, wait: bool) -> Result<Health>;
-
-    /// Collective: clips, applies and clears the gradients of `optimizer`, with the current values
-    /// in `groups`, which lists the groups of all optimizers. Buffers are then equal on all ranks.
-    fn update(&mut self, optimizer: usize, groups: &[ParameterGroup]) -> Result<()>;
-
-    /// Collective: clears the gradients of `optimizer` unapplied. Buffers are then equal on all
-    /// ranks, and hold nothing non-finite from this window.
-    fn discard(&mut self, optimizer: usize) -> Result<()>;
-
-    /// This rank's weighted sums of the model's scalars (`loss`, `acc`) since the last call.
-    fn take_training_sums(&mut self) -> Result<Sums>;
-
-    /// Collective: gives every rank the main rank's buffers until [`Engine::end_evaluation`].
-    /// It may fall inside a window, which must not notice.
-    fn begin_evaluation(&mut self) -> Result<()>;
-
-    /// Runs the model in evaluation mode, without gradients. A batch without rows adds nothing.
-    fn evaluate(&mut self, seed: u64, batch: Staged) -> Result<()>;
-
-    /// This rank's weighted sums of the model's scalars in evaluation since the last call.
-    fn take_evaluation_sums(&mut self) -> Result<Sums>;
-
-    /// Returns to training.
-    fn end_evaluation(&mut self) -> Result<()>;
-
-    /// Collective, between windows: the state on the main rank, and `None` elsewhere.
-    fn snapshot(&mut self, capture: Capture) -> Result<Option<Snapshot>>;
-
-    /// A copy of the weights as [`Engine::snapshot`] would give them, at any moment and on any one rank.
-    fn snapshot_weights(&self) -> Result<NamedArrays>;
-
-    /// Takes up a snapshot, on every rank. Without optimizer tensors it takes the weights alone.
-    fn restore(&mut self, snapshot: Snapshot) -> Result<()>;
-
-    /// This rank's weights as `model.safetensors` holds them, [borrowed](Capture::Borrow).
-    fn final_weights(&self) -> Result<NamedArrays>;
-
-    /// Figures about the device, such as its memory in use, named without a prefix.
-    fn device_metrics(&self) -> Metrics {
-        Metrics::new()
-    }
 }

@@ -104,13 +104,15 @@ pub struct Summary {
 
 impl Summary {
     /// A summary without metrics.
-    pub(crate) fn new(status: Status, run_id: &str, step: u64, epoch: u64) -> Self {
+    #[doc(hidden)]
+    pub fn new(status: Status, run_id: &str, step: u64, epoch: u64) -> Self {
         let (run_id, metrics) = (run_id.into(), Metrics::new());
         Self { status, step, epoch, run_id, metrics, error: None, trackers: Vec::new() }
     }
 
     /// Writes it to `out`.
-    pub(crate) fn write(&self, out: &Path) -> Result<()> {
+    #[doc(hidden)]
+    pub fn write(&self, out: &Path) -> Result<()> {
         storage::replace(
             &out.join(SUMMARY),
             (serde_json::to_string_pretty(self)? + "\n").as_bytes(),
@@ -118,7 +120,8 @@ impl Summary {
     }
 
     /// Removes an earlier attempt's, which no longer holds.
-    pub(crate) fn remove(out: &Path) -> Result<()> {
+    #[doc(hidden)]
+    pub fn remove(out: &Path) -> Result<()> {
         let path = out.join(SUMMARY);
         match fs::remove_file(&path) {
             Err(error) if error.kind() != std::io::ErrorKind::NotFound => {

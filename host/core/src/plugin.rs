@@ -151,6 +151,11 @@ impl Requests {
         Self(self.0 & !other.0)
     }
 
+    /// Removes `request`, and says whether it was there.
+    pub fn take(&mut self, request: Self) -> bool {
+        std::mem::replace(self, self.without(request)).contains(request)
+    }
+
     /// Whether the set is empty.
     pub fn is_empty(self) -> bool {
         self == Self::NONE
@@ -224,7 +229,7 @@ pub struct Response {
     pub requests: Requests,
     /// Its own metrics under their full names, averaged over the ranks that report them.
     pub metrics: Sums,
-    /// The checkpoints it wants spared, in place of its earlier list. If the list holds
+    /// The checkpoints it pins, in place of its earlier list. If the list holds
     /// [`Details::checkpoint`], the host saves the weights of this moment under that name.
     pub keep: Option<Vec<String>>,
 }

@@ -14,7 +14,7 @@ const TRACED_SPANS: u64 = 1_000_000;
 
 /// Times named spans of the training thread. Switched off, it costs a branch.
 #[derive(Clone, Default)]
-pub(crate) struct Profiler(Option<Rc<RefCell<Profile>>>);
+pub struct Profiler(Option<Rc<RefCell<Profile>>>);
 
 struct Profile {
     folder: PathBuf,
@@ -27,9 +27,10 @@ struct Profile {
 }
 
 /// Ends its span when dropped.
-pub(crate) struct Span(Option<(Rc<RefCell<Profile>>, usize, Instant)>);
+pub struct Span(Option<(Rc<RefCell<Profile>>, usize, Instant)>);
 
 impl Profiler {
+    /// One that is switched on, and writes to the run folder `out`.
     pub fn new(out: &Path, rank: usize) -> Result<Self> {
         let folder = out.join("profile");
         let path = folder.join(format!("trace.rank-{rank}.json"));
@@ -46,10 +47,7 @@ impl Profiler {
         Ok(Self(Some(Rc::new(RefCell::new(profile)))))
     }
 
-    pub fn is_on(&self) -> bool {
-        self.0.is_some()
-    }
-
+    /// Times from now until the span is dropped.
     pub fn span(&self, name: &str) -> Span {
         Span(self.0.as_ref().map(|profile| {
             let totals = &mut profile.borrow_mut().totals;

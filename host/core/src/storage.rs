@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
 /// How the name of a file starts until it is whole.
-pub(crate) const DRAFT_PREFIX: &str = ".draft-";
+pub const DRAFT_PREFIX: &str = ".draft-";
 
 /// Replaces `path` with what `fill` writes. A crash leaves the old file or the new one.
 pub fn replace_with(path: &Path, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {

@@ -11,10 +11,8 @@ mod bytes;
 mod cache;
 mod guard;
 mod images;
-mod predictions;
 mod progress;
 mod records;
-mod scoring;
 mod spelling;
 mod table;
 mod tensors;
@@ -27,10 +25,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use images::Images;
-pub use predictions::Predictions;
 use roundpen_core::config::{DataConfig, SourceConfig};
 use roundpen_core::data::Dataset;
-pub use scoring::scorer;
 use tensors::{Tensors, Tokens};
 use text::Text;
 

@@ -2,12 +2,12 @@
 #include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/_foreach_norm.h>
 #include <ATen/ops/empty_like.h>
-#include <ATen/ops/where.h>
+#include <ATen/ops/zeros_like.h>
 #include <c10/core/GradMode.h>
 
 #include <map>
 
-#include "guarded.h"
+#include "readback.h"
 
 // Adding 1 to an exponent of all ones, which only NaN and infinity have, carries into the top bit.
 __attribute__((optimize("O3"), target_clones("avx2", "default"))) static bool all_finite(
@@ -20,6 +20,9 @@ __attribute__((optimize("O3"), target_clones("avx2", "default"))) static bool al
   }
   return carries >> 31 == 0;
 }
+
+// Points to the loss's weight during a backward pass, and is null otherwise.
+using WeightSlot = std::shared_ptr<const Readback*>;
 
 extern "C" {
 
@@ -71,12 +74,17 @@ char* rp_all_finite(Tensors tensors, bool* out) {
 }
 
 // Adds the gradient of `loss`, times `factor`, to that of each of `only`; or of every leaf.
-char* rp_backward(const at::Tensor* loss, const at::Tensor* factor, Tensors only) {
-  return guarded([&] {
+// `slot` and `weight` are both null, or else the former has the latter for this pass.
+char* rp_backward(const at::Tensor* loss, const at::Tensor* factor, Tensors only,
+                  const WeightSlot* slot, const Readback* weight) {
+  if (slot) **slot = weight;
+  char* error = guarded([&] {
     auto inputs = only.list();
     auto chosen = inputs.empty() ? std::nullopt : std::optional<at::TensorList>(inputs);
     loss->backward(*factor, std::nullopt, false, chosen);
   });
+  if (slot) **slot = nullptr;
+  return error;
 }
 
 // The parameter's gradient, laid out like the parameter as the fused kernels assume; or null.
@@ -96,12 +104,22 @@ char* rp_clear_gradient(const at::Tensor* parameter) {
   return guarded([&] { parameter->mutable_grad().reset(); });
 }
 
-// From now on, gradients that reach the parameter while `open` is false count as zero.
-char* rp_gate(const at::Tensor* parameter, const at::Tensor* open) {
+// From now on, the parameters' gradients count as zero while the slot has a weight of 0. The first
+// hook waits for the forward pass alone, when the backward pass is already under way.
+char* rp_gate_open(Tensors parameters, WeightSlot** out) {
   return guarded([&] {
-    parameter->register_hook([open = *open](at::Tensor gradient) {
-      return gradient.defined() ? at::where(open, gradient, 0) : gradient;
-    });
+    auto slot = std::make_shared<const Readback*>();
+    for (auto& parameter : parameters.list()) {
+      parameter.register_hook([slot](at::Tensor gradient) {
+        const Readback* weight = *slot;
+        if (!weight || !gradient.defined()) return gradient;
+        if (weight->copied) weight->copied->synchronize();
+        return *weight->host.const_data_ptr<double>() == 0 ? at::zeros_like(gradient) : gradient;
+      });
+    }
+    *out = new WeightSlot(slot);
   });
 }
+
+void rp_gate_close(WeightSlot* slot) { delete slot; }
 }

@@ -13,8 +13,8 @@
 struct Update {
   Tensors parameters, gradients, steps;
   Tensors state[3];
-  const at::Tensor* divisor;  // Of the gradients; may be null.
-  const at::Tensor* skip;     // 1 if nothing may change; may be null.
+  const at::Tensor* divisor;    // Of the gradients; may be null.
+  const at::Tensor* found_inf;  // 1 if nothing may change, and otherwise 0.
   double lr, momentum, beta2, eps, weight_decay, dampening;
   int algorithm;  // 0: SGD, 1: Adam, 2: AdamW.
   bool amsgrad, nesterov, maximize, first;
@@ -32,7 +32,6 @@ static void count_step(const std::vector<at::Tensor>& steps) {
 
 // On the CPU, torch's fused SGD leaves most elements of a 16-bit weight unchanged.
 static void unfused_sgd(const Update& u) {
-  if (u.skip && u.skip->item<float>() == 1) return;
   for (size_t i = 0; i < u.parameters.count; i++) {
     const at::Tensor& parameter = *u.parameters.items[i];
     at::Tensor direction = *u.gradients.items[i];
@@ -59,9 +58,12 @@ extern "C" char* rp_update(const Update* update) {
     const auto& u = *update;
     auto parameters = u.parameters.list(), gradients = u.gradients.list(), steps = u.steps.list();
     auto first = u.state[0].list(), second = u.state[1].list(), third = u.state[2].list();
-    auto divisor = optional(u.divisor), skip = optional(u.skip);
+    // On the CPU this spares taking the counts of steps back, which is slow there.
+    bool is_cpu = parameters[0].is_cpu();
+    if (is_cpu && *u.found_inf->const_data_ptr<float>() == 1) return;
+    auto divisor = optional(u.divisor), skip = optional(is_cpu ? nullptr : u.found_inf);
     if (u.algorithm == 0) {
-      if (parameters[0].is_cpu() && at::isReducedFloatingType(parameters[0].scalar_type())) {
+      if (is_cpu && at::isReducedFloatingType(parameters[0].scalar_type())) {
         return unfused_sgd(u);
       }
       at::_fused_sgd_(parameters, gradients, first, u.weight_decay, u.momentum, u.lr, u.dampening,

@@ -1,12 +1,11 @@
 // Moves elements between Rust's memory and tensors on any device.
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
-#include <c10/core/Event.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include "guarded.h"
+#include "readback.h"
 
 // Contiguous elements in host memory.
 struct Elements {
@@ -57,6 +56,29 @@ char* rp_upload(const Elements* arrays, size_t count, int gpu, at::Tensor** out)
     copied.synchronize();
   });
 }
+
+// Queues a copy of a tensor that nothing will change any more.
+char* rp_readback_start(const at::Tensor* tensor, Readback** out) {
+  return guarded([&] {
+    auto readback = std::make_unique<Readback>(Readback{*tensor});
+    if (auto device = tensor->device(); !device.is_cpu()) {
+      auto pinned = at::TensorOptions(tensor->scalar_type()).pinned_memory(true);
+      readback->host = at::empty(tensor->sizes(), pinned).copy_(*tensor, /*non_blocking=*/true);
+      auto stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+      readback->copied.emplace(device.type()).record(stream);
+    }
+    *out = readback.release();
+  });
+}
+
+// Leaves `out` null until the copy has arrived.
+char* rp_readback_poll(const Readback* readback, at::Tensor** out) {
+  return guarded([&] {
+    if (!readback->copied || readback->copied->query()) *out = new at::Tensor(readback->host);
+  });
+}
+
+void rp_readback_free(Readback* readback) { delete readback; }
 
 // A contiguous copy on the CPU. A GPU writes it straight into pinned memory.
 char* rp_download(const at::Tensor* tensor, at::Tensor** out) {

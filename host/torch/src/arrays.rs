@@ -5,7 +5,6 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use roundpen_core::array::{Array, DType};
 use roundpen_core::data::Batch;
-use roundpen_core::engine::Capture;
 use tch::{Device, Kind, Tensor};
 
 use crate::bridge::transfer::{self, Download};
@@ -58,38 +57,9 @@ pub fn to_array(tensor: &Tensor) -> Result<Array> {
     Array::new(dtype, shape_of(tensor), bytes)
 }
 
-/// The elements of a tensor, of which clones make no further copy.
-pub fn capture(tensor: &Tensor, how: Capture) -> Result<Array> {
-    let (dtype, shape) = (dtype_of(tensor.f_kind()?)?, shape_of(tensor));
-    let length = tensor.numel() * dtype.size();
-    if how == Capture::Borrow
-        && tensor.device() == Device::Cpu
-        && tensor.is_contiguous()
-        && length > 0
-    {
-        let (data, _tensor) = (tensor.data_ptr().cast(), tensor.shallow_clone());
-        return Array::shared(dtype, shape, Arc::new(Borrowed { data, length, _tensor }));
-    }
-    Array::shared(dtype, shape, Arc::new(Download::of(tensor)?))
-}
-
-/// The memory of a contiguous tensor on the CPU.
-struct Borrowed {
-    data: *const u8,
-    length: usize,
-    _tensor: Tensor,
-}
-
-// SAFETY: the memory is only read, and the tensor only dropped, which any thread may do.
-unsafe impl Send for Borrowed {}
-// SAFETY: as above.
-unsafe impl Sync for Borrowed {}
-
-impl AsRef<[u8]> for Borrowed {
-    fn as_ref(&self) -> &[u8] {
-        // SAFETY: the tensor keeps its memory alive, and under `Capture::Borrow` nothing writes it.
-        unsafe { std::slice::from_raw_parts(self.data, self.length) }
-    }
+/// A copy of a tensor for a checkpoint, of which clones make no further copy.
+pub fn download(tensor: &Tensor) -> Result<Array> {
+    Array::shared(dtype_of(tensor.f_kind()?)?, shape_of(tensor), Arc::new(Download::of(tensor)?))
 }
 
 /// A tensor on the CPU, which takes over the array's memory where that is aligned well enough.
@@ -100,13 +70,17 @@ pub fn to_tensor(array: Array) -> Result<Tensor> {
     from_bytes(array.dtype(), array.shape(), array.bytes())
 }
 
-/// Copies of a batch's arrays on `device`.
-pub fn upload(batch: &Batch, device: Device) -> Result<Vec<Tensor>> {
-    let arrays: Vec<&Array> = batch.tensors.iter().map(|(_, array)| array).collect();
+/// A tensor on `device`.
+pub fn to_device(array: Array, device: Device) -> Result<Tensor> {
     match device {
-        Device::Cpu => arrays.iter().map(|a| from_bytes(a.dtype(), a.shape(), a.bytes())).collect(),
-        _ => transfer::upload(&arrays, device),
+        Device::Cpu => to_tensor(array),
+        _ => Ok(transfer::upload(&[&array], device)?.remove(0)),
     }
+}
+
+/// Copies of a batch's arrays on a GPU.
+pub fn upload(batch: &Batch, device: Device) -> Result<Vec<Tensor>> {
+    transfer::upload(&batch.tensors.iter().map(|(_, array)| array).collect::<Vec<_>>(), device)
 }
 
 /// A tensor on the CPU with a copy of `bytes`.
@@ -142,17 +116,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_contiguous_tensor_is_borrowed_in_place() {
-        let tensor = Tensor::arange(6, (Kind::Float, Device::Cpu)).view([3, 2]).narrow(0, 1, 2);
-        for (tensor, how, in_place) in [
-            (&tensor, Capture::Borrow, true),
-            (&tensor, Capture::Copy, false),
-            (&tensor.tr(), Capture::Borrow, false),
-        ] {
-            let array = capture(tensor, how).unwrap();
-            assert_eq!(array, to_array(tensor).unwrap());
-            assert_eq!(array.bytes().as_ptr().addr() == tensor.data_ptr().addr(), in_place);
-        }
+    fn a_download_is_a_copy_in_row_major_order() {
+        let mut tensor = Tensor::arange(6, (Kind::Float, Device::Cpu)).view([3, 2]).narrow(0, 1, 2);
+        let [plain, transposed] = [&tensor, &tensor.tr()].map(|tensor| download(tensor).unwrap());
+        let _ = tensor.fill_(0);
+        assert_eq!(
+            [plain.to_f64(), transposed.to_f64()],
+            [[2.0, 3.0, 4.0, 5.0], [2.0, 4.0, 3.0, 5.0]]
+        );
     }
 
     #[test]

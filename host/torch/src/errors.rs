@@ -1,6 +1,6 @@
 //! libtorch's errors, made readable.
 
-use anyhow::{Error, anyhow};
+use anyhow::{Error, Result, anyhow};
 
 /// `error` without libtorch's C++ backtrace, and with advice if memory ran out.
 pub fn readable(error: Error) -> Error {
@@ -17,6 +17,11 @@ pub fn readable(error: Error) -> Error {
         );
     }
     if message == text { error } else { anyhow!(message.trim().to_owned()) }
+}
+
+/// Runs `work`, and makes its error [`readable`].
+pub fn attempt<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    work().map_err(readable)
 }
 
 #[cfg(test)]

@@ -13,16 +13,16 @@ use roundpen_core::folder::{self, FolderLock};
 use roundpen_core::run::RunInfo;
 use roundpen_core::tracking;
 
+use super::environment::{LISTENER, RESTARTS};
+use super::flags::{Address, ClusterFlags, DEFAULT_PORT};
+use super::member::Member;
 use super::supervise::{self, Ending};
-use super::{Address, ClusterFlags, Member, member};
-use crate::command::FAILED;
-use crate::plugins::Loaded;
+use crate::output::FAILED;
 use crate::signals;
-
-pub(super) const DEFAULT_PORT: u16 = 29_500;
+use roundpen_run::LoadedPlugins;
 
 /// How long trackers get to hear of a failure that rank 0 could not tell them.
-const LAST_WORDS: Duration = Duration::from_secs(4);
+const TRACKER_WAIT: Duration = Duration::from_secs(4);
 
 /// Between attempts, so that the other nodes' ranks have gone before new ones meet.
 const PAUSE_BETWEEN_NODES: Duration = Duration::from_secs(5);
@@ -37,7 +37,7 @@ pub(crate) struct Cluster {
 }
 
 /// The run folder, on the node that holds its lock.
-type Folder<'a> = Option<(&'a RunConfig, &'a FolderLock)>;
+type LockedFolder<'a> = Option<(&'a RunConfig, &'a FolderLock)>;
 
 impl Cluster {
     pub(super) fn new(flags: &ClusterFlags, trainer: &TrainerConfig, gpus: usize) -> Result<Self> {
@@ -60,7 +60,7 @@ impl Cluster {
     /// This node's first rank, for the launcher to speak as when it starts none.
     pub(super) fn first_member(&self) -> Result<Member> {
         let listener = self.listen()?;
-        let (host, port) = self.meeting_place(listener.as_ref())?;
+        let (host, port) = self.store_address(listener.as_ref())?;
         Ok(Member {
             rank: self.node * self.local_ranks,
             ranks: self.ranks,
@@ -73,7 +73,7 @@ impl Cluster {
         })
     }
 
-    fn meeting_place(&self, listener: Option<&TcpListener>) -> Result<(String, u16)> {
+    fn store_address(&self, listener: Option<&TcpListener>) -> Result<(String, u16)> {
         Ok(match &self.master {
             Some(Address { host, port }) => (host.clone(), port.unwrap_or(DEFAULT_PORT)),
             None => (
@@ -114,7 +114,7 @@ impl Cluster {
     pub fn run(
         &self,
         mut listener: Option<TcpListener>,
-        folder: Folder<'_>,
+        folder: LockedFolder<'_>,
         max_restarts: u32,
     ) -> u8 {
         let mut restarts = 0;
@@ -128,7 +128,7 @@ impl Cluster {
             }
             if restarts == max_restarts || signals::interrupt().load(Ordering::Relaxed) {
                 if let Some(Err(error)) =
-                    folder.map(|(config, _)| self.speak_for_main_rank(config, ending.cause))
+                    folder.map(|(config, _)| self.record_failure(config, ending.cause))
                 {
                     tracing::warn!(
                         "cannot record the failure: {error:#}; `roundpen replay` can tell the trackers"
@@ -147,11 +147,11 @@ impl Cluster {
     fn attempt(
         &self,
         listener: Option<TcpListener>,
-        folder: Folder<'_>,
+        folder: LockedFolder<'_>,
         restarts: u32,
     ) -> Result<Ending> {
         let listener = if restarts == 0 { listener } else { self.listen()? };
-        let (host, port) = self.meeting_place(listener.as_ref())?;
+        let (host, port) = self.store_address(listener.as_ref())?;
         // An earlier attempt's summary stays until the ranks have accepted their input.
         let summary_time = || folder.and_then(|(config, _)| folder::summary_time(&config.out));
         let earlier = summary_time();
@@ -170,11 +170,11 @@ impl Cluster {
             ];
             command.envs(numbers.map(|(name, number)| (name, number.to_string())));
             command.env("MASTER_ADDR", &host).env("MASTER_PORT", port.to_string());
-            command.env(member::RESTARTS, restarts.to_string()).env_remove(member::LISTENER);
+            command.env(RESTARTS, restarts.to_string()).env_remove(LISTENER);
             // Every rank holds the folder's lock, so that it lasts as long as any of them.
             let mut inherited: Vec<_> = folder.iter().map(|(_, lock)| lock.as_raw_fd()).collect();
             if let (0, Some(listener)) = (rank, &listener) {
-                command.env(member::LISTENER, listener.as_raw_fd().to_string());
+                command.env(LISTENER, listener.as_raw_fd().to_string());
                 inherited.push(listener.as_raw_fd());
             }
             ranks.push(supervise::Rank::start(rank, command, inherited)?);
@@ -186,7 +186,7 @@ impl Cluster {
     }
 
     /// If rank 0 died without a word, tells its trackers and writes its summary.
-    fn speak_for_main_rank(&self, config: &RunConfig, cause: Option<String>) -> Result<()> {
+    fn record_failure(&self, config: &RunConfig, cause: Option<String>) -> Result<()> {
         let out = &config.out;
         let Some(id) = tracking::run_id(out)?.filter(|_| folder::summary_time(out).is_none())
         else {
@@ -200,8 +200,12 @@ impl Cluster {
             rank: 0,
             ranks: self.ranks,
         };
-        let (mark, trackers) =
-            tracking::finish_abandoned(out, &run, Loaded::new(config)?.trackers(), LAST_WORDS)?;
+        let (mark, trackers) = tracking::finish_abandoned(
+            out,
+            &run,
+            LoadedPlugins::new(config)?.trackers(),
+            TRACKER_WAIT,
+        )?;
         folder::summarise_failure(out, &run.id, mark, cause, trackers)
     }
 }

@@ -6,12 +6,14 @@ use roundpen_core::logging;
 use roundpen_core::ranks::Refusal;
 use roundpen_torch::{Group, Hardware};
 
-use super::member::Contradiction;
-use super::{Cluster, ClusterFlags, Member};
+use super::cluster::Cluster;
+use super::detect;
+use super::flags::ClusterFlags;
+use super::member::{Contradiction, Member};
 use crate::signals;
 use crate::world::World;
 
-/// Takes `error` to the meeting of the ranks, unless they know of it or cannot be found.
+/// Takes `error` to the ranks' rendezvous, unless they know of it or cannot be found.
 pub(crate) fn tell_other_ranks(error: &Error, flags: &ClusterFlags, trainer: &TrainerConfig) {
     if error.is::<Refusal>() || error.is::<Contradiction>() || World::get().is_some() {
         return;
@@ -22,7 +24,7 @@ pub(crate) fn tell_other_ranks(error: &Error, flags: &ClusterFlags, trainer: &Tr
 }
 
 fn tell(cause: String, flags: &ClusterFlags, trainer: &TrainerConfig) -> Result<()> {
-    let member = match Member::find(flags)? {
+    let member = match detect::member(flags)? {
         Some(member) => member,
         None if flags.nodes.unwrap_or(1) == 1 => return Ok(()),
         None => {

@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result};
 
-use super::Member;
-use super::member::{Variables, port_of_job};
+use super::environment::{Variables, port_of_job};
+use super::member::Member;
 
 /// A batch script has `SLURM_PROCID` too, so only a step's variables count. A step of one task, or
 /// of one task on each of `own_nodes`, starts launchers of ours rather than ranks.
@@ -87,8 +87,8 @@ fn tasks_on(counts: &str, mut node: usize) -> Option<usize> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::ClusterFlags;
-    use super::super::member::read;
+    use super::super::detect::read;
+    use super::super::flags::ClusterFlags;
     use super::*;
 
     #[test]

@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use roundpen_core::config::Seconds;
+use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions};
 
-use crate::command::{BAD_INPUT, FAILED, INTERRUPTED};
+use crate::output::{BAD_INPUT, FAILED, INTERRUPTED};
 use crate::signals;
 
 /// After one rank has failed, the others get this long to notice and end.
@@ -64,19 +65,13 @@ impl Rank {
     }
 
     fn ask_to_stop(&self) {
-        // SAFETY: the process has not been waited for, so its id is still its own.
-        unsafe { libc::kill(self.process.id().cast_signed(), libc::SIGTERM) };
+        process::kill_process(Pid::from_child(&self.process), Signal::TERM).ok();
     }
 
     /// Whether a signal such as SIGSTOP holds it.
     fn is_stopped(&self) -> bool {
-        let options = libc::WSTOPPED | libc::WNOHANG | libc::WNOWAIT;
-        // SAFETY: `found` is plain data, and with these options the call only fills it in.
-        unsafe {
-            let mut found: libc::siginfo_t = std::mem::zeroed();
-            libc::waitid(libc::P_PID, self.process.id(), &raw mut found, options) == 0
-                && found.si_pid() != 0
-        }
+        let options = WaitIdOptions::STOPPED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        matches!(process::waitid(WaitId::Pid(Pid::from_child(&self.process)), options), Ok(Some(_)))
     }
 
     /// Kills a rank that stays stopped, since it cannot hear that the others have given up on it.
@@ -118,8 +113,7 @@ impl Drop for Rank {
 
 /// Has the kernel kill this process when its parent ends. It is async-signal-safe.
 pub(super) fn die_with_parent() {
-    // SAFETY: this `prctl` takes one number, and touches no memory.
-    unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong) };
+    process::set_parent_process_death_signal(Some(Signal::KILL)).ok();
 }
 
 /// Waits for all `ranks`. `main_is_ending` tells whether rank 0 has noticed a failure.

@@ -21,7 +21,7 @@ impl RunConfig {
     }
 
     /// The position of the optimizer whose rates a scheduler sets.
-    pub(crate) fn optimizer_of(&self, scheduler: &PluginConfig) -> usize {
+    pub fn optimizer_of(&self, scheduler: &PluginConfig) -> usize {
         let named = |o: &OptimizerConfig| Some(&o.name) == scheduler.optimizer.as_ref();
         self.optimizer.iter().position(named).unwrap_or(0)
     }

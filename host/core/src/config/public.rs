@@ -13,7 +13,7 @@ pub type Flat = BTreeMap<String, String>;
 
 impl RunConfig {
     /// The settings, less each plugin's passwords and tokens.
-    pub(crate) fn without_secrets(&self) -> Result<toml::Table> {
+    pub fn without_secrets(&self) -> Result<toml::Table> {
         let mut public = self.clone();
         for plugin in public.scheduler.iter_mut().chain(&mut public.hook).chain(&mut public.tracker)
         {
@@ -23,7 +23,7 @@ impl RunConfig {
     }
 
     /// The settings that say what a run does, wherever it runs: files go by their last name.
-    pub(crate) fn comparable(&self) -> Result<Flat> {
+    pub fn comparable(&self) -> Result<Flat> {
         let mut portable = self.clone();
         portable
             .visit_files(|_, path| Ok(path.file_name().map(PathBuf::from).unwrap_or_default()))?;
@@ -36,7 +36,7 @@ impl RunConfig {
 }
 
 /// Each key whose value differs, with both values; one that is absent is `unset`.
-pub(crate) fn differences<'a>(old: &'a Flat, new: &'a Flat) -> Vec<(&'a str, &'a str, &'a str)> {
+pub fn differences<'a>(old: &'a Flat, new: &'a Flat) -> Vec<(&'a str, &'a str, &'a str)> {
     let value = |flat: &'a Flat, key: &str| flat.get(key).map_or("unset", String::as_str);
     let keys = old.keys().chain(new.keys().filter(|key| !old.contains_key(*key)));
     keys.map(|key| (key.as_str(), value(old, key), value(new, key)))

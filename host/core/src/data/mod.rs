@@ -1,14 +1,11 @@
 //! What the loop needs of data: sets with numbered rows, and streams of unknown length.
 
-mod pass;
-mod prefetch;
 mod source;
 
 use std::any::Any;
 use std::sync::Arc;
 
 use anyhow::Result;
-pub(crate) use pass::{Cut, Numbered, Pass, Position};
 pub use source::{BatchStream, Contents, Source, Sources};
 
 use crate::array::{Array, DType, NamedArrays};

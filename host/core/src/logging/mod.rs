@@ -10,8 +10,10 @@ mod output;
 
 pub use filter::Filter;
 pub use memory::LogMemory;
-pub(crate) use output::{close_file, has_ordered, open_file, show, take_ordered};
-pub use output::{install, print, set_quiet, set_rank, set_terminal};
+pub use output::{
+    close_file, has_ordered, install, open_file, print, set_quiet, set_rank, set_terminal, show,
+    take_ordered,
+};
 use tracing::Level;
 
 /// Which ranks' records reach the terminal. Each rank's own log file gets them all.

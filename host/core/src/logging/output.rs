@@ -61,7 +61,7 @@ pub fn set_terminal(terminal: Option<Terminal>) {
 }
 
 /// Appends this rank's records, those so far included, to `logs/rank-N.log` in `out`.
-pub(crate) fn open_file(out: &Path) -> Result<()> {
+pub fn open_file(out: &Path) -> Result<()> {
     let mut output = output();
     let path = out.join(format!("logs/rank-{}.log", output.rank));
     let mut file = fs::create_dir_all(out.join("logs"))
@@ -73,22 +73,22 @@ pub(crate) fn open_file(out: &Path) -> Result<()> {
 }
 
 /// Ends a run's log file.
-pub(crate) fn close_file() {
+pub fn close_file() {
     output().file = None;
 }
 
 /// Whether lines wait to be shown in rank order.
-pub(crate) fn has_ordered() -> bool {
+pub fn has_ordered() -> bool {
     !output().ordered.is_empty()
 }
 
 /// Takes the lines that wait to be shown in rank order.
-pub(crate) fn take_ordered() -> Vec<String> {
+pub fn take_ordered() -> Vec<String> {
     std::mem::take(&mut output().ordered)
 }
 
 /// Shows lines that were taken from any rank.
-pub(crate) fn show(lines: &[String]) {
+pub fn show(lines: &[String]) {
     let output = output();
     lines.iter().for_each(|line| output.show(line));
 }

@@ -179,7 +179,7 @@ impl TrackerHandle {
 }
 
 /// Refuses a name that no tracker could show.
-pub(crate) fn check_name(name: &str) -> Result<()> {
+pub fn check_name(name: &str) -> Result<()> {
     const LONGEST: usize = 4096;
     ensure!(!name.is_empty(), "a record's name is empty");
     ensure!(name.len() <= LONGEST, "a name of {} bytes is longer than {LONGEST}", name.len());

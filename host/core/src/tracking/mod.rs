@@ -16,8 +16,7 @@ mod tracker;
 
 pub use attempt::{Tracking, finish_abandoned};
 pub use feeds::{Delivery, Feeds, TrackerEntry, is_delivered};
-pub(crate) use handle::check_name;
-pub use handle::{Sink, TrackerHandle};
+pub use handle::{Sink, TrackerHandle, check_name};
 pub use journal::Mark;
 pub use position::forget;
 pub use reader::{FORMAT, Identity, has_ended, identity, journal_path, run_id};

@@ -1,8 +1,6 @@
 //! Each reader gives back what was written, and answers any damage without a panic.
 
 mod images;
-mod predictions;
-mod scoring;
 mod tables;
 mod tensors;
 mod texts;

@@ -9,6 +9,7 @@ mod block;
 mod bridge;
 mod call;
 mod compile;
+mod mode;
 mod module;
 mod names;
 mod normalization;
@@ -20,6 +21,7 @@ mod signature;
 mod value;
 mod weights;
 
-pub use module::{Mode, Module};
+pub use mode::Mode;
+pub use module::Module;
 pub use signature::{Input, Size};
 pub use weights::Weight;

@@ -9,18 +9,10 @@ use sha2::{Digest, Sha256};
 use tch::{Device, Kind, Tensor};
 
 use crate::archive::Archive;
+use crate::mode::Mode;
 use crate::program::Program;
 use crate::signature::Input;
 use crate::weights::{Store, Weight};
-
-/// Which graph runs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
-    /// The model after `train()`.
-    Training,
-    /// The model after `eval()`.
-    Evaluation,
-}
 
 /// A loaded archive.
 #[derive(Debug)]

@@ -1,12 +1,14 @@
 //! `ops.cpp` and `optimizers.cpp`.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
+use std::ptr::{null, null_mut};
 
 use anyhow::Result;
 use roundpen_core::config::{GroupSettings, OptimizerKind};
 use tch::Tensor;
 use torch_sys::C_tensor;
 
+use super::transfer::Readback;
 use super::{List, NewTensor, Outcome, RawList, pointer};
 
 /// `Update` in `optimizers.cpp`.
@@ -17,7 +19,7 @@ struct RawUpdate<'a> {
     steps: RawList<'a>,
     state: [RawList<'a>; 3],
     divisor: *const C_tensor,
-    skip: *const C_tensor,
+    found_inf: *const C_tensor,
     lr: f64,
     momentum: f64,
     beta2: f64,
@@ -37,10 +39,17 @@ unsafe extern "C" {
     fn rp_norms(tensors: RawList, out: *mut NewTensor) -> Outcome;
     fn rp_all_finite(tensors: RawList, out: &mut bool) -> Outcome;
     fn rp_update(update: &RawUpdate) -> Outcome;
-    fn rp_backward(loss: *const C_tensor, factor: *const C_tensor, only: RawList) -> Outcome;
+    fn rp_backward(
+        loss: *const C_tensor,
+        factor: *const C_tensor,
+        only: RawList,
+        slot: *const c_void,
+        weight: *const c_void,
+    ) -> Outcome;
     fn rp_gradient(parameter: *const C_tensor, out: &mut NewTensor) -> Outcome;
     fn rp_clear_gradient(parameter: *const C_tensor) -> Outcome;
-    fn rp_gate(parameter: *const C_tensor, open: *const C_tensor) -> Outcome;
+    fn rp_gate_open(parameters: RawList, out: &mut *mut c_void) -> Outcome;
+    fn rp_gate_close(slot: *mut c_void);
 }
 
 /// A copy of a tensor of four dimensions, with the channels last in memory.
@@ -85,13 +94,13 @@ pub struct Fused<'a> {
 }
 
 impl Fused<'_> {
-    /// Applies the gradients over `divisor`, unless `skip` is 1.
+    /// Applies the gradients over `divisor`, unless `found_inf` is 1.
     pub fn update(
         &self,
         kind: OptimizerKind,
         settings: &GroupSettings,
         divisor: Option<&Tensor>,
-        skip: Option<&Tensor>,
+        found_inf: &Tensor,
     ) -> Result<()> {
         let update = RawUpdate {
             parameters: self.parameters.raw(),
@@ -99,7 +108,7 @@ impl Fused<'_> {
             steps: self.steps.raw(),
             state: self.state.each_ref().map(List::raw),
             divisor: pointer(divisor),
-            skip: pointer(skip),
+            found_inf: found_inf.as_ptr(),
             lr: settings.lr,
             momentum: settings.momentum,
             beta2: settings.beta2,
@@ -122,10 +131,17 @@ impl Fused<'_> {
 }
 
 /// Adds the gradient of `loss`, times `factor`, to that of each of `only`, or of every leaf if
-/// `only` is empty.
-pub fn backward(loss: &Tensor, factor: &Tensor, only: &List) -> Result<()> {
-    // SAFETY: the tensors are borrowed for the call.
-    unsafe { rp_backward(loss.as_ptr(), factor.as_ptr(), only.raw()) }.result()
+/// `only` is empty. Behind a gate, gradients count as zero if the loss's weight turns out to be 0.
+pub fn backward(
+    loss: &Tensor,
+    factor: &Tensor,
+    only: &List,
+    gate: Option<(&Gate, &Readback)>,
+) -> Result<()> {
+    let (slot, weight) = gate
+        .map_or((null(), null()), |(gate, weight)| (gate.0.cast_const(), weight.0.cast_const()));
+    // SAFETY: all is borrowed for the call, at whose end C++ empties the slot.
+    unsafe { rp_backward(loss.as_ptr(), factor.as_ptr(), only.raw(), slot, weight) }.result()
 }
 
 /// The gradient of `parameter`, dense and laid out like it.
@@ -142,8 +158,20 @@ pub fn clear_gradient(parameter: &Tensor) -> Result<()> {
     unsafe { rp_clear_gradient(parameter.as_ptr()) }.result()
 }
 
-/// From now on, gradients that reach `parameter` while `open` is false count as zero.
-pub fn gate(parameter: &Tensor, open: &Tensor) -> Result<()> {
-    // SAFETY: the tensors are borrowed for the call, and C++ keeps its own reference to `open`.
-    unsafe { rp_gate(parameter.as_ptr(), open.as_ptr()) }.result()
+/// Hooks on parameters, which do nothing unless [`backward`] is given the gate.
+pub struct Gate(*mut c_void);
+
+impl Gate {
+    pub fn new(parameters: &List) -> Result<Self> {
+        let mut out = null_mut();
+        // SAFETY: the tensors are borrowed for the call.
+        unsafe { rp_gate_open(parameters.raw(), &mut out) }.result().map(|()| Self(out))
+    }
+}
+
+impl Drop for Gate {
+    fn drop(&mut self) {
+        // SAFETY: nothing uses the handle after this; the hooks keep their own references.
+        unsafe { rp_gate_close(self.0) };
+    }
 }

@@ -1,10 +1,11 @@
 //! `transfer.cpp`.
 
 use std::ffi::{c_int, c_void};
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use roundpen_core::array::{Array, DType};
-use tch::{Device, Tensor};
+use tch::{Device, Kind, Tensor};
 use torch_sys::C_tensor;
 
 use super::{NewTensor, Outcome, gpu};
@@ -27,6 +28,9 @@ unsafe extern "C" {
     ) -> Outcome;
     fn rp_upload(arrays: *const Elements, count: usize, gpu: c_int, out: *mut NewTensor)
     -> Outcome;
+    fn rp_readback_start(tensor: *const C_tensor, out: &mut *mut c_void) -> Outcome;
+    fn rp_readback_poll(readback: *const c_void, out: &mut NewTensor) -> Outcome;
+    fn rp_readback_free(readback: *mut c_void);
     fn rp_download(tensor: *const C_tensor, out: &mut NewTensor) -> Outcome;
 }
 
@@ -105,5 +109,48 @@ impl AsRef<[u8]> for Download {
         }
         // SAFETY: the copy is contiguous, this long, and never written again.
         unsafe { std::slice::from_raw_parts(*data, *length) }
+    }
+}
+
+/// A tensor's elements on their way to the host. Waiting for them waits for the work that was queued
+/// before them, and leaves the device busy with what came after.
+pub struct Readback(pub(super) *mut c_void);
+
+impl Readback {
+    /// Nothing may change `tensor` after this.
+    pub fn start(tensor: &Tensor) -> Result<Self> {
+        let (numbers, mut out) = (tensor.f_to_kind(Kind::Double)?, std::ptr::null_mut());
+        // SAFETY: the tensor is borrowed for the call, and C++ keeps its own reference.
+        unsafe { rp_readback_start(numbers.as_ptr(), &mut out) }.result()?;
+        Ok(Self(out))
+    }
+
+    pub fn wait(&self, timeout: Duration) -> Result<Vec<f64>> {
+        const SPIN: Duration = Duration::from_millis(2);
+        let start = Instant::now();
+        loop {
+            let mut out = NewTensor::NONE;
+            // SAFETY: the handle lives until `self` is dropped.
+            unsafe { rp_readback_poll(self.0, &mut out) }.result()?;
+            if let Some(tensor) = out.take() {
+                let mut values = vec![0.0; tensor.numel()];
+                tensor.f_copy_data(&mut values, tensor.numel())?;
+                return Ok(values);
+            }
+            match start.elapsed() {
+                waited if waited < SPIN => std::thread::yield_now(),
+                waited => {
+                    ensure!(waited < timeout, "the GPU did not finish within trainer.timeout");
+                    std::thread::sleep(Duration::from_micros(50));
+                }
+            }
+        }
+    }
+}
+
+impl Drop for Readback {
+    fn drop(&mut self) {
+        // SAFETY: nothing uses the handle after this.
+        unsafe { rp_readback_free(self.0) };
     }
 }

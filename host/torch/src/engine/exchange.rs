@@ -1,78 +1,133 @@
 //! Sums one optimizer's gradients over ranks, together with all else that a step must agree on.
+//!
+//! The rest travels in the tail, a vector in the last bucket, so a small model's step costs one
+//! all-reduce. In this order, the tail holds:
+//!
+//! - the total weight and the total loss, which the device needs;
+//! - the flags, each above 0 if it is set on any rank;
+//! - for each parameter, whether it has a gradient;
+//! - a region for each rank's [`Tally`](super::tally::Tally), which is 0 on all other ranks. Such a
+//!   sum is exact, so the scalars are the same as if they had come in a message of their own.
 
+use std::cell::RefCell;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::Result;
-use roundpen_core::engine::Rider;
+use roundpen_core::array::Array;
+use roundpen_core::engine::Signals;
+use roundpen_core::metrics::Sums;
+use roundpen_core::metrics::number::Number;
+use roundpen_core::ranks::Ranks;
 use tch::{Device, Kind, Tensor};
 
-use super::number::Number;
+use super::tally::Layout;
+use crate::arrays::to_device;
 use crate::bridge::distributed::Reducer;
 use crate::group::Group;
 
 /// DDP's size of a bucket.
 const BUCKET: usize = 25 << 20;
 
-/// What is summed besides the gradients.
-pub struct Totals {
-    /// Of the window's batches.
-    pub weight: Number,
-    /// Above 0 if a loss was not finite.
-    pub faults: Number,
-    pub rider: Rider,
-    /// For each parameter, whether it has a gradient.
-    pub used: Vec<bool>,
-}
+const TOTALS: usize = 2;
+const FLAGS: usize = 4;
+/// The length of a rank's region. A longer tally costs a message in every step.
+const REGION: usize = 16;
+
+/// Collective: turns the summed tail into all ranks' scalars and signals.
+pub type Decode = Box<dyn FnOnce(&[f64]) -> Result<(Sums, Signals)>>;
 
 pub struct Exchange {
-    group: Arc<Group>,
+    pub group: Arc<Group>,
     reducer: Reducer,
-    /// The device, if reading from it would wait.
-    queued: Option<Device>,
+    device: Device,
+    /// What this rank last told the others that its region holds.
+    announced: Layout,
+    /// The same of every rank.
+    layouts: Rc<RefCell<Vec<Layout>>>,
 }
 
 impl Exchange {
-    pub fn new(group: Arc<Group>, parameters: &[&Tensor], queued: Option<Device>) -> Result<Self> {
-        let length =
-            if queued.is_some() { 2 } else { 2 + Rider::default().len() + parameters.len() };
-        let tail = Tensor::f_zeros([length as i64], (Kind::Float, queued.unwrap_or(Device::Cpu)))?;
-        let tail = tail.f_set_requires_grad(true)?;
+    pub fn new(group: Arc<Group>, parameters: &[&Tensor], device: Device) -> Result<Self> {
+        let length = TOTALS + FLAGS + parameters.len() + group.count() * REGION;
+        let tail =
+            Tensor::f_zeros([length as i64], (Kind::Float, device))?.f_set_requires_grad(true)?;
         let sizes: Vec<_> = parameters.iter().map(|p| (p.kind(), p.numel())).collect();
-        let all = parameters.iter().copied().chain([&tail]).collect();
-        Ok(Self { reducer: group.reducer(&all, &buckets(&sizes))?, group, queued })
+        let reducer = group
+            .reducer(&parameters.iter().copied().chain([&tail]).collect(), &buckets(&sizes))?;
+        Ok(Self { group, reducer, device, announced: Layout::default(), layouts: Rc::default() })
     }
 
-    /// Comes before the window's last backward pass, that of `loss`; or in its place.
+    /// Comes before the step's last backward pass, that of `loss`; or in its place.
     pub fn begin(&mut self, loss: Option<&Tensor>) -> Result<()> {
         self.reducer.begin(loss)
     }
 
-    /// Collective: waits for the sums. On the CPU, a model of one bucket pays one all-reduce. On a
-    /// GPU, what the host needs at once goes over Gloo while the device works.
-    pub fn finish(&mut self, own: &Totals) -> Result<Totals> {
-        let mut host: Vec<f32> = own.rider.to_vec();
-        host.extend(own.used.iter().map(|&used| f32::from(used)));
-        let tail = match self.queued {
-            Some(device) => {
-                let parts = [&own.weight, &own.faults].map(|part| part.tensor(Kind::Float, device));
-                Tensor::f_stack(&parts.into_iter().collect::<Result<Vec<_>>>()?, 0)?
+    /// Collective: ends the reduction, and gives the summed tail as `float64`. The first scalar of
+    /// `tally` is the loss.
+    pub fn finish(
+        &mut self,
+        tally: Option<(Layout, Tensor)>,
+        signals: Signals,
+        used: &[bool],
+    ) -> Result<(Tensor, Decode)> {
+        let has_news = tally
+            .as_ref()
+            .is_some_and(|(layout, _)| *layout != self.announced || layout.len() > REGION);
+        let flags: [bool; FLAGS] =
+            [signals.interrupted, signals.out_of_time, signals.has_log_lines, has_news];
+        let mut host: Vec<f32> =
+            [&[false; TOTALS], &flags[..], used].concat().into_iter().map(f32::from).collect();
+        let regions = host.len();
+        host.resize(regions + self.group.count() * REGION, 0.0);
+        let tail = to_device(Array::from_f32(vec![host.len()], &host)?, self.device)?;
+        let mut overflow = None;
+        if let Some((layout, numbers)) = tally {
+            for (start, length) in
+                [(0, TOTALS), (regions + self.group.rank() * REGION, layout.len().min(REGION))]
+            {
+                let own = numbers.f_narrow(0, 0, length as i64)?;
+                tail.f_narrow(0, start as i64, length as i64)?.f_copy_(&own)?;
             }
-            None => {
-                host.extend([own.weight.read()? as f32, own.faults.read()? as f32]);
-                Tensor::f_from_slice(&host)?
+            overflow = (layout.len() > REGION).then_some(numbers);
+            self.announced = layout;
+        }
+        let sums = self.group.collective(|| self.reducer.finish(&tail))?.f_to_kind(Kind::Double)?;
+
+        let (group, layouts, announced) =
+            (self.group.clone(), self.layouts.clone(), self.announced.clone());
+        let decode = move |tail: &[f64]| {
+            let [interrupted, out_of_time, has_log_lines, has_news] =
+                std::array::from_fn(|i| tail[TOTALS + i] > 0.0);
+            let mut numbers: Vec<Vec<f64>> =
+                tail[regions..].chunks(REGION).map(Vec::from).collect();
+            if has_news {
+                let rest =
+                    overflow.as_ref().map(Vec::<f64>::try_from).transpose()?.unwrap_or_default();
+                let rest: Vec<_> =
+                    rest.into_iter().skip(REGION).map(|n| Number((n as f32).into())).collect();
+                let messages = group.all_gather(&serde_json::to_vec(&(announced, rest))?)?;
+                layouts.borrow_mut().clear();
+                for (numbers, message) in numbers.iter_mut().zip(messages) {
+                    let (layout, rest): (Layout, Vec<Number>) = serde_json::from_slice(&message)?;
+                    layouts.borrow_mut().push(layout);
+                    numbers.extend(rest.iter().map(|number| number.0));
+                }
             }
+            let mut scalars = Sums::default();
+            layouts
+                .borrow()
+                .iter()
+                .zip(&numbers)
+                .for_each(|(layout, own)| layout.add_to(&mut scalars, own));
+            Ok((scalars, Signals { interrupted, out_of_time, has_log_lines }))
         };
-        let tail = self.group.collective(|| self.reducer.finish(&tail))?;
-        let (weight, faults) = if self.queued.is_some() {
-            host = self.group.sum(&host, Device::Cpu)?;
-            (Number::of(&tail.f_get(0)?, self.queued)?, Number::of(&tail.f_get(1)?, self.queued)?)
-        } else {
-            let count = host.len();
-            tail.f_copy_data(&mut host, count)?;
-            (Number::Known(host[count - 2].into()), Number::Known(host[count - 1].into()))
-        };
-        let used = host[own.rider.len()..][..own.used.len()].iter().map(|&n| n > 0.0).collect();
-        Ok(Totals { weight, faults, rider: std::array::from_fn(|i| host[i]), used })
+        Ok((sums, Box::new(decode)))
+    }
+
+    /// Whether any rank has a gradient for each parameter in turn, from the summed tail.
+    pub fn used(tail: &[f64]) -> impl Iterator<Item = bool> {
+        tail[TOTALS + FLAGS..].iter().map(|&ranks| ranks > 0.0)
     }
 }
 

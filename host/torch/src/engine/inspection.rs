@@ -7,27 +7,45 @@ use roundpen_core::engine::{TensorKind, Tensors};
 use roundpen_core::suggest::closest;
 use tch::Tensor;
 
-use super::window::Window;
-use super::{TorchEngine, attempt, plan, scoring};
+use super::accumulator::Reduced;
+use super::optimizer::Optimizer;
+use super::runner::Runner;
+use super::weights::Weights;
+use super::{plan, scoring};
 use crate::arrays::{dtype_of, shape_of, to_array};
+use crate::errors::attempt;
 
-impl TorchEngine {
+pub struct View<'a> {
+    pub runner: &'a Runner,
+    pub weights: &'a Weights,
+    /// Between a reduction and its update.
+    pub gradients: Option<(&'a Optimizer, &'a Reduced)>,
+}
+
+impl View<'_> {
     fn family(&self, kind: TensorKind) -> Vec<(&str, &Tensor)> {
-        match kind {
-            TensorKind::Input => self.runner.inputs.iter().collect(),
-            TensorKind::Output => self.runner.outputs.iter().collect(),
-            TensorKind::Weight => self.weights.all.iter().map(|w| (&*w.name, &w.tensor)).collect(),
-            TensorKind::Gradient => self.windows.iter().flat_map(Window::named_gradients).collect(),
+        match (kind, self.gradients) {
+            (TensorKind::Input, _) => self.runner.inputs.iter().collect(),
+            (TensorKind::Output, _) => self.runner.outputs.iter().collect(),
+            (TensorKind::Weight, _) => {
+                self.weights.all.iter().map(|w| (&*w.name, &w.tensor)).collect()
+            }
+            (TensorKind::Gradient, None) => Vec::new(),
+            (TensorKind::Gradient, Some((optimizer, reduced))) => {
+                let named = optimizer.parameters.iter().zip(&reduced.gradients);
+                named
+                    .filter_map(|(own, gradient)| Some((own.name.as_str(), gradient.as_ref()?)))
+                    .collect()
+            }
         }
     }
 
-    /// One tensor of a family, under the first of its names.
-    fn find<'a>(&'a self, kind: TensorKind, name: &str) -> Result<(&'a str, &'a Tensor)> {
+    fn find(&self, kind: TensorKind, name: &str) -> Result<&Tensor> {
         let is_parameter = matches!(kind, TensorKind::Weight | TensorKind::Gradient);
         let tied = self.weights.find(name).filter(|_| is_parameter);
         let name = tied.map_or(name, |weight| &weight.name);
         let family = self.family(kind);
-        let Some(&found) = family.iter().find(|(own, _)| *own == name) else {
+        let Some(&(_, tensor)) = family.iter().find(|(own, _)| *own == name) else {
             let names: Vec<_> = family.iter().map(|(name, _)| *name).collect();
             let meant = closest(name, names.iter().copied());
             let meant =
@@ -38,13 +56,13 @@ impl TorchEngine {
                 format!("{kind:?}").to_lowercase()
             );
         };
-        Ok(found)
+        Ok(tensor)
     }
 }
 
-impl Outputs for TorchEngine {
+impl Outputs for View<'_> {
     fn describe(&self, name: &str) -> Result<(DType, Vec<usize>)> {
-        let (_, output) = self.find(TensorKind::Output, name)?;
+        let output = self.find(TensorKind::Output, name)?;
         Ok((dtype_of(output.f_kind()?)?, shape_of(output)))
     }
 
@@ -59,12 +77,13 @@ impl Outputs for TorchEngine {
         statistic: Statistic,
         truths: &[usize],
     ) -> Result<Vec<f64>> {
-        let (_, logits) = self.find(TensorKind::Output, name)?;
-        attempt(|| scoring::summarize(logits, dimension, statistic, truths))
+        attempt(|| {
+            scoring::summarize(self.find(TensorKind::Output, name)?, dimension, statistic, truths)
+        })
     }
 }
 
-impl Tensors for TorchEngine {
+impl Tensors for View<'_> {
     fn list(&self, kind: TensorKind) -> Vec<(String, Vec<usize>)> {
         self.family(kind)
             .into_iter()
@@ -73,16 +92,14 @@ impl Tensors for TorchEngine {
     }
 
     fn read(&self, kind: TensorKind, name: &str) -> Result<Array> {
-        let (name, tensor) = self.find(kind, name)?;
-        let owns = |window: &&Window| window.named_gradients().any(|(own, _)| own == name);
-        attempt(|| match self.windows.iter().find(owns).filter(|_| kind == TensorKind::Gradient) {
-            Some(window) => to_array(&window.mean_of(tensor)?),
+        let tensor = self.find(kind, name)?;
+        attempt(|| match self.gradients.filter(|_| kind == TensorKind::Gradient) {
+            Some((_, reduced)) => to_array(&reduced.mean_of(tensor)?),
             None => to_array(tensor),
         })
     }
 
     fn gradient_norm(&self) -> Result<Option<f64>> {
-        let norms = self.windows.iter().filter_map(|window| window.mean_norm().transpose());
-        attempt(|| Ok(norms.collect::<Result<Vec<_>>>()?.into_iter().reduce(f64::hypot)))
+        attempt(|| self.gradients.map(|(_, reduced)| reduced.mean_norm()).transpose())
     }
 }

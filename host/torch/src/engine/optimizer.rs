@@ -1,18 +1,19 @@
 //! SGD, Adam and AdamW on torch's fused kernels, with state that can be saved and divided.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Result, ensure};
-use roundpen_core::array::{Array, NamedArrays};
+use anyhow::{Context, Result, ensure};
+use roundpen_core::array::{Array, DType};
 use roundpen_core::config::{GroupSettings, OptimizerKind};
-use roundpen_core::engine::Capture;
 use roundpen_core::ranks::Ranks;
+use roundpen_core::weights::TensorSource;
 use tch::{Kind, Tensor};
 
 use super::plan::PlannedGroup;
 use super::shards::Cuts;
-use crate::arrays::{capture, shape_of, to_array, to_tensor};
+use crate::arrays::{download, dtype_of, shape_of, to_tensor};
 use crate::bridge::ops::Fused;
+use crate::errors::readable;
 use crate::group::Group;
 use crate::model::Weight;
 
@@ -36,6 +37,8 @@ pub struct Optimizer {
     pub parameters: Vec<Parameter>,
     /// This rank, once the state is divided.
     shard: Option<usize>,
+    /// The parameters that got state in the latest update, each with how much it had before.
+    new_state: Vec<(usize, usize)>,
 }
 
 impl Optimizer {
@@ -54,7 +57,7 @@ impl Optimizer {
                 });
             }
         }
-        Ok(Self { kind, groups, parameters, shard: None })
+        Ok(Self { kind, groups, parameters, shard: None, new_state: Vec::new() })
     }
 
     /// Keeps only the part of the state that belongs to `rank`.
@@ -68,12 +71,12 @@ impl Optimizer {
         Ok(())
     }
 
-    /// Applies each parameter's gradient, if it has one, over `divisor`; unless `skip` is 1.
+    /// Applies each parameter's gradient, if it has one, over `divisor`; unless `found_inf` is 1.
     pub fn update(
         &mut self,
         gradients: &[Option<Tensor>],
         divisor: Option<&Tensor>,
-        skip: Option<&Tensor>,
+        found_inf: &Tensor,
     ) -> Result<()> {
         let mut due = Vec::with_capacity(gradients.len());
         for (i, gradient) in gradients.iter().enumerate() {
@@ -86,6 +89,9 @@ impl Optimizer {
             let (values, gradient) = (part(&parameter.tensor)?, part(gradient)?);
             let needed = state_count(self.kind, &self.groups[parameter.group].settings);
             let first = self.kind == OptimizerKind::Sgd && parameter.state.len() < needed;
+            if parameter.state.len() < needed {
+                self.new_state.push((i, parameter.state.len()));
+            }
             while parameter.state.len() < needed {
                 parameter.state.push(values.f_zeros_like()?);
             }
@@ -109,13 +115,20 @@ impl Optimizer {
             fused.state.iter_mut().zip(&state[..*needed]).for_each(|(list, own)| list.push(own));
         }
         for (group, _, fused) in calls {
-            fused.update(self.kind, &self.groups[group].settings, divisor, skip)?;
+            fused.update(self.kind, &self.groups[group].settings, divisor, found_inf)?;
         }
         Ok(())
     }
 
+    /// Drops the state that the latest update made, unless the device did apply that update.
+    pub fn confirm_update(&mut self, was_applied: bool) {
+        for (i, earlier) in self.new_state.drain(..).filter(|_| !was_applied) {
+            self.parameters[i].state.truncate(earlier);
+        }
+    }
+
     /// Collective: after a sharded update, gives every rank the parts that the others updated.
-    pub fn share_parameters(&self, group: &Group) -> Result<()> {
+    pub fn all_gather_parameters(&self, group: &Group) -> Result<()> {
         for rank in (0..group.count()).filter(|_| self.shard.is_some()) {
             let mut parts = Vec::new();
             for Parameter { tensor, cuts, .. } in &self.parameters {
@@ -123,7 +136,7 @@ impl Optimizer {
                     parts.push(cuts.part(tensor, rank)?);
                 }
             }
-            group.share(&parts, rank)?;
+            group.broadcast_tensors(&parts, rank)?;
         }
         Ok(())
     }
@@ -134,37 +147,21 @@ impl Optimizer {
         state.map(|tensor| tensor.numel() * tensor.kind().elt_size_in_bytes()).sum()
     }
 
-    /// Collective: adds the whole state, under torch's names, to `saved` on the main rank.
-    pub fn save(&self, group: Option<&Group>, how: Capture, saved: &mut NamedArrays) -> Result<()> {
-        let is_main = group.is_none_or(|group| group.rank() == 0);
-        for parameter in self.parameters.iter().filter(|parameter| !parameter.state.is_empty()) {
-            let name = &parameter.name;
-            if is_main && self.kind != OptimizerKind::Sgd {
-                saved.push((format!("{name}.step"), to_array(&parameter.step)?));
-            }
-            for (key, own) in state_names(self.kind).iter().zip(&parameter.state) {
-                let whole = parameter.gather(own, group)?;
-                if is_main {
-                    saved.push((format!("{name}.{key}"), capture(&whole, how)?));
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// Takes its own state out of `saved`.
-    pub fn restore(&mut self, saved: &mut HashMap<String, Array>) -> Result<()> {
+    /// Reads its own state from `saved`, and takes the names of that out of `unused`.
+    pub fn restore(
+        &mut self,
+        saved: &dyn TensorSource,
+        unused: &mut BTreeSet<String>,
+    ) -> Result<()> {
+        let mut take = |name: String| unused.remove(&name).then(|| saved.read(&name)).transpose();
         for parameter in &mut self.parameters {
             let name = &parameter.name;
-            let step = saved.remove(&format!("{name}.step")).map(|step| step.to_f64());
-            drop(
-                parameter
-                    .step
-                    .f_fill_(step.and_then(|step| step.first().copied()).unwrap_or(0.0))?,
-            );
+            let step =
+                take(format!("{name}.step"))?.and_then(|step| step.to_f64().first().copied());
+            drop(parameter.step.f_fill_(step.unwrap_or(0.0))?);
             parameter.state.clear();
             for key in state_names(self.kind) {
-                let Some(array) = saved.remove(&format!("{name}.{key}")) else { break };
+                let Some(array) = take(format!("{name}.{key}"))? else { break };
                 let (found, needed) = (array.shape(), shape_of(&parameter.tensor));
                 ensure!(found == needed, "{name}.{key} has shape {found:?}, not {needed:?}");
                 let mut state = parameter.tensor.f_empty_like()?;
@@ -174,6 +171,59 @@ impl Optimizer {
             self.shard.map_or(Ok(()), |rank| parameter.keep_part(rank))?;
         }
         Ok(())
+    }
+}
+
+/// The whole state of some optimizers, under torch's names. Reading a sharded tensor is collective,
+/// and ranks other than the main one are offered no others.
+pub struct OptimizerState<'a> {
+    /// Each tensor's parameter, and its position in that one's state; `None` for the count of steps.
+    tensors: BTreeMap<String, (&'a Parameter, Option<usize>)>,
+    group: Option<&'a Group>,
+}
+
+impl<'a> OptimizerState<'a> {
+    pub fn of(optimizers: impl Iterator<Item = &'a Optimizer>, group: Option<&'a Group>) -> Self {
+        let (mut tensors, is_main) = (BTreeMap::new(), group.is_none_or(|group| group.rank() == 0));
+        for Optimizer { kind, parameters, shard, .. } in optimizers {
+            for parameter @ Parameter { name, state, .. } in parameters {
+                if is_main && *kind != OptimizerKind::Sgd && !state.is_empty() {
+                    tensors.insert(format!("{name}.step"), (parameter, None));
+                }
+                let keys = state_names(*kind).iter().take(state.len()).enumerate();
+                let keys = keys.filter(|_| is_main || shard.is_some());
+                tensors
+                    .extend(keys.map(|(i, key)| (format!("{name}.{key}"), (parameter, Some(i)))));
+            }
+        }
+        Self { tensors, group }
+    }
+
+    fn find(&self, name: &str) -> Result<(&Parameter, Option<usize>)> {
+        self.tensors.get(name).copied().with_context(|| format!("no optimizer has {name}"))
+    }
+}
+
+impl TensorSource for OptimizerState<'_> {
+    fn names(&self) -> Vec<String> {
+        self.tensors.keys().cloned().collect()
+    }
+
+    fn describe(&self, name: &str) -> Result<(DType, Vec<usize>)> {
+        let (parameter, position) = self.find(name)?;
+        let like = if position.is_some() { &parameter.tensor } else { &parameter.step };
+        Ok((dtype_of(like.f_kind()?)?, shape_of(like)))
+    }
+
+    fn read(&self, name: &str) -> Result<Array> {
+        let array = match self.find(name)? {
+            (parameter, Some(i)) => {
+                parameter.gather(&parameter.state[i], self.group).and_then(|whole| download(&whole))
+            }
+            (parameter, None) => download(&parameter.step),
+        };
+        self.group.map_or(Ok(()), Group::check_collectives)?;
+        array.map_err(readable)
     }
 }
 
@@ -192,7 +242,7 @@ impl Parameter {
         let whole = self.tensor.f_empty_like()?;
         cuts.part(&whole, group.rank())?.f_copy_(own)?;
         for rank in 1..group.count() {
-            group.share([&cuts.part(&whole, rank)?], rank)?;
+            group.broadcast_tensors([&cuts.part(&whole, rank)?], rank)?;
         }
         Ok(whole)
     }

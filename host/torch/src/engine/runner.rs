@@ -1,6 +1,7 @@
 //! Forward passes: from a batch to the model's outputs, its loss and its metrics.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use roundpen_core::config::Precision;
@@ -9,36 +10,62 @@ use roundpen_core::logging::LogMemory;
 use roundpen_core::suggest::hint;
 use tch::{Device, Kind, Tensor};
 
-use super::number::{Number, Placement};
-use super::tally::Tally;
-use super::window::Loss;
 use crate::arrays::{to_tensor, upload};
 use crate::bridge::state::{self, Autocast};
+use crate::bridge::transfer::Readback;
 use crate::model::{Mode, Model, NamedTensors};
 
 /// New batch shapes beyond this many are logged at debug level.
 const SHAPES_WORTH_SAYING: usize = 3;
+
+/// What a batch's loss and other scalars are means over.
+pub enum LossWeight {
+    /// Its samples.
+    Samples(f64),
+    /// The model's output `weight`, as `float64` on the device and on its way to the host.
+    Output(Tensor, Readback),
+}
+
+impl LossWeight {
+    /// Waits for the forward pass if the model computes it.
+    pub fn read(&self) -> Result<f64> {
+        let weight = match self {
+            Self::Samples(count) => *count,
+            Self::Output(_, readback) => readback.wait(Duration::MAX)?[0],
+        };
+        ensure!(weight >= 0.0 || weight.is_nan(), "the model's weight is {weight}, below 0");
+        Ok(weight)
+    }
+}
+
+/// A forward pass that awaits its backward pass.
+pub struct Loss {
+    pub tensor: Tensor,
+    pub weight: LossWeight,
+    /// The loss itself, and then the scalars that are logged with it.
+    pub scalars: Vec<(String, Tensor)>,
+}
 
 pub struct Runner {
     pub model: Box<dyn Model>,
     /// Of the latest batch.
     pub inputs: NamedTensors,
     pub outputs: NamedTensors,
-    place: Placement,
+    pub device: Device,
     precision: Precision,
     shapes: LogMemory,
     shape_count: usize,
 }
 
 impl Runner {
-    pub fn new(model: Box<dyn Model>, precision: Precision, place: Placement) -> Self {
+    pub fn new(model: Box<dyn Model>, precision: Precision, device: Device) -> Self {
         let (inputs, outputs, shapes) = Default::default();
-        Self { model, inputs, outputs, place, precision, shapes, shape_count: 0 }
+        Self { model, inputs, outputs, device, precision, shapes, shape_count: 0 }
     }
 
-    /// Runs the model, and gives the weight of its means; `None` for a batch without rows.
-    pub fn run(&mut self, staged: Staged, mode: Mode, seed: u64) -> Result<Option<Number>> {
-        let (rows, device) = (staged.batch.rows, self.place.device);
+    /// Runs the model, and gives the weight of its means; `None` for a batch without samples.
+    pub fn run(&mut self, staged: Staged, mode: Mode, seed: u64) -> Result<Option<LossWeight>> {
+        let (rows, device) = (staged.batch.rows, self.device);
         (self.inputs, self.outputs) = Default::default();
         if rows == 0 {
             return Ok(None);
@@ -46,10 +73,10 @@ impl Runner {
         self.note_shape(&staged.batch);
         self.model.check_batch(&staged.batch, mode)?;
         self.inputs = input_tensors(staged, device)?;
-        state::seed(self.place.device, seed)?;
+        state::seed(self.device, seed)?;
         let _autocast = match self.precision {
             Precision::Full => None,
-            mixed => Some(Autocast::enter(self.place.device, mixed == Precision::Bf16Mixed)?),
+            mixed => Some(Autocast::enter(self.device, mixed == Precision::Bf16Mixed)?),
         };
         let _no_grad = (mode == Mode::Evaluation).then(tch::no_grad_guard);
         // Most of tch's methods panic on a wrong shape, and the other ranks must hear of it.
@@ -64,50 +91,58 @@ impl Runner {
         })??;
 
         let Some(weight) = self.outputs.find("weight") else {
-            return Ok(Some(Number::Known(rows as f64)));
+            return Ok(Some(LossWeight::Samples(rows as f64)));
         };
-        let weight = Number::of(&scalar("weight", weight)?, self.place.queued())?;
-        if let Number::Known(weight) = weight {
-            ensure!(weight >= 0.0 || weight.is_nan(), "the model's weight is {weight}, below 0");
-        }
-        Ok(Some(weight))
+        let weight = self.detached("weight", weight)?.f_to_dtype(Kind::Double, false, true)?;
+        let readback = Readback::start(&weight)?;
+        Ok(Some(LossWeight::Output(weight, readback)))
     }
 
-    /// Adds the latest scalars to `tally`, except those that `is_foreign`.
-    pub fn count(
+    /// The latest outputs that are one number, except those that are to be left out.
+    pub fn scalars(&self, leave_out: impl Fn(&str) -> bool) -> Result<Vec<(String, Tensor)>> {
+        let is_scalar = |name: &str, output: &Tensor| {
+            output.dim() == 0 || (name == "loss" && output.numel() == 1)
+        };
+        let kept = self.outputs.iter().filter(|&(name, output)| {
+            is_scalar(name, output) && name != "weight" && !leave_out(name)
+        });
+        kept.map(|(name, output)| Ok((name.into(), self.detached(name, output)?))).collect()
+    }
+
+    /// The latest output of that name as a loss, unless it has neither a gradient nor any weight.
+    /// `losses` are those of all optimizers, each of which is logged with its own pass.
+    pub fn loss(
         &self,
-        tally: &mut Tally,
-        weight: &Number,
-        is_foreign: impl Fn(&str) -> bool,
-    ) -> Result<()> {
-        for (name, output) in self.outputs.iter() {
-            let is_scalar = output.dim() == 0 || (name == "loss" && output.numel() == 1);
-            if is_scalar && name != "weight" && !is_foreign(name) {
-                tally.add(
-                    name,
-                    &Number::of(&scalar(name, output)?, self.place.queued())?,
-                    weight,
-                )?;
-            }
-        }
-        Ok(())
-    }
-
-    /// The latest output of that name, as a loss.
-    pub fn loss(&self, name: &str, weight: Number) -> Result<Loss> {
+        name: &str,
+        weight: LossWeight,
+        losses: impl Fn(&str) -> bool,
+    ) -> Result<Option<Loss>> {
         let names = self.outputs.iter().map(|(name, _)| name);
         let output = self.outputs.find(name).with_context(|| no_such_loss(name, names))?;
         let mut tensor = scalar(name, output)?;
-        ensure!(
-            tensor.requires_grad() || weight.is(0.0),
-            "the output \"{name}\" does not depend on any parameter that trains; \
-             check model.freeze, and that the model does not detach it"
-        );
+        if !tensor.requires_grad() {
+            ensure!(
+                weight.read()? == 0.0,
+                "the output \"{name}\" does not depend on any parameter that trains; \
+                 check model.freeze, and that the model does not detach it"
+            );
+            return Ok(None);
+        }
         // Times its weight and the loss scale, it would not fit in 16 bits.
         if matches!(tensor.f_kind()?, Kind::Half | Kind::BFloat16) {
             tensor = tensor.f_to_kind(Kind::Float)?;
         }
-        Ok(Loss { value: Number::of(&tensor, self.place.queued())?, tensor, weight })
+        let mut scalars = self.scalars(losses)?;
+        scalars.insert(0, (name.into(), tensor.f_detach()?));
+        Ok(Some(Loss { tensor, weight, scalars }))
+    }
+
+    fn detached(&self, name: &str, output: &Tensor) -> Result<Tensor> {
+        let mut value = scalar(name, output)?;
+        if value.requires_grad() {
+            value = value.f_detach()?;
+        }
+        Ok(if value.device() == self.device { value } else { value.f_to_device(self.device)? })
     }
 
     fn note_shape(&mut self, batch: &Batch) {

@@ -8,7 +8,7 @@ pub struct Scaler {
     pub scale: f64,
     /// Updates since the scale last changed.
     streak: u32,
-    /// The weight of the last window. Weights are measured against it, so that their size, rows or
+    /// The weight of the last step. Weights are measured against it, so that their size, samples or
     /// thousands of tokens, does not add to the scale.
     pub unit: f64,
 }

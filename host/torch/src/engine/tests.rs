@@ -1,9 +1,11 @@
-//! What a run through the binary cannot reach on a CPU, above all the path that a GPU takes.
+//! What a run through the binary cannot reach, or cannot count.
 
 use roundpen_core::array::Array;
-use roundpen_core::config::{OptimizerConfig, OptimizerKind};
+use roundpen_core::config::{OptimizerConfig, OptimizerKind, TrainerConfig};
 use roundpen_core::data::Batch;
-use roundpen_core::engine::{TensorKind, Tensors};
+use roundpen_core::engine::{Outcome, PendingResult, TensorKind};
+use roundpen_core::profile::Profiler;
+use roundpen_core::weights::InMemory;
 use tch::Kind;
 
 use super::*;
@@ -16,6 +18,8 @@ struct Line {
     unused: Tensor,
     /// Batch norm's statistics of `x`, if it has any.
     statistics: Option<[Tensor; 2]>,
+    /// How many further scalars it returns, each the sum of `x` over 3.
+    scalars: usize,
 }
 
 impl Model for Line {
@@ -35,141 +39,170 @@ impl Model for Line {
             let _ = x.batch_norm(None, None, Some(mean), Some(var), true, 1.0, 1e-5, false);
         }
         let weight = x.ne(0).sum(Kind::Int64);
-        Ok([("loss", (x * &self.w).sum(Kind::Float) / &weight), ("weight", weight)].into())
+        let more = (0..self.scalars).map(|i| (format!("s{i}"), x.sum(Kind::Double) / 3));
+        let own = [("loss", (x * &self.w).sum(Kind::Float) / &weight), ("weight", weight)];
+        Ok(more.chain(own.map(|(name, value)| (name.into(), value))).collect())
     }
 }
 
-fn engine(kind: OptimizerKind, has_statistics: bool, is_asynchronous: bool) -> TorchEngine {
-    let one = || Tensor::from_slice(&[1.0f32]);
-    let line = Line { w: one(), unused: one(), statistics: has_statistics.then(|| [one(), one()]) };
-    let optimizer = vec![OptimizerConfig { kind, lr: Some(1.0), ..Default::default() }];
-    let config = RunConfig { optimizer, ..Default::default() };
-    TorchEngine::build(Box::new(line), &config, Device::Cpu, is_asynchronous).unwrap()
+fn one() -> Tensor {
+    Tensor::from_slice(&[1.0f32])
 }
 
-fn batch(x: &[f32]) -> Staged {
+fn line() -> Line {
+    Line { w: one(), unused: one(), statistics: None, scalars: 0 }
+}
+
+fn engine_of(line: Line, optimizer: OptimizerConfig, trainer: TrainerConfig) -> TorchEngine {
+    let optimizer = vec![OptimizerConfig { lr: Some(1.0), ..optimizer }];
+    let config = RunConfig { optimizer, trainer, ..Default::default() };
+    TorchEngine::new(Box::new(line), &config, Device::Cpu).unwrap()
+}
+
+fn sgd(line: Line) -> TorchEngine {
+    engine_of(
+        line,
+        OptimizerConfig { kind: OptimizerKind::Sgd, ..Default::default() },
+        Default::default(),
+    )
+}
+
+fn feed(engine: &mut TorchEngine, x: &[f32], is_last: bool) -> Result<()> {
     let tensors = vec![("x".into(), Array::from_f32(vec![x.len(), 1], x).unwrap())];
-    Batch { tensors, rows: x.len() }.into()
+    let (data, profiler) = (Batch { tensors, rows: x.len() }.into(), &Profiler::default());
+    engine.accumulate(MicroBatch { data, optimizer: 0, seed: 0, is_last, profiler })
 }
 
-fn feed(engine: &mut TorchEngine, x: &[f32], rider: Option<&Rider>) {
-    engine.forward(Turn { optimizer: 0, seed: 0 }, batch(x)).unwrap();
-    engine.backward(rider).unwrap();
+/// A step of one batch, applied without a look at its result.
+fn step(engine: &mut TorchEngine, x: &[f32]) -> PendingResult {
+    feed(engine, x, true).unwrap();
+    let groups = engine.groups();
+    let Reduction { gradients, result } = engine.reduce(0, Signals::default()).unwrap();
+    gradients.apply(&groups).unwrap();
+    result
 }
 
-/// A window of one batch, applied without waiting.
-fn step(engine: &mut TorchEngine, x: &[f32]) {
-    feed(engine, x, Some(&[0.0; 32]));
-    engine.reduce(0, None).unwrap();
-    assert_eq!(engine.health(0, false).unwrap(), Health::Sound);
-    engine.update(0, &engine.groups()).unwrap();
+fn weight(tensors: Box<dyn Tensors + '_>, name: &str) -> f64 {
+    tensors.read(TensorKind::Weight, name).unwrap().to_f64()[0]
 }
 
-fn value(engine: &TorchEngine, kind: TensorKind, name: &str) -> f64 {
-    engine.read(kind, name).unwrap().to_f64()[0]
+fn state(engine: &mut TorchEngine) -> [InMemory; 2] {
+    let EngineState { weights, optimizer, .. } = engine.state().unwrap();
+    [weights, optimizer.unwrap()].map(|tensors| tensors.read_all().unwrap())
 }
 
 #[test]
-fn a_window_gives_the_weighted_mean_over_batches_and_ranks_for_one_all_reduce() {
-    // Rank 1 has a batch without weight, whose mean is NaN; rank 2 has no rows at all.
+fn a_step_gives_the_weighted_mean_over_batches_and_ranks_for_one_all_reduce() {
+    // Rank 1 has a batch without weight, whose mean is NaN; rank 2 has no samples at all.
     let shares: [[&[f32]; 2]; 3] = [[&[4.0], &[1.0, 1.0, 0.0]], [&[0.0], &[2.0]], [&[], &[]]];
-    for (is_asynchronous, ends_early) in
-        [(false, false), (false, true), (true, false), (true, true)]
-    {
+    for ends_early in [false, true] {
         in_parallel(&connect(&rendezvous(3)), |group| {
-            let mut engine = engine(OptimizerKind::Sgd, false, is_asynchronous);
+            let mut engine = sgd(line());
             engine.join(Arc::clone(group)).unwrap();
-            let ([first, second], rider) = (shares[group.rank()], [group.rank() as f32; 32]);
-            for expected in [-1.0, -3.0] {
+            let ([first, second], groups) = (shares[group.rank()], engine.groups());
+            // The first step also tells the others the names of the scalars.
+            for (loss, updated, collectives) in [(2.0, -1.0, 2), (-2.0, -3.0, 1)] {
                 let before = group.collectives();
-                feed(&mut engine, first, None);
-                feed(&mut engine, second, (!ends_early).then_some(&rider));
-                assert_eq!(engine.reduce(0, ends_early.then_some(&rider)).unwrap(), [3.0; 32]);
-                assert_eq!(engine.health(0, false).unwrap(), Health::Sound);
-                assert_eq!(engine.list(TensorKind::Gradient), [("w".into(), vec![1])]);
-                assert_eq!(value(&engine, TensorKind::Gradient, "w"), 2.0);
-                assert_eq!(engine.gradient_norm().unwrap(), Some(2.0));
-                engine.update(0, &engine.groups()).unwrap();
-                assert_eq!(value(&engine, TensorKind::Weight, "w"), expected);
-                assert_eq!(group.collectives() - before, 1 + u64::from(is_asynchronous));
+                feed(&mut engine, first, false).unwrap();
+                feed(&mut engine, second, !ends_early).unwrap();
+                let signals = Signals { out_of_time: group.rank() == 2, ..Signals::default() };
+                let Reduction { gradients, result } = engine.reduce(0, signals).unwrap();
+                let tensors = gradients.tensors();
+                assert_eq!(tensors.list(TensorKind::Gradient), [("w".into(), vec![1])]);
+                assert_eq!(tensors.read(TensorKind::Gradient, "w").unwrap().to_f64(), [2.0]);
+                assert_eq!(tensors.gradient_norm().unwrap(), Some(2.0));
+                drop(tensors);
+                gradients.apply(&groups).unwrap();
+                let result = result().unwrap();
+                assert_eq!(result.outcome, Outcome::Finite);
+                assert_eq!(result.signals, Signals { out_of_time: true, ..Signals::default() });
+                assert!(result.scalars.means().eq([("loss", loss)]));
+                assert_eq!(result.scalars.get("loss").unwrap().weight, 4.0);
+                assert_eq!(weight(engine.tensors(), "w"), updated);
+                assert_eq!(group.collectives() - before, collectives);
             }
-            let weight = engine.take_training_sums().unwrap().get("loss").map(|sum| sum.weight);
-            assert_eq!(weight, [Some(6.0), Some(2.0), None][group.rank()]);
         });
     }
 }
 
 #[test]
+fn scalars_that_do_not_fit_beside_the_gradients_arrive_just_the_same() {
+    in_parallel(&connect(&rendezvous(3)), |group| {
+        let mut engine = sgd(Line { scalars: 40, ..line() });
+        engine.join(Arc::clone(group)).unwrap();
+        for x in [&[1.0, 0.1][..group.rank()], &[0.7]] {
+            let scalars = step(&mut engine, x)().unwrap().scalars;
+            assert!(scalars.get("s0").unwrap().total > 0.0);
+            assert!((1..40).all(|i| scalars.get(&format!("s{i}")) == scalars.get("s0")));
+        }
+    });
+}
+
+#[test]
 fn an_unused_parameter_that_fills_the_first_bucket_holds_nothing_up() {
     in_parallel(&connect(&rendezvous(2)), |group| {
-        let ones = |size| Tensor::ones([size], (Kind::Float, Device::Cpu));
-        let line = Line { w: ones(1), unused: ones(7 << 20), statistics: None };
-        let config = RunConfig { optimizer: vec![Default::default()], ..Default::default() };
-        let mut engine = TorchEngine::new(Box::new(line), &config, Device::Cpu).unwrap();
+        let unused = Tensor::ones([7 << 20], (Kind::Float, Device::Cpu));
+        let mut engine =
+            engine_of(Line { unused, ..line() }, Default::default(), Default::default());
         engine.join(Arc::clone(group)).unwrap();
         for _ in 0..2 {
-            step(&mut engine, &[1.0][..group.rank()]);
+            step(&mut engine, &[1.0][..group.rank()])().unwrap();
         }
-        assert!(value(&engine, TensorKind::Weight, "w") < 0.999);
+        assert!(weight(engine.tensors(), "w") < 0.999);
         assert_eq!(engine.weights.find("unused").unwrap().tensor.min().double_value(&[]), 1.0);
     });
 }
 
 #[test]
-fn an_engine_that_does_not_wait_keeps_bad_windows_from_the_weights_and_owns_up_later() {
-    let [mut waiting, mut hasty] = [false, true].map(|a| engine(OptimizerKind::AdamW, false, a));
-    for x in [3.0, -1.0] {
-        step(&mut waiting, &[x]);
-        step(&mut hasty, &[x]);
-        step(&mut hasty, &[0.0]);
+fn a_step_that_cannot_be_applied_leaves_no_trace_before_anyone_reads_its_result() {
+    let dampened = OptimizerConfig {
+        kind: OptimizerKind::Sgd,
+        momentum: Some(0.9),
+        dampening: Some(0.5),
+        ..Default::default()
+    };
+    for (optimizer, gradient_clip_val) in [(dampened, Some(0.5)), (Default::default(), None)] {
+        let trainer = TrainerConfig { gradient_clip_val, ..Default::default() };
+        let [mut clean, mut troubled] =
+            [(); 2].map(|()| engine_of(line(), optimizer.clone(), trainer.clone()));
+        for x in [3.0, -1.0] {
+            let results = [0.0, f32::NAN].map(|bad| step(&mut troubled, &[bad]));
+            assert_eq!(state(&mut troubled), state(&mut clean));
+            assert_eq!(
+                results.map(|result| result().unwrap().outcome),
+                [Outcome::NoSamples, Outcome::NonFinite]
+            );
+            drop((step(&mut clean, &[x]), step(&mut troubled, &[x])));
+        }
+        assert_eq!(state(&mut troubled), state(&mut clean));
+        assert_ne!(weight(clean.tensors(), "w"), 1.0);
     }
-    assert_eq!(hasty.health(0, true).unwrap(), Health::Sound);
-    assert_eq!(hasty.snapshot(Capture::Copy).unwrap(), waiting.snapshot(Capture::Copy).unwrap());
-    assert_eq!(value(&hasty, TensorKind::Weight, "unused"), 1.0);
-
-    step(&mut hasty, &[f32::NAN]);
-    step(&mut hasty, &[1.0]);
-    assert_eq!(hasty.final_weights().unwrap(), waiting.final_weights().unwrap());
-    assert!(hasty.snapshot(Capture::Copy).is_err());
-    assert_eq!(hasty.health(0, true).unwrap(), Health::NonFinite);
 }
 
 #[test]
 fn buffers_are_the_main_ranks_after_an_update_and_in_evaluation_and_survive_a_nan() {
     in_parallel(&connect(&rendezvous(2)), |group| {
-        let mut engine = engine(OptimizerKind::Sgd, true, false);
+        let mut engine = sgd(Line { statistics: Some([one(), one()]), ..line() });
         engine.join(Arc::clone(group)).unwrap();
         let own = 2.0 + group.rank() as f32;
-        let mean = |engine: &TorchEngine| value(engine, TensorKind::Weight, "mean");
 
-        feed(&mut engine, &[own, own], None);
-        engine.begin_evaluation().unwrap();
-        assert_eq!(mean(&engine), 2.0);
-        engine.end_evaluation().unwrap();
-        assert_eq!(mean(&engine), f64::from(own));
-        step(&mut engine, &[own + 5.0, own + 5.0]);
-        assert_eq!(mean(&engine), 7.0);
+        feed(&mut engine, &[own, own], false).unwrap();
+        let evaluation = engine.evaluation().unwrap();
+        assert_eq!(weight(evaluation.tensors(), "mean"), 2.0);
+        evaluation.finish().unwrap();
+        assert_eq!(weight(engine.tensors(), "mean"), f64::from(own));
+        step(&mut engine, &[own + 5.0, own + 5.0])().unwrap();
+        assert_eq!(weight(engine.tensors(), "mean"), 7.0);
 
-        feed(&mut engine, &[1.0, if group.rank() == 1 { f32::NAN } else { 1.0 }], None);
-        engine.reduce(0, Some(&[0.0; 32])).unwrap();
-        assert_eq!(engine.health(0, true).unwrap(), Health::NonFinite);
-        engine.discard(0).unwrap();
-        assert_eq!(mean(&engine), 7.0);
+        let result = step(&mut engine, &[1.0, if group.rank() == 1 { f32::NAN } else { 1.0 }]);
+        assert_eq!(weight(engine.tensors(), "mean"), 7.0);
+        assert_eq!(result().unwrap().outcome, Outcome::NonFinite);
     });
 }
 
 #[test]
 fn batch_norm_over_one_value_is_an_error() {
-    let turn = Turn { optimizer: 0, seed: 0 };
-    let error = engine(OptimizerKind::Sgd, true, false).forward(turn, batch(&[1.0])).unwrap_err();
+    let mut engine = sgd(Line { statistics: Some([one(), one()]), ..line() });
+    let error = feed(&mut engine, &[1.0], true).unwrap_err();
     assert!(error.to_string().contains("made var NaN, as batch norm over one value"), "{error}");
-}
-
-#[test]
-fn a_window_without_weight_is_said_to_be_so() {
-    let mut engine = engine(OptimizerKind::Sgd, false, false);
-    feed(&mut engine, &[0.0], Some(&[0.0; 32]));
-    engine.reduce(0, None).unwrap();
-    assert_eq!(engine.health(0, true).unwrap(), Health::Weightless);
-    assert!(engine.take_training_sums().unwrap().is_empty());
 }

@@ -5,15 +5,15 @@ use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use roundpen_core::array::{DType, NamedArrays};
+use roundpen_core::array::{Array, DType};
 use roundpen_core::config::ModelConfig;
-use roundpen_core::engine::Capture;
-use safetensors::{Dtype, SafeTensors};
-use tch::Tensor;
+use roundpen_core::weights::{InMemory, TensorFile, TensorSource};
+use tch::{Kind, Tensor};
 
 use super::plan::some_of;
-use crate::arrays::{capture, dtype_of, from_bytes, is_dense, shape_of, to_tensor};
+use crate::arrays::{download, dtype_of, is_dense, shape_of, to_tensor};
 use crate::bridge::ops;
+use crate::errors::readable;
 use crate::group::Group;
 use crate::model::{Model, Role, Weight};
 
@@ -72,45 +72,39 @@ impl Weights {
     }
 
     /// Collective: gives every rank the main rank's weights, but for those that the same file gave.
-    pub fn equalise(&self, group: &Group) -> Result<()> {
+    pub fn broadcast(&self, group: &Group) -> Result<()> {
         let own = (0..self.all.len()).filter(|&i| !self.is_in_file(i));
-        group.share(own.map(|i| &self.all[i].tensor), 0)
-    }
-
-    /// Returns what the activations left in the allocator to the system, so that the copy of a large
-    /// model does not come on top of it.
-    pub fn make_room_for_a_copy(&self) {
-        if self.all.iter().map(|weight| weight.tensor.numel()).sum::<usize>() > 1 << 23 {
-            crate::memory::release();
-        }
+        group.broadcast_tensors(own.map(|i| &self.all[i].tensor), 0)
     }
 
     /// What a checkpoint holds: all that the model cannot supply again.
-    pub fn for_checkpoint(&self, how: Capture) -> Result<NamedArrays> {
-        let kept = (0..self.all.len()).filter(|&i| !self.is_in_file(i));
-        under_each_name(kept.map(|i| &self.all[i]), how)
+    pub fn for_checkpoint(&self) -> Selected<'_> {
+        Selected::of((0..self.all.len()).filter(|&i| !self.is_in_file(i)).map(|i| &self.all[i]))
     }
 
-    /// PyTorch's `state_dict`, or the part of it that training changes; borrowed.
-    pub fn state_dict(&self, trained_only: bool) -> Result<NamedArrays> {
-        let saved = |weight: &&Weight| weight.persistent && (changes(weight) || !trained_only);
-        under_each_name(self.all.iter().filter(saved), Capture::Borrow)
+    /// PyTorch's `state_dict`, or the part of it that training changes.
+    pub fn state_dict(&self, trained_only: bool) -> Selected<'_> {
+        Selected::of(
+            self.all
+                .iter()
+                .filter(|weight| weight.persistent && (changes(weight) || !trained_only)),
+        )
     }
 
     /// Takes up what [`Weights::for_checkpoint`] or [`Weights::state_dict`] gave.
-    pub fn restore(&mut self, arrays: NamedArrays) -> Result<()> {
-        let (unknown, missing) = self.compare(arrays.iter().map(|(name, _)| name.as_str()));
+    pub fn restore(&mut self, saved: &dyn TensorSource) -> Result<()> {
+        let names = saved.names();
+        let (unknown, missing) = self.compare(names.iter().map(String::as_str));
         ensure!(unknown.is_empty(), "the model has no {}", some_of(&unknown));
         ensure!(missing.is_empty(), "the checkpoint lacks {}", some_of(&missing));
-        arrays.into_iter().try_for_each(|(name, array)| self.assign(&name, &to_tensor(array)?))
+        names.iter().try_for_each(|name| self.assign(name, &to_tensor(saved.read(name)?)?))
     }
 
     fn start_from(&mut self, file: &Path, partial: bool) -> Result<()> {
-        // SAFETY: the file is only read, and only for the length of this call.
-        let bytes = unsafe { memmap2::Mmap::map(&File::open(file)?) }?;
-        let file = SafeTensors::deserialize(&bytes).context("this is no whole safetensors file")?;
-        let mut names = file.names();
-        names.sort_unstable();
+        let file =
+            TensorFile::new(File::open(file)?).context("this is no whole safetensors file")?;
+        let names = file.names();
+        let mut names: Vec<&str> = names.iter().map(String::as_str).collect();
         let (unknown, missing) = self.compare(names.iter().copied());
         if unknown.len() == names.len() {
             let own: Vec<_> = self.all.iter().map(|weight| weight.name.as_str()).collect();
@@ -124,12 +118,7 @@ impl Weights {
             }
         }
         names.retain(|name| self.positions.contains_key(*name));
-        for name in names {
-            let view = file.tensor(name)?;
-            let dtype = dtype_in_file(view.dtype()).with_context(|| name.to_owned())?;
-            self.assign(name, &from_bytes(dtype, view.shape(), view.data())?)?;
-        }
-        Ok(())
+        names.into_iter().try_for_each(|name| self.assign(name, &to_tensor(file.read(name)?)?))
     }
 
     /// The names that the model lacks, and the weights that change in training but are not named.
@@ -173,8 +162,10 @@ impl Weights {
     }
 
     /// Collective: gives every rank the main rank's buffers.
-    pub fn equalise_buffers(&self, group: Option<&Group>) -> Result<()> {
-        group.map_or(Ok(()), |group| group.share(self.buffers().map(|buffer| &buffer.tensor), 0))
+    pub fn broadcast_buffers(&self, group: Option<&Group>) -> Result<()> {
+        group.map_or(Ok(()), |group| {
+            group.broadcast_tensors(self.buffers().map(|buffer| &buffer.tensor), 0)
+        })
     }
 }
 
@@ -196,6 +187,18 @@ impl Backup {
         ops::copy_each(&buffers.collect(), &self.0.iter().collect())
     }
 
+    /// Restores the buffers if `condition` is 1, without waiting to learn whether it is.
+    pub fn restore_if(&self, weights: &Weights, condition: &Tensor) -> Result<()> {
+        if self.0.is_empty() {
+            return Ok(());
+        }
+        let condition = condition.f_to_kind(Kind::Bool)?;
+        let choose =
+            |(buffer, saved): (&Weight, &Tensor)| saved.f_where_self(&condition, &buffer.tensor);
+        Self(tch::no_grad(|| weights.buffers().zip(&self.0).map(choose).collect::<Result<_, _>>())?)
+            .restore(weights)
+    }
+
     pub fn tensors(&self) -> &[Tensor] {
         &self.0
     }
@@ -214,31 +217,44 @@ fn changes(weight: &Weight) -> bool {
     matches!(weight.role, Role::Trained | Role::Buffer)
 }
 
-/// Each weight under every name, since `load_state_dict` wants each name of a tied weight.
-fn under_each_name<'a>(
-    weights: impl Iterator<Item = &'a Weight>,
-    how: Capture,
-) -> Result<NamedArrays> {
-    let mut arrays = Vec::new();
-    for weight in weights {
-        let array = capture(&weight.tensor, how)?;
-        arrays.extend(weight.names().map(|name| (name.to_owned(), array.clone())));
+/// Some of the weights under every name, since `load_state_dict` wants each name of a tied weight.
+pub struct Selected<'a>(BTreeMap<&'a str, &'a Weight>);
+
+impl<'a> Selected<'a> {
+    fn of(weights: impl Iterator<Item = &'a Weight>) -> Self {
+        Self(weights.flat_map(|weight| weight.names().map(move |name| (name, weight))).collect())
     }
-    Ok(arrays)
+
+    fn find(&self, name: &str) -> Result<&Tensor> {
+        Ok(&self.0.get(name).with_context(|| format!("the model has no {name}"))?.tensor)
+    }
 }
 
-fn dtype_in_file(dtype: Dtype) -> Result<DType> {
-    Ok(match dtype {
-        Dtype::BOOL => DType::Bool,
-        Dtype::U8 => DType::U8,
-        Dtype::I8 => DType::I8,
-        Dtype::I16 => DType::I16,
-        Dtype::I32 => DType::I32,
-        Dtype::I64 => DType::I64,
-        Dtype::F16 => DType::F16,
-        Dtype::BF16 => DType::BF16,
-        Dtype::F32 => DType::F32,
-        Dtype::F64 => DType::F64,
-        other => bail!("tensors of type {other:?} are not supported"),
-    })
+impl TensorSource for Selected<'_> {
+    fn names(&self) -> Vec<String> {
+        self.0.keys().map(|&name| name.into()).collect()
+    }
+
+    fn describe(&self, name: &str) -> Result<(DType, Vec<usize>)> {
+        let tensor = self.find(name)?;
+        Ok((dtype_of(tensor.f_kind()?)?, shape_of(tensor)))
+    }
+
+    fn read(&self, name: &str) -> Result<Array> {
+        download(self.find(name)?).map_err(readable)
+    }
+
+    /// The names of a tied weight share one copy.
+    fn read_all(&self) -> Result<InMemory> {
+        // The copy of a large model is not to come on top of what the activations left in the allocator.
+        if self.0.values().map(|weight| weight.tensor.numel()).sum::<usize>() > 1 << 23 {
+            crate::memory::release();
+        }
+        let mut copies = InMemory::new();
+        for (_, weight) in self.0.iter().filter(|(name, weight)| **name == weight.name) {
+            let array = self.read(&weight.name)?;
+            copies.extend(weight.names().map(|name| (name.to_owned(), array.clone())));
+        }
+        Ok(copies)
+    }
 }

@@ -1,15 +1,16 @@
 //! The ranks of a run: c10d's process group, and a watchdog that names a missing rank.
 
 mod liveness;
-mod meeting;
+mod rendezvous;
 #[cfg(test)]
 mod tests;
 mod watchdog;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Error, Result, anyhow};
-use meeting::Meeting;
+use rendezvous::Connection;
 use roundpen_core::array::DType;
 use roundpen_core::ranks::{Ranks, Refusal, Rendezvous};
 use tch::{Device, Kind, Tensor};
@@ -17,6 +18,7 @@ use watchdog::Watchdog;
 
 use crate::arrays::{flat, from_bytes, to_array};
 use crate::bridge::distributed::{ProcessGroup, Reducer};
+use crate::bridge::transfer::Readback;
 use crate::bridge::{List, ops, state};
 use crate::errors::readable;
 use crate::hardware::RankDevice;
@@ -32,6 +34,8 @@ const CHUNK: usize = 32 << 20;
 pub struct Group {
     rank: usize,
     count: usize,
+    timeout: Duration,
+    uses_nccl: bool,
     watchdog: Watchdog,
     ranks: Arc<ProcessGroup>,
 }
@@ -40,18 +44,25 @@ impl Group {
     /// Collective: meets the other ranks. `device` is what [`crate::Hardware::claim`] gave.
     pub fn connect(rendezvous: &Rendezvous, device: &RankDevice) -> Result<Arc<Self>> {
         hush(device.device);
-        let (meeting, ranks) = Meeting::hold(rendezvous, device, None).map_err(readable)?;
+        let (connection, ranks) = Connection::open(rendezvous, device, None).map_err(readable)?;
         let ranks = Arc::new(ranks);
-        let watchdog = Watchdog::start(meeting, Arc::downgrade(&ranks))?;
-        Ok(Arc::new(Self { rank: rendezvous.rank, count: rendezvous.ranks, watchdog, ranks }))
+        let watchdog = Watchdog::start(connection, Arc::downgrade(&ranks))?;
+        Ok(Arc::new(Self {
+            rank: rendezvous.rank,
+            count: rendezvous.ranks,
+            timeout: rendezvous.timeout,
+            uses_nccl: device.nccl_gpu.is_some(),
+            watchdog,
+            ranks,
+        }))
     }
 
     /// In place of [`Group::connect`], which then fails with `refusal` on the other ranks. It waits
     /// for them as long as that would.
     pub fn refuse(rendezvous: &Rendezvous, refusal: Refusal) {
         hush(Device::Cpu);
-        if let Err(error) = Meeting::hold(rendezvous, &RankDevice::CPU, Some(refusal)) {
-            tracing::debug!("the meeting has ended: {:#}", readable(error));
+        if let Err(error) = Connection::open(rendezvous, &RankDevice::CPU, Some(refusal)) {
+            tracing::debug!("the rendezvous has ended: {:#}", readable(error));
         }
     }
 
@@ -63,7 +74,7 @@ impl Group {
     }
 
     /// Collective: overwrites `tensors`, which are on one device, with those of rank `root`.
-    pub(crate) fn share<'a>(
+    pub(crate) fn broadcast_tensors<'a>(
         &self,
         tensors: impl IntoIterator<Item = &'a Tensor>,
         root: usize,
@@ -78,14 +89,14 @@ impl Group {
             size += bytes.numel();
             small.push(bytes);
             if size >= CHUNK {
-                self.share_joined(&std::mem::take(&mut small), root)?;
+                self.broadcast_joined(&std::mem::take(&mut small), root)?;
                 size = 0;
             }
         }
-        if small.is_empty() { Ok(()) } else { self.share_joined(&small, root) }
+        if small.is_empty() { Ok(()) } else { self.broadcast_joined(&small, root) }
     }
 
-    fn share_joined(&self, parts: &[Tensor], root: usize) -> Result<()> {
+    fn broadcast_joined(&self, parts: &[Tensor], root: usize) -> Result<()> {
         let mut joined = Tensor::f_cat(parts, 0)?;
         self.collective(|| self.ranks.broadcast(&mut joined, root))?;
         if self.rank != root {
@@ -96,11 +107,23 @@ impl Group {
         Ok(())
     }
 
+    /// Waits for numbers that a collective produces on the device.
+    pub(crate) fn wait_for(&self, readback: &Readback) -> Result<Vec<f64>> {
+        let values = readback.wait(self.timeout).map_err(|error| self.explain(error))?;
+        self.check_collectives().map(|()| values)
+    }
+
+    /// Fails if a collective on the GPU was aborted, which lets the GPU go on with whatever was in
+    /// its buffers. Gloo's collectives fail by themselves.
+    pub(crate) fn check_collectives(&self) -> Result<()> {
+        if self.uses_nccl { self.check() } else { Ok(()) }
+    }
+
     pub(crate) fn reducer(&self, parameters: &List, bucket_of: &[usize]) -> Result<Reducer> {
         Reducer::open(&self.ranks, parameters, bucket_of)
     }
 
-    /// Runs one collective; if it fails, finds out which rank is to blame.
+    /// Runs one collective; if it fails, finds out which rank caused that.
     pub(crate) fn collective<T>(&self, run: impl FnOnce() -> Result<T>) -> Result<T> {
         self.watchdog.enter_collective();
         run().map_err(|error| self.explain(error))

@@ -3,8 +3,8 @@
 //! Each rank writes a heartbeat to the store and reads the next rank's, so the work of a rank does
 //! not grow with their number. It also watches that rank's socket, which closes if it dies.
 //! The first account of a failure that reaches the store is the verdict
-//! for all. One thread, the courier, talks to the store. As a frozen store blocks it, a second one
-//! watches the courier.
+//! for all. The heartbeat thread talks to the store. As a frozen store blocks it, a second one
+//! watches it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -17,7 +17,7 @@ use roundpen_core::ranks::Rendezvous;
 use serde::{Deserialize, Serialize};
 
 use super::liveness::{LivenessSocket, PeerWatch};
-use super::meeting::{Meeting, name_ranks};
+use super::rendezvous::{Connection, name_ranks};
 use crate::bridge::distributed::ProcessGroup;
 
 /// Between heartbeats, at most.
@@ -27,7 +27,7 @@ const GRACE: Duration = Duration::from_secs(1);
 
 /// What a rank says about itself.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-struct Beat {
+struct Heartbeat {
     number: u64,
     activity: String,
     step: u64,
@@ -46,19 +46,19 @@ struct Inquiry {
 #[derive(Default)]
 struct State {
     /// The latest heartbeats of the ranks that this one watches.
-    beats: BTreeMap<usize, Beat>,
-    /// An account for the courier to propose as the verdict.
+    beats: BTreeMap<usize, Heartbeat>,
+    /// An account for the heartbeat thread to propose as the verdict.
     proposal: Option<String>,
     inquiry: Option<Inquiry>,
     /// For how long, while this process ran, the store has not answered.
     store_silence: Duration,
     store_is_closed: bool,
     is_leaving: bool,
-    courier_is_done: bool,
+    heartbeats_have_ended: bool,
 }
 
 struct Shared {
-    meeting: Meeting,
+    connection: Connection,
     group: Weak<ProcessGroup>,
     place: Mutex<(&'static str, u64)>,
     collectives: AtomicU64,
@@ -70,9 +70,9 @@ struct Shared {
 pub struct Watchdog(Arc<Shared>);
 
 impl Watchdog {
-    pub fn start(meeting: Meeting, group: Weak<ProcessGroup>) -> Result<Self> {
+    pub fn start(connection: Connection, group: Weak<ProcessGroup>) -> Result<Self> {
         let shared = Arc::new(Shared {
-            meeting,
+            connection,
             group,
             place: Mutex::new(("start-up", 0)),
             collectives: AtomicU64::new(0),
@@ -80,8 +80,10 @@ impl Watchdog {
             state: Mutex::default(),
             changed: Condvar::new(),
         });
-        let (courier, guard) = (Arc::clone(&shared), Arc::clone(&shared));
-        thread::Builder::new().name("heartbeat".into()).spawn(move || courier.run_courier())?;
+        let (heartbeat, guard) = (Arc::clone(&shared), Arc::clone(&shared));
+        thread::Builder::new()
+            .name("heartbeat".into())
+            .spawn(move || heartbeat.run_heartbeats())?;
         thread::Builder::new().name("watchdog".into()).spawn(move || guard.watch_store())?;
         stop_at_exit(&shared);
         Ok(Self(shared))
@@ -122,10 +124,10 @@ impl Watchdog {
 
     fn await_verdict(&self, patience: Duration, fallback: impl Fn(&State) -> String) -> String {
         self.0.changed.notify_all();
-        // The courier is done once it has a verdict that the others can read, or has lost the store.
-        let state = self
-            .0
-            .wait(patience, |state| state.courier_is_done || state.store_silence >= self.0.limit());
+        // The heartbeat thread is done once it has a verdict that the others can read, or has lost the store.
+        let state = self.0.wait(patience, |state| {
+            state.heartbeats_have_ended || state.store_silence >= self.0.limit()
+        });
         let account = fallback(&state);
         drop(state);
         self.0.conclude(account)
@@ -159,27 +161,27 @@ fn stop_at_exit(shared: &Arc<Shared>) {
 
 impl Shared {
     fn leave(&self) {
-        self.meeting.liveness.iter().for_each(LivenessSocket::say_goodbye);
+        self.connection.liveness.iter().for_each(LivenessSocket::say_goodbye);
         self.state().is_leaving = true;
         self.changed.notify_all();
-        drop(self.wait(PERIOD, |state| state.courier_is_done));
+        drop(self.wait(PERIOD, |state| state.heartbeats_have_ended));
     }
 
     fn rank(&self) -> usize {
-        self.meeting.rendezvous.rank
+        self.connection.rendezvous.rank
     }
 
     fn key(&self, name: impl std::fmt::Display) -> String {
-        format!("{}/{name}", self.meeting.prefix)
+        format!("{}/{name}", self.connection.prefix)
     }
 
     fn period(&self) -> Duration {
-        PERIOD.min(self.meeting.rendezvous.timeout / 10)
+        PERIOD.min(self.connection.rendezvous.timeout / 10)
     }
 
     /// The silence that counts as missing; short enough that the others are out by the timeout.
     fn limit(&self) -> Duration {
-        let timeout = self.meeting.rendezvous.timeout;
+        let timeout = self.connection.rendezvous.timeout;
         timeout - (timeout / 3).min(Duration::from_secs(10))
     }
 
@@ -209,15 +211,15 @@ impl Shared {
         verdict
     }
 
-    fn run_courier(&self) {
+    fn run_heartbeats(&self) {
         let outcome = self.exchange_heartbeats();
         let mut state = self.state();
-        (state.courier_is_done, state.store_is_closed) = (true, outcome.is_err());
+        (state.heartbeats_have_ended, state.store_is_closed) = (true, outcome.is_err());
         self.changed.notify_all();
     }
 
     fn exchange_heartbeats(&self) -> Result<()> {
-        let (store, ranks) = (&self.meeting.store, self.meeting.rendezvous.ranks);
+        let (store, ranks) = (&self.connection.store, self.connection.rendezvous.ranks);
         let next = (self.rank() + 1) % ranks;
         let (mut silence, mut last) = (Duration::ZERO, Instant::now());
         for number in 1.. {
@@ -227,7 +229,7 @@ impl Shared {
             };
             let (activity, step) = *self.place.lock().unwrap_or_else(PoisonError::into_inner);
             let collectives = self.collectives.load(Ordering::Relaxed);
-            let beat = Beat { number, activity: activity.into(), step, collectives, has_left };
+            let beat = Heartbeat { number, activity: activity.into(), step, collectives, has_left };
             store.set(&self.key(self.rank()), &serde_json::to_string(&beat)?)?;
             let verdict = match proposal {
                 Some(proposal) => Some(store.claim(&self.key("verdict"), &proposal)?),
@@ -251,7 +253,7 @@ impl Shared {
             }
             let mut state = self.state();
             state.store_silence = Duration::ZERO;
-            if self.meeting.watch.as_ref().is_some_and(PeerWatch::has_died) {
+            if self.connection.watch.as_ref().is_some_and(PeerWatch::has_died) {
                 let account = missing(&state, &[next], CLOSED);
                 state.proposal.get_or_insert(account);
             } else if silence >= self.limit()
@@ -274,8 +276,8 @@ impl Shared {
 
     /// Whether the heartbeat of `rank` has moved.
     fn read_heartbeat(&self, rank: usize) -> Result<bool> {
-        let Some(beat) = self.meeting.store.get(&self.key(rank))? else { return Ok(false) };
-        let beat: Beat = serde_json::from_str(&beat)?;
+        let Some(beat) = self.connection.store.get(&self.key(rank))? else { return Ok(false) };
+        let beat: Heartbeat = serde_json::from_str(&beat)?;
         let mut state = self.state();
         let has_moved = state.beats.get(&rank).is_some_and(|old| *old != beat);
         // The first change may be older than the inquiry.
@@ -292,7 +294,7 @@ impl Shared {
     /// The finding of the inquiry, once there is one.
     fn judge_inquiry(&self, state: &State, collectives: u64) -> Option<String> {
         let Inquiry { since, error, alive } = state.inquiry.as_ref()?;
-        let others = (0..self.meeting.rendezvous.ranks).filter(|&rank| rank != self.rank());
+        let others = (0..self.connection.rendezvous.ranks).filter(|&rank| rank != self.rank());
         let (alive, silent): (Vec<_>, Vec<_>) = others.partition(|rank| alive.contains(rank));
         if !silent.is_empty() {
             let patience = if silent.len() == 1 { GRACE } else { 3 * GRACE };
@@ -307,7 +309,7 @@ impl Shared {
 
     /// Keeps the store up, briefly, until the other ranks have the verdict.
     fn let_the_others_read(&self) -> Result<()> {
-        let Meeting { store, rendezvous, .. } = &self.meeting;
+        let Connection { store, rendezvous, .. } = &self.connection;
         let deadline = Instant::now() + GRACE;
         let mut readers = store.add(&self.key("readers"), 1)?;
         while rendezvous.serves && readers < rendezvous.ranks as i64 && Instant::now() < deadline {
@@ -340,8 +342,8 @@ impl Shared {
     fn account_of_lost_store(&self, state: &State) -> String {
         let how =
             if state.store_is_closed { CLOSED.into() } else { silent_for(state.store_silence) };
-        let Rendezvous { host, port, .. } = &self.meeting.rendezvous;
-        if self.meeting.main_serves && self.rank() != 0 {
+        let Rendezvous { host, port, .. } = &self.connection.rendezvous;
+        if self.connection.main_serves && self.rank() != 0 {
             return missing(state, &[0], &how);
         }
         let main = if self.rank() == 0 { String::new() } else { last_seen(state, 0, "; rank 0") };

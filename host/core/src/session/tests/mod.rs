@@ -1,7 +1,0 @@
-//! The loop on fakes: threads for ranks, one number for a model.
-
-mod fakes;
-mod loop_rules;
-mod resuming;
-mod rig;
-mod traces;

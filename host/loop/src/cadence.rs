@@ -1,0 +1,190 @@
+//! When things are due, and how long a run will be: pure functions of settings and progress.
+
+use anyhow::{Result, ensure};
+
+use crate::batches::Batching;
+use roundpen_core::config::{Amount, Interval, RunConfig, TrainerConfig};
+use roundpen_core::data::Sources;
+use roundpen_core::plugin::Plan;
+use roundpen_core::progress::Progress;
+
+pub(crate) fn training_batching(config: &RunConfig) -> Batching {
+    let (data, limit) = (&config.data, config.trainer.limit_train_batches);
+    Batching {
+        batch_size: data.batch_size,
+        shuffle: data.shuffle,
+        drop_last: data.drop_last,
+        limit,
+    }
+}
+
+pub(crate) fn evaluation_batching(config: &RunConfig, limit: Amount) -> Batching {
+    Batching { batch_size: config.data.batch_size, shuffle: false, drop_last: false, limit }
+}
+
+pub(crate) fn is_nothing(amount: Amount) -> bool {
+    matches!(amount, Amount::Count(0) | Amount::Fraction(0.0))
+}
+
+/// Refuses settings under which a set would be passed over without a word.
+pub fn check_cadence(config: &RunConfig, sources: &Sources) -> Result<()> {
+    let trainer = &config.trainer;
+    let evaluation = |limit| evaluation_batching(config, limit);
+    let train = sources.train.iter().map(|set| ("train", set, training_batching(config)));
+    let val =
+        sources.val.iter().map(|(_, set)| ("val", set, evaluation(trainer.limit_val_batches)));
+    let test = sources.test.iter().map(|set| ("test", set, evaluation(trainer.limit_test_batches)));
+    for (split, set, batching) in
+        train.chain(val).chain(test).filter(|(.., batching)| !is_nothing(batching.limit))
+    {
+        let Some(rows) = set.rows() else { continue };
+        let all = Batching { limit: Amount::ALL, ..batching }.batches(rows);
+        ensure!(rows > 0, "data.{split} has no rows");
+        ensure!(
+            all > 0,
+            "data.{split} has {rows} rows, fewer than data.batch_size = {}, and data.drop_last leaves \
+             them out; lower the batch size",
+            batching.batch_size
+        );
+        ensure!(
+            batching.batches(rows) > 0,
+            "trainer.limit_{split}_batches leaves none of the set's {all} batches; raise it, or write 0"
+        );
+    }
+
+    let Some(train) = &sources.train else { return Ok(()) };
+    if sources.val.is_empty() || is_nothing(trainer.limit_val_batches) {
+        return Ok(());
+    }
+    match (
+        trainer.val_check_interval,
+        train.rows().map(|rows| training_batching(config).batches(rows)),
+    ) {
+        (Amount::Count(interval), Some(batches @ 1..)) => ensure!(
+            interval <= batches || trainer.check_val_every_n_epoch == 0,
+            "trainer.val_check_interval = {interval} is more than the {batches} batches of an epoch; \
+             lower it, or set check_val_every_n_epoch = 0 to count across epochs"
+        ),
+        (Amount::Fraction(share), None) => ensure!(
+            share == 1.0,
+            "a stream has no length to take {share} of; set trainer.val_check_interval to a whole number"
+        ),
+        _ => {}
+    }
+    Ok(())
+}
+
+/// The positions of the optimizers that take part in the step after `step` steps.
+pub(crate) fn optimizers_due(config: &RunConfig, step: u64) -> impl Iterator<Item = usize> {
+    let is_due =
+        move |&i: &usize| (step + 1).is_multiple_of(config.optimizer[i].frequency.unwrap_or(1));
+    (0..config.optimizer.len()).filter(is_due)
+}
+
+pub(crate) fn is_validation_epoch(trainer: &TrainerConfig, epoch: u64) -> bool {
+    (epoch + 1).is_multiple_of(trainer.check_val_every_n_epoch.max(1))
+}
+
+/// The batches between validations; `None` for one validation at the end of the epoch.
+fn validation_period(trainer: &TrainerConfig, epoch_length: Option<u64>) -> Option<u64> {
+    match trainer.val_check_interval {
+        Amount::Count(count) => Some(count),
+        Amount::Fraction(1.0) => None,
+        share => Some(share.of(epoch_length?).max(1)),
+    }
+}
+
+/// Where an epoch stands after a batch, or after a hook has ended it.
+#[derive(Clone, Copy)]
+pub(crate) struct InEpoch {
+    /// The batches made in it.
+    pub batches: u64,
+    pub length: Option<u64>,
+    pub ends: bool,
+}
+
+pub(crate) fn validation_is_due(trainer: &TrainerConfig, progress: &Progress, at: InEpoch) -> bool {
+    let across_epochs = trainer.check_val_every_n_epoch == 0;
+    let batches = if across_epochs { progress.batches.total.completed } else { at.batches };
+    let period = validation_period(trainer, at.length);
+    is_validation_epoch(trainer, progress.epoch)
+        && period.map_or(at.ends, |period| batches > 0 && batches.is_multiple_of(period))
+}
+
+/// The length of a run, as far as it is known beforehand.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Length {
+    pub updates: Option<u64>,
+    updates_per_epoch: Option<u64>,
+    epochs: Option<u64>,
+    validations: Option<u64>,
+}
+
+impl Length {
+    pub fn of(trainer: &TrainerConfig, epoch_batches: Option<u64>) -> Self {
+        let Some(batches) = epoch_batches.filter(|&batches| batches > 0) else {
+            return Self {
+                updates: trainer.step_limit(),
+                epochs: trainer.epoch_limit(),
+                ..Self::default()
+            };
+        };
+        let per_epoch = batches.div_ceil(trainer.accumulate_grad_batches);
+        let by_epochs = trainer.epoch_limit().map(|epochs| epochs.saturating_mul(per_epoch));
+        let updates = by_epochs.into_iter().chain(trainer.step_limit()).min();
+        let validations = updates.map(|updates| {
+            let (epochs, rest) =
+                (updates / per_epoch, updates % per_epoch * trainer.accumulate_grad_batches);
+            let period = validation_period(trainer, Some(batches)).unwrap_or(batches);
+            match trainer.check_val_every_n_epoch {
+                0 => epochs.saturating_mul(batches).saturating_add(rest) / period,
+                n if is_validation_epoch(trainer, epochs) => {
+                    (epochs / n).saturating_mul(batches / period).saturating_add(rest / period)
+                }
+                n => (epochs / n).saturating_mul(batches / period),
+            }
+        });
+        let epochs = updates.map(|updates| updates.div_ceil(per_epoch));
+        Self { updates, updates_per_epoch: Some(per_epoch), epochs, validations }
+    }
+
+    /// The plan for a scheduler that moves once in `period` of its `interval`.
+    pub fn plan(&self, interval: Interval, period: u64) -> Plan {
+        let count = match interval {
+            Interval::Step => self.updates,
+            Interval::Epoch => self.epochs,
+            Interval::Validation => self.validations,
+        };
+        let scheduler_steps = count.map(|count| count / period);
+        Plan { scheduler_steps, updates: self.updates, updates_per_epoch: self.updates_per_epoch }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_runs_length_is_known_beforehand() {
+        for (settings, batches, [updates, epochs, validations]) in [
+            ("max_epochs = 3", Some(5), [Some(15), Some(3), Some(3)]),
+            ("max_epochs = 3\naccumulate_grad_batches = 2", Some(5), [Some(9), Some(3), Some(3)]),
+            ("max_steps = 7\nval_check_interval = 2", Some(5), [Some(7), Some(2), Some(3)]),
+            ("max_epochs = 5\ncheck_val_every_n_epoch = 2", Some(2), [Some(10), Some(5), Some(2)]),
+            (
+                "max_epochs = 4\ncheck_val_every_n_epoch = 0\nval_check_interval = 4",
+                Some(3),
+                [Some(12), Some(4), Some(3)],
+            ),
+            ("max_steps = 7", None, [Some(7), None, None]),
+            ("max_time = 60", Some(5), [None, None, None]),
+        ] {
+            let length = Length::of(&toml::from_str(settings).unwrap(), batches);
+            assert_eq!(
+                [length.updates, length.epochs, length.validations],
+                [updates, epochs, validations],
+                "{settings}"
+            );
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! The `checkpoints` folder of a run: naming, finding, placing and pruning.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use roundpen_core::engine::EngineState;
+use roundpen_core::weights::{TensorFile, TensorSource};
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+
+use super::format::{self, Checkpoint, Unreadable};
+use super::saved::Saved;
+
+/// Where a checkpoint is written before it gets its name, and where one goes to be removed.
+const TEMPORARY: &str = ".draft";
+
+/// The name for the weights after `step` updates. When `batches` batches have been accumulated since,
+/// the folder can hold no more than the weights.
+pub(crate) fn name_at(step: u64, batches: u64) -> String {
+    match batches {
+        0 => format!("step-{step:08}"),
+        _ => format!("weights-{step:08}-{batches}"),
+    }
+}
+
+struct Entry {
+    step: u64,
+    name: String,
+    resumable: bool,
+}
+
+fn directory(out: &Path) -> PathBuf {
+    out.join("checkpoints")
+}
+
+/// What the directory holds, newest first.
+fn list(out: &Path) -> Vec<Entry> {
+    let parse = |name: String| {
+        let (step, resumable) = match name.split('-').collect::<Vec<_>>()[..] {
+            ["step", step] => (step.parse().ok()?, true),
+            ["weights", step, _] => (step.parse().ok()?, false),
+            _ => return None,
+        };
+        Some(Entry { step, name, resumable })
+    };
+    let names = fs::read_dir(directory(out)).into_iter().flatten().flatten();
+    let mut entries: Vec<_> =
+        names.filter_map(|e| parse(e.file_name().into_string().ok()?)).collect();
+    entries.sort_by_key(|entry| std::cmp::Reverse(entry.step));
+    entries
+}
+
+/// Whether the run in `out` has saved a checkpoint, whole or not.
+pub fn has_any(out: &Path) -> bool {
+    list(out).iter().any(|entry| entry.resumable)
+}
+
+/// The newest whole checkpoint of the run in `out`. Each damaged one before it is named.
+pub fn newest(out: &Path) -> Result<Option<Checkpoint>> {
+    for entry in list(out).iter().filter(|entry| entry.resumable) {
+        match Checkpoint::read(&directory(out).join(&entry.name)) {
+            Ok(checkpoint) => return Ok(Some(checkpoint)),
+            Err(Unreadable::Damaged(error)) => tracing::warn!("{error:#}; trying the one before"),
+            Err(Unreadable::TooNew(error)) => return Err(error),
+        }
+    }
+    Ok(None)
+}
+
+/// The weights in a checkpoint, in a run folder's newest checkpoint, or in a safetensors file.
+pub fn load_weights(path: &Path) -> Result<EngineState<'static>> {
+    let shown = path.display();
+    if !path.is_dir() {
+        let file =
+            File::open(path).with_context(|| format!("cannot read the checkpoint {shown}"))?;
+        let weights =
+            TensorFile::new(file).with_context(|| format!("{shown} is no safetensors file"))?;
+        return Ok(EngineState {
+            weights: Box::new(weights),
+            optimizer: None,
+            extra: Default::default(),
+        });
+    }
+    if directory(path).is_dir() {
+        let newest = newest(path)?.with_context(|| format!("{shown} has no whole checkpoint"))?;
+        return format::read_weights(&newest.path);
+    }
+    format::read_weights(path)
+}
+
+/// Moves what was saved after `step`, or all, out of the way of the run that goes on from there.
+pub(crate) fn set_aside_after(out: &Path, step: Option<u64>) -> Result<()> {
+    let later =
+        |entry: &Entry| step.is_none_or(|step| (entry.step, !entry.resumable) > (step, false));
+    let aside = directory(out).join("set-aside");
+    for entry in list(out).into_iter().filter(later) {
+        let names = (1..).map(|n| aside.join(format!("{}.{n}", entry.name)));
+        let target = names.into_iter().find(|path| !path.exists()).context("no free name")?;
+        fs::create_dir_all(&aside)
+            .and_then(|()| fs::rename(directory(out).join(&entry.name), &target))
+            .with_context(|| format!("cannot move checkpoint {} aside", entry.name))?;
+        tracing::info!("checkpoint {} is now {}", entry.name, target.display());
+    }
+    Ok(())
+}
+
+/// Writes the checkpoint `name`, whole or not at all. Without `rest` it holds the weights alone.
+pub(crate) fn write(
+    out: &Path,
+    name: &str,
+    weights: &dyn TensorSource,
+    rest: Option<(&dyn TensorSource, &Saved)>,
+) -> Result<()> {
+    let (temporary, target) = (directory(out).join(TEMPORARY), directory(out).join(name));
+    let write = || {
+        fs::remove_dir_all(&temporary).ok();
+        fs::create_dir_all(&temporary)?;
+        format::write(&temporary, weights, rest)?;
+        // An older one of that name is swapped out in one step, where the file system can.
+        if renameat_with(CWD, &temporary, CWD, &target, RenameFlags::EXCHANGE).is_err() {
+            fs::remove_dir_all(&target).ok();
+            fs::rename(&temporary, &target)?;
+        }
+        anyhow::Ok(File::open(directory(out))?.sync_all()?)
+    };
+    let written = write().with_context(|| format!("cannot save checkpoint {}", target.display()));
+    fs::remove_dir_all(&temporary).ok();
+    written
+}
+
+/// Removes all but the newest `keep` checkpoints and those that are `pinned`.
+pub(crate) fn prune(out: &Path, keep: usize, pinned: &BTreeSet<String>) -> Result<()> {
+    let (resumable, weights): (Vec<_>, Vec<_>) = list(out).into_iter().partition(|e| e.resumable);
+    let temporary = directory(out).join(TEMPORARY);
+    // An attempt that was killed may have left one.
+    fs::remove_dir_all(&temporary).ok();
+    for entry in resumable.iter().skip(keep).chain(&weights).filter(|e| !pinned.contains(&e.name)) {
+        // Renamed first, so that a crash leaves no half checkpoint under a real name.
+        fs::rename(directory(out).join(&entry.name), &temporary)
+            .and_then(|()| fs::remove_dir_all(&temporary))
+            .with_context(|| format!("cannot remove the old checkpoint {}", entry.name))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,81 @@
+//! `state.json`: all of a checkpoint but its tensors.
+
+use std::collections::BTreeMap;
+
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use roundpen_core::config::Flat;
+use roundpen_core::progress::Progress;
+use roundpen_core::tracking::Mark;
+
+use crate::batches::Position;
+use crate::metric_log::LogState;
+use crate::schedulers::ScheduleState;
+use crate::stop::StopState;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Saved {
+    pub run_id: String,
+    /// The run file, as `RunConfig::comparable` gives it.
+    pub settings: Flat,
+    /// What the engine requires to be equal.
+    pub model: Flat,
+    pub rows_per_update: u64,
+    pub training_rows: Option<usize>,
+    pub state: LoopState,
+    /// The engine's own values, such as the loss scale.
+    pub engine: serde_json::Value,
+    pub schedulers: PluginStates,
+    pub ranks: Vec<RankState>,
+}
+
+/// The state of each part of the loop between two steps. It is the same on every rank, the training
+/// time apart. Randomness is absent because it derives from the seed and the progress.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct LoopState {
+    pub progress: Progress,
+    pub in_epoch: bool,
+    pub position: Position,
+    #[serde(rename = "non_finite_windows")]
+    pub non_finite_updates: u64,
+    pub validated_after: Option<u64>,
+    #[serde(flatten)]
+    pub schedule: ScheduleState,
+    #[serde(flatten)]
+    pub stop: StopState,
+    #[serde(flatten)]
+    pub log: LogState,
+    #[serde(rename = "kept")]
+    pub pins: BTreeMap<String, Vec<String>>,
+    /// Format 1 requires this list. It is written empty, and never used.
+    #[serde(rename = "rider_names")]
+    pub unused_names: Vec<String>,
+}
+
+/// What each rank has of its own.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct RankState {
+    /// Where its journal stood.
+    pub journal: Mark,
+    pub hooks: PluginStates,
+}
+
+/// Each plugin's state by its name, stored as Base64.
+#[derive(Clone, Debug)]
+pub(crate) struct PluginStates(pub BTreeMap<String, Vec<u8>>);
+
+impl Serialize for PluginStates {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(name, state)| (name, STANDARD.encode(state))))
+    }
+}
+
+impl<'de> Deserialize<'de> for PluginStates {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let texts = BTreeMap::<String, String>::deserialize(deserializer)?.into_iter();
+        let states = texts.map(|(name, text)| STANDARD.decode(text).map(|state| (name, state)));
+        states.collect::<Result<_, _>>().map(Self).map_err(serde::de::Error::custom)
+    }
+}

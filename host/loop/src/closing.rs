@@ -1,0 +1,123 @@
+//! What a session can be asked to do, and its end, good or bad.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use roundpen_core::array::NamedArrays;
+use roundpen_core::engine::Selection;
+use roundpen_core::folder::Summary;
+use roundpen_core::plugin::{Details, EventKind};
+use roundpen_core::run::Status;
+use roundpen_core::tracking::Delivery;
+use roundpen_core::{logging, weights};
+
+use crate::evaluator::Split;
+use crate::session::Session;
+
+/// After a signal or a failure someone is waiting, often with a SIGKILL at hand.
+const HURRIED_WAIT: Duration = Duration::from_secs(5);
+
+impl Session<'_> {
+    /// Trains to the end, then evaluates the test set. A failure is logged, and is in the summary.
+    pub fn fit(mut self) -> Summary {
+        let status = self.train();
+        self.conclude(status)
+    }
+
+    /// Evaluates the weights as they are. A failure is logged, and is in the summary.
+    pub fn evaluate(mut self, split: Split) -> Summary {
+        let status =
+            self.hooks.start(self.log.trackers()).and_then(|()| self.evaluate_split(split));
+        self.conclude(status.map(|()| Status::Finished))
+    }
+
+    /// Runs the model over every sample of `split`. The main rank's `sink` gets the `outputs` of a few
+    /// samples at a time, in input order; without names, it gets each output that has a value per sample.
+    pub fn predict(
+        mut self,
+        split: Split,
+        outputs: &[String],
+        sink: &mut dyn FnMut(NamedArrays) -> Result<()>,
+    ) -> Summary {
+        let status = self.evaluator.predict(split, outputs, sink, self.engine, &*self.peers.ranks);
+        self.conclude(status.map(|()| Status::Finished))
+    }
+
+    fn conclude(mut self, status: Result<Status>) -> Summary {
+        self.log.watcher = None;
+        // No rank reports success before the checkpoint is on disk.
+        let status = status.and_then(|status| {
+            self.checkpointer.wait()?;
+            self.peers.barrier()?;
+            Ok(status)
+        });
+        let (id, progress) = (&self.trackers().run().id, self.progress);
+        let mut summary = Summary::new(
+            *status.as_ref().unwrap_or(&Status::Failed),
+            id,
+            progress.step,
+            progress.epoch,
+        );
+        summary.metrics = self.log.for_summary();
+        if let Err(error) = status {
+            self.fail(&error, &mut summary);
+        }
+        if let Err(error) = self.finish(&mut summary) {
+            tracing::error!("{error:#}");
+            summary.status = Status::Failed;
+            summary.error.get_or_insert(format!("{error:#}"));
+        }
+        logging::close_file();
+        summary
+    }
+
+    /// Makes no collective call, since the other ranks may be anywhere, or gone.
+    fn fail(&mut self, error: &anyhow::Error, summary: &mut Summary) {
+        let own = format!("{error:#}");
+        let account = self.peers.ranks.fail(&own);
+        logging::show(&logging::take_ordered());
+        if account.is_some() {
+            tracing::debug!("this rank's own error: {own}");
+        }
+        let cause = account.unwrap_or(own);
+        tracing::error!("{cause}");
+        summary.error = Some(cause.clone());
+        self.log.journal.set_position(self.progress.step, self.progress.epoch);
+
+        // Written early, it tells a launcher that this rank is winding down by itself.
+        let early = self.checkpointer.main_folder().map_or(Ok(()), |out| summary.write(out));
+        let hooks =
+            self.emit(EventKind::Failure, Details { error: Some(&cause), ..Details::default() });
+        let has_trained = self.progress.batches.total.ready > 0;
+        let weights =
+            self.checkpointer.main_folder().filter(|_| has_trained).map_or(Ok(()), |out| {
+                weights::save(
+                    &*self.engine.weights(Selection::Checkpoint),
+                    &out.join("failed.safetensors"),
+                )
+            });
+        for error in
+            [early, hooks, weights, self.checkpointer.wait()].into_iter().filter_map(Result::err)
+        {
+            tracing::warn!(audience = "all", "while ending the failed run: {error:#}");
+        }
+    }
+
+    fn finish(self, summary: &mut Summary) -> Result<()> {
+        if let skipped @ 1.. = self.results.non_finite_updates {
+            tracing::warn!("updates skipped because they were not finite: {skipped}");
+        }
+        let is_patient = matches!(summary.status, Status::Finished | Status::Stopped);
+        let wait = self.config.trainer.tracker_wait.0;
+        let delivered =
+            self.log.finish(summary.status, if is_patient { wait } else { wait.min(HURRIED_WAIT) });
+        summary.trackers = delivered.as_ref().cloned().unwrap_or_default();
+        if let Some(out) = self.checkpointer.main_folder() {
+            summary.write(out)?;
+        }
+        let time =
+            |t: &Delivery| (format!("tracker \"{}\"", t.name), Duration::from_secs_f64(t.seconds));
+        self.profiler.finish(&summary.trackers.iter().map(time).collect::<Vec<_>>())?;
+        delivered.map(drop)
+    }
+}

@@ -1,0 +1,418 @@
+//! The training loop.
+
+use anyhow::{Context, Result};
+use roundpen_core::config::Interval;
+use roundpen_core::data::{Draw, Staged};
+use roundpen_core::engine::{MicroBatch, Reduction, Selection};
+use roundpen_core::plugin::{Details, EventKind, Requests};
+use roundpen_core::progress::Stages;
+use roundpen_core::random::Random;
+use roundpen_core::run::Status;
+
+use crate::batches::{BatchIterator, IndexedBatch, Position};
+use crate::cadence::{self, InEpoch};
+use crate::checkpoint;
+use crate::evaluator::Split;
+use crate::hooks::{Answers, Events};
+use crate::session::Session;
+
+/// Borrows what hooks can see, and leaves the engine and the other parts free.
+macro_rules! events {
+    ($session:ident) => {
+        Events {
+            hooks: &mut $session.hooks,
+            peers: &mut $session.peers,
+            log: &mut $session.log,
+            progress: &$session.progress,
+            groups: $session.schedulers.groups(),
+        }
+    };
+}
+
+impl Session<'_> {
+    /// Trains to the end, then evaluates the test set.
+    pub(crate) fn train(&mut self) -> Result<Status> {
+        let resumed_from = self.start_plugins()?;
+        if let Some(name) = &resumed_from {
+            self.emit(
+                EventKind::CheckpointLoaded,
+                Details { checkpoint: Some(name), ..Details::default() },
+            )?;
+        }
+        self.emit(EventKind::FitStart, Details::default())?;
+        if resumed_from.is_none() {
+            self.sanity_check()?;
+        }
+        self.peers.barrier()?;
+        self.stop.start_clock();
+        self.log.start_clock();
+        let status = loop {
+            if let Some(status) = self.between_steps()? {
+                break status;
+            }
+            if let Some(status) = self.train_epoch()? {
+                break status;
+            }
+        };
+        self.synchronize()?;
+        // Saved before the closing events, so that extending the run equals never having stopped.
+        if self.checkpointer.has_unsaved_work {
+            self.checkpoint(false)?;
+        }
+        if status != Status::Interrupted {
+            self.end_training(status)?;
+        }
+        Ok(status)
+    }
+
+    /// Runs the rest of the current epoch, or gives the reason why the run ends inside it.
+    fn train_epoch(&mut self) -> Result<Option<Status>> {
+        let mut batches = self.open_epoch()?;
+        if !self.data.in_epoch {
+            if batches.is_over() {
+                tracing::warn!(
+                    "epoch {} has no training batches; the run ends",
+                    self.progress.epoch
+                );
+                return Ok(Some(Status::Finished));
+            }
+            self.start_epoch()?;
+        }
+        while !batches.is_over() {
+            if self.accumulation.is_empty()
+                && let Some(status) = self.between_steps()?
+            {
+                return Ok(Some(status));
+            }
+            let Some(batch) = batches.next(&*self.peers.ranks, &self.profiler)? else { break };
+            self.data.position = batches.position;
+            self.data.empty_batches.check(&batches);
+            let (index, ends) = (batch.index, batch.is_last);
+            let trained = index + u64::from(self.train_batch(batch)?);
+            self.after_batch(InEpoch { batches: trained, length: batches.length, ends })?;
+            if self.requests.contains(Requests::END_EPOCH) {
+                break;
+            }
+        }
+        self.end_epoch()?;
+        Ok(None)
+    }
+
+    /// Trains on one batch and says so, unless a hook ends the epoch at its start.
+    fn train_batch(&mut self, IndexedBatch { data, index, is_last }: IndexedBatch) -> Result<bool> {
+        let details = Details { batch: Some(index), ..Details::default() };
+        self.checkpointer.has_unsaved_work = true;
+        self.progress.batches.reach(|stages| &mut stages.ready);
+        self.emit(EventKind::BatchStart, details)?;
+        if self.requests.contains(Requests::END_EPOCH) {
+            return Ok(false);
+        }
+        self.progress.batches.reach(|stages| &mut stages.started);
+        self.note_place();
+        self.log.count_samples(data.batch.rows);
+        self.accumulation.batches += 1;
+        self.accumulation.latest = Some(index);
+        let ends_step =
+            is_last || self.accumulation.batches >= self.config.trainer.accumulate_grad_batches;
+        self.forward_and_backward(data, ends_step)?;
+        if ends_step {
+            self.end_step()?;
+        }
+        self.progress.batches.reach(|stages| &mut stages.processed);
+        self.emit(EventKind::BatchEnd, details)?;
+        self.progress.batches.reach(|stages| &mut stages.completed);
+        Ok(true)
+    }
+
+    /// Accumulates a gradient for each optimizer that is due. At the end of a step, each one updates
+    /// before the next one's forward pass.
+    fn forward_and_backward(&mut self, mut data: Staged, ends_step: bool) -> Result<()> {
+        let (step, rank) = (self.progress.step, self.peers.ranks.rank() as u64);
+        let mut optimizers = cadence::optimizers_due(self.config, step).peekable();
+        while let Some(optimizer) = optimizers.next() {
+            let keys = [self.config.seed, step, self.accumulation.batches, optimizer as u64, rank];
+            let is_needed_again = optimizers.peek().is_some();
+            self.engine.accumulate(MicroBatch {
+                data: if is_needed_again {
+                    data.batch.clone().into()
+                } else {
+                    std::mem::take(&mut data)
+                },
+                optimizer,
+                seed: Random::new("training", &keys).next_u64(),
+                is_last: ends_step,
+                profiler: &self.profiler,
+            })?;
+            if ends_step {
+                self.optimizer_step(optimizer)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn optimizer_step(&mut self, optimizer: usize) -> Result<()> {
+        // The previous step decides this one's learning rate. The device is busy with the passes that
+        // were just queued, so waiting for that step costs nothing now.
+        self.synchronize()?;
+        let signals = self.peers.own_signals(self.stop.clock_has_run_out());
+        let span = self.profiler.span("communication");
+        let Reduction { gradients, result } = self.engine.reduce(optimizer, signals)?;
+        drop(span);
+        self.results.expect(optimizer, result, self.progress);
+
+        let mut answers = Answers::default();
+        if self.hooks.subscribe_to(EventKind::BeforeUpdate)
+            && self.results.read(
+                &mut self.progress,
+                &mut self.peers,
+                &mut self.stop,
+                &mut self.log,
+            )?
+        {
+            let optimizer = Some((optimizer, self.config.optimizer[optimizer].name.as_str()));
+            let details =
+                Details { batch: self.accumulation.latest, optimizer, ..Details::default() };
+            answers =
+                events!(self).emit(EventKind::BeforeUpdate, details, &*gradients.tensors())?;
+        }
+        let span = self.profiler.span("optimizer");
+        if answers.requests.take(Requests::SKIP_UPDATE) {
+            self.results.cancel_update();
+            gradients.discard()?;
+        } else {
+            gradients.apply(self.schedulers.groups())?;
+        }
+        drop(span);
+        self.act_on(answers)
+    }
+
+    /// Counts the step whether or not it changed a weight, so that steps keep pace with the data.
+    fn end_step(&mut self) -> Result<()> {
+        if self.results.is_behind() {
+            self.synchronize()?;
+        }
+        self.accumulation = Default::default();
+        self.progress.step += 1;
+        self.note_place();
+        self.results.end_step();
+        self.checkpointer.after_step(self.progress.step);
+        // A failure can come at any moment, and a hook that hears of it sees the latest step.
+        if self.log.logs_step(self.progress.step)
+            || self.schedulers.monitor_each_step()
+            || self.hooks.subscribe_to(EventKind::Failure)
+        {
+            self.synchronize()?;
+        }
+        Ok(())
+    }
+
+    /// Collective: waits for the latest step's result, so that the metrics and the learning rates are
+    /// up to date. Whatever reads them comes after a call of this.
+    fn synchronize(&mut self) -> Result<()> {
+        self.results.read(&mut self.progress, &mut self.peers, &mut self.stop, &mut self.log)?;
+        let Some(step) = self.results.take_summary() else { return Ok(()) };
+        self.log.record_step(&self.progress, &step.scalars, self.schedulers.groups());
+        self.schedulers.after_step(&step.updated, &mut self.progress, self.log.latest())
+    }
+
+    /// Does what is due after a batch, in order. A validation can end the epoch or the run, which
+    /// can make a step due, and a validation after that.
+    fn after_batch(&mut self, at: InEpoch) -> Result<()> {
+        loop {
+            let ends = at.ends || self.requests.contains(Requests::END_EPOCH);
+            if !self.accumulation.is_empty()
+                && (ends || self.stop.stops_early(&self.progress, false))
+            {
+                for optimizer in cadence::optimizers_due(self.config, self.progress.step) {
+                    self.optimizer_step(optimizer)?;
+                }
+                self.end_step()?;
+            }
+            self.log.write_step(self.engine)?;
+            let is_due = self.requests.take(Requests::VALIDATE)
+                || cadence::validation_is_due(
+                    &self.config.trainer,
+                    &self.progress,
+                    InEpoch { ends, ..at },
+                )
+                || ends && self.validates_on_stop();
+            if !(is_due && self.evaluator.can_validate(&self.progress)) {
+                return self.schedulers.after_batch(&mut self.progress, self.log.latest());
+            }
+            self.validate()?;
+            if !ends {
+                self.log.show(&self.progress);
+            }
+        }
+    }
+
+    /// Gives the reason why the run ends here, or else saves a checkpoint if one is due.
+    fn between_steps(&mut self) -> Result<Option<Status>> {
+        let ending = self.stop.ending(&self.progress, self.peers.is_interrupted());
+        if ending.is_none() {
+            self.checkpointer.check()?;
+            if self.checkpointer.is_due {
+                self.checkpoint(true)?;
+            }
+        }
+        Ok(ending)
+    }
+
+    fn checkpoint(&mut self, goes_on: bool) -> Result<()> {
+        self.synchronize()?;
+        let Some(name) = self.save(goes_on)? else { return Ok(()) };
+        self.emit(
+            EventKind::CheckpointSaved,
+            Details { checkpoint: Some(&name), ..Details::default() },
+        )
+    }
+
+    fn open_epoch(&mut self) -> Result<BatchIterator> {
+        let _span = self.profiler.span("data");
+        self.note_place();
+        let (ranks, draw) =
+            (&*self.peers.ranks, Draw { seed: self.config.seed, epoch: self.progress.epoch });
+        let source = self.data.source.as_mut().context("there is no training set")?;
+        let contents = source.open(draw.epoch, ranks.rank(), ranks.count())?;
+        let batching = cadence::training_batching(self.config);
+        BatchIterator::new(
+            contents,
+            batching,
+            draw,
+            self.data.position,
+            ranks,
+            self.engine.uploader(),
+        )
+    }
+
+    fn start_epoch(&mut self) -> Result<()> {
+        self.progress.batches.epoch = Stages::default();
+        self.progress.scheduler_steps.epoch = Stages::default();
+        (self.data.in_epoch, self.checkpointer.has_unsaved_work) = (true, true);
+        self.emit(EventKind::EpochStart, Details::default())
+    }
+
+    fn end_epoch(&mut self) -> Result<()> {
+        self.requests.take(Requests::END_EPOCH);
+        self.announce_epoch_end()?;
+        let epochs = self.progress.epoch + 1;
+        self.schedulers.after(Interval::Epoch, epochs, &mut self.progress, self.log.latest())?;
+        (self.progress.epoch, self.data.in_epoch, self.data.position) =
+            (epochs, false, Position::Start);
+        self.checkpointer.after_epoch();
+        Ok(())
+    }
+
+    fn announce_epoch_end(&mut self) -> Result<()> {
+        self.synchronize()?;
+        self.log.write_epoch(self.engine)?;
+        self.emit(EventKind::EpochEnd, Details::default())?;
+        self.log.show(&self.progress);
+        Ok(())
+    }
+
+    /// The events after the last checkpoint, which a resume takes back.
+    fn end_training(&mut self, status: Status) -> Result<()> {
+        let pinned_by_last_checkpoint = self.checkpointer.pinned();
+        if self.data.in_epoch {
+            if self.evaluator.can_validate(&self.progress) && self.validates_on_stop() {
+                self.validate()?;
+            }
+            self.announce_epoch_end()?;
+        }
+        if status == Status::Finished && self.stop.is_out_of_time() {
+            tracing::info!("trainer.max_time is up");
+        }
+        let span = self.profiler.span("checkpoint");
+        self.checkpointer
+            .save_final(&*self.engine.weights(Selection::Final), &pinned_by_last_checkpoint)?;
+        drop(span);
+        self.emit(EventKind::FitEnd, Details::default())?;
+        if self.evaluator.has(Split::Test) {
+            self.evaluate_split(Split::Test)?;
+            self.log.show(&self.progress);
+        }
+        Ok(())
+    }
+
+    fn validates_on_stop(&self) -> bool {
+        self.stop.stops_early(&self.progress, self.accumulation.is_empty())
+            && cadence::is_validation_epoch(&self.config.trainer, self.progress.epoch)
+    }
+
+    /// Tries the validation sets before training. Hooks see the metrics, and nothing else does.
+    fn sanity_check(&mut self) -> Result<()> {
+        if self.config.trainer.num_sanity_val_steps == 0 || !self.evaluator.has(Split::Validation) {
+            return Ok(());
+        }
+        let (details, before) =
+            (Details { sanity: true, ..Details::default() }, self.log.latest().clone());
+        self.emit(EventKind::SanityStart, details)?;
+        let results =
+            self.evaluator.measure(Split::Validation, true, self.engine, &mut events!(self))?;
+        self.log.set_latest(before.clone().into_iter().chain(results).collect());
+        self.emit(EventKind::ValidationEnd, details)?;
+        self.emit(EventKind::SanityEnd, details)?;
+        self.log.set_latest(before);
+        Ok(())
+    }
+
+    fn validate(&mut self) -> Result<()> {
+        self.synchronize()?;
+        self.progress.validations += 1;
+        self.evaluator.validated_after = Some(self.progress.batches.total.completed);
+        self.evaluate_split(Split::Validation)?;
+        let count = self.progress.validations;
+        self.schedulers.after(Interval::Validation, count, &mut self.progress, self.log.latest())
+    }
+
+    pub(crate) fn evaluate_split(&mut self, split: Split) -> Result<()> {
+        self.log.journal.set_position(self.progress.step, self.progress.epoch);
+        let results = self.evaluator.measure(split, false, self.engine, &mut events!(self))?;
+        self.log.write_results(results)?;
+        self.emit(split.events()[2], Details::default())
+    }
+
+    /// Tells the hooks of an event, and acts on their answers.
+    pub(crate) fn emit(&mut self, kind: EventKind, details: Details<'_>) -> Result<()> {
+        if !self.hooks.subscribe_to(kind) {
+            return Ok(());
+        }
+        // After a failure the other ranks may be gone.
+        if kind != EventKind::Failure {
+            self.synchronize()?;
+        }
+        let may_pin = kind.allowed_requests().contains(Requests::KEEP);
+        let moment =
+            may_pin.then(|| checkpoint::name_at(self.progress.step, self.accumulation.batches));
+        let details = Details { checkpoint: moment.as_deref().or(details.checkpoint), ..details };
+        let answers = events!(self).emit(kind, details, &*self.engine.tensors())?;
+        self.act_on(answers)
+    }
+
+    fn act_on(&mut self, Answers { mut requests, pins }: Answers) -> Result<()> {
+        if requests.take(Requests::STOP) {
+            self.stop.request_stop();
+            self.checkpointer.has_unsaved_work = true;
+        }
+        self.checkpointer.is_due |= requests.take(Requests::SAVE);
+        self.requests |= requests;
+        for (hook, names) in pins {
+            let moment = checkpoint::name_at(self.progress.step, self.accumulation.batches);
+            if names.contains(&moment) && self.accumulation.is_empty() {
+                self.checkpointer.is_due = true;
+            } else if names.contains(&moment) {
+                let weights = self.engine.weights(Selection::Checkpoint);
+                self.checkpointer.save_weights(moment, &*weights, &self.log.journal)?;
+            }
+            self.checkpointer.pins.insert(hook, names);
+        }
+        Ok(())
+    }
+
+    /// Tells the journal and the other ranks where this one is.
+    fn note_place(&self) {
+        self.log.journal.set_position(self.progress.step, self.progress.epoch);
+        self.peers.ranks.note_place("training", self.progress.step);
+    }
+}

@@ -1,0 +1,33 @@
+//! The training loop, for any [engine](roundpen_core::engine::Engine) and any plugins.
+//!
+//! `fit.rs` has the loop itself, and each of the parts that it calls owns its state. Every decision
+//! rests on values that all ranks have agreed on, so ranks make the same collective calls in the
+//! same order.
+//!
+//! This crate serves the others of its workspace, and may change in any release.
+
+mod batches;
+mod cadence;
+pub mod checkpoint;
+mod checkpointer;
+mod closing;
+mod evaluator;
+mod fit;
+mod hooks;
+mod metric_log;
+mod opening;
+mod peers;
+mod resume;
+mod schedulers;
+mod session;
+mod step_results;
+mod stop;
+#[cfg(test)]
+mod tests;
+
+pub use cadence::check_cadence;
+pub use evaluator::Split;
+pub use metric_log::{Watcher, format_metrics};
+pub use opening::{Plugins, Setup, compare_ranks};
+pub use resume::check_resume;
+pub use session::Session;

@@ -1,0 +1,225 @@
+//! From a [`Setup`] to a session: ranks agree on the run, and its folder is made ready.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use anyhow::{Context, Result, bail};
+use roundpen_core::config::{Flat, PluginConfig, RunConfig, differences};
+use roundpen_core::data::{Scorer, Sources};
+use roundpen_core::engine::Engine;
+use roundpen_core::folder::Summary;
+use roundpen_core::plugin::{Hook, Scheduler};
+use roundpen_core::profile::Profiler;
+use roundpen_core::ranks::Ranks;
+use roundpen_core::run::RunInfo;
+use roundpen_core::tracking::{self, TrackerEntry, Tracking};
+use roundpen_core::{logging, storage};
+
+use crate::batches::Position;
+use crate::checkpoint::{self, Checkpoint};
+use crate::checkpointer::Checkpointer;
+use crate::evaluator::Evaluator;
+use crate::hooks::Hooks;
+use crate::metric_log::{MetricLog, Watcher};
+use crate::peers::Peers;
+use crate::schedulers::Schedulers;
+use crate::session::{Session, TrainingData};
+use crate::step_results::StepResults;
+use crate::stop::StopPolicy;
+
+/// A run's plugins, loaded, each with its entry in the run file.
+#[derive(Default)]
+#[allow(missing_docs)]
+pub struct Plugins {
+    pub schedulers: Vec<(PluginConfig, Box<dyn Scheduler>)>,
+    pub hooks: Vec<(PluginConfig, Box<dyn Hook>)>,
+    pub trackers: Vec<TrackerEntry>,
+}
+
+/// What a session is made from.
+pub struct Setup<'a> {
+    /// The settings.
+    pub config: &'a RunConfig,
+    /// This node's run folder, whose lock the main rank holds. Without one, nothing is written.
+    pub out: Option<PathBuf>,
+    /// The model and its optimizers.
+    pub engine: &'a mut dyn Engine,
+    /// The other ranks.
+    pub ranks: Arc<dyn Ranks>,
+    /// The data.
+    pub sources: Sources,
+    /// The metrics over whole sets, if there are any.
+    pub scorer: Option<Box<dyn Scorer>>,
+    /// The plugins.
+    pub plugins: Plugins,
+    /// On the main rank, the checkpoint to go on from.
+    pub checkpoint: Option<Checkpoint>,
+    /// Set, by a signal for instance, to make all ranks save and stop.
+    pub interrupt: Arc<AtomicBool>,
+    /// Shows progress.
+    pub watcher: Option<Box<dyn Watcher>>,
+    /// Whether to time each stage and plugin.
+    pub profile: bool,
+    /// Whether there is a journal. Without one, trackers keep their names and take nothing.
+    pub tracks: bool,
+}
+
+/// Collective: refuses ranks that differ in settings, model, data sizes or `more`, such as the
+/// hashes of their plugins.
+pub fn compare_ranks(
+    ranks: &dyn Ranks,
+    config: &RunConfig,
+    engine: &dyn Engine,
+    sources: &Sources,
+    more: Flat,
+) -> Result<()> {
+    if ranks.count() == 1 {
+        return Ok(());
+    }
+    let mut own = config.comparable()?;
+    own.retain(|key, _| {
+        !["trainer.threads", "trainer.ranks", "data.num_workers"].contains(&key.as_str())
+    });
+    own.extend(more);
+    own.extend(
+        engine.identity().into_iter().map(|(key, value)| (format!("the model's {key}"), value)),
+    );
+    let val = sources.val.iter().enumerate().map(|(i, (_, set))| (format!("val.{i}"), set));
+    let others = [("train", &sources.train), ("test", &sources.test)];
+    for (name, set) in
+        val.chain(others.iter().filter_map(|(name, set)| Some((name.to_string(), set.as_ref()?))))
+    {
+        own.extend(
+            set.rows().map(|rows| (format!("the number of rows in data.{name}"), rows.to_string())),
+        );
+    }
+    let all = ranks.all_gather(&serde_json::to_vec(&own)?)?;
+    let all: Vec<Flat> =
+        all.iter().map(|bytes| serde_json::from_slice(bytes)).collect::<Result<_, _>>()?;
+    for (rank, other) in all.iter().enumerate() {
+        if let Some((key, main, other)) = differences(&all[0], other).first() {
+            bail!(
+                "rank {rank} differs from rank 0: {key} is {other} there and {main} on rank 0; give every node the same files and flags"
+            );
+        }
+    }
+    Ok(())
+}
+
+impl<'a> Session<'a> {
+    /// Collective: agrees on the run's identity and checkpoint, and opens its journal.
+    pub fn open(setup: Setup<'a>) -> Result<Self> {
+        let Setup { config, out, engine, ranks, sources, plugins, .. } = setup;
+        let (rank, is_main) = (ranks.rank(), ranks.rank() == 0);
+        let proposal = is_main.then(|| identify(config, out.as_deref())).transpose()?;
+        let run = serde_json::from_slice(&ranks.broadcast(serde_json::to_vec(&proposal)?)?)?;
+        let run = RunInfo { rank, ranks: ranks.count(), ..run };
+        let checkpoint = Checkpoint::share(setup.checkpoint, &*ranks)?;
+        let profiled = out.as_deref().filter(|_| setup.profile);
+        let profiler =
+            profiled.map(|out| Profiler::new(out, rank)).transpose()?.unwrap_or_default();
+        let hooks = Hooks::new(plugins.hooks, rank, profiler.clone())?;
+        let tracked = out.as_deref().filter(|_| setup.tracks);
+        let journal = open_journal(tracked, config, &run, plugins.trackers, checkpoint.as_ref())?;
+        let (watcher, trainer) = (setup.watcher.filter(|_| is_main), &config.trainer);
+        Ok(Self {
+            config,
+            peers: Peers::new(ranks, setup.interrupt, profiler.clone()),
+            data: TrainingData {
+                source: sources.train,
+                in_epoch: false,
+                position: Position::Start,
+                empty_batches: Default::default(),
+            },
+            progress: Default::default(),
+            accumulation: Default::default(),
+            results: StepResults::new(trainer.on_non_finite),
+            hooks,
+            requests: Default::default(),
+            schedulers: Schedulers::new(
+                config,
+                plugins.schedulers,
+                engine.groups(),
+                rank,
+                profiler.clone(),
+            ),
+            log: MetricLog::new(journal, watcher, trainer.log_every_n_steps, profiler.clone()),
+            evaluator: Evaluator::new(
+                config,
+                sources.val,
+                sources.test,
+                setup.scorer,
+                profiler.clone(),
+            ),
+            checkpointer: Checkpointer::new(out, is_main, &config.checkpoint, checkpoint),
+            stop: StopPolicy::new(trainer),
+            engine,
+            profiler,
+        })
+    }
+}
+
+/// Starts the journal in `out` where the checkpoint left it, and logs the settings if they are new.
+fn open_journal(
+    out: Option<&Path>,
+    config: &RunConfig,
+    run: &RunInfo,
+    trackers: Vec<TrackerEntry>,
+    checkpoint: Option<&Checkpoint>,
+) -> Result<Tracking> {
+    let saved = checkpoint.map(|checkpoint| &checkpoint.saved);
+    let of_this_run = saved.filter(|saved| saved.run_id == run.id);
+    let journal = match out {
+        Some(out) => {
+            logging::open_file(out)?;
+            if run.rank == 0 {
+                prepare_folder(out, config, checkpoint)?;
+            }
+            let mark = of_this_run.and_then(|saved| {
+                let own = saved.ranks.get(run.rank).map(|own| own.journal);
+                own.or(saved.ranks.first().map(|main| main.journal.by_step()))
+            });
+            Tracking::open(out, run, trackers, mark.unwrap_or_default())?
+        }
+        None => Tracking::detached(run, trackers.into_iter().map(|t| t.name).collect()),
+    };
+    if let Some(progress) = saved.map(|saved| saved.state.progress) {
+        journal.set_position(progress.step, progress.epoch);
+    }
+    if of_this_run.map(|saved| &saved.settings) != Some(&config.comparable()?) {
+        let settings = serde_json::to_value(config.without_secrets()?)?;
+        journal.handle().log_config(serde_json::from_value(settings)?)?;
+    }
+    Ok(journal)
+}
+
+/// The run in `out` keeps its id; any other gets a new one.
+fn identify(config: &RunConfig, out: Option<&Path>) -> Result<RunInfo> {
+    let id = match out.map(tracking::run_id).transpose()?.flatten() {
+        Some(id) => id,
+        None => {
+            let mut bytes = [0; 16];
+            File::open("/dev/urandom")
+                .and_then(|mut file| file.read_exact(&mut bytes))
+                .context("/dev/urandom")?;
+            format!("{:032x}", u128::from_le_bytes(bytes))
+        }
+    };
+    let folder = out.unwrap_or(&config.out).into();
+    Ok(RunInfo { id, name: config.name.clone(), folder, seed: config.seed, rank: 0, ranks: 1 })
+}
+
+/// Clears away what an earlier attempt left that no longer holds, and stores the settings.
+fn prepare_folder(out: &Path, config: &RunConfig, checkpoint: Option<&Checkpoint>) -> Result<()> {
+    Summary::remove(out)?;
+    checkpoint::set_aside_after(out, checkpoint.map(Checkpoint::step))?;
+    for entry in fs::read_dir(out)?.flatten() {
+        if entry.file_name().to_string_lossy().starts_with(storage::DRAFT_PREFIX) {
+            fs::remove_file(entry.path()).ok();
+        }
+    }
+    storage::replace(&out.join("run.toml"), config.without_secrets()?.to_string().as_bytes())
+}

@@ -1,0 +1,103 @@
+//! How ranks agree on all that does not travel with the gradients.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::Result;
+use roundpen_core::engine::Signals;
+use roundpen_core::logging;
+use roundpen_core::metrics::Sums;
+use roundpen_core::plugin::Response;
+use roundpen_core::profile::Profiler;
+use roundpen_core::ranks::Ranks;
+use serde::{Deserialize, Serialize};
+
+/// What a rank sends in each exchange.
+#[derive(Serialize, Deserialize)]
+struct Message {
+    response: Response,
+    interrupted: bool,
+    /// Log lines to be shown in rank order. They go along, so logging never makes a rank wait.
+    log_lines: Vec<String>,
+}
+
+pub(crate) struct Peers {
+    pub ranks: Arc<dyn Ranks>,
+    /// Set by a signal to this rank.
+    signal: Arc<AtomicBool>,
+    /// Whether all ranks know that one of them has had a signal.
+    is_interrupted: bool,
+    profiler: Profiler,
+}
+
+impl Peers {
+    pub fn new(ranks: Arc<dyn Ranks>, signal: Arc<AtomicBool>, profiler: Profiler) -> Self {
+        Self { ranks, signal, is_interrupted: false, profiler }
+    }
+
+    pub fn is_main(&self) -> bool {
+        self.ranks.rank() == 0
+    }
+
+    pub fn is_interrupted(&self) -> bool {
+        self.is_interrupted
+    }
+
+    /// Collective: merges all ranks' responses. One rank's request binds all.
+    pub fn agree(&mut self, response: Response) -> Result<Response> {
+        let interrupted = self.signal.load(Ordering::Relaxed);
+        if self.ranks.count() == 1 {
+            self.note_interrupt(interrupted);
+            return Ok(response);
+        }
+        let _span = self.profiler.span("communication");
+        let own = Message { response, interrupted, log_lines: logging::take_ordered() };
+        let messages = self.ranks.all_gather(&serde_json::to_vec(&own)?);
+        let mut all = Response::default();
+        for bytes in messages.inspect_err(|_| logging::show(&own.log_lines))? {
+            let Message { response, interrupted, log_lines } = serde_json::from_slice(&bytes)?;
+            all.requests |= response.requests;
+            all.metrics.merge(&response.metrics);
+            all.keep = all.keep.or(response.keep);
+            if self.is_main() {
+                logging::show(&log_lines);
+            }
+            self.note_interrupt(interrupted);
+        }
+        Ok(all)
+    }
+
+    /// Collective: adds up all ranks' sums, name by name.
+    pub fn all_reduce(&mut self, metrics: Sums) -> Result<Sums> {
+        Ok(self.agree(Response { metrics, ..Response::default() })?.metrics)
+    }
+
+    /// Collective.
+    pub fn barrier(&mut self) -> Result<()> {
+        self.agree(Response::default()).map(drop)
+    }
+
+    /// What this rank sends with a step's gradients. The main rank's clock alone counts.
+    pub fn own_signals(&self, clock_has_run_out: bool) -> Signals {
+        Signals {
+            interrupted: self.signal.load(Ordering::Relaxed),
+            out_of_time: clock_has_run_out && self.is_main(),
+            has_log_lines: logging::has_ordered(),
+        }
+    }
+
+    /// Collective: acts on what came with a step's gradients.
+    pub fn receive(&mut self, signals: Signals) -> Result<()> {
+        self.note_interrupt(signals.interrupted);
+        if signals.has_log_lines { self.barrier() } else { Ok(()) }
+    }
+
+    fn note_interrupt(&mut self, interrupted: bool) {
+        if interrupted && !self.is_interrupted {
+            tracing::info!(
+                "told to stop: finishing the update and saving. A second Ctrl-C quits at once"
+            );
+            self.is_interrupted = true;
+        }
+    }
+}

@@ -1,0 +1,211 @@
+//! Gathers the parts' states for a checkpoint, and hands them back on resume.
+
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+use roundpen_core::config::{RunConfig, differences};
+use roundpen_core::data::Sources;
+use roundpen_core::engine::{Engine, Selection};
+use roundpen_core::tracking;
+
+use crate::batches::Position;
+use crate::cadence::{self, Length};
+use crate::checkpoint::{self, Checkpoint, LoopState, PluginStates, RankState, Saved, has_any};
+use crate::session::Session;
+
+/// Refuses a checkpoint that the run could not go on from, naming the key and both values.
+pub fn check_resume(
+    checkpoint: &Checkpoint,
+    config: &RunConfig,
+    engine: &dyn Engine,
+    sources: &Sources,
+) -> Result<()> {
+    let saved = &checkpoint.saved;
+    let refuse = |key: &str, old: &dyn ToString, new: &dyn ToString, fix: &str| {
+        let (path, old, new) = (checkpoint.path.display(), old.to_string(), new.to_string());
+        bail!("cannot resume from {path}: {key} was {old} and is now {new}; {fix}")
+    };
+    let afresh = "change it back, or start a new run with model.weights set to the checkpoint's model.safetensors";
+    let in_epoch =
+        "in the middle of an epoch that would repeat some rows and miss others; change it back";
+    let is_in_epoch = saved.state.position != Position::Start;
+
+    let settings = config.comparable()?;
+    let changes = differences(&saved.settings, &settings);
+    for (key, old, new) in &changes {
+        let parts: Vec<&str> = key.split('.').collect();
+        match parts[..] {
+            ["model", "mlp", "hidden"] | ["optimizer", _, "kind"] => {
+                return refuse(key, old, new, afresh);
+            }
+            ["seed"] | ["data", "shuffle"] if is_in_epoch => {
+                return refuse(key, old, new, in_epoch);
+            }
+            _ => {}
+        }
+    }
+    if saved.rows_per_update != config.rows_per_update() {
+        let causes = changes.iter().filter(|(key, ..)| {
+            ["data.batch_size", "trainer.accumulate_grad_batches"].contains(key)
+        });
+        let causes: Vec<_> =
+            causes.map(|(key, old, new)| format!("{key} was {old} and is now {new}")).collect();
+        let fix = format!(
+            "{}. Keep data.batch_size times trainer.accumulate_grad_batches as it was",
+            causes.join(", ")
+        );
+        return refuse(
+            "the number of rows in an update",
+            &saved.rows_per_update,
+            &config.rows_per_update(),
+            &fix,
+        );
+    }
+    if let Some((key, old, new)) = differences(&saved.model, &engine.identity()).first() {
+        return refuse(&format!("the model's {key}"), old, new, afresh);
+    }
+    if let (Some(old), Some(new)) =
+        (saved.training_rows, sources.train.as_ref().and_then(|set| set.rows()))
+        && is_in_epoch
+        && old != new
+    {
+        return refuse("the number of rows in data.train", &old, &new, in_epoch);
+    }
+    check_same_run(checkpoint, &config.out)?;
+    check_starting_weights(checkpoint, config, engine)
+}
+
+/// A checkpoint leaves out the frozen tensors that had the model file's values. If `model.weights`
+/// now gives them others, nothing would put them back.
+fn check_starting_weights(
+    checkpoint: &Checkpoint,
+    config: &RunConfig,
+    engine: &dyn Engine,
+) -> Result<()> {
+    let Some(file) = &config.model.weights else { return Ok(()) };
+    let needed = engine.weights(Selection::Checkpoint).names();
+    if let Some(name) = needed.iter().find(|name| !checkpoint.has_weight(name)) {
+        bail!(
+            "cannot resume from {}: the run took the frozen tensor {name} from model.file, but \
+             model.weights, {}, now changes it; use the weights that the run started with",
+            checkpoint.path.display(),
+            file.display()
+        );
+    }
+    Ok(())
+}
+
+fn check_same_run(checkpoint: &Checkpoint, out: &Path) -> Result<()> {
+    // A new run that failed before its own first checkpoint starts from the other's again.
+    ensure!(
+        !has_any(out) || tracking::run_id(out)?.is_none_or(|id| id == checkpoint.saved.run_id),
+        "{} belongs to another run than the one in {}; go on from it in a new folder, with --out",
+        checkpoint.path.display(),
+        out.display()
+    );
+    Ok(())
+}
+
+impl Session<'_> {
+    /// Collective, between steps: saves a checkpoint and gives its name, unless there is no run folder.
+    pub(crate) fn save(&mut self, goes_on: bool) -> Result<Option<String>> {
+        (self.checkpointer.is_due, self.checkpointer.has_unsaved_work) = (false, false);
+        if !self.checkpointer.is_enabled() {
+            return Ok(None);
+        }
+        let (step, _span) = (self.progress.step, self.profiler.span("checkpoint"));
+        self.log.journal.set_position(step, self.progress.epoch);
+        self.peers.ranks.note_place("saving a checkpoint", step);
+        let own = RankState {
+            journal: self.log.journal.mark(),
+            hooks: PluginStates(self.hooks.save(step)?),
+        };
+        let ranks = self.peers.ranks.all_gather(&serde_json::to_vec(&own)?)?;
+        let (schedule, schedulers) = self.schedulers.save(step)?;
+        let saved = Saved {
+            run_id: self.trackers().run().id.clone(),
+            settings: self.config.comparable()?,
+            model: self.engine.identity(),
+            rows_per_update: self.config.rows_per_update(),
+            training_rows: self.data.samples(),
+            state: LoopState {
+                progress: self.progress,
+                in_epoch: self.data.in_epoch,
+                position: self.data.position,
+                non_finite_updates: self.results.non_finite_updates,
+                validated_after: self.evaluator.validated_after,
+                schedule,
+                stop: self.stop.save(),
+                log: self.log.state.clone(),
+                pins: self.checkpointer.pins.clone(),
+                unused_names: Vec::new(),
+            },
+            engine: serde_json::Value::Null,
+            schedulers: PluginStates(schedulers),
+            ranks: ranks
+                .iter()
+                .map(|bytes| serde_json::from_slice(bytes))
+                .collect::<Result<_, _>>()?,
+        };
+        let name = checkpoint::name_at(step, 0);
+        self.checkpointer.save(
+            name.clone(),
+            self.engine.state()?,
+            saved,
+            &self.log.journal,
+            goes_on,
+        )?;
+        Ok(Some(name))
+    }
+
+    /// Readies hooks and schedulers for training. If the run resumes, gives the checkpoint's name.
+    pub(crate) fn start_plugins(&mut self) -> Result<Option<String>> {
+        let batching = cadence::training_batching(self.config);
+        let length =
+            Length::of(&self.config.trainer, self.data.samples().map(|n| batching.batches(n)));
+        self.hooks.start(self.log.trackers())?;
+        self.schedulers.start(self.config, length)?;
+        let checkpoint = self.checkpointer.resume_from.take();
+        let name = checkpoint.map(|checkpoint| self.resume(&checkpoint)).transpose()?;
+        if let Some(watcher) = &mut self.log.watcher {
+            watcher.start(self.progress.step, length.updates);
+        }
+        Ok(name)
+    }
+
+    fn resume(&mut self, checkpoint: &Checkpoint) -> Result<String> {
+        let (Checkpoint { path, saved, .. }, step) = (checkpoint, checkpoint.step());
+        let (ranks, state) = (&*self.peers.ranks, &saved.state);
+        tracing::info!("resuming from {} at step {step}", path.display());
+        ranks.note_place("resuming", step);
+        self.engine.restore(checkpoint.engine_state(ranks))?;
+
+        let settings = self.config.comparable()?;
+        let changes = differences(&saved.settings, &settings);
+        for (key, old, new) in &changes {
+            tracing::info!("changed since the checkpoint: {key} was {old} and is now {new}");
+        }
+        if saved.ranks.len() != ranks.count() {
+            let (old, new) = (saved.ranks.len(), ranks.count());
+            tracing::info!(
+                "changed since the checkpoint: ranks were {old} and are now {new}, so rounding and dropout differ"
+            );
+        }
+        let has_changed = |prefix: &str| changes.iter().any(|(key, ..)| key.starts_with(prefix));
+
+        (self.progress, self.data.in_epoch, self.data.position) =
+            (state.progress, state.in_epoch, state.position);
+        self.results.non_finite_updates = state.non_finite_updates;
+        self.evaluator.validated_after = state.validated_after;
+        self.log.state = state.log.clone();
+        self.checkpointer.pins = state.pins.clone();
+        self.stop.restore(&state.stop, has_changed("hook.") || has_changed("trainer.max_"));
+        let schedulers = (&state.schedule, &saved.schedulers.0);
+        self.schedulers.restore(schedulers, has_changed("scheduler."), &self.progress)?;
+        // A rank that is new takes the main rank's state.
+        if let Some(own) = saved.ranks.get(ranks.rank()).or(saved.ranks.first()) {
+            self.hooks.restore(&own.hooks.0, step)?;
+        }
+        Ok(path.file_name().unwrap_or_default().to_string_lossy().into())
+    }
+}

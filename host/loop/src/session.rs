@@ -1,0 +1,76 @@
+//! The parts of one run on one rank.
+
+use roundpen_core::config::RunConfig;
+use roundpen_core::data::Source;
+use roundpen_core::engine::Engine;
+use roundpen_core::plugin::Requests;
+use roundpen_core::profile::Profiler;
+use roundpen_core::progress::Progress;
+use roundpen_core::tracking::TrackerHandle;
+
+use crate::batches::{EmptyBatchWarning, Position};
+use crate::checkpointer::Checkpointer;
+use crate::evaluator::Evaluator;
+use crate::hooks::Hooks;
+use crate::metric_log::MetricLog;
+use crate::peers::Peers;
+use crate::schedulers::Schedulers;
+use crate::step_results::StepResults;
+use crate::stop::StopPolicy;
+
+/// One run on one rank.
+pub struct Session<'a> {
+    pub(crate) config: &'a RunConfig,
+    pub(crate) engine: &'a mut dyn Engine,
+    pub(crate) peers: Peers,
+    pub(crate) data: TrainingData,
+    pub(crate) progress: Progress,
+    pub(crate) accumulation: Accumulation,
+    pub(crate) results: StepResults,
+    pub(crate) hooks: Hooks,
+    /// What hooks have asked for, and the loop is yet to do.
+    pub(crate) requests: Requests,
+    pub(crate) schedulers: Schedulers,
+    pub(crate) log: MetricLog,
+    pub(crate) evaluator: Evaluator,
+    pub(crate) checkpointer: Checkpointer,
+    pub(crate) stop: StopPolicy,
+    pub(crate) profiler: Profiler,
+}
+
+impl Session<'_> {
+    /// The handle through which this rank logs to the run's trackers.
+    pub fn trackers(&self) -> &TrackerHandle {
+        self.log.trackers()
+    }
+}
+
+/// The training set, and how far the current epoch has come in it.
+pub(crate) struct TrainingData {
+    pub source: Option<Box<dyn Source>>,
+    /// Whether the current epoch has had its `epoch-start`.
+    pub in_epoch: bool,
+    pub position: Position,
+    pub empty_batches: EmptyBatchWarning,
+}
+
+impl TrainingData {
+    /// `None` for a stream, and where nothing is trained.
+    pub fn samples(&self) -> Option<usize> {
+        self.source.as_ref().and_then(|source| source.rows())
+    }
+}
+
+/// The batches whose gradients the next step will apply. Checkpoints fall where there are none.
+#[derive(Default)]
+pub(crate) struct Accumulation {
+    pub batches: u64,
+    /// The number of the latest in its epoch.
+    pub latest: Option<u64>,
+}
+
+impl Accumulation {
+    pub fn is_empty(&self) -> bool {
+        self.batches == 0
+    }
+}

@@ -1,0 +1,207 @@
+//! From settings, a model and data to a session.
+
+use std::ops::DerefMut;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use anyhow::{Context, Result};
+use roundpen_core::config::{Device, Flat, RunConfig};
+use roundpen_core::data::{Scorer, Sources};
+use roundpen_core::engine::Engine;
+use roundpen_core::folder::FolderLock;
+use roundpen_core::ranks::Ranks;
+use roundpen_core::storage;
+use roundpen_loop::checkpoint::{self, Checkpoint};
+use roundpen_loop::{Plugins, Session, Setup, Watcher};
+use tempfile::TempDir;
+
+use crate::plugins::LoadedPlugins;
+use crate::start::{InspectedFolder, Resume};
+
+/// What is to be run.
+pub struct Request<'a> {
+    /// The settings.
+    pub config: &'a RunConfig,
+    /// Where the weights come from.
+    pub weights: &'a Weights,
+    /// Where the run writes.
+    pub output: Output,
+    /// Whether this process is the main rank, or checks the input on its behalf.
+    pub is_main: bool,
+    /// Whether this process is to hold the run folder's lock.
+    pub locks_folder: bool,
+    /// Whether to time each stage and plugin.
+    pub profile: bool,
+}
+
+/// Where a run's weights come from.
+pub enum Weights {
+    /// It trains them, from the start or from a checkpoint.
+    Trained(Resume),
+    /// It only runs those at this path.
+    Loaded(PathBuf),
+    /// It only runs those that the engine has.
+    Current,
+}
+
+/// Where a run writes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Output {
+    /// In the run folder.
+    RunFolder,
+    /// In a temporary folder, and without trackers.
+    Temporary,
+    /// Nowhere, and without any plugin.
+    Nowhere,
+}
+
+/// The model and the data, which each front end brings in its own way.
+pub struct Inputs<E> {
+    /// The model with its optimizers, owned or borrowed.
+    pub engine: E,
+    /// The datasets.
+    pub sources: Sources,
+    /// The name of each class, by number, where the labels were words or folders.
+    pub class_names: Option<Vec<String>>,
+}
+
+/// All that a run reads, read and checked.
+pub struct Prepared<'a, E> {
+    request: Request<'a>,
+    inputs: Inputs<E>,
+    folder: Option<InspectedFolder<'a>>,
+    temporary: Option<TempDir>,
+    out: Option<PathBuf>,
+    scorer: Option<Box<dyn Scorer>>,
+    plugins: Plugins,
+    plugin_hashes: Flat,
+    checkpoint: Option<Checkpoint>,
+}
+
+/// Reads and checks all of a run's input. `load` is slow, so it comes after the quick checks. It is
+/// not collective.
+pub fn prepare<'a, E: DerefMut<Target: Engine + Sized>>(
+    request: Request<'a>,
+    load: impl FnOnce() -> Result<Inputs<E>>,
+) -> Result<Prepared<'a, E>> {
+    let Request { config, weights, output, .. } = request;
+    let resumes = matches!(weights, Weights::Trained(resume) if *resume != Resume::Never);
+    let folder = (request.locks_folder && output == Output::RunFolder)
+        .then(|| InspectedFolder::new(&config.out, resumes))
+        .transpose()?;
+    let loaded = if output == Output::Nowhere {
+        LoadedPlugins::default()
+    } else {
+        LoadedPlugins::new(config)?
+    };
+
+    let mut inputs = load()?;
+    let scorer = (!config.metric.is_empty())
+        .then(|| roundpen_outputs::scorer(&config.metric, inputs.class_names.as_deref()))
+        .transpose()?;
+    let mut checkpoint = None;
+    match weights {
+        Weights::Trained(resume) if request.is_main => {
+            checkpoint = resume.checkpoint(config, &*inputs.engine, &inputs.sources)?;
+        }
+        Weights::Trained(_) | Weights::Current => {}
+        Weights::Loaded(path) => {
+            inputs.sources.train = None;
+            let misfit = || format!("{} does not fit the run file's model", path.display());
+            inputs.engine.restore(checkpoint::load_weights(path)?).with_context(misfit)?;
+        }
+    }
+    roundpen_loop::check_cadence(config, &inputs.sources)?;
+
+    let temporary = (output == Output::Temporary).then(tempfile::tempdir).transpose()?;
+    let out = temporary.as_ref().map(|folder| folder.path().to_owned());
+    let out = out.or((output == Output::RunFolder).then(|| config.out.clone()));
+    let plugins = out.as_ref().map(|out| loaded.instantiate(config, out)).transpose()?;
+    let (plugins, plugin_hashes) = (plugins.unwrap_or_default(), loaded.hashes());
+    Ok(Prepared {
+        request,
+        inputs,
+        folder,
+        temporary,
+        out,
+        scorer,
+        plugins,
+        plugin_hashes,
+        checkpoint,
+    })
+}
+
+impl<'a, E: DerefMut<Target: Engine + Sized>> Prepared<'a, E> {
+    /// For a launcher: drops the model and the data, which its ranks load for themselves.
+    pub fn into_folder(self) -> Option<InspectedFolder<'a>> {
+        self.folder
+    }
+
+    /// Collective: refuses ranks that differ in what they run, or on which kind of device. Every rank
+    /// finds the same.
+    pub fn compare_ranks(&self, ranks: &dyn Ranks, device: Device) -> Result<()> {
+        let mut more = self.plugin_hashes.clone();
+        more.insert("the device".into(), device.to_string());
+        let Inputs { engine, sources, .. } = &self.inputs;
+        roundpen_loop::compare_ranks(ranks, self.request.config, &**engine, sources, more)
+    }
+
+    /// Takes the run folder, now that all input is known to be good.
+    pub fn claim_folder(mut self) -> Result<Ready<'a, E>> {
+        let lock = self.folder.take().map(InspectedFolder::claim).transpose()?;
+        Ok(Ready { prepared: self, _lock: lock })
+    }
+}
+
+/// A run that has its folder.
+pub struct Ready<'a, E> {
+    prepared: Prepared<'a, E>,
+    _lock: Option<FolderLock>,
+}
+
+impl<E: DerefMut<Target: Engine + Sized>> Ready<'_, E> {
+    /// The model and the data.
+    pub fn inputs(&mut self) -> &mut Inputs<E> {
+        &mut self.prepared.inputs
+    }
+
+    /// Collective: opens the session, and gives it to `work`. Setting `interrupt` makes all ranks save
+    /// and stop.
+    pub fn run<T>(
+        self,
+        ranks: Arc<dyn Ranks>,
+        interrupt: Arc<AtomicBool>,
+        watcher: Box<dyn Watcher>,
+        work: impl FnOnce(Session<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let Prepared {
+            request,
+            inputs,
+            temporary: _temporary,
+            out,
+            scorer,
+            plugins,
+            checkpoint,
+            ..
+        } = self.prepared;
+        let Inputs { mut engine, sources, class_names } = inputs;
+        if let (true, Some(out), Some(names)) = (request.is_main, &out, &class_names) {
+            storage::replace(&out.join("classes.json"), &serde_json::to_vec(names)?)?;
+        }
+        work(Session::open(Setup {
+            config: request.config,
+            out,
+            engine: &mut *engine,
+            ranks,
+            sources,
+            scorer,
+            plugins,
+            checkpoint,
+            interrupt,
+            watcher: Some(watcher),
+            profile: request.profile,
+            tracks: request.output == Output::RunFolder,
+        })?)
+    }
+}

@@ -1,0 +1,13 @@
+// Copies of small tensors that the host can wait for without waiting for all of a GPU's work.
+#pragma once
+
+#include <c10/core/Event.h>
+
+#include <optional>
+
+#include "guarded.h"
+
+struct Readback {
+  at::Tensor host;
+  std::optional<c10::Event> copied;  // None on the CPU, where `host` is the tensor itself.
+};

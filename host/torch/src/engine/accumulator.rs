@@ -1,0 +1,284 @@
+//! One optimizer's way from losses to an update.
+//!
+//! Each backward pass adds its gradient times its weight, and ranks add theirs up. The division by
+//! the total weight, by the loss scale and for clipping is one number, which the fused kernel
+//! applies: it costs no pass over the gradients.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use anyhow::Result;
+use roundpen_core::config::{Clipping, Precision, RunConfig};
+use roundpen_core::engine::{Outcome, PendingResult, Signals, StepResult};
+use roundpen_core::metrics::Sums;
+use tch::{Device, Kind, Tensor};
+
+use super::exchange::{Decode, Exchange};
+use super::optimizer::Optimizer;
+use super::runner::{Loss, LossWeight};
+use super::scaler::Scaler;
+use super::tally::Tally;
+use super::verdict::{Verdict, found_inf, total_norm};
+use crate::bridge::List;
+use crate::bridge::ops::{self, Gate};
+use crate::group::Group;
+
+pub struct Accumulator {
+    pub optimizer: Optimizer,
+    /// The name of the output to minimise.
+    pub loss: String,
+    pub scaler: Option<Scaler>,
+    device: Device,
+    clipping: Option<(Clipping, f64)>,
+    /// Whether other optimizers' parameters must be kept out of its backward passes.
+    has_siblings: bool,
+    exchange: Option<Exchange>,
+    /// A mean over nothing is NaN, and so is its gradient, even times 0. The gate keeps it from the
+    /// gradients of other batches.
+    gate: Option<Gate>,
+    tally: Tally,
+    stage: Stage,
+    /// The latest update, until the loss scale and the optimizer have taken in its outcome.
+    unsettled: Option<Update>,
+}
+
+/// How far the current step has come.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Empty,
+    Accumulating,
+    /// The last backward pass has run, and has begun any reduction. The gradient of one batch on one
+    /// rank is not `weighted`, since dividing by the weight again would only round it.
+    Complete {
+        weighted: bool,
+    },
+}
+
+struct Update {
+    verdict: Rc<Verdict>,
+    /// Whether it was left to the verdict, and not discarded.
+    was_applied: bool,
+}
+
+/// A step's gradients, summed over its batches and all ranks.
+pub struct Reduced {
+    /// For each parameter; `None` if no rank used it.
+    pub gradients: Vec<Option<Tensor>>,
+    pub found_inf: Tensor,
+    /// What turns them into the weighted mean; `None` for 1.
+    divisor: Option<Tensor>,
+    norm: Option<Tensor>,
+    verdict: Rc<Verdict>,
+}
+
+impl Accumulator {
+    pub fn new(
+        optimizer: Optimizer,
+        loss: &str,
+        config: &RunConfig,
+        device: Device,
+    ) -> Result<Self> {
+        let trainer = &config.trainer;
+        let scales = trainer.precision == Precision::F16Mixed;
+        let limit = trainer.gradient_clip_val.filter(|&limit| limit > 0.0);
+        Ok(Self {
+            optimizer,
+            loss: loss.into(),
+            scaler: scales.then(|| Scaler::new(config.rows_per_update() as f64)),
+            device,
+            clipping: limit.map(|limit| (trainer.gradient_clip_algorithm, limit)),
+            has_siblings: config.optimizer.len() > 1,
+            exchange: None,
+            gate: None,
+            tally: Tally::new(device)?,
+            stage: Stage::Empty,
+            unsettled: None,
+        })
+    }
+
+    pub fn join(&mut self, group: Arc<Group>) -> Result<()> {
+        let parameters: Vec<_> = self.parameters().collect();
+        self.exchange = Some(Exchange::new(group, &parameters, self.device)?);
+        Ok(())
+    }
+
+    fn parameters(&self) -> impl Iterator<Item = &Tensor> {
+        self.optimizer.parameters.iter().map(|parameter| &parameter.tensor)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.stage == Stage::Empty
+    }
+
+    /// Adds the gradient of `loss`, if this rank has one.
+    pub fn backward(&mut self, loss: Option<Loss>, is_last: bool) -> Result<()> {
+        let weighted = !(is_last && self.is_empty() && self.exchange.is_none());
+        self.stage = if is_last { Stage::Complete { weighted } } else { Stage::Accumulating };
+        if let (Some(exchange), true) = (&mut self.exchange, is_last) {
+            exchange.begin(loss.as_ref().map(|loss| &loss.tensor))?;
+        }
+        let Some(Loss { tensor, weight, scalars }) = loss else { return Ok(()) };
+        if self.scaler.is_some() {
+            self.settle()?;
+        }
+        let (scale, options) = (self.scale(weighted), (tensor.kind(), self.device));
+        let (factor, awaited) = match &weight {
+            _ if !weighted => (Tensor::f_scalar_tensor(scale, options)?, None),
+            LossWeight::Samples(count) => (Tensor::f_scalar_tensor(count * scale, options)?, None),
+            LossWeight::Output(weight, readback) => {
+                (weight.f_mul_scalar(scale)?.f_to_kind(options.0)?, Some(readback))
+            }
+        };
+        if awaited.is_some() && self.gate.is_none() {
+            self.gate = Some(Gate::new(&self.parameters().collect())?);
+        }
+        let only = if self.has_siblings { self.parameters().collect() } else { List::default() };
+        ops::backward(&tensor, &factor, &only, self.gate.as_ref().zip(awaited))?;
+        // With the backward pass queued, waiting for the forward pass leaves the device busy.
+        self.tally.add(&scalars, weight.read()?)
+    }
+
+    /// What gradients are multiplied by, besides their weight if they are `weighted`.
+    fn scale(&self, weighted: bool) -> f64 {
+        self.scaler
+            .as_ref()
+            .map_or(1.0, |scaler| scaler.scale / if weighted { scaler.unit } else { 1.0 })
+    }
+
+    /// Collective.
+    pub fn reduce(&mut self, signals: Signals) -> Result<(Reduced, PendingResult)> {
+        self.settle()?;
+        if !matches!(self.stage, Stage::Complete { .. }) {
+            self.backward(None, true)?;
+        }
+        let weighted = self.stage == Stage::Complete { weighted: true };
+        let mut gradients = self.gradients()?;
+        let used: Vec<bool> = gradients.iter().map(Option::is_some).collect();
+        let (totals, decode) = self.sum_over_ranks(signals, &used)?;
+        let group = self.exchange.as_ref().map(|exchange| exchange.group.clone());
+        if group.is_some() {
+            gradients = self.gradients()?;
+        }
+
+        let needs_norm =
+            self.device != Device::Cpu || matches!(self.clipping, Some((Clipping::Norm, _)));
+        let norm = needs_norm.then(|| total_norm(&gradients, self.device)).transpose()?;
+        let found_inf = found_inf(&totals, &gradients, norm.as_ref())?;
+        let may_overflow = self.scaler.as_ref().is_some_and(Scaler::can_shrink);
+        let verdict = Rc::new(Verdict::new(&totals, &found_inf, may_overflow, group)?);
+        if self.exchange.is_some() && used.contains(&false) {
+            // As in torch, a parameter that no rank used gets no update. Finding that out is a wait.
+            let used = Exchange::used(verdict.totals()?);
+            gradients =
+                gradients.into_iter().zip(used).map(|(own, used)| own.filter(|_| used)).collect();
+        }
+        let divisor = match self.scale(weighted) {
+            1.0 if weighted => Some(totals.f_get(0)?),
+            1.0 => None,
+            scale if weighted => Some(totals.f_get(0)?.f_mul_scalar(scale)?),
+            scale => Some(Tensor::f_scalar_tensor(scale, (Kind::Double, self.device))?),
+        };
+        let reduced = Reduced { gradients, found_inf, divisor, norm, verdict: verdict.clone() };
+        let result = move || {
+            let (scalars, signals) = decode(verdict.totals()?)?;
+            Ok(StepResult { outcome: verdict.outcome()?, scalars, signals })
+        };
+        Ok((reduced, Box::new(result)))
+    }
+
+    /// Collective: a vector that begins with the total weight and the total loss, and how to read it.
+    fn sum_over_ranks(&mut self, signals: Signals, used: &[bool]) -> Result<(Tensor, Decode)> {
+        let (layout, totals) = match (&mut self.exchange, self.tally.take()) {
+            (Some(exchange), tally) => return exchange.finish(tally, signals, used),
+            (None, Some(tally)) => tally,
+            (None, None) => {
+                (Default::default(), Tensor::f_zeros([2], (Kind::Double, self.device))?)
+            }
+        };
+        let decode = move |numbers: &[f64]| {
+            let mut scalars = Sums::default();
+            layout.add_to(&mut scalars, numbers);
+            Ok((scalars, signals))
+        };
+        Ok((totals, Box::new(decode)))
+    }
+
+    fn gradients(&self) -> Result<Vec<Option<Tensor>>> {
+        self.parameters().map(ops::gradient).collect()
+    }
+
+    /// Clips and applies the gradients, unless the device has found that it must not.
+    pub fn apply(&mut self, mut reduced: Reduced) -> Result<()> {
+        let one = || Tensor::f_scalar_tensor(1.0, (Kind::Double, self.device));
+        let mut divisor = reduced.divisor.take();
+        match (self.clipping, &reduced.norm) {
+            (Some((Clipping::Norm, limit)), Some(norm)) => {
+                // As `torch.nn.utils.clip_grad_norm_` has it, with both sides times the divisor.
+                let least = divisor.map_or_else(one, Ok)?;
+                let excess = norm.f_add(&least.f_mul_scalar(1e-6)?)?.f_div_scalar(limit)?;
+                divisor = Some(excess.f_fmax(&least)?);
+            }
+            (Some((Clipping::Value, limit)), _) => {
+                let high = divisor.as_ref().map_or_else(one, |own| Ok(own.shallow_clone()))?;
+                let high = high.f_mul_scalar(limit)?.f_to_kind(Kind::Float)?;
+                let low = high.f_neg()?;
+                for gradient in reduced.gradients.iter_mut().flatten() {
+                    drop(gradient.f_clamp_tensor_(Some(&low), Some(&high))?);
+                }
+            }
+            _ => {}
+        }
+        let divisor = divisor.map(|divisor| divisor.f_to_kind(Kind::Float)).transpose()?;
+        self.optimizer.update(&reduced.gradients, divisor.as_ref(), &reduced.found_inf)?;
+        self.end_step(Update { verdict: reduced.verdict, was_applied: true })
+    }
+
+    pub fn discard(&mut self, reduced: Reduced) -> Result<()> {
+        self.end_step(Update { verdict: reduced.verdict, was_applied: false })
+    }
+
+    fn end_step(&mut self, update: Update) -> Result<()> {
+        (self.stage, self.unsettled) = (Stage::Empty, Some(update));
+        self.parameters().try_for_each(ops::clear_gradient)
+    }
+
+    /// Waits for the latest update's outcome, which the loss scale and new optimizer state depend on.
+    pub fn settle(&mut self) -> Result<()> {
+        let Some(Update { verdict, was_applied }) = self.unsettled.take() else { return Ok(()) };
+        let (outcome, weight) = (verdict.outcome()?, verdict.totals()?[0]);
+        self.optimizer.confirm_update(outcome == Outcome::Finite);
+        let Some(scaler) = &mut self.scaler else { return Ok(()) };
+        if weight.is_normal() {
+            scaler.unit = weight;
+        }
+        match outcome {
+            Outcome::Finite if was_applied => scaler.updated(),
+            Outcome::Overflow => {
+                scaler.overflowed();
+                tracing::debug!("gradients overflowed; the loss scale is now {}", scaler.scale);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+impl Reduced {
+    /// The mean that one of its gradients stands for.
+    pub fn mean_of(&self, gradient: &Tensor) -> Result<Tensor> {
+        Ok(gradient.f_div_scalar(self.divisor()?)?)
+    }
+
+    /// The norm of the mean gradient.
+    pub fn mean_norm(&self) -> Result<f64> {
+        let norm = match &self.norm {
+            Some(norm) => norm.shallow_clone(),
+            None => total_norm(&self.gradients, self.found_inf.device())?,
+        };
+        Ok(norm.f_double_value(&[])? / self.divisor()?)
+    }
+
+    fn divisor(&self) -> Result<f64> {
+        Ok(self.divisor.as_ref().map_or(Ok(1.0), |divisor| divisor.f_double_value(&[]))?)
+    }
+}
