@@ -3,17 +3,15 @@
 use anyhow::{Result, anyhow};
 use tracing::Level;
 use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
 
 /// Which records pass. Setting one target's level leaves the others alone, and errors always pass.
 #[derive(Clone, Debug)]
-pub struct Filter {
-    default: LevelFilter,
-    targets: Vec<(String, LevelFilter)>,
-}
+pub struct Filter(Targets);
 
 impl Default for Filter {
     fn default() -> Self {
-        Self { default: LevelFilter::INFO, targets: Vec::new() }
+        Self(Targets::new().with_target("", Level::INFO))
     }
 }
 
@@ -21,46 +19,36 @@ impl Filter {
     /// Adds comma-separated `LEVEL` and `TARGET=LEVEL` items over those already there.
     pub fn add(&mut self, items: &str) -> Result<()> {
         for item in items.split(',').map(str::trim).filter(|item| !item.is_empty()) {
-            match item.split_once('=') {
-                Some((target, level)) => self.targets.push((normal(target), parse_level(level)?)),
-                None => self.default = parse_level(item)?,
-            }
+            let (target, level) = item.split_once('=').unwrap_or(("", item));
+            let (target, level) = (target.trim(), parse_level(level)?);
+            let prefixes = match target.split_once([':', '.', '/']).unwrap_or((target, "")) {
+                ("", _) => vec![String::new()],
+                ("host" | "roundpen", "") => vec!["host::".into()],
+                ("plugin", "") => vec!["plugin::".into()],
+                ("plugin", name) => vec![path("plugin", name.trim_start_matches(':'))],
+                _ => vec![path("host", target), path("plugin", target)],
+            };
+            self.0.extend(prefixes.into_iter().map(|prefix| (prefix, level)));
         }
         Ok(())
     }
 
-    /// The most talkative level of any target.
+    /// The most verbose level of any target.
     pub(super) fn widest(&self) -> LevelFilter {
-        let levels = self.targets.iter().map(|(_, level)| *level);
-        levels.fold(self.default.max(LevelFilter::ERROR), LevelFilter::max)
+        self.0.iter().map(|(_, level)| level).fold(LevelFilter::ERROR, LevelFilter::max)
     }
 
     /// Whether a record from a module of the host, or from `plugin`, passes.
     pub(super) fn passes(&self, module: &str, plugin: Option<&str>, level: Level) -> bool {
-        // From the widest name for the record to the narrowest.
-        let names = match plugin {
-            Some(name) => ["plugin".into(), format!("plugin::{name}"), name.into()],
-            None => ["roundpen".into(), "host".into(), normal(module)],
-        };
-        let closeness = |target: &str| {
-            let within = |name: &String| {
-                name.strip_prefix(target).is_some_and(|r| r.is_empty() || r.starts_with("::"))
-            };
-            names.iter().position(within).map(|index| (index.min(1), target.len()))
-        };
-        let matching = self.targets.iter().filter_map(|(t, level)| Some((closeness(t)?, *level)));
-        let chosen = matching.max_by_key(|(closeness, _)| *closeness);
-        level == Level::ERROR || level <= chosen.map_or(self.default, |(_, level)| level)
+        let target = plugin.map_or_else(|| path("host", module), |name| path("plugin", name));
+        level == Level::ERROR || self.0.would_enable(&target, &level)
     }
 }
 
-/// `roundpen_torch::group` is `torch::group`, and `plugin.csv` is `plugin::csv`.
-fn normal(target: &str) -> String {
-    let target = target.trim();
-    match target.strip_prefix("plugin").filter(|rest| rest.starts_with([':', '.', '/'])) {
-        Some(rest) => format!("plugin::{}", rest.trim_start_matches([':', '.', '/'])),
-        None => target.strip_prefix("roundpen_").unwrap_or(target).into(),
-    }
+/// The name under which [`Targets`] knows a module or plugin. It matches by prefix, so the final
+/// `::` keeps `csv` from matching `csv2`.
+fn path(root: &str, name: &str) -> String {
+    format!("{root}::{}::", name.strip_prefix("roundpen_").unwrap_or(name))
 }
 
 fn parse_level(text: &str) -> Result<LevelFilter> {
