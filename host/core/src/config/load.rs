@@ -7,9 +7,9 @@ use serde_path_to_error::Segment;
 use toml::de::{DeTable, DeValue};
 use toml::{Table, Value};
 
+use super::deserialize::{Problem, Setting};
 use super::overrides::{self, Override};
 use super::{Mistake, RunConfig};
-use crate::suggest;
 
 impl RunConfig {
     /// The settings in `text`, which need name no model and no data.
@@ -116,7 +116,7 @@ impl RunFile {
 
     fn deserialize(&self, mut root: Value) -> Result<RunConfig, Mistake> {
         loop {
-            let error = match serde_path_to_error::deserialize(root.clone()) {
+            let error = match serde_path_to_error::deserialize(Setting(&root)) {
                 Ok(config) => return Ok(config),
                 Err(error) => error,
             };
@@ -125,20 +125,14 @@ impl RunFile {
                 other => other.to_string(),
             });
             let key = parts.collect::<Vec<_>>().join(".");
-            let message = error.inner().message();
+            let Problem { message, needs_string } = error.into_inner();
             let typed = self.override_of(&key).and_then(Override::bare_text);
             match (overrides::find(&mut root, &key), typed) {
-                // Wherever a list of tables may stand, one plain table may too.
-                (Some(table @ Value::Table(_)), _)
-                    if message.ends_with("map, expected a sequence") =>
-                {
-                    *table = Value::Array(vec![table.clone()]);
-                }
-                // A shell takes the quotes off `name="2024"`.
-                (Some(value), Some(typed)) if message.ends_with(" string") && !value.is_str() => {
+                // A shell takes the quotes off `name="2024"`, so try again with a string.
+                (Some(value), Some(typed)) if needs_string && !value.is_str() => {
                     *value = typed.into();
                 }
-                _ => return Err(Mistake { key, problem: reword(message) }),
+                _ => return Err(Mistake { key, problem: message }),
             }
         }
     }
@@ -190,41 +184,6 @@ fn hint_for(line: &str) -> Option<&'static str> {
     }
 }
 
-/// Puts one of serde's messages in the user's terms.
-fn reword(message: &str) -> String {
-    let quoted: Vec<&str> = message.split('`').skip(1).step_by(2).collect();
-    if let Some((name, known)) = quoted.split_first() {
-        let hint = suggest::hint(name, known.iter().copied());
-        if message.starts_with("unknown field") {
-            return format!("is an unknown key; {hint}");
-        } else if message.starts_with("unknown variant") {
-            return format!("cannot be \"{name}\"; {hint}");
-        } else if message.starts_with("missing field") {
-            return format!("needs the key {name}");
-        }
-    }
-    let Some((found, expected)) = message.split_once(", expected ") else {
-        return format!("is wrong: {message}");
-    };
-    let found = found.split_once(": ").map_or(found, |(_, value)| value).replace('`', "");
-    let found = match found.as_str() {
-        "map" => "a table",
-        "sequence" => "a list",
-        other => other,
-    };
-    let expected = match expected {
-        "u8" | "u16" | "u32" | "u64" | "usize" => "a whole number, 0 or more",
-        "i32" | "i64" => "a whole number",
-        "f32" | "f64" => "a number",
-        "a boolean" => "true or false",
-        "a sequence" => "a list, in [ ]",
-        "path string" | "string only" | "string or table" => "a string, in quotes",
-        other if other.starts_with("struct") || other == "a map" => "a table, in { }",
-        other => other,
-    };
-    format!("is {found}; give {expected}")
-}
-
 /// A plugin's `config` travels as JSON, which has neither dates nor non-finite numbers.
 fn spell_out_for_plugins(value: &mut Value, in_config: bool) {
     match value {
@@ -267,6 +226,12 @@ mod tests {
                 "[trainer]\nmax_time = \"soon\"",
                 "run:2: trainer.max_time is wrong: \"soon\" is no duration",
             ),
+            ("seed = -1", "run:1: seed is integer -1; give a whole number, 0 or more"),
+            ("trainer = 3", "run:1: trainer is integer 3; give a table"),
+            ("tracker = \"csv\"", "run:1: tracker is string \"csv\"; give a list"),
+            ("[[data.train]]\nfile = \"a\"", "run:1: data.train is a list; give a table"),
+            ("[data.val]\ncsv = {}", "run:2: data.val.0.csv needs the key file"),
+            ("[optimizer]\nbetas = [0.9]", "run:2: optimizer.0.betas is a list; give a list of 2"),
             ("name = digits", "run:1: not valid TOML"),
         ] {
             let message = RunConfig::parse(text).unwrap_err().to_string();
@@ -294,6 +259,13 @@ mod tests {
         let config = file.settings().unwrap();
         assert_eq!((config.name.as_str(), config.seed), ("1e-3", 7));
         assert!(config.out.ends_with("2024"));
+    }
+
+    #[test]
+    fn a_bare_number_is_text_in_a_table_that_stands_for_a_list() {
+        let mut file = RunFile::of_text("[tracker]\nuse = \"csv\"");
+        file.overrides = vec!["tracker.name=7".parse().unwrap()];
+        assert_eq!(file.settings().unwrap().tracker[0].name, "7");
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 mod complete;
 mod data;
+mod deserialize;
 mod load;
 mod metric;
 mod model;

@@ -100,6 +100,7 @@ fn is_called(item: &Value, name: &str) -> bool {
 /// The value at a dotted `key` of names and positions.
 pub(super) fn find<'a>(root: &'a mut Value, key: &str) -> Option<&'a mut Value> {
     key.split('.').try_fold(root, |value, part| match part.parse::<usize>() {
+        Ok(0) if value.is_table() => Some(value),
         Ok(index) => value.get_mut(index),
         Err(_) => value.get_mut(part),
     })
