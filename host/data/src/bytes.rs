@@ -1,11 +1,12 @@
 //! Files mapped into memory, which cost no private memory however large they are.
 
 use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read, Write};
 use std::ops::{Deref, Range};
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use memmap2::Mmap;
 
 /// A stretch of a mapped file. Clones share the mapping.
@@ -71,4 +72,23 @@ impl AsRef<[u8]> for Bytes {
     fn as_ref(&self) -> &[u8] {
         self
     }
+}
+
+/// Copies a decompressor's output, and tells its faults from those of the disk.
+pub fn copy_unpacked(input: &mut impl Read, out: &mut impl Write) -> Result<usize> {
+    match io::copy(input, out) {
+        Ok(count) => Ok(count as usize),
+        Err(error) => Err(match error.kind() {
+            ErrorKind::UnexpectedEof => anyhow!("the file is truncated: {error}"),
+            ErrorKind::InvalidInput | ErrorKind::InvalidData => {
+                anyhow!("the file is damaged: {error}")
+            }
+            _ => error.into(),
+        }),
+    }
+}
+
+/// Puts the name of a file before what goes wrong in reading it.
+pub fn in_file<T>(path: &Path, read: impl FnOnce() -> Result<T>) -> Result<T> {
+    read().with_context(|| path.display().to_string())
 }

@@ -22,7 +22,6 @@ mod tensors;
 mod tests;
 mod text;
 
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
@@ -110,9 +109,4 @@ impl Opener {
             _ => bail!("it names no source"),
         })
     }
-}
-
-/// Puts the name of a file before what goes wrong in reading it.
-fn in_file<T>(path: &Path, read: impl FnOnce() -> Result<T>) -> Result<T> {
-    read().with_context(|| path.display().to_string())
 }

@@ -6,9 +6,8 @@ use anyhow::{Result, bail, ensure};
 use roundpen_core::config::TableConfig;
 use serde::{Deserialize, Serialize};
 
-use crate::bytes::Bytes;
+use crate::bytes::{Bytes, in_file};
 use crate::cache::{self, Key, Part};
-use crate::in_file;
 use crate::records::{Cell, Document, Form, Labels, Notation, Records};
 use crate::spelling::likeness;
 use crate::tensors::{Element, Layout, Stored, Tensors};

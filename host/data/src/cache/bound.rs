@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use roundpen_core::config::Size;
 
 use super::claim::Claim;
-use super::{Key, MANIFEST};
+use super::key::{Key, MANIFEST};
 
 const VARIABLE: &str = "ROUNDPEN_DATA_CACHE_SIZE";
 const DEFAULT: u64 = 20 << 30;

@@ -9,6 +9,7 @@
 
 mod bound;
 mod claim;
+mod key;
 #[cfg(test)]
 mod tests;
 
@@ -22,49 +23,17 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, ensure};
 pub use bound::Bound;
 use claim::{Claim, is_at};
+pub use key::Key;
+use key::MANIFEST;
 use roundpen_core::storage;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 use crate::bytes::Bytes;
-
-/// Raise this whenever the same input would give another entry.
-const VERSION: u32 = 3;
-const MANIFEST: &str = "manifest.json";
-/// Hexadecimal digits of the hash in an entry's name.
-const DIGITS: usize = 40;
 
 /// The locked manifest of each entry that this process has opened. They stay until it ends, since a
 /// launcher drops its sets before its ranks open theirs, and may start the ranks again.
 static IN_USE: Mutex<BTreeMap<String, File>> = Mutex::new(BTreeMap::new());
-
-/// The name of an entry.
-pub struct Key(String);
-
-impl Key {
-    /// The key of what is made from `contents` under `settings`.
-    pub fn new(kind: &str, contents: &[&[u8]], settings: &impl Serialize) -> Result<Self> {
-        let mut digest = Sha256::new_with_prefix(serde_json::to_vec(settings)?);
-        for content in contents {
-            digest.update((content.len() as u64).to_le_bytes());
-            digest.update(content);
-        }
-        Ok(Self(format!("{kind}-v{VERSION}-{:.DIGITS$x}", digest.finalize())))
-    }
-
-    /// The key that a name in the cache belongs to: an entry, a draft or a claim. The folder may
-    /// hold a user's own files too, which have none.
-    fn of(name: &str) -> Option<Self> {
-        let (key, suffix) = name.split_once('.').unwrap_or((name, ""));
-        let [_, version, hash] = key.split('-').collect::<Vec<_>>()[..] else { return None };
-        let is_ours = version.strip_prefix('v')?.parse::<u32>().is_ok()
-            && hash.len() == DIGITS
-            && hash.bytes().all(|byte| byte.is_ascii_hexdigit())
-            && (matches!(suffix, "" | "lock") || suffix.starts_with("draft"));
-        is_ours.then(|| Self(key.to_owned()))
-    }
-}
 
 /// One file of an entry that is being made.
 pub struct Part {
@@ -121,7 +90,7 @@ pub fn get<T: Serialize + DeserializeOwned, const N: usize>(
 /// Brings the cache within `bound`, unless this process has not used it.
 pub fn trim(bound: Bound) {
     let is_used = !IN_USE.lock().unwrap_or_else(PoisonError::into_inner).is_empty();
-    if let Some(folder) = folder().filter(|_| is_used) {
+    if is_used && let Some(folder) = folder() {
         bound.enforce(&folder);
     }
 }
@@ -133,9 +102,9 @@ pub fn scratch_file() -> io::Result<File> {
     beside_entries.map_or_else(tempfile::tempfile, Ok)
 }
 
+/// The cache directory, unless it cannot be created.
 fn folder() -> Option<PathBuf> {
-    // Unit tests make thousands of entries, which must not pile up in the user's cache.
-    storage::cache_folder("data").filter(|_| !cfg!(test))
+    storage::cache_folder("data").filter(|folder| fs::create_dir_all(folder).is_ok())
 }
 
 fn get_in<T: Serialize + DeserializeOwned, const N: usize>(
@@ -146,9 +115,8 @@ fn get_in<T: Serialize + DeserializeOwned, const N: usize>(
     if let Some(found) = folder.and_then(|folder| read(&folder.join(name)).ok()) {
         return Ok(found);
     }
-    let claim_in =
-        |folder: &Path| fs::create_dir_all(folder).and_then(|()| Claim::wait(folder, name));
-    let Some((folder, claim)) = folder.and_then(|folder| Some((folder, claim_in(folder).ok()?)))
+    let Some((folder, claim)) =
+        folder.and_then(|folder| Some((folder, Claim::wait(folder, name).ok()?)))
     else {
         // Without a cache each process decodes for itself. Mappings outlive their files.
         let draft = tempfile::tempdir().context("cannot make a folder; set ROUNDPEN_CACHE")?;

@@ -21,8 +21,8 @@ use roundpen_core::suggest;
 use sha2::Digest;
 use transform::Transform;
 
+use crate::bytes::in_file;
 use crate::cache::{self, Key};
-use crate::in_file;
 use crate::progress::Progress;
 use crate::spelling::same_name;
 

@@ -4,9 +4,9 @@ use std::borrow::Cow;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::cell::{Cell, Visit, excerpt};
 use super::encoding::Utf8;
 use super::split::Rows;
-use super::{Cell, Visit, excerpt};
 use crate::spelling::same_name;
 
 const DELIMITERS: [char; 4] = [',', ';', '\t', '|'];

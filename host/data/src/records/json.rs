@@ -1,10 +1,12 @@
 //! JSON Lines. Objects that span lines, or that stand in one array, are read too.
 
+use std::io::{self, Read};
+
 use anyhow::{Result, bail, ensure};
 use serde_json::{Deserializer, Map, Value};
 
+use super::cell::{Cell, Place, Visit, excerpt};
 use super::encoding::{Utf8, count_lines};
-use super::{Cell, Place, Visit, excerpt};
 use crate::spelling::{is_padding, same_name};
 
 /// How many objects are searched for the names of columns.
@@ -118,41 +120,37 @@ impl<'a> Objects<'a> {
     }
 }
 
-/// The value that `text` starts with, and its length. Python writes a missing number as `NaN`,
-/// which JSON lacks; it and the infinities are read as `null`.
+/// The value that `text` starts with, and its length.
 fn first_value(text: &str) -> serde_json::Result<(Value, usize)> {
     let mut values = Deserializer::from_str(text).into_iter();
-    let error = match values.next().transpose() {
-        Ok(value) => return Ok((value.unwrap_or_default(), values.byte_offset())),
-        Err(error) if !text.starts_with('{') => return Err(error),
-        Err(error) => error,
-    };
-    let (mut mended, mut rest) = (String::new(), text);
-    let (mut depth, mut quoted, mut escaped) = (0, false, false);
-    while let Some(character) = rest.chars().next() {
-        let words = ["NaN", "Infinity", "-Infinity"];
-        if !quoted && let Some(after) = words.iter().find_map(|word| rest.strip_prefix(word)) {
-            mended.push_str("null");
-            rest = after;
-            continue;
-        }
-        mended.push(character);
-        rest = &rest[character.len_utf8()..];
-        match character {
-            _ if escaped => escaped = false,
-            '\\' => escaped = true,
-            '"' => quoted = !quoted,
-            '{' if !quoted => depth += 1,
-            '}' if !quoted => depth -= 1,
-            // A string or an object that was cut off would otherwise draw in the rest of the file.
-            '\r' | '\n' if quoted || rest.starts_with('{') => break,
-            _ => {}
-        }
-        if depth == 0 {
-            return Ok((serde_json::from_str(&mended)?, text.len() - rest.len()));
-        }
+    if let Some(Ok(value)) = values.next() {
+        return Ok((value, values.byte_offset()));
     }
-    Err(error)
+    // This is slower, so it comes second. The parser reads no further than an object's last brace.
+    let mut input = NanAsNull { rest: text.as_bytes(), token: &[], in_string: false };
+    let value = Deserializer::from_reader(&mut input).into_iter().next().transpose()?;
+    Ok((value.unwrap_or_default(), text.len() - input.rest.len()))
+}
+
+/// Gives `null` in place of `NaN` and the infinities, which Python writes although JSON lacks them.
+struct NanAsNull<'a> {
+    rest: &'a [u8],
+    token: &'a [u8],
+    in_string: bool,
+}
+
+impl Read for NanAsNull<'_> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        if self.token.is_empty() {
+            let words: [&[u8]; 3] = [b"NaN", b"Infinity", b"-Infinity"];
+            let word = words.iter().find(|word| !self.in_string && self.rest.starts_with(word));
+            let length = word.map_or(1 + usize::from(self.rest.starts_with(b"\\")), |w| w.len());
+            let (token, rest) = self.rest.split_at(length.min(self.rest.len()));
+            self.in_string ^= token == b"\"";
+            (self.token, self.rest) = (if word.is_some() { b"null" } else { token }, rest);
+        }
+        self.token.read(out)
+    }
 }
 
 impl Iterator for Objects<'_> {

@@ -8,7 +8,9 @@ use roundpen_core::config::Task;
 use roundpen_core::suggest;
 use serde::{Deserialize, Serialize};
 
-use super::{Cell, Notation, Place, Records};
+use super::cell::{Cell, Place};
+use super::numbers::Notation;
+use super::reader::Records;
 use crate::spelling::{canonical, likeness};
 use crate::tensors::Element;
 

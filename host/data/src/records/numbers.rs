@@ -5,7 +5,8 @@
 
 use anyhow::{Result, bail, ensure};
 
-use super::{Cell, Records, excerpt};
+use super::cell::{Cell, excerpt};
+use super::reader::Records;
 
 /// What the text of a number can mean.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -9,7 +9,7 @@ use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field;
 use parquet::schema::types::Type;
 
-use super::{Cell, Place, Visit};
+use super::cell::{Cell, Place, Visit};
 use crate::guard;
 
 /// How a Parquet file starts and ends.

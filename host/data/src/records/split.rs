@@ -1,101 +1,88 @@
-//! Cuts delimited text into rows and cells.
+//! Splits delimited text into rows and cells.
 //!
-//! The `csv` crate reads a quote after padding as text, and lets a quote that never closes swallow
-//! the rest of the file. People's files need the first taken as a quote, and the second refused.
+//! This drives the `csv` crate's parser one field at a time, because its record reader can neither
+//! skip padding before a quote nor report a quote that never closes.
 
 use std::borrow::Cow;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
+use csv_core::{ReadFieldResult, Reader, ReaderBuilder};
 
-use super::Place;
+use super::cell::Place;
 use super::encoding::count_lines;
 use crate::spelling::is_padding;
 
 /// The rows of a text.
-#[derive(Clone)]
 pub struct Rows<'a> {
-    rest: &'a str,
+    parser: Reader,
     delimiter: char,
-    /// Of the next row, from 1.
-    row: usize,
-    line: usize,
+    rest: &'a str,
+    /// The text from the start of the current row on, and the line on which that is.
+    row_start: (&'a str, usize),
+    /// How many of the line ends so far were inside cells.
+    quoted_lines: usize,
 }
 
 impl<'a> Rows<'a> {
     /// Starts at the first row. `delimiter` is ASCII.
     pub fn new(text: &'a str, delimiter: char) -> Self {
-        Self { rest: text, delimiter, row: 1, line: 1 }
+        let parser = ReaderBuilder::new().delimiter(delimiter as u8).build();
+        Self { parser, delimiter, rest: text, row_start: (text, 1), quoted_lines: 0 }
     }
 
     /// Reads the next row that is not blank into `cells`, and says where it was.
     pub fn next(&mut self, cells: &mut Vec<Cow<'a, str>>) -> Result<Option<Place>> {
-        while !self.rest.is_empty() {
-            let place = Place::Row { row: self.row, line: self.line };
-            cells.clear();
-            loop {
-                cells.push(self.cell()?);
-                let Some(rest) = self.rest.strip_prefix(self.delimiter) else { break };
-                self.rest = rest;
+        loop {
+            self.rest = self.rest.trim_start_matches(|c| is_padding(c) && c != self.delimiter);
+            if self.rest.is_empty() {
+                return Ok(None);
             }
-            let line_end = if self.rest.starts_with("\r\n") { 2 } else { 1 };
-            self.rest = self.rest.get(line_end..).unwrap_or("");
-            self.row += 1;
-            self.line += 1;
+            let (previous, line) = self.row_start;
+            let line = line + count_lines(&previous.as_bytes()[..previous.len() - self.rest.len()]);
+            self.row_start = (self.rest, line);
+            let place = Place::Row { row: line - self.quoted_lines, line };
+            cells.clear();
+            while !self.read_cell(cells).with_context(|| place.to_string())? {}
             if cells.iter().any(|cell| !cell.trim().is_empty()) {
                 return Ok(Some(place));
             }
         }
-        Ok(None)
     }
 
-    fn ends_cell(&self, character: char) -> bool {
-        character == self.delimiter || matches!(character, '\r' | '\n')
-    }
-
-    fn skip_padding(&self, text: &'a str) -> &'a str {
-        text.trim_start_matches(|character| is_padding(character) && !self.ends_cell(character))
-    }
-
-    /// Reads one cell, and stops at the delimiter or the line end after it.
-    fn cell(&mut self) -> Result<Cow<'a, str>> {
-        let start = self.skip_padding(self.rest);
-        if let Some(quoted) = start.strip_prefix('"')
-            && let Some(cell) = self.quoted_cell(quoted)?
-        {
-            return Ok(cell);
-        }
-        let end = start.bytes().position(|byte| self.ends_cell(byte.into())).unwrap_or(start.len());
-        self.rest = &start[end..];
-        Ok(start[..end].trim_end_matches(is_padding).into())
-    }
-
-    /// `None` where the quotes are part of the text, as in `"Yes," she said`.
-    fn quoted_cell(&mut self, text: &'a str) -> Result<Option<Cow<'a, str>>> {
-        let place = Place::Row { row: self.row, line: self.line };
-        let mut end = 0;
-        loop {
-            let Some(quote) = text[end..].find('"') else {
-                bail!("{place}: a quote opens here and never closes; is the file truncated?");
-            };
-            end += quote;
-            if !text[end + 1..].starts_with('"') {
-                break;
+    /// Appends one cell to `cells`, and says whether it was the last of its row.
+    fn read_cell(&mut self, cells: &mut Vec<Cow<'a, str>>) -> Result<bool> {
+        let ends = [self.delimiter, '\r', '\n'];
+        let start = self.rest.trim_start_matches(|c| is_padding(c) && !ends.contains(&c));
+        let mut input = start.as_bytes();
+        let is_last = loop {
+            // The parser's copy of the cell is not used, since it drops quotes that belong to it.
+            let (result, read, _) = self.parser.read_field(input, &mut [0; 64]);
+            input = &input[read..];
+            if let ReadFieldResult::Field { record_end } = result {
+                break record_end;
             }
-            end += 2;
-        }
-        let (inner, after) = (&text[..end], self.skip_padding(&text[end + 1..]));
-        let lines = count_lines(inner.as_bytes());
-        if after.starts_with(|character| !self.ends_cell(character)) {
-            if lines == 0 {
-                return Ok(None);
+        };
+        let raw;
+        (raw, self.rest) = start.split_at(start.len() - input.len());
+        let raw = raw.trim_end_matches(|c| is_padding(c) || c == self.delimiter);
+        let Some(quoted) = raw.strip_prefix('"') else {
+            cells.push(raw.into());
+            return Ok(is_last);
+        };
+        let lines = count_lines(quoted.as_bytes());
+        self.quoted_lines += lines;
+        match quoted.replace("\"\"", "").split_once('"') {
+            None => bail!("a quote opens here and never closes; is the file truncated?"),
+            Some((_, "")) => {
+                let text = quoted[..quoted.len() - 1].replace("\"\"", "\"");
+                cells.push(text.replace("\r\n", "\n").replace('\r', "\n").into());
             }
-            bail!("{place}: a quote opens here and is not closed; in quotes, write \" as \"\"");
+            Some(_) if lines > 0 => {
+                bail!("a quote opens here and is not closed; in quotes, write \" as \"\"")
+            }
+            // The quotes are part of the text, as in `"Yes," she said`, and protect no delimiter.
+            Some(_) => cells.extend(raw.split(ends[0]).map(|c| c.trim_matches(is_padding).into())),
         }
-        self.rest = after;
-        self.line += lines;
-        if !inner.contains(['"', '\r']) {
-            return Ok(Some(inner.into()));
-        }
-        Ok(Some(inner.replace("\"\"", "\"").replace("\r\n", "\n").replace('\r', "\n").into()))
+        Ok(is_last)
     }
 }

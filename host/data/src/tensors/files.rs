@@ -1,6 +1,6 @@
 //! Finds the tensors in a file: safetensors, `.npz`, `.npy` or IDX, the last two also gzipped.
 
-use std::io::{self, Cursor, ErrorKind, Read, Write};
+use std::io::{Cursor, Read};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use flate2::bufread::MultiGzDecoder;
@@ -9,7 +9,7 @@ use zip::{CompressionMethod, ZipArchive};
 
 use super::header;
 use super::stored::{Element, Layout, Stored};
-use crate::bytes::Bytes;
+use crate::bytes::{Bytes, copy_unpacked};
 use crate::cache::{self, Key};
 
 /// No deflated stream unpacks to more than this many times its size.
@@ -63,20 +63,6 @@ fn unpack(packed: &[u8], mut input: impl Read) -> Result<Stored> {
         layout.expect_size(found)
     })?;
     Stored::new(layout, bytes)
-}
-
-/// Copies a decompressor's output, and tells its faults from those of the disk.
-pub fn copy_unpacked(input: &mut impl Read, out: &mut impl Write) -> Result<usize> {
-    match io::copy(input, out) {
-        Ok(count) => Ok(count as usize),
-        Err(error) => Err(match error.kind() {
-            ErrorKind::UnexpectedEof => anyhow!("the file is truncated: {error}"),
-            ErrorKind::InvalidInput | ErrorKind::InvalidData => {
-                anyhow!("the file is damaged: {error}")
-            }
-            _ => error.into(),
-        }),
-    }
 }
 
 fn read_npz(bytes: &Bytes) -> Result<Vec<(String, Stored)>> {

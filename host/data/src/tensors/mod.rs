@@ -10,14 +10,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use files::Contents;
-pub use files::copy_unpacked;
 use roundpen_core::data::{Batch, Dataset, Draw, Field};
 use roundpen_core::suggest;
 pub use stored::{Element, Layout, Stored};
 pub use tokens::Tokens;
 
-use crate::bytes::Bytes;
-use crate::in_file;
+use crate::bytes::{Bytes, in_file};
 
 /// Named tensors with equally many rows.
 pub struct Tensors {

@@ -7,9 +7,8 @@ use roundpen_core::data::{Batch, Dataset, Draw, Field};
 
 use super::files::{self, Contents};
 use super::header::NPY_MAGIC;
-use super::{Element, Layout, Stored};
-use crate::bytes::Bytes;
-use crate::in_file;
+use super::stored::{Element, Layout, Stored};
+use crate::bytes::{Bytes, in_file};
 
 /// Rows of `length` tokens as `x`, and as `y` the token that follows each.
 pub struct Tokens {

@@ -8,6 +8,7 @@ mod tensors;
 mod texts;
 
 use std::fs;
+use std::sync::Once;
 
 use anyhow::Result;
 use proptest::prelude::*;
@@ -35,6 +36,10 @@ fn open_with(
     data: &Value,
     files: &[(&str, &[u8])],
 ) -> Result<Sets> {
+    // These tests would fill the user's cache with thousands of entries, so they run without one.
+    static NO_CACHE: Once = Once::new();
+    // SAFETY: these tests read the environment only through `std::env`, which takes a lock.
+    NO_CACHE.call_once(|| unsafe { std::env::set_var("ROUNDPEN_CACHE", "/dev/null") });
     let folder = tempfile::tempdir()?;
     for (name, bytes) in files {
         fs::write(folder.path().join(name), bytes)?;

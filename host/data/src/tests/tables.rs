@@ -104,7 +104,8 @@ proptest! {
 
     #[test]
     fn every_way_of_saving_gives_the_same_table(rows in rows(), style in styles()) {
-        let set = open_csv(&save(&rows, &style), &json!({})).unwrap().train;
+        let encoding = (style.encoding == "utf-16le").then_some("utf-16le");
+        let set = open_csv(&save(&rows, &style), &json!({ "encoding": encoding })).unwrap().train;
         let batch = everything(&*set).unwrap();
         let x: Vec<f64> = rows.iter().flat_map(|row| [row.0, row.1]).map(|n| f64::from(n) / 4.0).collect();
         prop_assert_eq!(values(&batch, "x"), x);
@@ -164,6 +165,45 @@ fn a_doubtful_cell_is_named_by_row_and_column() {
         assert_refused(open_csv(file.as_bytes(), &json!({})), &["table.csv", cause]);
     }
     assert_refused(open_csv(b"a,label\n1,caf\xc3\xa9\n2,caf\xe9\n", &json!({})), &["line 3"]);
+}
+
+#[test]
+fn a_legacy_encoding_gives_the_right_names() {
+    use encoding_rs::{WINDOWS_1251, WINDOWS_1252};
+    for (encoding, names) in [
+        (WINDOWS_1251, ["кошка", "собака"]),
+        (WINDOWS_1252, ["niño", "x"]),
+        (WINDOWS_1252, ["crème", "naïve"]),
+        (WINDOWS_1252, ["Größe", "smørbrød"]),
+        (WINDOWS_1252, ["it’s", "£ or €"]),
+        (WINDOWS_1252, ["São", "µm"]),
+        (WINDOWS_1252, ["x", "Ísafjörður"]),
+        (WINDOWS_1252, ["x", "é"]),
+        (WINDOWS_1252, ["m²", "°C"]),
+    ] {
+        let text = format!("a,label\n1,{}\n2,{}", names[0], names[1]);
+        let set = open_csv(&encoding.encode(&text).0, &json!({})).unwrap().train;
+        assert_eq!(set.class_names().unwrap(), names);
+    }
+}
+
+#[test]
+fn text_that_cannot_be_decoded_is_refused_with_the_fix() {
+    let text = "a,label\n1,x\n2,é\n";
+    let utf16: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let utf32 = ['\u{feff}'].into_iter().chain(text.chars()).flat_map(|c| (c as u32).to_le_bytes());
+    let truncated = [b"\xff\xfe", &utf16[..utf16.len() - 1]].concat();
+    assert_refused(open_csv(&utf16, &json!({})), &["line 1", "encoding = \"utf-16le\""]);
+    assert_refused(open_csv(&utf32.collect::<Vec<_>>(), &json!({})), &["as UTF-8"]);
+    assert_refused(open_csv(&truncated, &json!({})), &["line 3 is not valid UTF-16LE"]);
+}
+
+#[test]
+fn quotes_that_are_part_of_the_text_stay() {
+    let file = "note\tlabel\ta\nx\t\"Yes,\" she said\t1\n\"no\tend\" here\t2\nx\t5\" nail\t3";
+    let set = open_csv(file.as_bytes(), &json!({ "ignore": ["note"] })).unwrap().train;
+    assert_eq!(set.class_names().unwrap(), ["\"Yes,\" she said", "5\" nail", "end\" here"]);
+    assert_refused(open_csv(b"a,label\r\r1,x\r2,\"y", &json!({})), &["row 4", "never closes"]);
 }
 
 #[test]

@@ -12,9 +12,8 @@ use roundpen_core::array::{Array, DType};
 use roundpen_core::config::TextConfig;
 use roundpen_core::data::{Batch, Dataset, Draw, Field};
 
-use crate::bytes::Bytes;
+use crate::bytes::{Bytes, in_file};
 use crate::cache::{self, Key};
-use crate::in_file;
 use crate::records::Form;
 use crate::tensors::{Layout, Stored};
 
