@@ -85,6 +85,17 @@ def test_a_spreadsheets_csv_trains_as_a_clean_one_does(tmp_path):
     assert_same_weights(runs[0], runs[2])
 
 
+def test_a_guessed_encoding_is_logged_once_and_a_given_one_never(tmp_path):
+    text = clean_csv().replace("bée", "собака").replace("cat", "кошка")
+    for warnings, keys in [(1, {}), (0, {"encoding": "windows-1251"})]:
+        source = {"csv": {"file": "a.csv", "target": "kind", **keys}}
+        run = Run(tmp_path / str(warnings), data={"train": source, "val": None})
+        (run.folder / "a.csv").write_text(text, encoding="cp1251")
+        stderr = run.train("--ranks", 2, env=cached(tmp_path)).stderr
+        assert stderr.count("read as windows-1251; set encoding") == warnings, stderr
+        assert json.loads((run.out / "classes.json").read_text()) == ["ant", "кошка", "собака"]
+
+
 def test_the_cache_follows_the_content_and_serves_all_ranks(tmp_path):
     source = {"csv": {"file": "a.csv", "target": "kind"}}
     for first in (1.5, 2.5):

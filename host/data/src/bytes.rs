@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, ensure};
 use memmap2::Mmap;
 
-/// A stretch of a mapped file. Clones share the mapping.
+/// A range of a mapped file. Clones share the mapping.
 #[derive(Clone, Debug)]
 pub struct Bytes {
     map: Arc<Mmap>,
@@ -17,9 +17,9 @@ pub struct Bytes {
 }
 
 impl Bytes {
-    /// Maps a user's file, which must hold something.
+    /// Maps a user's file, and refuses an empty one.
     pub fn open(path: &Path) -> Result<Self> {
-        // Asked before opening, since opening a pipe waits for its writer.
+        // Checked before opening, since opening a pipe waits for its writer.
         let metadata = fs::metadata(path)?;
         ensure!(!metadata.is_dir(), "this is a folder; name a file");
         ensure!(metadata.is_file(), "this is a pipe or a device; save the data to a file");
@@ -49,7 +49,7 @@ impl Bytes {
         Ok(Self { map: Arc::clone(&self.map), range: start..start + length })
     }
 
-    /// Whether this starts as gzip does.
+    /// Whether the bytes start with gzip's magic number.
     pub fn is_gzip(&self) -> bool {
         self.starts_with(&[0x1f, 0x8b, 8])
     }
@@ -74,7 +74,7 @@ impl AsRef<[u8]> for Bytes {
     }
 }
 
-/// Copies a decompressor's output, and tells its faults from those of the disk.
+/// Copies a decompressor's output, and reports damaged input apart from I/O errors.
 pub fn copy_unpacked(input: &mut impl Read, out: &mut impl Write) -> Result<usize> {
     match io::copy(input, out) {
         Ok(count) => Ok(count as usize),
@@ -88,7 +88,7 @@ pub fn copy_unpacked(input: &mut impl Read, out: &mut impl Write) -> Result<usiz
     }
 }
 
-/// Puts the name of a file before what goes wrong in reading it.
+/// Adds the path of a file to any error in reading it.
 pub fn in_file<T>(path: &Path, read: impl FnOnce() -> Result<T>) -> Result<T> {
     read().with_context(|| path.display().to_string())
 }

@@ -1,14 +1,14 @@
-//! Reads data files as sets of numbered rows, and scores a model's outputs over a whole set.
+//! Reads data files as datasets of indexed samples, and scores a model's outputs over a whole one.
 //!
-//! Every set is read from mapped files: the user's own where they can be used as they are, and
+//! Every dataset is read from mapped files: the user's own where they can be used as they are, and
 //! otherwise a decoded copy in the cache. Order, ranks and prefetching belong to the loop.
 //!
 //! This crate serves the `roundpen` binary alone, which needs [`open`] and [`open_to_predict`] for
 //! the [`Sets`], [`scorer`] for `[[metric]]`, and [`Predictions`] for what `predict` writes.
 
-mod agreement;
 mod bytes;
 mod cache;
+mod consistency;
 mod guard;
 mod images;
 mod predictions;
@@ -33,7 +33,7 @@ pub use scoring::scorer;
 use tensors::{Tensors, Tokens};
 use text::Text;
 
-/// The sets of a run.
+/// The datasets of a run.
 pub struct Sets {
     /// The training set.
     pub train: Arc<dyn Dataset>,
@@ -43,21 +43,21 @@ pub struct Sets {
     pub test: Option<Arc<dyn Dataset>>,
 }
 
-/// Opens every set, and checks the others against the training set. Any error is bad input.
+/// Opens every dataset, and checks the others against the training set. Any error is bad input.
 pub fn open(config: &DataConfig) -> Result<Sets> {
-    open_sets(config, false)
+    open_datasets(config, false)
 }
 
 /// As [`open`], but validation and test sets may lack their labels, which are then zeros.
 pub fn open_to_predict(config: &DataConfig) -> Result<Sets> {
-    open_sets(config, true)
+    open_datasets(config, true)
 }
 
-fn open_sets(config: &DataConfig, to_predict: bool) -> Result<Sets> {
-    let bound = cache::Bound::from_environment()?;
+fn open_datasets(config: &DataConfig, to_predict: bool) -> Result<Sets> {
+    let limit = cache::SizeLimit::from_environment()?;
     let sets = open_each(config, to_predict);
-    // Only now are all of this run's entries in use, and so safe.
-    cache::trim(bound);
+    // Evict last, when all of this run's entries are locked and cannot be removed.
+    cache::trim(limit);
     sets
 }
 
@@ -66,9 +66,10 @@ fn open_each(config: &DataConfig, to_predict: bool) -> Result<Sets> {
     let train = config.train.as_ref().context("data.train is missing")?;
     let train = opener.open(train, false).context("data.train")?;
     let mut open_other = |key: String, source: &SourceConfig| {
-        let checked = opener.open(source, to_predict).and_then(|set| {
-            let set = if to_predict { agreement::with_blank_targets(set, &*train) } else { set };
-            agreement::check(&*set, &*train).map(|()| set)
+        let checked = opener.open(source, to_predict).and_then(|dataset| {
+            let dataset =
+                if to_predict { consistency::with_zero_targets(dataset, &*train) } else { dataset };
+            consistency::check(&*dataset, &*train).map(|()| dataset)
         });
         checked.context(key)
     };
@@ -78,17 +79,18 @@ fn open_each(config: &DataConfig, to_predict: bool) -> Result<Sets> {
             if config.val.len() > 1 { format!("data.val.{index}") } else { "data.val".into() };
         val.push(open_other(key, source)?);
     }
-    let test = config.test.as_ref().map(|set| open_other("data.test".into(), set)).transpose()?;
+    let test =
+        config.test.as_ref().map(|dataset| open_other("data.test".into(), dataset)).transpose()?;
     Ok(Sets { train, val, test })
 }
 
-/// Remembers the first set of each kind, whose columns, classes and settings the others take.
+/// Remembers the first dataset of each kind. Later ones inherit its columns, classes and settings.
 #[derive(Default)]
 struct Opener {
     workers: Option<usize>,
     table: Option<table::Schema>,
-    images: Option<images::First>,
-    text: Option<text::First>,
+    images: Option<images::Inherited>,
+    text: Option<text::Inherited>,
 }
 
 impl Opener {

@@ -2,21 +2,20 @@
 
 use tokenizers::NormalizedString;
 
-/// Whether a character only pads. Joined files leave byte-order marks in the middle.
+/// Whether a character is white space or invisible. Concatenated files contain byte-order marks.
 pub fn is_padding(character: char) -> bool {
     character.is_whitespace() || matches!(character, '\u{feff}' | '\u{200b}')
 }
 
-/// One spelling for all that look the same: single spaces, and accents composed, as macOS does not.
+/// Collapses white space and composes accents (NFC), which macOS stores decomposed.
 pub fn canonical(name: &str) -> String {
     let words: Vec<&str> = name.split(is_padding).filter(|word| !word.is_empty()).collect();
     let name = words.join(" ");
     if name.is_ascii() { name } else { NormalizedString::from(name).nfc().get().to_owned() }
 }
 
-/// What is left of a name without case, width, spaces, underscores and a last full stop. Names
-/// with one likeness are seldom meant to differ.
-pub fn likeness(name: &str) -> String {
+/// A key for comparing names that ignores case, width, spaces, underscores and a final full stop.
+pub fn fuzzy_key(name: &str) -> String {
     let name = match name.is_ascii() {
         true => name.to_lowercase(),
         false => NormalizedString::from(name).nfkc().get().to_lowercase(),
@@ -24,7 +23,7 @@ pub fn likeness(name: &str) -> String {
     name.trim_end().trim_end_matches('.').replace(|c| is_padding(c) || c == '_', "")
 }
 
-/// Whether two names have one [`likeness`].
+/// Whether two names have the same [`fuzzy_key`].
 pub fn same_name(a: &str, b: &str) -> bool {
-    a == b || likeness(a) == likeness(b)
+    a == b || fuzzy_key(a) == fuzzy_key(b)
 }

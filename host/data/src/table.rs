@@ -8,36 +8,42 @@ use serde::{Deserialize, Serialize};
 
 use crate::bytes::{Bytes, in_file};
 use crate::cache::{self, Key, Part};
-use crate::records::{Cell, Document, Form, Labels, Notation, Records};
-use crate::spelling::likeness;
-use crate::tensors::{Element, Layout, Stored, Tensors};
+use crate::records::{Cell, Document, FormatHints, Labels, NumberFormat, Records};
+use crate::spelling::fuzzy_key;
+use crate::tensors::{ElementType, Layout, MappedTensor, Tensors};
 
-/// What a table's columns became. The first table of a run binds the others to it.
+/// Which columns are features and which is the target. All tables of a run share the first's.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Schema {
     features: Vec<String>,
     target: Option<(String, Labels)>,
 }
 
-/// Opens a table. It follows `first`, or becomes it. With `to_predict` it may lack its target.
+/// Opens a table with the schema in `first`, or stores its own there if that is empty. With
+/// `to_predict`, the target column may be missing.
 pub fn open(config: &TableConfig, first: &mut Option<Schema>, to_predict: bool) -> Result<Tensors> {
     in_file(&config.file, || {
         let bytes = Bytes::open(&config.file)?;
-        let form = Form::new(&config.file, config.delimiter, config.encoding.as_deref());
+        let hints = FormatHints::new(&config.file, config.delimiter, config.encoding.as_deref());
         let settings = TableConfig { file: Default::default(), ..config.clone() };
-        let key = Key::new("table", &[&bytes], &(settings, &form, &first, to_predict))?;
+        let key = Key::new("table", &[&bytes], &(settings, &hints, &first, to_predict))?;
         let ((schema, rows), [x, y]) = cache::get(&key, |parts| {
             let table = Table { config, first: first.as_ref() };
             let wanted = table.wanted_names();
-            let document = Document::open(&config.file, &bytes, &form, &wanted)?;
-            table.convert(&document.into_records(&form, &wanted)?, to_predict, parts)
+            let document = Document::open(&config.file, &bytes, &hints, &wanted)?;
+            table.convert(&document.into_records(&hints, &wanted)?, to_predict, parts)
         })?;
 
-        let x = Stored::new(Layout::plain(Element::F32, vec![rows, schema.features.len()]), x)?;
+        let x = MappedTensor::new(
+            Layout::plain(ElementType::F32, vec![rows, schema.features.len()]),
+            x,
+        )?;
         let mut tensors = vec![("x".to_owned(), x)];
         if let Some((_, labels)) = &schema.target {
-            tensors
-                .push(("y".into(), Stored::new(Layout::plain(labels.element(), vec![rows]), y)?));
+            tensors.push((
+                "y".into(),
+                MappedTensor::new(Layout::plain(labels.element(), vec![rows]), y)?,
+            ));
         }
         let target = &first.get_or_insert(schema).target;
         Tensors::new(tensors, target.as_ref().and_then(|(_, labels)| labels.class_names()))
@@ -46,7 +52,7 @@ pub fn open(config: &TableConfig, first: &mut Option<Schema>, to_predict: bool) 
 
 fn names_totals(cell: &Cell) -> bool {
     let Cell::Text(text) = cell else { return false };
-    matches!(likeness(text).trim_end_matches(':'), "total" | "totals" | "grandtotal" | "sum")
+    matches!(fuzzy_key(text).trim_end_matches(':'), "total" | "totals" | "grandtotal" | "sum")
 }
 
 struct Table<'a> {
@@ -63,7 +69,7 @@ impl Table<'_> {
         self.config.features.as_deref().or_else(|| Some(&self.first?.features))
     }
 
-    /// Names by which the header is known.
+    /// Column names that identify the header row.
     fn wanted_names(&self) -> Vec<&str> {
         let feature = self.feature_names().and_then(<[String]>::first);
         self.target_name().into_iter().chain(feature.map(String::as_str)).collect()
@@ -79,7 +85,7 @@ impl Table<'_> {
                 let ignored = positions(self.config.ignore.as_deref().unwrap_or_default())?;
                 let named = records.columns().iter().enumerate().filter(|(_, n)| !n.is_empty());
                 let kept = named.filter(|(at, _)| Some(*at) != target && !ignored.contains(at));
-                // By name, since that is how other sets will find them.
+                // By name, since that is how other datasets will find them.
                 positions(&kept.map(|(_, name)| name.clone()).collect::<Vec<_>>())?
             }
         };
@@ -90,15 +96,20 @@ impl Table<'_> {
         Ok(features)
     }
 
-    fn labels(&self, records: &Records, column: usize, notation: &Notation) -> Result<Labels> {
+    fn labels(
+        &self,
+        records: &Records,
+        column: usize,
+        number_format: &NumberFormat,
+    ) -> Result<Labels> {
         let (task, classes) = (self.config.task, self.config.classes.as_deref());
         match self.first.and_then(|first| first.target.as_ref()) {
             Some((_, labels)) => labels.confirm(task, classes).map(|()| labels.clone()),
-            None => Labels::survey(records, column, notation, task, classes),
+            None => Labels::infer(records, column, number_format, task, classes),
         }
     }
 
-    /// Writes `x` and `y`, and gives their schema and rows.
+    /// Writes `x` and `y`, and returns their schema and the number of samples.
     fn convert(
         &self,
         records: &Records,
@@ -115,28 +126,31 @@ impl Table<'_> {
             target => target,
         };
         let mut columns: Vec<usize> = features.iter().copied().chain(target).collect();
-        let notation = Notation::survey(records, &columns, self.config.decimal)?;
-        let labels = target.map(|column| self.labels(records, column, &notation)).transpose()?;
+        let number_format = NumberFormat::infer(records, &columns, self.config.decimal)?;
+        let labels =
+            target.map(|column| self.labels(records, column, &number_format)).transpose()?;
 
-        // A spreadsheet's row of totals looks like data, but for a first cell that may not be read.
+        // Only its first cell tells a row of totals from data, so read that even if it is ignored.
         let may_have_totals = matches!(records, Records::Delimited(_)) && !columns.contains(&0);
         columns.extend(may_have_totals.then_some(0));
         let (mut rows, mut totals) = (0, None);
-        records.for_each(&columns, &mut |place, cells| {
+        records.for_each(&columns, &mut |position, cells| {
             for (&column, cell) in features.iter().zip(cells) {
-                let value = notation.number(column, cell, "mend it, or list the column in ignore");
-                x.write_all(&(records.at(place, column, value)? as f32).to_le_bytes())?;
+                let value =
+                    number_format.number(column, cell, "mend it, or list the column in ignore");
+                x.write_all(&(records.at(position, column, value)? as f32).to_le_bytes())?;
             }
             if let (Some(column), Some(labels)) = (target, &labels) {
                 let cell = &cells[features.len()];
-                records.at(place, column, labels.write(column, cell, &notation, y))?;
+                records.at(position, column, labels.write(column, cell, &number_format, y))?;
             }
-            totals = (may_have_totals && cells.last().is_some_and(names_totals)).then_some(place);
+            totals =
+                (may_have_totals && cells.last().is_some_and(names_totals)).then_some(position);
             rows += 1;
             Ok(())
         })?;
-        if let Some(place) = totals {
-            bail!("{place} looks like a row of totals; remove it, or if it is data, move it up");
+        if let Some(position) = totals {
+            bail!("{position} looks like a row of totals; remove it, or if it is data, move it up");
         }
         ensure!(rows > 0, "it has no rows below its header");
         let name = |column: usize| records.columns()[column].clone();

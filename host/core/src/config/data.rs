@@ -8,13 +8,13 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{Checked, require, within};
 
-/// `[data]`: the sets, and how they are cut into batches.
+/// `[data]`: the datasets, and how they are cut into batches.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct DataConfig {
-    /// Rows of a batch, over all ranks.
+    /// Samples of a batch, over all ranks.
     pub batch_size: usize,
-    /// Whether each epoch takes the training rows in a new order.
+    /// Whether each epoch takes the training samples in a new order.
     pub shuffle: bool,
     /// Whether a short last training batch is left out.
     pub drop_last: bool,
@@ -46,12 +46,12 @@ impl Default for DataConfig {
 impl DataConfig {
     /// Each file or folder that it names, with its key.
     pub(super) fn files(&mut self) -> Vec<(String, &mut PathBuf)> {
-        let val = self.val.iter_mut().enumerate().map(|(i, set)| (format!("val.{i}"), set));
-        let train = self.train.iter_mut().map(|set| ("train".to_owned(), set));
-        let test = self.test.iter_mut().map(|set| ("test".to_owned(), set));
+        let val = self.val.iter_mut().enumerate().map(|(i, dataset)| (format!("val.{i}"), dataset));
+        let train = self.train.iter_mut().map(|dataset| ("train".to_owned(), dataset));
+        let test = self.test.iter_mut().map(|dataset| ("test".to_owned(), dataset));
         let mut files = Vec::new();
-        for (table, set) in train.chain(val).chain(test) {
-            let own = set.files().into_iter();
+        for (table, dataset) in train.chain(val).chain(test) {
+            let own = dataset.files().into_iter();
             files.extend(own.map(|(key, path)| (format!("{table}.{key}"), path)));
         }
         files
@@ -61,18 +61,19 @@ impl DataConfig {
         let workers = self.num_workers.unwrap_or(0);
         require(workers <= 1024, "num_workers", format!("is {workers}; give 1024 or fewer"))?;
         require(self.train.is_some(), "train", "is missing; add [data.train] with a file")?;
-        self.train.iter().try_for_each(|set| within("train", set.check()))?;
-        self.test.iter().try_for_each(|set| within("test", set.check()))?;
-        for (i, set) in self.val.iter().enumerate() {
-            within(&format!("val.{i}"), set.check())?;
-            let taken = set.name.is_some() && self.val[..i].iter().any(|s| s.name == set.name);
+        self.train.iter().try_for_each(|dataset| within("train", dataset.check()))?;
+        self.test.iter().try_for_each(|dataset| within("test", dataset.check()))?;
+        for (i, dataset) in self.val.iter().enumerate() {
+            within(&format!("val.{i}"), dataset.check())?;
+            let taken =
+                dataset.name.is_some() && self.val[..i].iter().any(|s| s.name == dataset.name);
             require(!taken, &format!("val.{i}.name"), "is taken; give each set its own name")?;
         }
         Ok(())
     }
 }
 
-/// Where one set's rows come from.
+/// Where one dataset's samples come from.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct SourceConfig {
@@ -95,10 +96,14 @@ pub struct SourceConfig {
 }
 
 impl SourceConfig {
-    /// Whether it takes its columns, classes and other settings from `first`, if that comes first.
+    /// Whether it inherits columns, classes and other settings from `first`, when opened after it.
     pub fn follows(&self, first: &Self) -> bool {
-        let family = |set: &Self| {
-            [set.csv.is_some() || set.parquet.is_some(), set.images.is_some(), set.text.is_some()]
+        let family = |dataset: &Self| {
+            [
+                dataset.csv.is_some() || dataset.parquet.is_some(),
+                dataset.images.is_some(),
+                dataset.text.is_some(),
+            ]
         };
         family(self).contains(&true) && family(self) == family(first)
     }
@@ -191,7 +196,7 @@ impl TableConfig {
         let both = self.features.is_some() && self.ignore.is_some();
         require(!both, "ignore", "has no effect beside features; keep one")?;
         check_classes(self.classes.as_deref(), self.task)?;
-        check_marks(self.delimiter, self.decimal)
+        check_separators(self.delimiter, self.decimal)
     }
 }
 
@@ -206,17 +211,17 @@ fn check_classes(classes: Option<&[String]>, task: Option<Task>) -> Checked {
     })
 }
 
-fn check_marks(delimiter: Option<char>, decimal: Option<char>) -> Checked {
+fn check_separators(delimiter: Option<char>, decimal: Option<char>) -> Checked {
     let usable = |mark: char| mark == '\t' || (mark.is_ascii_punctuation() && mark != '"');
     let problem = "must be a tab or a punctuation mark, such as \",\" or \";\"";
     require(delimiter.is_none_or(usable), "delimiter", problem)?;
     require(matches!(decimal, None | Some('.' | ',')), "decimal", "must be \".\" or \",\"")
 }
 
-/// The longest row of tokens that a source gives.
-const MOST_TOKENS: usize = 1 << 24;
+/// The longest sample of tokens that a source gives.
+const MAX_TOKENS: usize = 1 << 24;
 
-/// Token ids, one after another, cut into rows.
+/// Token ids, one after another, cut into samples.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct TokensConfig {
@@ -224,14 +229,14 @@ pub struct TokensConfig {
     pub file: PathBuf,
     /// The type of each id; a `.npy` file says so itself.
     pub dtype: Option<TokenType>,
-    /// Tokens in a row.
+    /// Tokens in a sample.
     pub length: usize,
 }
 
 impl TokensConfig {
     fn check(&self) -> Checked {
-        let problem = format!("is {}; give 1 to {MOST_TOKENS}", self.length);
-        require((1..=MOST_TOKENS).contains(&self.length), "length", problem)
+        let problem = format!("is {}; give 1 to {MAX_TOKENS}", self.length);
+        require((1..=MAX_TOKENS).contains(&self.length), "length", problem)
     }
 }
 
@@ -380,11 +385,11 @@ pub struct TextConfig {
     pub task: Option<Task>,
     /// The name of each class, by number; by default the training set's labels, sorted.
     pub classes: Option<Vec<String>>,
-    /// Where a row is truncated, or how long a packed block is.
+    /// Where a sample is truncated, or how long a packed block is.
     pub max_length: Option<usize>,
     /// Pads each batch's length up to a multiple of this, so that a GPU sees few different shapes.
     pub pad_to_multiple_of: Option<usize>,
-    /// The token that pads short rows.
+    /// The token that pads short samples.
     pub pad_token: Option<String>,
     /// The token that ends each packed document; `""` for none.
     pub eos_token: Option<String>,
@@ -398,8 +403,8 @@ pub struct TextConfig {
 
 impl TextConfig {
     fn check(&self) -> Checked {
-        let fits = self.max_length.is_none_or(|length| (2..=MOST_TOKENS).contains(&length));
-        require(fits, "max_length", format!("must be from 2 to {MOST_TOKENS}"))?;
+        let fits = self.max_length.is_none_or(|length| (2..=MAX_TOKENS).contains(&length));
+        require(fits, "max_length", format!("must be from 2 to {MAX_TOKENS}"))?;
         require(self.pad_to_multiple_of != Some(0), "pad_to_multiple_of", "is 0; give 1 or more")?;
         if self.task == Some(Task::LanguageModel) {
             for (key, value) in [("target", &self.target), ("pair", &self.pair)] {
@@ -407,6 +412,6 @@ impl TextConfig {
             }
         }
         check_classes(self.classes.as_deref(), self.task)?;
-        check_marks(self.delimiter, self.decimal)
+        check_separators(self.delimiter, self.decimal)
     }
 }

@@ -12,7 +12,7 @@ use super::overrides::{self, Override};
 use super::{Mistake, RunConfig};
 
 impl RunConfig {
-    /// The settings in `text`, which need name no model and no data.
+    /// The settings in `text`, which may leave out the model and the data.
     pub fn parse(text: &str) -> Result<Self> {
         let file = RunFile::of_text(text);
         let mut config = file.settings()?;
@@ -31,7 +31,7 @@ pub struct RunFile {
 }
 
 impl RunFile {
-    /// One that is not on disk. Its paths are relative to the current folder.
+    /// A run file that is not on disk. Its paths are relative to the current folder.
     pub fn of_text(text: &str) -> Self {
         Self { path: "run".into(), text: text.into(), overrides: Vec::new() }
     }
@@ -63,7 +63,7 @@ impl RunFile {
         for change in &self.overrides {
             change.apply(&mut root)?;
         }
-        spell_out_for_plugins(&mut root, false);
+        stringify_for_json(&mut root, false);
         let mut config = self.deserialize(root).map_err(|mistake| self.explain(&mistake))?;
         config.fill_in(&self.path.file_stem().unwrap_or_default().to_string_lossy());
         config.out = self.folder()?.join(&config.out);
@@ -82,7 +82,7 @@ impl RunFile {
         folder.canonicalize().with_context(|| format!("cannot open {}", folder.display()))
     }
 
-    /// Makes every path absolute, and refuses one that leads nowhere.
+    /// Makes every path absolute, and refuses one that does not exist.
     pub fn find_files(&self, config: &mut RunConfig) -> Result<()> {
         config.visit_files(|key, path| {
             let found = self.locate(key, path)?;
@@ -109,7 +109,7 @@ impl RunFile {
 
     fn locate(&self, key: &str, path: &Path) -> Result<PathBuf> {
         let beside = self.folder()?.join(path);
-        // A shell completes paths from the current folder.
+        // A path in `--set` may be relative to the current folder, as a shell completes it.
         let is_completed = !beside.exists() && self.override_of(key).is_some() && path.exists();
         Ok(if is_completed { std::path::absolute(path)? } else { beside })
     }
@@ -171,7 +171,7 @@ fn line_of(text: &str, offset: usize) -> usize {
     text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1
 }
 
-/// What is hard to see in a line that is no TOML. Web pages and word processors leave these.
+/// A hint for invalid TOML whose cause is hard to see, as in text pasted from a web page.
 fn hint_for(line: &str) -> Option<&'static str> {
     let is_odd_space =
         |c: char| !c.is_ascii() && c.is_whitespace() || matches!(c, '\u{200B}' | '\u{FEFF}');
@@ -185,14 +185,14 @@ fn hint_for(line: &str) -> Option<&'static str> {
 }
 
 /// A plugin's `config` travels as JSON, which has neither dates nor non-finite numbers.
-fn spell_out_for_plugins(value: &mut Value, in_config: bool) {
+fn stringify_for_json(value: &mut Value, in_config: bool) {
     match value {
         Value::Table(table) => {
             for (key, inner) in table.iter_mut() {
-                spell_out_for_plugins(inner, in_config || key == "config");
+                stringify_for_json(inner, in_config || key == "config");
             }
         }
-        Value::Array(items) => items.iter_mut().for_each(|v| spell_out_for_plugins(v, in_config)),
+        Value::Array(items) => items.iter_mut().for_each(|v| stringify_for_json(v, in_config)),
         Value::Datetime(date) => *value = date.to_string().into(),
         Value::Float(x) if in_config && !x.is_finite() => {
             *value = x.to_string().replace("inf", "Infinity").into();

@@ -23,7 +23,7 @@ impl FromStr for Override {
         let (key, value) = text.split_once('=').context("write KEY=VALUE, as in seed=1")?;
         let (key, value) = (key.trim(), value.trim());
         ensure!(key.split('.').all(|part| !part.is_empty()), "\"{key}\" is no key");
-        // A shell takes the quotes off a string, so what is no TOML value is a string.
+        // A shell takes the quotes off a string, so text that is not valid TOML is a string.
         let (text, value) = (value.into(), value.parse().unwrap_or_else(|_| value.into()));
         Ok(Self { key: key.into(), value, text })
     }
@@ -42,7 +42,7 @@ impl Override {
         format!("{key}={value}").parse()
     }
 
-    /// What was typed, if that was read as a number or a truth value.
+    /// What was typed, if that was read as a number or a boolean.
     pub(super) fn bare_text(&self) -> Option<&str> {
         let is_bare = matches!(self.value, Value::Integer(_) | Value::Float(_) | Value::Boolean(_));
         is_bare.then_some(self.text.as_str())
@@ -66,7 +66,7 @@ impl Override {
     }
 }
 
-/// The place of `part` within `value`, made if it is missing.
+/// The child `part` of `value`, which is created if it is missing.
 fn enter<'a>(value: &'a mut Value, part: &str) -> Result<&'a mut Value> {
     let position = part.parse::<usize>().ok();
     if value.is_table() && (position.is_some() || is_called(value, part)) {

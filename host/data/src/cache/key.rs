@@ -25,8 +25,8 @@ impl Key {
         Ok(Self(format!("{kind}-v{VERSION}-{:.DIGITS$x}", digest.finalize())))
     }
 
-    /// The key that a name in the cache belongs to: an entry, a draft or a claim. The folder may
-    /// hold a user's own files too, which have none.
+    /// The key that a name in the cache belongs to: an entry, its temporary folder or its lock.
+    /// `None` for any other name, since the folder may hold a user's own files too.
     pub(super) fn of(name: &str) -> Option<Self> {
         let (key, suffix) = name.split_once('.').unwrap_or((name, ""));
         let [_, version, hash] = key.split('-').collect::<Vec<_>>()[..] else { return None };

@@ -1,15 +1,15 @@
 //! Decodes data once, into files that every later reader maps.
 //!
 //! An entry is a folder named by a hash of all that its content depends on. It holds numbered
-//! parts and a manifest, and gets its name only when it is whole.
+//! parts and a manifest, and is written under a temporary name, then renamed.
 //!
-//! Two locks let any number of processes share the folder. Whoever makes or removes an entry holds
-//! its [`Claim`]. Whoever uses one holds a shared lock on its manifest, whose time of change says
-//! when it was last opened.
+//! Two locks let any number of processes share the folder. A process that creates or removes an
+//! entry holds its [`EntryLock`]. One that uses an entry holds a shared lock on its manifest, whose
+//! modification time says when the entry was last opened.
 
-mod bound;
-mod claim;
+mod eviction;
 mod key;
+mod lock;
 #[cfg(test)]
 mod tests;
 
@@ -21,10 +21,10 @@ use std::sync::{Mutex, PoisonError};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
-pub use bound::Bound;
-use claim::{Claim, is_at};
+pub use eviction::SizeLimit;
 pub use key::Key;
 use key::MANIFEST;
+use lock::{EntryLock, is_at};
 use roundpen_core::storage;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -87,11 +87,11 @@ pub fn get<T: Serialize + DeserializeOwned, const N: usize>(
     Ok((about, parts))
 }
 
-/// Brings the cache within `bound`, unless this process has not used it.
-pub fn trim(bound: Bound) {
+/// Evicts entries until the cache fits `limit`. Does nothing if this process has not used it.
+pub fn trim(limit: SizeLimit) {
     let is_used = !IN_USE.lock().unwrap_or_else(PoisonError::into_inner).is_empty();
     if is_used && let Some(folder) = folder() {
-        bound.enforce(&folder);
+        limit.enforce(&folder);
     }
 }
 
@@ -115,13 +115,13 @@ fn get_in<T: Serialize + DeserializeOwned, const N: usize>(
     if let Some(found) = folder.and_then(|folder| read(&folder.join(name)).ok()) {
         return Ok(found);
     }
-    let Some((folder, claim)) =
-        folder.and_then(|folder| Some((folder, Claim::wait(folder, name).ok()?)))
+    let Some((folder, lock)) =
+        folder.and_then(|folder| Some((folder, EntryLock::wait(folder, name).ok()?)))
     else {
         // Without a cache each process decodes for itself. Mappings outlive their files.
-        let draft = tempfile::tempdir().context("cannot make a folder; set ROUNDPEN_CACHE")?;
-        write(draft.path(), false, make)?;
-        return read(draft.path());
+        let temporary = tempfile::tempdir().context("cannot make a folder; set ROUNDPEN_CACHE")?;
+        write(temporary.path(), false, make)?;
+        return read(temporary.path());
     };
 
     let entry = folder.join(name);
@@ -129,39 +129,42 @@ fn get_in<T: Serialize + DeserializeOwned, const N: usize>(
         return Ok(found);
     }
     let prefix = format!("{name}.draft");
-    // Some network file systems have no locks. Work is then repeated, but still never half seen.
-    if claim.is_some() {
-        remove_remains(folder, &entry, &prefix);
+    // Some network file systems have no locks. Work may then be repeated, but no reader sees a
+    // partial entry.
+    if lock.is_some() {
+        remove_leftovers(folder, &entry, &prefix);
     }
-    let draft = tempfile::Builder::new().prefix(&prefix).tempdir_in(folder).with_context(|| {
-        format!("cannot write the data cache in {}; set ROUNDPEN_CACHE", folder.display())
-    })?;
-    write(draft.path(), true, make)?;
-    let made = read(draft.path())?;
-    // Where another process was first, its entry is as good, and this one is removed on drop.
-    let _ = fs::rename(draft.path(), &entry);
+    let temporary =
+        tempfile::Builder::new().prefix(&prefix).tempdir_in(folder).with_context(|| {
+            format!("cannot write the data cache in {}; set ROUNDPEN_CACHE", folder.display())
+        })?;
+    write(temporary.path(), true, make)?;
+    let made = read(temporary.path())?;
+    // This fails if another process was first. Its entry is the same, and ours is removed on drop.
+    let _ = fs::rename(temporary.path(), &entry);
     Ok(made)
 }
 
-/// Removes a damaged entry, and the drafts of processes that were killed.
-fn remove_remains(folder: &Path, entry: &Path, draft_prefix: &str) {
+/// Removes a damaged entry, and the temporary folders of killed processes.
+fn remove_leftovers(folder: &Path, entry: &Path, temporary_prefix: &str) {
     let _ = fs::remove_dir_all(entry);
     for other in fs::read_dir(folder).into_iter().flatten().flatten() {
-        if other.file_name().to_string_lossy().starts_with(draft_prefix) {
+        if other.file_name().to_string_lossy().starts_with(temporary_prefix) {
             let _ = fs::remove_dir_all(other.path());
         }
     }
 }
 
 fn write<T: Serialize, const N: usize>(
-    draft: &Path,
+    temporary: &Path,
     durable: bool,
     make: impl FnOnce(&mut [Part; N]) -> Result<T>,
 ) -> Result<()> {
     let mut parts = Vec::new();
     for number in 0..N {
-        let file = BufWriter::with_capacity(1 << 16, File::create(draft.join(number.to_string()))?);
-        parts.push(Part { file, folder: draft.parent().unwrap_or(draft).to_owned() });
+        let file =
+            BufWriter::with_capacity(1 << 16, File::create(temporary.join(number.to_string()))?);
+        parts.push(Part { file, folder: temporary.parent().unwrap_or(temporary).to_owned() });
     }
     let about = make(parts.first_chunk_mut().context("a part is missing")?)?;
     let mut sizes = Vec::new();
@@ -172,13 +175,13 @@ fn write<T: Serialize, const N: usize>(
         }
         sizes.push(part.file.get_ref().metadata()?.len());
     }
-    Ok(fs::write(draft.join(MANIFEST), serde_json::to_vec(&Manifest { sizes, about })?)?)
+    Ok(fs::write(temporary.join(MANIFEST), serde_json::to_vec(&Manifest { sizes, about })?)?)
 }
 
 fn read<T: DeserializeOwned, const N: usize>(entry: &Path) -> Result<Entry<T, N>> {
     let path = entry.join(MANIFEST);
     let manifest = File::open(&path)?;
-    // Neither is needed to read: without locks nothing is removed, and a cache may be read-only.
+    // Both may fail harmlessly: without locks nothing is evicted, and a cache may be read-only.
     let _ = manifest.lock_shared();
     let _ = manifest.set_modified(SystemTime::now());
     ensure!(is_at(&manifest, &path), "{} was removed", entry.display());

@@ -35,7 +35,7 @@ impl Cache {
 
     /// Leaves room for `entries`, and gives those of the first ten bytes that remain.
     fn trim(&self, entries: usize) -> Vec<u8> {
-        Bound((entries * (PART + PART / 8)) as u64).enforce(self.folder.path());
+        SizeLimit((entries * (PART + PART / 8)) as u64).enforce(self.folder.path());
         (0..10).filter(|&byte| self.path(byte, "").exists()).collect()
     }
 }
@@ -98,7 +98,7 @@ fn what_was_opened_longest_ago_goes_first_unless_it_is_in_use() {
 #[test]
 fn remains_go_but_neither_work_in_progress_nor_a_users_files() {
     let cache = Cache::new();
-    let _maker = Claim::wait(cache.folder.path(), &key(0).0).unwrap();
+    let _maker = EntryLock::wait(cache.folder.path(), &key(0).0).unwrap();
     let own = ["train", "photos-v2-2026"].map(|name| cache.folder.path().join(name));
     let kept = [&own[..], &[cache.path(0, ".draft1"), cache.path(1, ".backup")]].concat();
     let gone = [cache.path(1, ".draft1"), cache.path(2, "")];

@@ -11,7 +11,7 @@ use image::{DynamicImage, ImageDecoder, Limits, RgbImage};
 use crate::guard;
 
 /// The most pixels that an image may have at any stage, which is Pillow's limit too.
-pub const MOST_PIXELS: u64 = 178_956_970;
+pub const MAX_PIXELS: u64 = 178_956_970;
 
 /// The height and width that [`decode`] would give. It finds truncation, but decodes no pixels.
 pub fn size(file: &[u8]) -> Result<[u32; 2]> {
@@ -54,7 +54,7 @@ fn start(file: &[u8]) -> Result<(Box<dyn ImageDecoder + '_>, Orientation)> {
     let (width, height) = decoder.dimensions();
     let pixels = u64::from(width) * u64::from(height);
     let claim = format!("the image claims {width} x {height} pixels");
-    ensure!((1..=MOST_PIXELS).contains(&pixels), "{claim}; the limit is {MOST_PIXELS} in all");
+    ensure!((1..=MAX_PIXELS).contains(&pixels), "{claim}; the limit is {MAX_PIXELS} in all");
     // The JPEG decoder would paint what is missing grey, and say nothing.
     ensure!(is_whole, "the image is truncated");
     let bytes = file.len() as u64;

@@ -13,14 +13,14 @@ const EXTENSIONS: [&str; 5] = ["jpg", "jpeg", "jpe", "jfif", "png"];
 /// Images that a user would expect to count, unlike stray files.
 const OTHER_IMAGES: [&str; 9] = ["avif", "bmp", "gif", "heic", "pgm", "ppm", "tif", "tiff", "webp"];
 
-/// The images of a set, by class and then by path.
+/// The images of a dataset, by class and then by path.
 #[derive(Default)]
 pub struct Listing {
     /// The names of the folders that hold images, sorted.
     pub classes: Vec<String>,
     /// Each image's path, and the position of its class; none where the folder has no classes.
     pub files: Vec<(PathBuf, Option<usize>)>,
-    /// Changes whenever a file does, short of reading them all.
+    /// A hash of each file's path, size and change time, which detects edits without reading it.
     pub stamp: Sha256,
     other_formats: Vec<PathBuf>,
     /// The folders being walked, by device and inode, since links can make a loop.
@@ -87,7 +87,7 @@ impl Listing {
     }
 }
 
-/// What a folder holds, sorted, less what operating systems and notebooks leave behind.
+/// What a folder holds, sorted, without what operating systems and notebooks leave behind.
 fn children(folder: &Path) -> Result<Vec<PathBuf>> {
     let unreadable = || format!("cannot list {}", folder.display());
     let mut paths = Vec::new();

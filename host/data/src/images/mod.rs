@@ -27,12 +27,12 @@ use crate::progress::Progress;
 use crate::spelling::same_name;
 
 /// The default number of workers, on a machine with more cores.
-const MOST_WORKERS: usize = 8;
+const MAX_WORKERS: usize = 8;
 /// How many damaged files are named one by one.
-const NAMED: usize = 10;
+const MAX_NAMED_FILES: usize = 10;
 
-/// The run's first set of images, which the others follow.
-pub struct First {
+/// What later image datasets inherit from the run's first.
+pub struct Inherited {
     config: ImagesConfig,
     classes: Vec<String>,
     workers: Arc<ThreadPool>,
@@ -44,32 +44,32 @@ pub struct Images {
     files: Vec<(PathBuf, Option<usize>)>,
     classes: Vec<String>,
     transform: Transform,
-    /// The height and width of every row.
+    /// The height and width of every sample.
     size: [u32; 2],
     workers: Arc<ThreadPool>,
 }
 
 impl Images {
-    /// Opens a set. It follows `first`, or becomes it.
+    /// Opens a dataset that inherits from `first`, or fills `first` in if that is empty.
     pub fn open(
         config: &ImagesConfig,
-        first: &mut Option<First>,
+        first: &mut Option<Inherited>,
         workers: Option<usize>,
     ) -> Result<Self> {
         let config = first.as_ref().map_or(config.clone(), |first| inherit(config, &first.config));
         let mut listing = in_file(&config.folder, || Listing::of(&config.folder))?;
         let first = match first {
             Some(first) => first,
-            None => first.insert(First {
+            None => first.insert(Inherited {
                 config: config.clone(),
                 classes: listing.classes.clone(),
                 workers: Arc::new(start_workers(workers)?),
             }),
         };
         in_file(&config.folder, || renumber(&mut listing, &first.classes))?;
-        let sizes = survey(&listing, &config, &first.workers)?;
-        let sound = listing.files.into_iter().zip(sizes).filter(|(_, size)| *size != [0, 0]);
-        let (files, sizes): (Vec<_>, Vec<_>) = sound.unzip();
+        let sizes = image_sizes(&listing, &config, &first.workers)?;
+        let intact = listing.files.into_iter().zip(sizes).filter(|(_, size)| *size != [0, 0]);
+        let (files, sizes): (Vec<_>, Vec<_>) = intact.unzip();
         ensure!(!files.is_empty(), "every image in {} is damaged", config.folder.display());
 
         let transform = Transform::new(config);
@@ -87,11 +87,11 @@ impl Images {
 fn start_workers(count: Option<usize>) -> Result<ThreadPool> {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let builder = ThreadPoolBuilder::new().thread_name(|number| format!("images-{number}"));
-    let count = count.unwrap_or(cores.min(MOST_WORKERS)).max(1);
+    let count = count.unwrap_or(cores.min(MAX_WORKERS)).max(1);
     builder.num_threads(count).build().context("cannot start the threads of data.num_workers")
 }
 
-/// Gives a set that leaves them out the first set's transforms, less the random ones.
+/// Fills in the transforms that `own` leaves out from `first`, except for the random ones.
 fn inherit(own: &ImagesConfig, first: &ImagesConfig) -> ImagesConfig {
     let mut config = ImagesConfig {
         normalize: own.normalize.clone().or(first.normalize.clone()),
@@ -111,7 +111,7 @@ fn inherit(own: &ImagesConfig, first: &ImagesConfig) -> ImagesConfig {
     config
 }
 
-/// Numbers the classes of `listing` as the first set does.
+/// Numbers the classes of `listing` as the first dataset does.
 fn renumber(listing: &mut Listing, classes: &[String]) -> Result<()> {
     let mut numbers = Vec::new();
     for name in &listing.classes {
@@ -126,9 +126,13 @@ fn renumber(listing: &mut Listing, classes: &[String]) -> Result<()> {
     Ok(())
 }
 
-/// The size of each image, or zeros for one that is skipped. Skipping must be settled before the
-/// run, since every rank needs the same rows; so with `skip_damaged` each image is decoded here.
-fn survey(listing: &Listing, config: &ImagesConfig, workers: &ThreadPool) -> Result<Vec<[u32; 2]>> {
+/// The size of each image, or zeros for one that is skipped. Skipping must be decided before the
+/// run, since every rank needs the same samples; so with `skip_damaged` each image is decoded here.
+fn image_sizes(
+    listing: &Listing,
+    config: &ImagesConfig,
+    workers: &ThreadPool,
+) -> Result<Vec<[u32; 2]>> {
     let skips = config.skip_damaged.unwrap_or(false);
     let measure = |file: &[u8]| match skips {
         true => decode::decode(file).map(|image| [image.height(), image.width()]),
@@ -154,7 +158,7 @@ fn survey(listing: &Listing, config: &ImagesConfig, workers: &ThreadPool) -> Res
         }
         Ok(damaged)
     })?;
-    damaged.iter().take(NAMED).for_each(|fault| tracing::warn!("skipped {fault}"));
+    damaged.iter().take(MAX_NAMED_FILES).for_each(|fault| tracing::warn!("skipped {fault}"));
     if !damaged.is_empty() {
         let (count, all, folder) = (damaged.len(), listing.files.len(), config.folder.display());
         tracing::warn!("skipped {count} damaged of the {all} images in {folder}");

@@ -8,14 +8,14 @@ use image::RgbImage;
 use roundpen_core::config::{Chance, ImageSize, ImagesConfig, Interpolation};
 use roundpen_core::random::Random;
 
-use super::decode::MOST_PIXELS;
+use super::decode::MAX_PIXELS;
 
 /// Height and width.
 type Size = [u32; 2];
 
 /// A rectangle of an image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Window {
+struct CropBox {
     top: u32,
     left: u32,
     size: Size,
@@ -55,7 +55,7 @@ impl Transform {
         };
         let shorter = u64::from(size[0].min(size[1]));
         let [height, width] = size.map(|own| side * u64::from(own) / shorter);
-        ensure!(height * width <= MOST_PIXELS, "resized, it would have {width} x {height} pixels");
+        ensure!(height * width <= MAX_PIXELS, "resized, it would have {width} x {height} pixels");
         Ok([height as u32, width as u32])
     }
 
@@ -68,7 +68,7 @@ impl Transform {
         out: &mut [u8],
     ) -> Result<()> {
         let config = &self.config;
-        let whole = Window { top: 0, left: 0, size: size_of(&image) };
+        let whole = CropBox { top: 0, left: 0, size: size_of(&image) };
         let resized = self.resized(whole.size)?;
         if resized != whole.size {
             image = self.resample(&image, whole, resized)?;
@@ -79,8 +79,8 @@ impl Transform {
         if let Some(size) = config.random_resized_crop {
             let scale = config.scale.unwrap_or([0.08, 1.0]);
             let ratio = config.ratio.unwrap_or([3.0 / 4.0, 4.0 / 3.0]);
-            let window = random_window(size_of(&image), scale, ratio, random);
-            image = self.resample(&image, window, size.height_and_width())?;
+            let crop = random_crop_box(size_of(&image), scale, ratio, random);
+            image = self.resample(&image, crop, size.height_and_width())?;
         }
         ensure!(size_of(&image) == expected, "the image changed its size during the run");
         let mut happens = |chance: Option<Chance>| chance.is_some_and(|p| random.uniform() < p.0);
@@ -89,12 +89,7 @@ impl Transform {
         Ok(())
     }
 
-    fn resample(
-        &self,
-        image: &RgbImage,
-        window: Window,
-        [height, width]: Size,
-    ) -> Result<RgbImage> {
+    fn resample(&self, image: &RgbImage, crop: CropBox, [height, width]: Size) -> Result<RgbImage> {
         let filter = match self.config.interpolation.unwrap_or_default() {
             Interpolation::Bilinear => FilterType::Bilinear,
             Interpolation::Bicubic => FilterType::CatmullRom,
@@ -102,13 +97,13 @@ impl Transform {
         };
         // Sharper filters overshoot and are clipped between the two passes, so their order shows.
         // The library does the columns first; Pillow, for most shapes, the rows.
-        if filter != FilterType::Bilinear && window.size[0] != height && window.size[1] != width {
-            let size = [window.size[0], width];
-            let half_way = self.resample(image, window, size)?;
-            return self.resample(&half_way, Window { top: 0, left: 0, size }, [height, width]);
+        if filter != FilterType::Bilinear && crop.size[0] != height && crop.size[1] != width {
+            let size = [crop.size[0], width];
+            let half_way = self.resample(image, crop, size)?;
+            return self.resample(&half_way, CropBox { top: 0, left: 0, size }, [height, width]);
         }
         let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter));
-        let Window { top, left, size } = window;
+        let CropBox { top, left, size } = crop;
         let source = TypedImageRef::<U8x3>::from_buffer(image.width(), image.height(), image)?;
         let source = TypedCroppedImage::from_ref(&source, left, top, size[1], size[0])?;
         let mut out = RgbImage::new(width, height);
@@ -160,9 +155,9 @@ fn center_crop(image: &RgbImage, size: Size) -> RgbImage {
     out
 }
 
-/// A window with a random share of the area and a random shape. After ten that do not fit, the
+/// A crop with a random share of the area and a random shape. After ten that do not fit, the
 /// middle, in the allowed shape nearest to the image's.
-fn random_window(size: Size, scale: [f64; 2], ratio: [f64; 2], random: &mut Random) -> Window {
+fn random_crop_box(size: Size, scale: [f64; 2], ratio: [f64; 2], random: &mut Random) -> CropBox {
     let [height, width] = size.map(f64::from);
     for _ in 0..10 {
         let mut between = |[least, most]: [f64; 2]| least + (most - least) * random.uniform();
@@ -172,13 +167,13 @@ fn random_window(size: Size, scale: [f64; 2], ratio: [f64; 2], random: &mut Rand
         if (0..2).all(|axis| (1..=size[axis]).contains(&own[axis])) {
             let [top, left] =
                 [0, 1].map(|axis| random.below((size[axis] - own[axis] + 1) as usize) as u32);
-            return Window { top, left, size: own };
+            return CropBox { top, left, size: own };
         }
     }
     let shape = (width / height).clamp(ratio[0], ratio[1]);
     let own = [height.min(width / shape), width.min(height * shape)];
     let own = own.map(|side| (side.round() as u32).max(1));
-    Window { top: (size[0] - own[0]) / 2, left: (size[1] - own[1]) / 2, size: own }
+    CropBox { top: (size[0] - own[0]) / 2, left: (size[1] - own[1]) / 2, size: own }
 }
 
 #[cfg(test)]
@@ -190,9 +185,9 @@ mod tests {
         let mut random = Random::new("test", &[]);
         let mut areas = Vec::new();
         for _ in 0..2000 {
-            let window = random_window([300, 400], [0.2, 0.6], [0.75, 4.0 / 3.0], &mut random);
-            let [height, width] = window.size;
-            assert!(window.top + height <= 300 && window.left + width <= 400);
+            let crop = random_crop_box([300, 400], [0.2, 0.6], [0.75, 4.0 / 3.0], &mut random);
+            let [height, width] = crop.size;
+            assert!(crop.top + height <= 300 && crop.left + width <= 400);
             assert!((0.74..1.35).contains(&(f64::from(width) / f64::from(height))));
             areas.push(f64::from(height * width) / 120_000.0);
         }
@@ -204,7 +199,7 @@ mod tests {
 
     #[test]
     fn a_strip_gets_its_middle() {
-        let window = random_window([3, 900], [0.9, 1.0], [1.0, 2.0], &mut Random::new("test", &[]));
-        assert_eq!(window, Window { top: 0, left: 447, size: [3, 6] });
+        let crop = random_crop_box([3, 900], [0.9, 1.0], [1.0, 2.0], &mut Random::new("test", &[]));
+        assert_eq!(crop, CropBox { top: 0, left: 447, size: [3, 6] });
     }
 }

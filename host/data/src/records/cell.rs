@@ -14,7 +14,7 @@ pub enum Cell<'a> {
     Text(Cow<'a, str>),
     Integer(i64),
     Float(f64),
-    /// Something that no source reads, by its description.
+    /// A value of an unsupported type, such as "a list".
     Other(&'static str),
 }
 
@@ -27,7 +27,7 @@ impl Cell<'_> {
         }
     }
 
-    /// The cell as a word, without padding.
+    /// The cell as text, without padding. An empty cell is an error.
     pub fn word(&self) -> Result<Cow<'_, str>> {
         Ok(match self {
             Self::Text(text) if !self.is_blank() => text.trim_matches(is_padding).into(),
@@ -44,10 +44,10 @@ pub fn excerpt(text: &str) -> &str {
     &text[..text.floor_char_boundary(60)]
 }
 
-/// Where a row is, in the words that its owner would look for it by.
+/// The position of a row, for error messages.
 #[derive(Clone, Copy, Debug)]
-pub enum Place {
-    /// As a spreadsheet counts, and as an editor does: cells may hold line ends.
+pub enum Position {
+    /// A spreadsheet's row and an editor's line, which differ once a cell spans lines.
     Row {
         row: usize,
         line: usize,
@@ -55,7 +55,7 @@ pub enum Place {
     Line(usize),
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for Position {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self::Row { row, line } if row == line => write!(f, "row {row}"),
@@ -65,5 +65,5 @@ impl fmt::Display for Place {
     }
 }
 
-/// Takes each row's chosen cells.
-pub type Visit<'a> = &'a mut dyn FnMut(Place, &[Cell]) -> Result<()>;
+/// A callback that gets the selected cells of each row.
+pub type Visit<'a> = &'a mut dyn FnMut(Position, &[Cell]) -> Result<()>;

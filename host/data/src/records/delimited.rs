@@ -1,4 +1,4 @@
-//! CSV and its kin: finds the delimiter and the header, and holds each row to that header.
+//! CSV and TSV: finds the delimiter and the header, and checks each row's width against it.
 
 use std::borrow::Cow;
 
@@ -18,7 +18,7 @@ pub struct Delimited {
     text: Utf8,
     /// What separates cells.
     pub delimiter: char,
-    /// Rows that are not blank, down to the header and with it.
+    /// How many non-blank rows come before the data, including the header.
     leading_rows: usize,
     /// The header's cells, down to the last that is not empty.
     pub columns: Vec<String>,
@@ -36,9 +36,9 @@ impl Delimited {
             for (index, row) in rows.iter().enumerate() {
                 let named = row.iter().any(|cell| wanted.iter().any(|name| same_name(cell, name)));
                 let alike = rows[index..].iter().filter(|other| other.len() == row.len()).count();
-                let merit = (named, if named { row.len() } else { alike * (row.len() - 1) });
-                if best.is_none_or(|(most, ..)| merit > most) {
-                    best = Some((merit, *mark, index, row));
+                let score = (named, if named { row.len() } else { alike * (row.len() - 1) });
+                if best.is_none_or(|(most, ..)| score > most) {
+                    best = Some((score, *mark, index, row));
                 }
             }
         }
@@ -56,21 +56,21 @@ impl Delimited {
         for _ in 0..self.leading_rows {
             rows.next(&mut cells)?;
         }
-        while let Some(place) = rows.next(&mut cells)? {
+        while let Some(position) = rows.next(&mut cells)? {
             if self.repeats_header(&cells) {
                 continue;
             }
-            self.check_width(&cells).with_context(|| place.to_string())?;
+            self.check_width(&cells).with_context(|| position.to_string())?;
             let cell = |&at: &usize| match &*cells[at] {
                 "" => Cell::Empty,
                 text => Cell::Text(text.into()),
             };
-            visit(place, &columns.iter().map(cell).collect::<Vec<_>>())?;
+            visit(position, &columns.iter().map(cell).collect::<Vec<_>>())?;
         }
         Ok(())
     }
 
-    /// Files that were joined end to end repeat it.
+    /// Concatenated files repeat their header.
     fn repeats_header(&self, cells: &[Cow<str>]) -> bool {
         cells.len() > 1 && self.columns.iter().zip(cells).all(|(name, cell)| name == cell)
     }

@@ -41,7 +41,6 @@ impl Utf8 {
         detector.feed(&bytes[..end], end == bytes.len());
         // A western domain makes Windows-1252 win over similar encodings when accents are few.
         let encoding = detector.guess(Some(b"uk"), Utf8Detection::Deny);
-        let text = Self::decode_as(encoding, bytes.clone())?;
         // One stray byte in a UTF-8 file must not garble all of its other accents.
         let is_partly_utf8 = bytes.utf8_chunks().any(|chunk| !chunk.valid().is_ascii());
         let name = encoding.name();
@@ -51,6 +50,7 @@ impl Utf8 {
              as \"{name}\"",
             line_at(bytes, Encoding::utf8_valid_up_to(bytes))
         );
+        let text = Self::decode_as(encoding, bytes.clone())?;
         let path = path.display();
         tracing::warn!("{path} is not UTF-8 and was read as {name}; set encoding if that is wrong");
         Ok(text)

@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use anyhow::{Result, bail, ensure};
 use serde_json::{Deserializer, Map, Value};
 
-use super::cell::{Cell, Place, Visit, excerpt};
+use super::cell::{Cell, Position, Visit, excerpt};
 use super::encoding::{Utf8, count_lines};
 use crate::spelling::{is_padding, same_name};
 
@@ -46,7 +46,7 @@ impl Json {
                 let alike = || object.iter().find(|(key, _)| same_name(key, name)).map(|own| own.1);
                 object.get(name).or_else(alike).map_or(Cell::Empty, cell_of)
             };
-            visit(Place::Line(line), &columns.iter().map(cell).collect::<Vec<_>>())?;
+            visit(Position::Line(line), &columns.iter().map(cell).collect::<Vec<_>>())?;
         }
         Ok(())
     }

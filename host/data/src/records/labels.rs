@@ -1,4 +1,4 @@
-//! The column to predict: what its values are, and their numbering, which all sets share.
+//! The target column: whether it holds classes or quantities, and how classes are numbered.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
@@ -8,16 +8,16 @@ use roundpen_core::config::Task;
 use roundpen_core::suggest;
 use serde::{Deserialize, Serialize};
 
-use super::cell::{Cell, Place};
-use super::numbers::Notation;
+use super::cell::{Cell, Position};
+use super::numbers::NumberFormat;
 use super::reader::Records;
-use crate::spelling::{canonical, likeness};
-use crate::tensors::Element;
+use crate::spelling::{canonical, fuzzy_key};
+use crate::tensors::ElementType;
 
-/// More distinct labels are not remembered, so that memory does not grow with the rows.
-const MOST_CLASSES: usize = 1 << 16;
-/// So few distinct labels are believable as classes, however they are spread.
-const FEW: usize = 20;
+/// The most distinct labels that are counted, so that memory does not grow with the samples.
+const MAX_CLASSES: usize = 1 << 16;
+/// Up to this many distinct labels are taken as classes, however rarely each occurs.
+const FEW_CLASSES: usize = 20;
 /// Words that stand for a missing value, or mark a spreadsheet's last row.
 const NO_LABELS: [&str; 8] = ["n/a", "#n/a", "na", "<na>", "nan", "null", "?", "total"];
 
@@ -37,11 +37,11 @@ pub enum Labels {
 }
 
 impl Labels {
-    /// Decides from the run file and, where that is silent, from the cells of `column`.
-    pub fn survey(
+    /// Decides from the run file and, where that does not say, from the cells of `column`.
+    pub fn infer(
         records: &Records,
         column: usize,
-        notation: &Notation,
+        number_format: &NumberFormat,
         task: Option<Task>,
         classes: Option<&[String]>,
     ) -> Result<Self> {
@@ -55,15 +55,15 @@ impl Labels {
         if task == Some(Task::Regression) {
             return Ok(Self::Quantities);
         }
-        let mut seen = Seen::default();
-        records.for_each(&[column], &mut |place, cells| {
-            records.at(place, column, seen.note(place, &cells[0], notation, column))
+        let mut seen = ColumnStats::default();
+        records.for_each(&[column], &mut |position, cells| {
+            records.at(position, column, seen.note(position, &cells[0], number_format, column))
         })?;
         let name = &records.columns()[column];
         let classifies = task == Some(Task::Classification);
         match &seen.first_word {
-            Some((place, word)) if seen.numbers * 2 > seen.rows && !classifies => bail!(
-                "{place}, column \"{name}\": {word:?} stands among numbers; mend it, or set \
+            Some((position, word)) if seen.numbers * 2 > seen.rows && !classifies => bail!(
+                "{position}, column \"{name}\": {word:?} stands among numbers; mend it, or set \
                  task = \"classification\""
             ),
             Some(_) => seen.words(name, classifies),
@@ -75,7 +75,7 @@ impl Labels {
         Self::Names { numbers: names.into_iter().zip(0..).collect(), listed }
     }
 
-    /// Fails if another set's `task` or `classes` contradict these labels.
+    /// Fails if another dataset's `task` or `classes` contradict these labels.
     pub fn confirm(&self, task: Option<Task>, classes: Option<&[String]>) -> Result<()> {
         let own = if *self == Self::Quantities { Task::Regression } else { Task::Classification };
         ensure!(
@@ -89,8 +89,8 @@ impl Labels {
     }
 
     /// The type of what [`Self::write`] writes.
-    pub fn element(&self) -> Element {
-        if *self == Self::Quantities { Element::F32 } else { Element::I64 }
+    pub fn element(&self) -> ElementType {
+        if *self == Self::Quantities { ElementType::F32 } else { ElementType::I64 }
     }
 
     /// The name of each class by number, where they have names.
@@ -105,23 +105,23 @@ impl Labels {
         &self,
         column: usize,
         cell: &Cell,
-        notation: &Notation,
+        number_format: &NumberFormat,
         out: &mut impl Write,
     ) -> Result<()> {
         let class = match self {
             Self::Quantities => {
-                let value = notation.number(column, cell, "the target is a quantity")? as f32;
+                let value = number_format.number(column, cell, "the target is a quantity")? as f32;
                 return Ok(out.write_all(&value.to_le_bytes())?);
             }
             Self::Numbers => {
                 let value =
-                    notation.number(column, cell, "the training set numbers its classes")?;
+                    number_format.number(column, cell, "the training set numbers its classes")?;
                 ensure!(is_class(value, 1 << 31), "{value} is no class: 0, 1, 2 and so on");
                 value as usize
             }
             Self::Names { numbers, listed } => {
                 look_up(numbers, *listed, &canonical(&cell.word()?), || {
-                    notation.try_number(column, cell)
+                    number_format.try_number(column, cell)
                 })?
             }
         };
@@ -142,8 +142,8 @@ fn look_up(
     if let Some(&class) = numbers.get(word) {
         return Ok(class);
     }
-    let own = likeness(word);
-    let mut alike = numbers.iter().filter(|(name, _)| likeness(name) == own);
+    let own = fuzzy_key(word);
+    let mut alike = numbers.iter().filter(|(name, _)| fuzzy_key(name) == own);
     if let (Some((_, &class)), None) = (alike.next(), alike.next()) {
         return Ok(class);
     }
@@ -158,71 +158,77 @@ fn look_up(
     }
     let closest = suggest::closest(word, numbers.keys().map(String::as_str));
     let others = numbers.keys().map(String::as_str).filter(|name| Some(*name) != closest);
-    let hint = suggest::hint(word, closest.into_iter().chain(others).take(FEW));
+    let hint = suggest::hint(word, closest.into_iter().chain(others).take(FEW_CLASSES));
     bail!("{word:?} is no class of the training set ({hint}); mend it, or list all in classes")
 }
 
-/// What a column holds.
+/// What the cells of a target column hold.
 #[derive(Default)]
-struct Seen {
+struct ColumnStats {
     rows: usize,
     /// How many cells are numbers.
     numbers: usize,
     /// Each spelling, with where it first stands.
-    spellings: BTreeMap<String, Place>,
-    first_word: Option<(Place, String)>,
-    first_fraction: Option<(Place, f64)>,
+    spellings: BTreeMap<String, Position>,
+    first_word: Option<(Position, String)>,
+    first_fraction: Option<(Position, f64)>,
     wholes: BTreeSet<i64>,
     /// Whether a whole number is written as a float, such as `2.0`.
     float_spelling: bool,
 }
 
-impl Seen {
-    fn note(&mut self, place: Place, cell: &Cell, notation: &Notation, at: usize) -> Result<()> {
+impl ColumnStats {
+    fn note(
+        &mut self,
+        position: Position,
+        cell: &Cell,
+        number_format: &NumberFormat,
+        at: usize,
+    ) -> Result<()> {
         let word = canonical(&cell.word()?);
         // `true` and `false` make better names than 1 and 0, and sort the same.
         let has_digit =
             matches!(cell, Cell::Float(_)) || word.contains(|c: char| c.is_ascii_digit());
         self.rows += 1;
-        match notation.try_number(at, cell)?.filter(|_| has_digit) {
-            None => drop(self.first_word.get_or_insert_with(|| (place, word.clone()))),
+        match number_format.try_number(at, cell)?.filter(|_| has_digit) {
+            None => drop(self.first_word.get_or_insert_with(|| (position, word.clone()))),
             Some(value) => {
                 self.numbers += 1;
                 self.float_spelling |= matches!(cell, Cell::Float(_)) || word.contains(['.', ',']);
                 if value.fract() != 0.0 {
-                    self.first_fraction.get_or_insert((place, value));
-                } else if self.wholes.len() <= MOST_CLASSES {
+                    self.first_fraction.get_or_insert((position, value));
+                } else if self.wholes.len() <= MAX_CLASSES {
                     self.wholes.insert(value as i64);
                 }
             }
         }
-        if self.spellings.len() <= MOST_CLASSES {
-            self.spellings.entry(word).or_insert(place);
+        if self.spellings.len() <= MAX_CLASSES {
+            self.spellings.entry(word).or_insert(position);
         }
         Ok(())
     }
 
     fn words(self, column: &str, classifies: bool) -> Result<Labels> {
         let count = self.spellings.len();
-        ensure!(count <= MOST_CLASSES, "column \"{column}\" has too many labels; list the classes");
+        ensure!(count <= MAX_CLASSES, "column \"{column}\" has too many labels; list the classes");
         ensure!(
-            classifies || count <= FEW || count * 2 <= self.rows,
+            classifies || count <= FEW_CLASSES || count * 2 <= self.rows,
             "column \"{column}\" has {count} different labels in {} rows; if they are classes, set \
              task = \"classification\"",
             self.rows
         );
-        let mut by_likeness = BTreeMap::new();
-        for (word, place) in &self.spellings {
-            let own = likeness(word);
+        let mut by_fuzzy_key = BTreeMap::new();
+        for (word, position) in &self.spellings {
+            let own = fuzzy_key(word);
             ensure!(
                 !NO_LABELS.contains(&&*own),
-                "{place}, column \"{column}\": {word:?} looks like no label; mend or remove the \
+                "{position}, column \"{column}\": {word:?} looks like no label; mend or remove the \
                  row, or list all classes in classes"
             );
-            if let Some((other, other_place)) = by_likeness.insert(own, (word, place)) {
+            if let Some((other, other_position)) = by_fuzzy_key.insert(own, (word, position)) {
                 bail!(
-                    "{place}, column \"{column}\": {word:?} is nearly the same as {other:?} \
-                     in {other_place}; spell them alike, or list the classes in classes"
+                    "{position}, column \"{column}\": {word:?} is nearly the same as {other:?} \
+                     in {other_position}; spell them alike, or list the classes in classes"
                 );
             }
         }
@@ -230,10 +236,10 @@ impl Seen {
     }
 
     fn numbers(self, column: &str, classifies: bool) -> Result<Labels> {
-        if let Some((place, value)) = self.first_fraction {
+        if let Some((position, value)) = self.first_fraction {
             ensure!(
                 !classifies,
-                "{place}, column \"{column}\": {value} is no class; list the classes"
+                "{position}, column \"{column}\": {value} is no class; list the classes"
             );
             return Ok(Labels::Quantities);
         }
@@ -241,9 +247,9 @@ impl Seen {
             bail!("it has no rows below its header");
         };
         let count = self.wholes.len();
-        let small = least >= 0 && most <= FEW as i64;
+        let small = least >= 0 && most <= FEW_CLASSES as i64;
         let counted_off = matches!(least, 0 | 1) && most < 2 * count as i64;
-        let recurring = count * 4 <= self.rows && (count <= FEW || counted_off);
+        let recurring = count * 4 <= self.rows && (count <= FEW_CLASSES || counted_off);
         if !(classifies || small || recurring) {
             ensure!(
                 self.float_spelling,
@@ -258,10 +264,10 @@ impl Seen {
                  task = \"regression\" if they are quantities"
             );
         }
-        if least >= 0 && most < MOST_CLASSES as i64 {
+        if least >= 0 && most < MAX_CLASSES as i64 {
             return Ok(Labels::Numbers);
         }
-        ensure!(count <= MOST_CLASSES, "column \"{column}\" has too many labels; list the classes");
+        ensure!(count <= MAX_CLASSES, "column \"{column}\" has too many labels; list the classes");
         Ok(Labels::names(self.wholes.iter().map(i64::to_string), false))
     }
 }

@@ -10,7 +10,7 @@ mod parquet;
 mod reader;
 mod split;
 
-pub use cell::{Cell, Place};
+pub use cell::{Cell, Position};
 pub use labels::Labels;
-pub use numbers::Notation;
-pub use reader::{Document, Form, Records};
+pub use numbers::NumberFormat;
+pub use reader::{Document, FormatHints, Records};

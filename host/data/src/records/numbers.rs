@@ -1,7 +1,7 @@
 //! Numbers as people write them, with either decimal mark and with separators of thousands.
 //!
-//! Nearly every such number has one reading. `1.234` and `1,234` have two, and are read as the
-//! rest of their column or file shows, or else refused.
+//! Most numbers can be read in only one way. `1.234` and `1,234` are ambiguous: the other numbers
+//! in their column or file decide, and if those give no evidence, the number is refused.
 
 use anyhow::{Result, bail, ensure};
 
@@ -37,7 +37,7 @@ fn is_full_width(character: char) -> bool {
     ('\u{ff01}'..='\u{ff5e}').contains(&character)
 }
 
-/// Reads `text` with `decimal` as its decimal mark; `other` may then part thousands.
+/// Reads `text` with `decimal` as its decimal mark; `other` may then separate thousands.
 fn parse(text: &str, decimal: char, other: char) -> Option<f64> {
     let is_currency = |c| matches!(c, '$' | '€' | '£' | '¥' | ' ' | '\u{a0}');
     let text = text.trim_matches(is_currency);
@@ -52,13 +52,14 @@ fn parse(text: &str, decimal: char, other: char) -> Option<f64> {
     if !text.starts_with(|c: char| c.is_ascii_digit() || c == decimal) {
         return None;
     }
-    let parts_thousands = |c| c == other || matches!(c, ' ' | '\u{a0}' | '\u{202f}' | '\'' | '’');
+    let separates_thousands =
+        |c| c == other || matches!(c, ' ' | '\u{a0}' | '\u{202f}' | '\'' | '’');
     let (whole, fraction) = text.split_once(decimal).unwrap_or((text, ""));
-    if !whole.contains(parts_thousands) {
+    if !whole.contains(separates_thousands) {
         let value = if decimal == '.' { text.parse() } else { text.replace(',', ".").parse() };
         return value.ok().map(|value: f64| sign * value);
     }
-    let groups: Vec<&str> = whole.split(parts_thousands).collect();
+    let groups: Vec<&str> = whole.split(separates_thousands).collect();
     let [first, middle @ .., last] = &groups[..] else { return None };
     let well_formed = groups.iter().all(|group| group.bytes().all(|byte| byte.is_ascii_digit()))
         && matches!(first.len(), 1..=3)
@@ -70,12 +71,12 @@ fn parse(text: &str, decimal: char, other: char) -> Option<f64> {
     well_formed.then_some(sign * value)
 }
 
-/// What the numbers with one reading show.
+/// Which decimal marks the unambiguous numbers use.
 #[derive(Clone, Copy, Debug, Default)]
 struct Evidence {
     point: bool,
     comma: bool,
-    /// Whether a point or a comma parts thousands anywhere.
+    /// Whether a point or a comma separates thousands anywhere.
     grouped: bool,
 }
 
@@ -93,7 +94,7 @@ impl Evidence {
 }
 
 /// How one file writes its numbers.
-pub struct Notation {
+pub struct NumberFormat {
     /// What the run file says.
     decimal: Option<char>,
     by_column: Vec<Evidence>,
@@ -102,9 +103,9 @@ pub struct Notation {
     presumes_point: bool,
 }
 
-impl Notation {
-    /// Learns from the cells of `columns`, unless `decimal` settles it.
-    pub fn survey(records: &Records, columns: &[usize], decimal: Option<char>) -> Result<Self> {
+impl NumberFormat {
+    /// Infers the format from the cells of `columns`, unless `decimal` is given.
+    pub fn infer(records: &Records, columns: &[usize], decimal: Option<char>) -> Result<Self> {
         let mut by_column = vec![Evidence::default(); records.columns().len()];
         let mut whole_file = Evidence::default();
         if decimal.is_none() && !columns.is_empty() {
@@ -167,7 +168,7 @@ impl Notation {
         let own = self.by_column[column];
         let shown = if own.point || own.comma { own } else { self.whole_file };
         let has_point = text.contains('.');
-        // A lone separator of thousands is as likely a slip, so it needs company.
+        // A single thousands separator may be a typo, so accept one only if the file has others.
         let grouped = self.whole_file.grouped;
         match (shown.point, shown.comma) {
             (true, false) if has_point || grouped => Ok(Some(point)),

@@ -9,7 +9,7 @@ use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field;
 use parquet::schema::types::Type;
 
-use super::cell::{Cell, Place, Visit};
+use super::cell::{Cell, Position, Visit};
 use crate::guard;
 
 /// How a Parquet file starts and ends.
@@ -51,8 +51,8 @@ impl Parquet {
             number += 1;
             let values = row.into_columns();
             let cell = |&at: &usize| values.get(at).map_or(Cell::Empty, |own| cell_of(&own.1));
-            let place = Place::Row { row: number, line: number };
-            visit(place, &order.iter().map(cell).collect::<Vec<_>>())?;
+            let position = Position::Row { row: number, line: number };
+            visit(position, &order.iter().map(cell).collect::<Vec<_>>())?;
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use roundpen_core::suggest;
 use serde::Serialize;
 
-use super::cell::{Place, Visit};
+use super::cell::{Position, Visit};
 use super::delimited::Delimited;
 use super::encoding::Utf8;
 use super::json::Json;
@@ -14,17 +14,17 @@ use super::parquet::{self, Parquet};
 use crate::bytes::Bytes;
 use crate::spelling::same_name;
 
-/// What is known of a file's form before it is read.
+/// What the path and the run file say about a file's format.
 #[derive(Serialize)]
-pub struct Form<'a> {
+pub struct FormatHints<'a> {
     /// In lower case, and without `.gz`.
     extension: String,
     delimiter: Option<char>,
     encoding: Option<&'a str>,
 }
 
-impl<'a> Form<'a> {
-    /// The form of the file at `path`, with what the run file says of it.
+impl<'a> FormatHints<'a> {
+    /// The hints for the file at `path`.
     pub fn new(path: &Path, delimiter: Option<char>, encoding: Option<&'a str>) -> Self {
         let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
         let extension = name.trim_end_matches(".gz").rsplit_once('.').map_or("", |split| split.1);
@@ -39,49 +39,49 @@ pub enum Records {
     Parquet(Parquet),
 }
 
-/// A file that may have no columns at all.
+/// A file of rows, or plain text without columns.
 pub enum Document {
     Records(Records),
     Plain(Utf8),
 }
 
 impl Document {
-    /// Opens a file by its content and extension. A header is known by one of the `wanted` names.
-    pub fn open(path: &Path, bytes: &Bytes, form: &Form, wanted: &[&str]) -> Result<Self> {
+    /// Opens a file by its content and extension. A header row has one of the `wanted` names.
+    pub fn open(path: &Path, bytes: &Bytes, hints: &FormatHints, wanted: &[&str]) -> Result<Self> {
         if bytes.starts_with(parquet::MAGIC) {
             return Ok(Self::Records(Records::Parquet(Parquet::open(path, bytes)?)));
         }
-        if form.extension == "parquet" {
+        if hints.extension == "parquet" {
             bail!("this is no Parquet file: it does not start with PAR1");
         }
-        let text = Utf8::decode(path, bytes, form.encoding)?;
+        let text = Utf8::decode(path, bytes, hints.encoding)?;
         let whole = text.as_str()?;
         let first_line = whole.trim_start().split(['\r', '\n']).next().unwrap_or("");
         let is_wanted = |cell: &str| wanted.iter().any(|w| same_name(cell.trim_matches('"'), w));
         let marks = [',', ';', '\t', '|'];
         let has_header = first_line.contains(marks) && first_line.split(marks).any(is_wanted);
-        Ok(match &*form.extension {
+        Ok(match &*hints.extension {
             "json" | "jsonl" | "ndjson" => Self::Records(Records::Json(Json::new(text)?)),
             _ if Json::fits(whole) => Self::Records(Records::Json(Json::new(text)?)),
-            "csv" | "tsv" => Self::Records(Self::Plain(text).into_records(form, wanted)?),
-            _ if has_header => Self::Records(Self::Plain(text).into_records(form, wanted)?),
+            "csv" | "tsv" => Self::Records(Self::Plain(text).into_records(hints, wanted)?),
+            _ if has_header => Self::Records(Self::Plain(text).into_records(hints, wanted)?),
             _ => Self::Plain(text),
         })
     }
 
     /// For callers that need columns: takes plain text as delimited.
-    pub fn into_records(self, form: &Form, wanted: &[&str]) -> Result<Records> {
+    pub fn into_records(self, hints: &FormatHints, wanted: &[&str]) -> Result<Records> {
         match self {
             Self::Records(records) => Ok(records),
             Self::Plain(text) => {
-                Ok(Records::Delimited(Delimited::new(text, form.delimiter, wanted)?))
+                Ok(Records::Delimited(Delimited::new(text, hints.delimiter, wanted)?))
             }
         }
     }
 }
 
 impl Records {
-    /// The name of each column; empty for one that is to be passed over.
+    /// The name of each column; empty for one to skip.
     pub fn columns(&self) -> &[String] {
         match self {
             Self::Delimited(file) => &file.columns,
@@ -90,7 +90,7 @@ impl Records {
         }
     }
 
-    /// The position of a column, if it is there: by its exact name, or else a like one.
+    /// The position of a column, if it is there: by its exact name, or else a similar one.
     pub fn find(&self, name: &str) -> Result<Option<usize>> {
         let tests: [fn(&str, &str) -> bool; 2] = [|a, b| a == b, same_name];
         for is_same in tests {
@@ -140,8 +140,8 @@ impl Records {
         }
     }
 
-    /// Puts the place of a cell before what is wrong with it.
-    pub fn at<T>(&self, place: Place, column: usize, read: Result<T>) -> Result<T> {
-        read.with_context(|| format!("{place}, column \"{}\"", self.columns()[column]))
+    /// Adds the row and column to any error in reading a cell.
+    pub fn at<T>(&self, position: Position, column: usize, read: Result<T>) -> Result<T> {
+        read.with_context(|| format!("{position}, column \"{}\"", self.columns()[column]))
     }
 }

@@ -8,7 +8,7 @@ use std::borrow::Cow;
 use anyhow::{Context, Result, bail};
 use csv_core::{ReadFieldResult, Reader, ReaderBuilder};
 
-use super::cell::Place;
+use super::cell::Position;
 use super::encoding::count_lines;
 use crate::spelling::is_padding;
 
@@ -31,7 +31,7 @@ impl<'a> Rows<'a> {
     }
 
     /// Reads the next row that is not blank into `cells`, and says where it was.
-    pub fn next(&mut self, cells: &mut Vec<Cow<'a, str>>) -> Result<Option<Place>> {
+    pub fn next(&mut self, cells: &mut Vec<Cow<'a, str>>) -> Result<Option<Position>> {
         loop {
             self.rest = self.rest.trim_start_matches(|c| is_padding(c) && c != self.delimiter);
             if self.rest.is_empty() {
@@ -40,11 +40,11 @@ impl<'a> Rows<'a> {
             let (previous, line) = self.row_start;
             let line = line + count_lines(&previous.as_bytes()[..previous.len() - self.rest.len()]);
             self.row_start = (self.rest, line);
-            let place = Place::Row { row: line - self.quoted_lines, line };
+            let position = Position::Row { row: line - self.quoted_lines, line };
             cells.clear();
-            while !self.read_cell(cells).with_context(|| place.to_string())? {}
+            while !self.read_cell(cells).with_context(|| position.to_string())? {}
             if cells.iter().any(|cell| !cell.trim().is_empty()) {
-                return Ok(Some(place));
+                return Ok(Some(position));
             }
         }
     }
@@ -58,8 +58,10 @@ impl<'a> Rows<'a> {
             // The parser's copy of the cell is not used, since it drops quotes that belong to it.
             let (result, read, _) = self.parser.read_field(input, &mut [0; 64]);
             input = &input[read..];
-            if let ReadFieldResult::Field { record_end } = result {
-                break record_end;
+            match result {
+                ReadFieldResult::Field { record_end } => break record_end,
+                ReadFieldResult::End => break true,
+                ReadFieldResult::InputEmpty | ReadFieldResult::OutputFull => {}
             }
         };
         let raw;

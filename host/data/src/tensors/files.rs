@@ -8,7 +8,7 @@ use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use zip::{CompressionMethod, ZipArchive};
 
 use super::header;
-use super::stored::{Element, Layout, Stored};
+use super::mapped::{ElementType, Layout, MappedTensor};
 use crate::bytes::{Bytes, copy_unpacked};
 use crate::cache::{self, Key};
 
@@ -18,9 +18,9 @@ const BEST_RATIO: usize = 1032;
 /// What a file holds.
 pub enum Contents {
     /// One tensor without a name.
-    One(Stored),
+    One(MappedTensor),
     /// Tensors by name.
-    Named(Vec<(String, Stored)>),
+    Named(Vec<(String, MappedTensor)>),
 }
 
 /// Reads a file of any of the formats, which its first bytes tell apart.
@@ -39,14 +39,14 @@ pub fn read(bytes: &Bytes) -> Result<Contents> {
     }
 }
 
-fn read_in_place(bytes: &Bytes) -> Result<Stored> {
+fn read_in_place(bytes: &Bytes) -> Result<MappedTensor> {
     let mut rest = &bytes[..];
     let layout = header::read(&mut rest)?;
-    Stored::new(layout, bytes.slice(bytes.len() - rest.len(), rest.len())?)
+    MappedTensor::new(layout, bytes.slice(bytes.len() - rest.len(), rest.len())?)
 }
 
 /// Reads the tensor that `input` decompresses from `packed`, by way of the cache.
-fn unpack(packed: &[u8], mut input: impl Read) -> Result<Stored> {
+fn unpack(packed: &[u8], mut input: impl Read) -> Result<MappedTensor> {
     let layout = header::read(&mut input)?;
     let size = layout.size()?;
     ensure!(
@@ -57,15 +57,15 @@ fn unpack(packed: &[u8], mut input: impl Read) -> Result<Stored> {
         packed.len()
     );
     let ((), [bytes]) = cache::get(&Key::new("unpacked", &[packed], &())?, |[out]| {
-        // One byte more reaches the checksum at the end, and no further where the header lies.
+        // One extra byte verifies the checksum, and bounds the work if the header is wrong.
         let found = copy_unpacked(&mut input.take(size as u64 + 1), out)?;
         ensure!(found <= size, "the file is too long for its shape {:?}", layout.shape);
         layout.expect_size(found)
     })?;
-    Stored::new(layout, bytes)
+    MappedTensor::new(layout, bytes)
 }
 
-fn read_npz(bytes: &Bytes) -> Result<Vec<(String, Stored)>> {
+fn read_npz(bytes: &Bytes) -> Result<Vec<(String, MappedTensor)>> {
     let mut archive = ZipArchive::new(Cursor::new(&bytes[..]))
         .context("the .npz archive is truncated or damaged")?;
     ensure!(
@@ -91,7 +91,7 @@ fn read_npz(bytes: &Bytes) -> Result<Vec<(String, Stored)>> {
     Ok(tensors)
 }
 
-fn read_safetensors(bytes: &Bytes) -> Result<Vec<(String, Stored)>> {
+fn read_safetensors(bytes: &Bytes) -> Result<Vec<(String, MappedTensor)>> {
     let (header_size, metadata) = SafeTensors::read_metadata(bytes).map_err(|error| {
         let size = bytes.len();
         match error {
@@ -108,28 +108,28 @@ fn read_safetensors(bytes: &Bytes) -> Result<Vec<(String, Stored)>> {
         let (start, end) = info.data_offsets;
         let tensor = element_of(info.dtype).and_then(|element| {
             let data = bytes.slice(start.saturating_add(8 + header_size), end - start)?;
-            Stored::new(Layout::plain(element, info.shape.clone()), data)
+            MappedTensor::new(Layout::plain(element, info.shape.clone()), data)
         });
         tensors.push((name.clone(), tensor.with_context(|| format!("tensor \"{name}\""))?));
     }
     Ok(tensors)
 }
 
-fn element_of(dtype: Dtype) -> Result<Element> {
+fn element_of(dtype: Dtype) -> Result<ElementType> {
     Ok(match dtype {
-        Dtype::BOOL => Element::Bool,
-        Dtype::U8 => Element::U8,
-        Dtype::U16 => Element::U16,
-        Dtype::U32 => Element::U32,
-        Dtype::U64 => Element::U64,
-        Dtype::I8 => Element::I8,
-        Dtype::I16 => Element::I16,
-        Dtype::I32 => Element::I32,
-        Dtype::I64 => Element::I64,
-        Dtype::F16 => Element::F16,
-        Dtype::BF16 => Element::BF16,
-        Dtype::F32 => Element::F32,
-        Dtype::F64 => Element::F64,
+        Dtype::BOOL => ElementType::Bool,
+        Dtype::U8 => ElementType::U8,
+        Dtype::U16 => ElementType::U16,
+        Dtype::U32 => ElementType::U32,
+        Dtype::U64 => ElementType::U64,
+        Dtype::I8 => ElementType::I8,
+        Dtype::I16 => ElementType::I16,
+        Dtype::I32 => ElementType::I32,
+        Dtype::I64 => ElementType::I64,
+        Dtype::F16 => ElementType::F16,
+        Dtype::BF16 => ElementType::BF16,
+        Dtype::F32 => ElementType::F32,
+        Dtype::F64 => ElementType::F64,
         _ => bail!("its type {dtype:?} is not supported; save booleans, integers or floats"),
     })
 }

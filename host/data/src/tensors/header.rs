@@ -4,12 +4,12 @@ use std::io::{ErrorKind, Read};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::stored::{Element, Layout};
+use super::mapped::{ElementType, Layout};
 
 /// How a `.npy` file starts.
 pub const NPY_MAGIC: &[u8] = b"\x93NUMPY";
 /// Far above what 64 dimensions need, which is the most that NumPy and PyTorch allow.
-const LONGEST_HEADER: usize = 1 << 16;
+const MAX_HEADER_BYTES: usize = 1 << 16;
 
 /// Reads a header, and leaves `input` at the first element.
 pub fn read(input: &mut impl Read) -> Result<Layout> {
@@ -34,18 +34,18 @@ fn fill(input: &mut impl Read, buffer: &mut [u8]) -> Result<()> {
 
 fn read_idx(input: &mut impl Read, element: u8, dimensions: u8) -> Result<Layout> {
     let element = match element {
-        0x08 => Element::U8,
-        0x09 => Element::I8,
-        0x0b => Element::I16,
-        0x0c => Element::I32,
-        0x0d => Element::F32,
-        0x0e => Element::F64,
+        0x08 => ElementType::U8,
+        0x09 => ElementType::I8,
+        0x0b => ElementType::I16,
+        0x0c => ElementType::I32,
+        0x0d => ElementType::F32,
+        0x0e => ElementType::F64,
         _ => bail!("this is no .npy, IDX, .npz or safetensors file"),
     };
     let mut sizes = vec![0; 4 * usize::from(dimensions)];
     fill(input, &mut sizes)?;
     let shape = sizes.as_chunks().0.iter().map(|&size| u32::from_be_bytes(size) as usize).collect();
-    // One integer a row is a label. IDX has no int64, which is what losses take.
+    // One integer for each sample is a label. IDX has no int64, which is what losses take.
     let widen = dimensions == 1 && element.is_integer();
     Ok(Layout { big_endian: true, widen, ..Layout::plain(element, shape) })
 }
@@ -59,7 +59,7 @@ fn read_npy(input: &mut impl Read) -> Result<Layout> {
         _ => bail!("this is no .npy file of versions 1 to 3"),
     }
     let length = u32::from_le_bytes(length) as usize;
-    ensure!(length <= LONGEST_HEADER, "the file is damaged: its header claims {length} bytes");
+    ensure!(length <= MAX_HEADER_BYTES, "the file is damaged: its header claims {length} bytes");
     let mut text = vec![0; length];
     fill(input, &mut text)?;
     let text = String::from_utf8_lossy(&text).replace('"', "'");
@@ -94,20 +94,20 @@ fn shape_of(tuple: &str) -> Option<Vec<usize>> {
 }
 
 /// The element that NumPy's code stands for, and whether it is big-endian.
-fn element_of(descr: &str) -> Result<(Element, bool)> {
+fn element_of(descr: &str) -> Result<(ElementType, bool)> {
     let element = match descr.trim_start_matches(['<', '>', '|', '=']) {
-        "b1" | "?" => Element::Bool,
-        "u1" => Element::U8,
-        "u2" => Element::U16,
-        "u4" => Element::U32,
-        "u8" => Element::U64,
-        "i1" => Element::I8,
-        "i2" => Element::I16,
-        "i4" => Element::I32,
-        "i8" => Element::I64,
-        "f2" => Element::F16,
-        "f4" => Element::F32,
-        "f8" => Element::F64,
+        "b1" | "?" => ElementType::Bool,
+        "u1" => ElementType::U8,
+        "u2" => ElementType::U16,
+        "u4" => ElementType::U32,
+        "u8" => ElementType::U64,
+        "i1" => ElementType::I8,
+        "i2" => ElementType::I16,
+        "i4" => ElementType::I32,
+        "i8" => ElementType::I64,
+        "f2" => ElementType::F16,
+        "f4" => ElementType::F32,
+        "f8" => ElementType::F64,
         code if code.starts_with('O') => bail!(
             "it holds pickled Python objects, which are never loaded; save an array of numbers"
         ),

@@ -1,8 +1,8 @@
-//! Sets that are tensors already.
+//! Datasets that are stored as tensors.
 
 mod files;
 mod header;
-mod stored;
+mod mapped;
 mod tokens;
 
 use std::collections::BTreeMap;
@@ -10,23 +10,26 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use files::Contents;
+pub use mapped::{ElementType, Layout, MappedTensor};
 use roundpen_core::data::{Batch, Dataset, Draw, Field};
 use roundpen_core::suggest;
-pub use stored::{Element, Layout, Stored};
 pub use tokens::Tokens;
 
 use crate::bytes::{Bytes, in_file};
 
-/// Named tensors with equally many rows.
+/// Named tensors with the same number of samples.
 pub struct Tensors {
     fields: Vec<Field>,
-    tensors: Vec<Stored>,
+    tensors: Vec<MappedTensor>,
     classes: Option<Vec<String>>,
 }
 
 impl Tensors {
     /// Puts tensors together, in the order of their names.
-    pub fn new(mut named: Vec<(String, Stored)>, classes: Option<Vec<String>>) -> Result<Self> {
+    pub fn new(
+        mut named: Vec<(String, MappedTensor)>,
+        classes: Option<Vec<String>>,
+    ) -> Result<Self> {
         named.sort_by(|a, b| a.0.cmp(&b.0));
         ensure!(!named.is_empty(), "there are no tensors");
         for ((name, tensor), (next_name, next)) in named.iter().zip(&named[1..]) {

@@ -1,4 +1,4 @@
-//! A flat file of token ids, cut into rows for a language model.
+//! A flat file of token ids, cut into samples for a language model.
 
 use anyhow::{Context, Result, bail, ensure};
 use roundpen_core::array::{Array, DType};
@@ -7,13 +7,13 @@ use roundpen_core::data::{Batch, Dataset, Draw, Field};
 
 use super::files::{self, Contents};
 use super::header::NPY_MAGIC;
-use super::stored::{Element, Layout, Stored};
+use super::mapped::{ElementType, Layout, MappedTensor};
 use crate::bytes::{Bytes, in_file};
 
-/// Rows of `length` tokens as `x`, and as `y` the token that follows each.
+/// Samples of `length` tokens as `x`, and as `y` the token that follows each.
 pub struct Tokens {
     fields: [Field; 2],
-    ids: Stored,
+    ids: MappedTensor,
     length: usize,
 }
 
@@ -40,14 +40,14 @@ impl Tokens {
     }
 }
 
-fn read(bytes: Bytes, element: Option<Element>) -> Result<Stored> {
+fn read(bytes: Bytes, element: Option<ElementType>) -> Result<MappedTensor> {
     if bytes.starts_with(NPY_MAGIC) {
         let Contents::One(ids) = files::read(&bytes)? else { bail!("the .npy header is damaged") };
         let own = ids.element();
         ensure!(element.is_none_or(|e| e == own), "it holds {own:?}, against dtype; remove dtype");
         return Ok(ids);
     }
-    // Ids can start as gzip does, by chance; a header that parses as well is no chance.
+    // Token ids can match gzip's magic number by chance, so the whole header must parse too.
     let packed = bytes.is_gzip() && flate2::bufread::GzDecoder::new(&bytes[..]).header().is_some();
     ensure!(!packed, "it is compressed; unpack it first");
     let element = element.context("it does not say its type; add dtype, such as \"uint16\"")?;
@@ -56,18 +56,18 @@ fn read(bytes: Bytes, element: Option<Element>) -> Result<Stored> {
         size % width == 0,
         "the file is truncated, or dtype is wrong: {size} bytes do not divide into ids of {width}"
     );
-    Stored::new(Layout::plain(element, vec![size / width]), bytes)
+    MappedTensor::new(Layout::plain(element, vec![size / width]), bytes)
 }
 
-fn element_of(dtype: TokenType) -> Element {
+fn element_of(dtype: TokenType) -> ElementType {
     match dtype {
-        TokenType::Uint8 => Element::U8,
-        TokenType::Uint16 => Element::U16,
-        TokenType::Uint32 => Element::U32,
-        TokenType::Uint64 => Element::U64,
-        TokenType::Int16 => Element::I16,
-        TokenType::Int32 => Element::I32,
-        TokenType::Int64 => Element::I64,
+        TokenType::Uint8 => ElementType::U8,
+        TokenType::Uint16 => ElementType::U16,
+        TokenType::Uint32 => ElementType::U32,
+        TokenType::Uint64 => ElementType::U64,
+        TokenType::Int16 => ElementType::I16,
+        TokenType::Int32 => ElementType::I32,
+        TokenType::Int64 => ElementType::I64,
     }
 }
 

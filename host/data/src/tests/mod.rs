@@ -76,7 +76,7 @@ fn damaged(mut bytes: Vec<u8>, damage: &[(Index, u8)]) -> Vec<u8> {
 }
 
 /// Whatever opens must serve batches of the shape that it promised; a refusal names the file.
-fn assert_sound(opened: Result<Sets>, file: &str) {
+fn assert_valid_or_refused(opened: Result<Sets>, file: &str) {
     let set = match opened {
         Ok(sets) => sets.train,
         refused => return assert_refused(refused, &[file]),

@@ -122,14 +122,15 @@ proptest! {
         let batch = everything(&*open(&data, &[("a.parquet", &file)]).unwrap().train).unwrap();
         let x: Vec<f64> = rows.iter().map(|row| row.0.into()).collect();
         prop_assert_eq!(values(&batch, "x"), x);
-        assert_sound(open(&data, &[("a.parquet", &damaged(file, &damage))]), "a.parquet");
+        let file = damaged(file, &damage);
+        assert_valid_or_refused(open(&data, &[("a.parquet", &file)]), "a.parquet");
     }
 
     #[test]
     fn damage_is_refused_or_harmless(rows in rows(), style in styles(), damage in damage(), cut: Index) {
         let file = damaged(save(&rows, &style), &damage);
-        assert_sound(open_csv(&file, &json!({})), "table.csv");
-        assert_sound(open_csv(&file[..cut.index(file.len())], &json!({})), "table.csv");
+        assert_valid_or_refused(open_csv(&file, &json!({})), "table.csv");
+        assert_valid_or_refused(open_csv(&file[..cut.index(file.len())], &json!({})), "table.csv");
     }
 }
 

@@ -167,7 +167,7 @@ proptest! {
 
     #[test]
     fn damage_is_refused_or_harmless(sample in samples(), damage in damage()) {
-        assert_sound(open_one(&damaged(sample.file(), &damage)), "sample");
+        assert_valid_or_refused(open_one(&damaged(sample.file(), &damage)), "sample");
     }
 
     #[test]

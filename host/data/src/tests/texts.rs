@@ -72,8 +72,8 @@ proptest! {
     fn damage_is_refused_or_harmless(documents in documents(), damage in damage(), cut: Index) {
         let file = damaged(json_lines(&documents).into_bytes(), &damage);
         for name in ["a.jsonl", "a.txt"] {
-            assert_sound(open_text(name, &file, 4), name);
-            assert_sound(open_text(name, &file[..cut.index(file.len())], 4), name);
+            assert_valid_or_refused(open_text(name, &file, 4), name);
+            assert_valid_or_refused(open_text(name, &file[..cut.index(file.len())], 4), name);
         }
     }
 }

@@ -4,29 +4,29 @@ use anyhow::{Result, anyhow, bail, ensure};
 use roundpen_core::config::{Task, TextConfig};
 use serde::{Deserialize, Serialize};
 
-use super::encoder::{Encoder, Piece, Writer};
+use super::encoder::{Encoder, TextChunk, Writer};
 use crate::bytes::Bytes;
 use crate::cache::Part;
 use crate::progress::Progress;
-use crate::records::{Cell, Document, Form, Labels, Notation, Place, Records};
+use crate::records::{Cell, Document, FormatHints, Labels, NumberFormat, Position, Records};
 
-/// Plain text is tokenized in stretches of at least this many bytes.
-const STRETCH: usize = 1 << 15;
+/// Plain text is tokenized in chunks of at least this many bytes.
+const CHUNK_BYTES: usize = 1 << 15;
 
-/// What the rows of a text set are.
+/// What the samples of a text dataset are.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Mode {
     /// One text each, with a label.
     Labelled(Labels),
-    /// Blocks of running tokens.
+    /// Fixed-length blocks of concatenated tokens.
     Packed,
 }
 
-/// What an entry holds.
+/// The metadata of a cache entry.
 #[derive(Serialize, Deserialize)]
 pub struct Summary {
     pub mode: Mode,
-    /// The longest row.
+    /// The longest sample.
     pub length: usize,
     pub pad: u32,
     pub pads_left: bool,
@@ -35,15 +35,15 @@ pub struct Summary {
 /// One file's conversion.
 pub struct Conversion<'a> {
     pub config: &'a TextConfig,
-    pub form: &'a Form<'a>,
-    /// The mode of the run's first text set, if this is a later one.
+    pub hints: &'a FormatHints<'a>,
+    /// The mode of the run's first text dataset, if this is a later one.
     pub first: Option<&'a Mode>,
     /// Whether the labels may be missing.
     pub to_predict: bool,
 }
 
 impl Conversion<'_> {
-    /// Writes the ids, the index of rows, and the labels.
+    /// Writes the ids, the index of samples, and the labels.
     pub fn run(
         &self,
         bytes: &Bytes,
@@ -57,12 +57,12 @@ impl Conversion<'_> {
             || config.target.is_some()
             || config.task.is_some_and(|task| task != Task::LanguageModel)
             || matches!(self.first, Some(Mode::Labelled(_)));
-        let mode = match Document::open(&config.file, bytes, self.form, &wanted)? {
+        let mode = match Document::open(&config.file, bytes, self.hints, &wanted)? {
             Document::Plain(text) if !needs_columns => {
                 self.pack_plain(text.as_str()?, &mut encoder, &mut parts[0])?
             }
             document => {
-                let records = document.into_records(self.form, &wanted)?;
+                let records = document.into_records(self.hints, &wanted)?;
                 let text = records.column(wanted[0]);
                 let text = text.map_err(|error| anyhow!("{error} (column names the text)"))?;
                 self.convert_records(&records, text, &mut encoder, parts)?
@@ -123,12 +123,12 @@ impl Conversion<'_> {
     ) -> Result<Mode> {
         let config = self.config;
         let (task, classes) = (config.task, config.classes.as_deref());
-        let notation = Notation::survey(records, target.as_slice(), config.decimal)?;
+        let number_format = NumberFormat::infer(records, target.as_slice(), config.decimal)?;
         let labels = match (self.first, target) {
             (Some(Mode::Labelled(labels)), _) => {
                 labels.confirm(task, classes).map(|()| labels.clone())
             }
-            (_, Some(column)) => Labels::survey(records, column, &notation, task, classes),
+            (_, Some(column)) => Labels::infer(records, column, &number_format, task, classes),
             _ => bail!("it has no column of labels; name it with target"),
         }?;
         let pair = config.pair.as_deref().map(|name| records.column(name)).transpose()?;
@@ -137,14 +137,18 @@ impl Conversion<'_> {
         let progress = self.progress(records, text)?;
         let mut writer = Writer::new(encoder, ids, Some(index));
         let columns: Vec<usize> = [text].into_iter().chain(pair).chain(target).collect();
-        records.for_each(&columns, &mut |place, cells| {
+        records.for_each(&columns, &mut |position, cells| {
             if let (Some(column), Some(cell)) = (target, cells.last()) {
-                records.at(place, column, labels.write(column, cell, &notation, labels_out))?;
+                records.at(
+                    position,
+                    column,
+                    labels.write(column, cell, &number_format, labels_out),
+                )?;
             }
-            let read = |at: usize| records.at(place, columns[at], filled(&cells[at]));
+            let read = |at: usize| records.at(position, columns[at], filled(&cells[at]));
             let pair = pair.map(|_| read(1)).transpose()?;
             progress.add(1);
-            writer.push(Piece { place, text: read(0)?, pair, is_whole: true })
+            writer.push(TextChunk { position, text: read(0)?, pair, is_whole: true })
         })?;
         ensure!(writer.finish()? > 0, "it has no rows");
         Ok(Mode::Labelled(labels))
@@ -160,11 +164,11 @@ impl Conversion<'_> {
         encoder.for_packing()?;
         let progress = self.progress(records, column)?;
         let mut writer = Writer::new(encoder, ids, None);
-        records.for_each(&[column], &mut |place, cells| {
+        records.for_each(&[column], &mut |position, cells| {
             progress.add(1);
-            match records.at(place, column, text_of(&cells[0]))? {
+            match records.at(position, column, text_of(&cells[0]))? {
                 text if text.is_empty() => Ok(()),
-                text => writer.push(Piece { place, text, pair: None, is_whole: true }),
+                text => writer.push(TextChunk { position, text, pair: None, is_whole: true }),
             }
         })?;
         packed(writer)
@@ -175,18 +179,18 @@ impl Conversion<'_> {
         let progress = Progress::start("tokenizing", &self.config.file, rest.len());
         let (mut writer, mut line) = (Writer::new(encoder, ids, None), 1);
         while !rest.is_empty() {
-            let stretch;
-            (stretch, rest) = rest.split_at(end_of_stretch(rest));
-            let text = stretch.replace("\r\n", "\n").replace('\r', "\n");
-            let place = Place::Line(line);
+            let chunk;
+            (chunk, rest) = rest.split_at(end_of_chunk(rest));
+            let text = chunk.replace("\r\n", "\n").replace('\r', "\n");
+            let position = Position::Line(line);
             line += text.matches('\n').count();
-            writer.push(Piece { place, text, pair: None, is_whole: false })?;
-            progress.add(stretch.len());
+            writer.push(TextChunk { position, text, pair: None, is_whole: false })?;
+            progress.add(chunk.len());
         }
         packed(writer)
     }
 
-    /// Counting the rows first also finds a bad line before the slow work starts.
+    /// Counting the records first also finds a bad line before the slow work starts.
     fn progress(&self, records: &Records, column: usize) -> Result<Progress> {
         let mut rows = 0;
         records.for_each(&[column], &mut |_, _| {
@@ -205,18 +209,18 @@ fn packed(writer: Writer) -> Result<Mode> {
 /// Where to cut plain text so that the ids equal those of the whole: before a single space
 /// between two letters, since every usual tokenizer starts a word there. Text without one is cut
 /// before a line end, or at last anywhere.
-fn end_of_stretch(text: &str) -> usize {
-    if text.len() <= 8 * STRETCH {
+fn end_of_chunk(text: &str) -> usize {
+    if text.len() <= 8 * CHUNK_BYTES {
         return text.len();
     }
-    let window = &text.as_bytes()[STRETCH..8 * STRETCH];
+    let window = &text.as_bytes()[CHUNK_BYTES..8 * CHUNK_BYTES];
     let is_letter = |byte: u8| byte.is_ascii_alphabetic() || !byte.is_ascii();
     let cut = |gaps: &[u8]| {
         let is_gap = |w: &[u8]| is_letter(w[0]) && gaps.contains(&w[1]) && w[2] != b' ';
-        window.windows(3).position(is_gap).map(|at| STRETCH + at + 1)
+        window.windows(3).position(is_gap).map(|at| CHUNK_BYTES + at + 1)
     };
     cut(b" ").or_else(|| cut(b"\r\n")).unwrap_or_else(|| {
-        let at = text.floor_char_boundary(8 * STRETCH);
+        let at = text.floor_char_boundary(8 * CHUNK_BYTES);
         at - usize::from(text[..at].ends_with('\r'))
     })
 }

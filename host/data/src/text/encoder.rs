@@ -1,4 +1,4 @@
-//! A `tokenizer.json` at work: turns texts into ids, many at a time and on all cores.
+//! Tokenizes texts in batches, on all cores.
 
 use std::io::Write;
 
@@ -9,21 +9,21 @@ use tokenizers::{PaddingDirection, PostProcessor, Tokenizer, TruncationParams};
 
 use crate::cache::Part;
 use crate::guard;
-use crate::records::Place;
+use crate::records::Position;
 
-/// The length of a row where neither the run file nor the tokenizer gives one.
+/// The length of a sample where neither the run file nor the tokenizer gives one.
 const DEFAULT_LENGTH: usize = 512;
 const PAD_TOKENS: [&str; 4] = ["[PAD]", "<pad>", "<|pad|>", "<|padding|>"];
 const EOS_TOKENS: [&str; 6] =
     ["<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]"];
-/// How much text waits for the cores. Encoding takes about a hundred times as much memory.
+/// How much text is tokenized at once. Tokenizing takes about a hundred times as much memory.
 const PENDING_BYTES: usize = 1 << 20;
 const PENDING_TEXTS: usize = 4096;
 
 /// A tokenizer with the run's settings.
 pub struct Encoder {
     tokenizer: Tokenizer,
-    /// The longest row.
+    /// The longest sample.
     pub length: usize,
     /// The id that pads.
     pub pad: u32,
@@ -61,7 +61,7 @@ impl Encoder {
         Ok(Self { tokenizer, length, pad, pads_left, eos })
     }
 
-    /// Makes each text one row, truncated.
+    /// Makes each text one sample, truncated.
     pub fn for_rows(&mut self, is_pair: bool) -> Result<()> {
         let processor = self.tokenizer.get_post_processor();
         let special = processor.map_or(0, |processor| processor.added_tokens(is_pair));
@@ -80,8 +80,8 @@ impl Encoder {
     }
 
     /// The ids of a text, and where its second segment starts.
-    fn encode(&self, piece: &Piece) -> Result<(Vec<u32>, usize)> {
-        let Piece { text, pair, is_whole, .. } = piece;
+    fn encode(&self, chunk: &TextChunk) -> Result<(Vec<u32>, usize)> {
+        let TextChunk { text, pair, is_whole, .. } = chunk;
         let encoding = guard::without_panic(|| match pair {
             Some(pair) => self.tokenizer.encode_fast((&**text, &**pair), *is_whole).map_err(plain),
             None => self.tokenizer.encode_fast(&**text, *is_whole).map_err(plain),
@@ -99,11 +99,11 @@ fn plain(error: tokenizers::Error) -> anyhow::Error {
 }
 
 /// A text to encode.
-pub struct Piece {
-    pub place: Place,
+pub struct TextChunk {
+    pub position: Position,
     pub text: String,
     pub pair: Option<String>,
-    /// Whether it is a document, which gets special tokens, and not a stretch of one.
+    /// Whether it is a document, which gets special tokens, and not a chunk of one.
     pub is_whole: bool,
 }
 
@@ -112,23 +112,23 @@ pub struct Writer<'a> {
     encoder: &'a Encoder,
     /// Every id, as `u32`.
     ids: &'a mut Part,
-    /// For each row two `u64`: where its ids end, and where its second segment starts.
+    /// For each sample two `u64`: where its ids end, and where its second segment starts.
     index: Option<&'a mut Part>,
-    pending: Vec<Piece>,
+    pending: Vec<TextChunk>,
     pending_bytes: usize,
     tokens: usize,
 }
 
 impl<'a> Writer<'a> {
-    /// Without `index`, the texts run together.
+    /// Without `index`, the texts are concatenated.
     pub fn new(encoder: &'a Encoder, ids: &'a mut Part, index: Option<&'a mut Part>) -> Self {
         Self { encoder, ids, index, pending: Vec::new(), pending_bytes: 0, tokens: 0 }
     }
 
     /// Adds a text.
-    pub fn push(&mut self, piece: Piece) -> Result<()> {
-        self.pending_bytes += piece.text.len() + piece.pair.as_ref().map_or(0, String::len);
-        self.pending.push(piece);
+    pub fn push(&mut self, chunk: TextChunk) -> Result<()> {
+        self.pending_bytes += chunk.text.len() + chunk.pair.as_ref().map_or(0, String::len);
+        self.pending.push(chunk);
         if self.pending_bytes >= PENDING_BYTES || self.pending.len() >= PENDING_TEXTS {
             self.flush()?;
         }
@@ -142,13 +142,14 @@ impl<'a> Writer<'a> {
 
     fn flush(&mut self) -> Result<()> {
         let encoder = self.encoder;
-        let encoded: Vec<_> = self.pending.par_iter().map(|piece| encoder.encode(piece)).collect();
-        for (Piece { place, .. }, encoded) in self.pending.drain(..).zip(encoded) {
-            let (ids, second) = encoded.with_context(|| format!("{place} cannot be tokenized"))?;
+        let encoded: Vec<_> = self.pending.par_iter().map(|chunk| encoder.encode(chunk)).collect();
+        for (TextChunk { position, .. }, encoded) in self.pending.drain(..).zip(encoded) {
+            let (ids, second) =
+                encoded.with_context(|| format!("{position} cannot be tokenized"))?;
             self.tokens += ids.len();
             ids.iter().try_for_each(|id| self.ids.write_all(&id.to_le_bytes()))?;
             if let Some(index) = &mut self.index {
-                ensure!(!ids.is_empty(), "{place} gives no tokens; mend it or remove it");
+                ensure!(!ids.is_empty(), "{position} gives no tokens; mend it or remove it");
                 index.write_all(&(self.tokens as u64).to_le_bytes())?;
                 index.write_all(&(second as u64).to_le_bytes())?;
             }

@@ -1,4 +1,4 @@
-//! Text, tokenized once into the cache: labelled rows, or blocks for a language model.
+//! Text, tokenized once into the cache: labelled samples, or blocks for a language model.
 
 mod convert;
 mod encoder;
@@ -14,14 +14,14 @@ use roundpen_core::data::{Batch, Dataset, Draw, Field};
 
 use crate::bytes::{Bytes, in_file};
 use crate::cache::{self, Key};
-use crate::records::Form;
-use crate::tensors::{Layout, Stored};
+use crate::records::FormatHints;
+use crate::tensors::{Layout, MappedTensor};
 
-/// The label that PyTorch's losses pass over.
+/// The label that PyTorch's losses ignore.
 const IGNORED: i64 = -100;
 
-/// The run's first text set, which the others follow.
-pub struct First {
+/// What later text datasets inherit from the run's first.
+pub struct Inherited {
     config: TextConfig,
     mode: Mode,
 }
@@ -32,21 +32,26 @@ pub struct Text {
     summary: Summary,
     ids: Bytes,
     index: Bytes,
-    labels: Option<Stored>,
+    labels: Option<MappedTensor>,
     classes: Option<Vec<String>>,
     pad_to_multiple_of: usize,
 }
 
 impl Text {
-    /// Opens a set. It follows `first`, or becomes it. With `to_predict` it may lack its labels.
-    pub fn open(config: &TextConfig, first: &mut Option<First>, to_predict: bool) -> Result<Self> {
+    /// Opens a dataset that inherits from `first`, or fills `first` in if that is empty. With
+    /// `to_predict`, the labels may be missing.
+    pub fn open(
+        config: &TextConfig,
+        first: &mut Option<Inherited>,
+        to_predict: bool,
+    ) -> Result<Self> {
         let config = first.as_ref().map_or(config.clone(), |first| inherit(config, &first.config));
         let tokenizer = config.tokenizer.as_deref();
         let tokenizer = tokenizer.context("text.tokenizer is missing; name a tokenizer.json")?;
         let json = in_file(tokenizer, || Bytes::open(tokenizer))?;
         let bytes = in_file(&config.file, || Bytes::open(&config.file))?;
 
-        let form = &Form::new(&config.file, config.delimiter, config.encoding.as_deref());
+        let hints = &FormatHints::new(&config.file, config.delimiter, config.encoding.as_deref());
         let mode = first.as_ref().map(|first| &first.mode);
         let settings = TextConfig {
             file: Default::default(),
@@ -54,15 +59,15 @@ impl Text {
             pad_to_multiple_of: None,
             ..config.clone()
         };
-        let key = Key::new("text", &[&bytes, &json], &(settings, form, mode, to_predict))?;
+        let key = Key::new("text", &[&bytes, &json], &(settings, hints, mode, to_predict))?;
         let (summary, [ids, index, labels]) = cache::get(&key, |parts| {
             let encoder = in_file(tokenizer, || Encoder::new(&json, &config))?;
-            let conversion = Conversion { config: &config, form, first: mode, to_predict };
+            let conversion = Conversion { config: &config, hints, first: mode, to_predict };
             in_file(&config.file, || conversion.run(&bytes, encoder, parts))
         })?;
 
         let text = Self::new(summary, [ids, index, labels], &config)?;
-        first.get_or_insert(First { config, mode: text.summary.mode.clone() });
+        first.get_or_insert(Inherited { config, mode: text.summary.mode.clone() });
         Ok(text)
     }
 
@@ -84,7 +89,7 @@ impl Text {
             Mode::Labelled(kind) if labels.is_empty() => (None, kind.class_names()),
             Mode::Labelled(kind) => {
                 let layout = Layout::plain(kind.element(), vec![index.len() / 16]);
-                let labels = Stored::new(layout, labels)?;
+                let labels = MappedTensor::new(layout, labels)?;
                 fields.push(Field {
                     name: "labels".into(),
                     dtype: labels.dtype(),
@@ -101,7 +106,7 @@ impl Text {
         self.ids.len() / 4
     }
 
-    /// Which ids a row has.
+    /// The range of a sample's token ids.
     fn span(&self, row: usize) -> Range<usize> {
         if self.summary.mode == Mode::Packed {
             return row * self.summary.length..self.tokens().min((row + 1) * self.summary.length);
@@ -110,7 +115,7 @@ impl Text {
         start..self.index.offset_at(2 * row)
     }
 
-    /// The rows at `indices`, each padded with `pad`. `value` takes a row, a position and its id.
+    /// The samples at `indices`, padded with `pad`. `value` takes a sample, a position and its id.
     fn sequences(
         &self,
         indices: &[usize],
@@ -134,7 +139,7 @@ impl Text {
     }
 }
 
-/// Fills in what `own` leaves out, apart from what describes one file's form.
+/// Fills in what `own` leaves out, apart from the keys for one file's format.
 fn inherit(own: &TextConfig, first: &TextConfig) -> TextConfig {
     let (own, first) = (own.clone(), first.clone());
     TextConfig {

@@ -1,24 +1,24 @@
-//! The sole right to change one name in the cache, among all processes.
+//! An exclusive lock between processes, for creating or removing one cache entry.
 
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-/// A lock on the file `NAME.lock`, which goes with it. A process that dies leaves the file unlocked.
-pub struct Claim {
+/// A lock on the file `NAME.lock`, which is removed on drop. A killed process leaves it unlocked.
+pub struct EntryLock {
     path: PathBuf,
     _locked: File,
 }
 
-impl Claim {
-    /// Waits for `name`. It gives `None` where the file system has no locks.
+impl EntryLock {
+    /// Waits for the lock on `name`. Returns `None` where the file system has no locks.
     pub fn wait(folder: &Path, name: &str) -> io::Result<Option<Self>> {
         Self::take(folder, name, |file| file.lock().is_ok())
     }
 
-    /// Takes `name` if that is sure to be free.
-    pub fn if_free(folder: &Path, name: &str) -> Option<Self> {
+    /// Locks `name` without waiting. Returns `None` if it is held or cannot be locked.
+    pub fn try_acquire(folder: &Path, name: &str) -> Option<Self> {
         Self::take(folder, name, |file| file.try_lock().is_ok()).ok()?
     }
 
@@ -29,7 +29,7 @@ impl Claim {
             if !lock(&file) {
                 return Ok(None);
             }
-            // The last holder has removed its file, and a lock on that one excludes nobody.
+            // Try again if the previous holder removed the file while we waited for its lock.
             if is_at(&file, &path) {
                 return Ok(Some(Self { path, _locked: file }));
             }
@@ -37,7 +37,7 @@ impl Claim {
     }
 }
 
-impl Drop for Claim {
+impl Drop for EntryLock {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.path);
     }

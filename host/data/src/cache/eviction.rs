@@ -8,18 +8,18 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use roundpen_core::config::Size;
 
-use super::claim::Claim;
 use super::key::{Key, MANIFEST};
+use super::lock::EntryLock;
 
 const VARIABLE: &str = "ROUNDPEN_DATA_CACHE_SIZE";
 const DEFAULT: u64 = 20 << 30;
 
 /// The most bytes that the cache may take on disk, unless entries in use take more.
 #[derive(Clone, Copy)]
-pub struct Bound(pub(super) u64);
+pub struct SizeLimit(pub(super) u64);
 
-impl Bound {
-    /// The bound that the environment sets.
+impl SizeLimit {
+    /// The limit that the environment sets.
     pub fn from_environment() -> Result<Self> {
         let Some(text) = std::env::var_os(VARIABLE).filter(|text| !text.is_empty()) else {
             return Ok(Self(DEFAULT));
@@ -30,10 +30,10 @@ impl Bound {
     }
 
     /// Removes from `folder` what killed processes left, and then entries until the rest fit. It
-    /// waits for nobody, and passes over what it cannot remove.
+    /// never waits for a lock, and skips what it cannot remove.
     pub(super) fn enforce(self, folder: &Path) {
         // Two at once would each count what the other removes, and so remove too much.
-        let Some(_alone) = Claim::if_free(folder, "bound") else { return };
+        let Some(_alone) = EntryLock::try_acquire(folder, "bound") else { return };
         let mut entries = Vec::new();
         for found in fs::read_dir(folder).into_iter().flatten().flatten() {
             let (name, path) = (found.file_name(), found.path());
@@ -41,8 +41,8 @@ impl Bound {
             if name == *key {
                 let opened = fs::metadata(path.join(MANIFEST)).and_then(|own| own.modified());
                 entries.push((opened.ok(), size_on_disk(&path), key));
-            } else if let Some(_claim) = Claim::if_free(folder, &key) {
-                // A draft goes here, and a stale claim's file with the claim.
+            } else if let Some(_lock) = EntryLock::try_acquire(folder, &key) {
+                // This removes a temporary folder. Dropping the lock removes a stale lock file.
                 let _ = fs::remove_dir_all(path);
             }
         }
@@ -50,7 +50,7 @@ impl Bound {
         let mut total: u64 = entries.iter().map(|(_, size, _)| size).sum();
         for (_, size, key) in entries {
             if total > self.0
-                && let Some(_claim) = Claim::if_free(folder, &key)
+                && let Some(_lock) = EntryLock::try_acquire(folder, &key)
                 && remove_unless_in_use(&folder.join(key)).is_ok()
             {
                 total -= size;
@@ -72,7 +72,7 @@ fn remove_unless_in_use(entry: &Path) -> io::Result<()> {
     match File::options().write(true).open(&path) {
         Ok(manifest) => {
             manifest.try_lock()?;
-            // From here on, no reader takes the folder for an entry.
+            // Without its manifest, readers treat the entry as missing.
             fs::remove_file(path)?;
         }
         Err(error) if error.kind() == ErrorKind::NotFound => {}

@@ -1,4 +1,4 @@
-//! Holds validation and test sets to the form of the training set.
+//! Checks that validation and test datasets have the same tensors as the training set.
 
 use std::sync::Arc;
 
@@ -6,15 +6,19 @@ use anyhow::{Result, bail, ensure};
 use roundpen_core::array::{Array, DType};
 use roundpen_core::data::{Batch, Dataset, Draw, Field};
 
-/// The tensors that a set for prediction may lack.
+/// The tensors that a dataset for prediction may lack.
 const TARGETS: [&str; 4] = ["y", "label", "labels", "target"];
 
-/// Fails unless `set` has the tensors of `train`. Sizes may differ, as a model may take any length;
-/// the model's own check decides that.
-pub fn check(set: &dyn Dataset, train: &dyn Dataset) -> Result<()> {
+/// Fails unless `dataset` has the tensors of `train`. Sizes may differ, as a model may take any
+/// length; the model's own check decides that.
+pub fn check(dataset: &dyn Dataset, train: &dyn Dataset) -> Result<()> {
     for Field { name, dtype, row_shape } in train.fields() {
-        let Some(own) = set.fields().iter().find(|own| own.name == *name) else {
-            bail!("it has no \"{name}\": it gives {}, and data.train {}", names(set), names(train));
+        let Some(own) = dataset.fields().iter().find(|own| own.name == *name) else {
+            bail!(
+                "it has no \"{name}\": it gives {}, and data.train {}",
+                names(dataset),
+                names(train)
+            );
         };
         let same_kind = own.dtype.is_float() == dtype.is_float()
             && (own.dtype == DType::Bool) == (*dtype == DType::Bool);
@@ -33,8 +37,8 @@ pub fn check(set: &dyn Dataset, train: &dyn Dataset) -> Result<()> {
     Ok(())
 }
 
-fn names(set: &dyn Dataset) -> String {
-    set.fields().iter().map(|field| field.name.as_str()).collect::<Vec<_>>().join(", ")
+fn names(dataset: &dyn Dataset) -> String {
+    dataset.fields().iter().map(|field| field.name.as_str()).collect::<Vec<_>>().join(", ")
 }
 
 fn shape(row_shape: &[Option<usize>]) -> String {
@@ -42,33 +46,33 @@ fn shape(row_shape: &[Option<usize>]) -> String {
     format!("[rows{}]", row_shape.iter().map(size).collect::<String>())
 }
 
-/// Gives `set` zeros for the targets that it lacks, since a model's `forward` takes them.
-pub fn with_blank_targets(set: Arc<dyn Dataset>, train: &dyn Dataset) -> Arc<dyn Dataset> {
-    let mut fields = set.fields().to_vec();
-    let lacks = |field: &&Field| !set.fields().iter().any(|own| own.name == field.name);
+/// Gives `dataset` zeros for the targets that it lacks, since a model's `forward` takes them.
+pub fn with_zero_targets(dataset: Arc<dyn Dataset>, train: &dyn Dataset) -> Arc<dyn Dataset> {
+    let mut fields = dataset.fields().to_vec();
+    let lacks = |field: &&Field| !dataset.fields().iter().any(|own| own.name == field.name);
     let targets = train.fields().iter().filter(|field| TARGETS.contains(&field.name.as_str()));
     fields.extend(targets.filter(lacks).cloned());
-    Arc::new(BlankTargets { set, fields })
+    Arc::new(ZeroTargets { dataset, fields })
 }
 
-struct BlankTargets {
-    set: Arc<dyn Dataset>,
-    /// The set's own, then the blank ones.
+struct ZeroTargets {
+    dataset: Arc<dyn Dataset>,
+    /// The dataset's own, then the blank ones.
     fields: Vec<Field>,
 }
 
-impl Dataset for BlankTargets {
+impl Dataset for ZeroTargets {
     fn fields(&self) -> &[Field] {
         &self.fields
     }
 
     fn rows(&self) -> usize {
-        self.set.rows()
+        self.dataset.rows()
     }
 
     fn fetch(&self, indices: &[usize], draw: Draw) -> Result<Batch> {
-        let mut batch = self.set.fetch(indices, draw)?;
-        for field in &self.fields[self.set.fields().len()..] {
+        let mut batch = self.dataset.fetch(indices, draw)?;
+        for field in &self.fields[self.dataset.fields().len()..] {
             let sizes = field.row_shape.iter().map(|size| size.unwrap_or(1));
             let shape: Vec<usize> = [batch.rows].into_iter().chain(sizes).collect();
             let zeros = vec![0; shape.iter().product::<usize>() * field.dtype.size()];
@@ -78,6 +82,6 @@ impl Dataset for BlankTargets {
     }
 
     fn class_names(&self) -> Option<&[String]> {
-        self.set.class_names()
+        self.dataset.class_names()
     }
 }

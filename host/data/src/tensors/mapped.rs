@@ -1,4 +1,4 @@
-//! A tensor as a file holds it, and how its rows become an [`Array`].
+//! A tensor as a file holds it, and how its samples become an [`Array`].
 
 use std::io::Write;
 
@@ -11,7 +11,7 @@ use crate::cache::{self, Key};
 
 /// The types of element that files hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Element {
+pub enum ElementType {
     Bool,
     U8,
     U16,
@@ -27,7 +27,7 @@ pub enum Element {
     F64,
 }
 
-impl Element {
+impl ElementType {
     /// Bytes in one element.
     pub fn size(self) -> usize {
         match self {
@@ -66,7 +66,7 @@ impl Element {
 /// What a file's header says of the bytes after it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Layout {
-    pub element: Element,
+    pub element: ElementType,
     pub shape: Vec<usize>,
     pub big_endian: bool,
     /// Whether the first index changes fastest, as in Fortran.
@@ -77,7 +77,7 @@ pub struct Layout {
 
 impl Layout {
     /// Little-endian and row-major.
-    pub fn plain(element: Element, shape: Vec<usize>) -> Self {
+    pub fn plain(element: ElementType, shape: Vec<usize>) -> Self {
         Self { element, shape, big_endian: false, column_major: false, widen: false }
     }
 
@@ -100,14 +100,14 @@ impl Layout {
     }
 }
 
-/// A row-major tensor in a mapped file, with at least one row and one element in each.
+/// A row-major tensor in a mapped file, with at least one sample and one element in each.
 #[derive(Clone, Debug)]
-pub struct Stored {
+pub struct MappedTensor {
     layout: Layout,
     bytes: Bytes,
 }
 
-impl Stored {
+impl MappedTensor {
     /// The tensor that `bytes` hold.
     pub fn new(mut layout: Layout, mut bytes: Bytes) -> Result<Self> {
         layout.expect_size(bytes.len())?;
@@ -117,7 +117,7 @@ impl Stored {
             _ => ensure!(!bytes.is_empty(), "its rows are empty: the shape is {:?}", layout.shape),
         }
         if layout.column_major && layout.shape.len() > 1 {
-            // In place, each row would touch a page for each of its elements.
+            // Without transposing, each sample would touch a page for each of its elements.
             let key = Key::new("transposed", &[&bytes], &layout)?;
             ((), [bytes]) = cache::get(&key, |[out]| write_row_major(&layout, &bytes, out))?;
         }
@@ -134,7 +134,7 @@ impl Stored {
     }
 
     /// How the file stores each element.
-    pub fn element(&self) -> Element {
+    pub fn element(&self) -> ElementType {
         self.layout.element
     }
 
@@ -153,7 +153,7 @@ impl Stored {
         &self.layout.shape[1..]
     }
 
-    /// The rows at `indices`.
+    /// The samples at `indices`.
     pub fn gather(&self, indices: &[usize]) -> Result<Array> {
         let row_size = self.row_shape().iter().product::<usize>() * self.dtype().size();
         let mut bytes = Vec::with_capacity(indices.len() * row_size);
@@ -163,7 +163,7 @@ impl Stored {
         Array::new(self.dtype(), [&[indices.len()], self.row_shape()].concat(), bytes)
     }
 
-    /// Appends `count` rows from `first` on, as little-endian elements of [`Self::dtype`].
+    /// Appends `count` samples from `first` on, as little-endian elements of [`Self::dtype`].
     pub fn append(&self, first: usize, count: usize, out: &mut Vec<u8>) -> Result<()> {
         let rows = self.rows();
         ensure!(first < rows && count <= rows - first, "there is no row {first} among {rows}");
@@ -171,10 +171,10 @@ impl Stored {
         let source = &self.bytes[first * row_size..(first + count) * row_size];
         let Layout { element, big_endian, .. } = self.layout;
         let (size, new_size) = (element.size(), self.dtype().size());
-        if element == Element::Bool {
+        if element == ElementType::Bool {
             // Any byte but 0 and 1 in a bool is undefined behaviour to libtorch.
             out.extend(source.iter().map(|&byte| u8::from(byte != 0)));
-        } else if size == new_size && (size == 1 || !big_endian) && element != Element::U64 {
+        } else if size == new_size && (size == 1 || !big_endian) && element != ElementType::U64 {
             out.extend_from_slice(source);
         } else {
             for stored in source.chunks_exact(size) {
@@ -184,7 +184,7 @@ impl Stored {
                     wide[..size].reverse();
                 }
                 if wide[size - 1] >= 0x80 {
-                    ensure!(element != Element::U64, "row {first} has a number beyond int64");
+                    ensure!(element != ElementType::U64, "row {first} has a number beyond int64");
                     wide[size..].fill(if element.is_signed() { 0xff } else { 0 });
                 }
                 out.extend_from_slice(&wide[..new_size]);
