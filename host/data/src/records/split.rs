@@ -5,7 +5,7 @@
 
 use std::borrow::Cow;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use csv_core::{ReadFieldResult, Reader, ReaderBuilder};
 
 use super::cell::Position;
@@ -79,11 +79,15 @@ impl<'a> Rows<'a> {
                 let text = quoted[..quoted.len() - 1].replace("\"\"", "\"");
                 cells.push(text.replace("\r\n", "\n").replace('\r', "\n").into());
             }
-            Some(_) if lines > 0 => {
-                bail!("a quote opens here and is not closed; in quotes, write \" as \"\"")
+            // The quotes are part of the text, as in `"Yes" she said`, and protect no delimiter.
+            Some(_) => {
+                let parts = raw.split(self.delimiter).map(|part| part.trim_matches(is_padding));
+                ensure!(
+                    lines == 0 && !parts.clone().skip(1).any(|part| part.starts_with('"')),
+                    "a quote opens here and is not closed; in quotes, write \" as \"\""
+                );
+                cells.extend(parts.map(Cow::from));
             }
-            // The quotes are part of the text, as in `"Yes," she said`, and protect no delimiter.
-            Some(_) => cells.extend(raw.split(ends[0]).map(|c| c.trim_matches(is_padding).into())),
         }
         Ok(is_last)
     }

@@ -148,6 +148,7 @@ fn a_doubtful_cell_is_named_by_row_and_column() {
         ("a,label\n1.5,x\n\"1,234\",x\n", "row 3, column \"a\": \"1,234\" is ambiguous"),
         ("a,label\n1,5,0\n", "row 2: column 3 holds \"0\""),
         ("a,b,label\n1,2,x\n1,2\n", "row 3: it ends before column \"label\""),
+        ("a,label\n\"Yes,\" she said\n", "row 2: a quote opens here and is not closed"),
         ("a,label\n1,\"x\n2,y\n", "row 2: a quote opens here"),
         ("a,label\n1,\"x\ny\"\n,z\n", "row 3 (line 4), column \"a\""),
         ("a,label\n1,0\n2,1\n3,one\n", "row 4, column \"label\": \"one\" stands among numbers"),
