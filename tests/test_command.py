@@ -60,7 +60,7 @@ def test_the_version_is_the_workspaces():
 
 def test_the_help_of_every_command_has_an_example():
     listed = roundpen("--help").stdout.split("Commands:\n")[1].split("\n\n")[0]
-    commands = set(re.findall(r"^  (\w+)", listed, re.MULTILINE)) - {"help"}
+    commands = set(re.findall(r"^  ([\w-]+)", listed, re.MULTILINE)) - {"help"}
     assert {"train", "plugin", "completions"} <= commands
     for command in commands:
         assert f"\n  roundpen {command}" in roundpen(command, "--help").stdout
