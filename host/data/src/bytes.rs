@@ -1,14 +1,15 @@
 //! Files mapped into memory, which cost no private memory however large they are.
 
 use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read, Write};
 use std::ops::{Deref, Range};
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use memmap2::Mmap;
 
-/// A stretch of a mapped file. Clones share the mapping.
+/// A range of a mapped file. Clones share the mapping.
 #[derive(Clone, Debug)]
 pub struct Bytes {
     map: Arc<Mmap>,
@@ -16,9 +17,9 @@ pub struct Bytes {
 }
 
 impl Bytes {
-    /// Maps a user's file, which must hold something.
+    /// Maps a user's file, and refuses an empty one.
     pub fn open(path: &Path) -> Result<Self> {
-        // Asked before opening, since opening a pipe waits for its writer.
+        // Checked before opening, since opening a pipe waits for its writer.
         let metadata = fs::metadata(path)?;
         ensure!(!metadata.is_dir(), "this is a folder; name a file");
         ensure!(metadata.is_file(), "this is a pipe or a device; save the data to a file");
@@ -48,7 +49,7 @@ impl Bytes {
         Ok(Self { map: Arc::clone(&self.map), range: start..start + length })
     }
 
-    /// Whether this starts as gzip does.
+    /// Whether the bytes start with gzip's magic number.
     pub fn is_gzip(&self) -> bool {
         self.starts_with(&[0x1f, 0x8b, 8])
     }
@@ -71,4 +72,23 @@ impl AsRef<[u8]> for Bytes {
     fn as_ref(&self) -> &[u8] {
         self
     }
+}
+
+/// Copies a decompressor's output, and reports damaged input apart from I/O errors.
+pub fn copy_unpacked(input: &mut impl Read, out: &mut impl Write) -> Result<usize> {
+    match io::copy(input, out) {
+        Ok(count) => Ok(count as usize),
+        Err(error) => Err(match error.kind() {
+            ErrorKind::UnexpectedEof => anyhow!("the file is truncated: {error}"),
+            ErrorKind::InvalidInput | ErrorKind::InvalidData => {
+                anyhow!("the file is damaged: {error}")
+            }
+            _ => error.into(),
+        }),
+    }
+}
+
+/// Adds the path of a file to any error in reading it.
+pub fn in_file<T>(path: &Path, read: impl FnOnce() -> Result<T>) -> Result<T> {
+    read().with_context(|| path.display().to_string())
 }

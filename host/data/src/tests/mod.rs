@@ -6,6 +6,7 @@ mod tensors;
 mod texts;
 
 use std::fs;
+use std::sync::Once;
 
 use anyhow::Result;
 use proptest::prelude::*;
@@ -33,6 +34,10 @@ fn open_with(
     data: &Value,
     files: &[(&str, &[u8])],
 ) -> Result<Sets> {
+    // These tests would fill the user's cache with thousands of entries, so they run without one.
+    static NO_CACHE: Once = Once::new();
+    // SAFETY: these tests read the environment only through `std::env`, which takes a lock.
+    NO_CACHE.call_once(|| unsafe { std::env::set_var("ROUNDPEN_CACHE", "/dev/null") });
     let folder = tempfile::tempdir()?;
     for (name, bytes) in files {
         fs::write(folder.path().join(name), bytes)?;
@@ -69,7 +74,7 @@ fn damaged(mut bytes: Vec<u8>, damage: &[(Index, u8)]) -> Vec<u8> {
 }
 
 /// Whatever opens must serve batches of the shape that it promised; a refusal names the file.
-fn assert_sound(opened: Result<Sets>, file: &str) {
+fn assert_valid_or_refused(opened: Result<Sets>, file: &str) {
     let set = match opened {
         Ok(sets) => sets.train,
         refused => return assert_refused(refused, &[file]),

@@ -1,0 +1,69 @@
+//! The cells that every file of rows gives, and their positions.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use anyhow::{Result, bail};
+
+use crate::spelling::is_padding;
+
+/// One value of a row.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Cell<'a> {
+    Empty,
+    Text(Cow<'a, str>),
+    Integer(i64),
+    Float(f64),
+    /// A value of an unsupported type, such as "a list".
+    Other(&'static str),
+}
+
+impl Cell<'_> {
+    /// Whether the cell holds nothing but padding.
+    pub fn is_blank(&self) -> bool {
+        match self {
+            Self::Text(text) => text.chars().all(is_padding),
+            other => *other == Self::Empty,
+        }
+    }
+
+    /// The cell as text, without padding. An empty cell is an error.
+    pub fn word(&self) -> Result<Cow<'_, str>> {
+        Ok(match self {
+            Self::Text(text) if !self.is_blank() => text.trim_matches(is_padding).into(),
+            Self::Integer(whole) => whole.to_string().into(),
+            Self::Float(number) => number.to_string().into(),
+            Self::Empty | Self::Text(_) => bail!("it is empty; fill it in, or remove the row"),
+            Self::Other(what) => bail!("it holds {what}, which cannot be used"),
+        })
+    }
+}
+
+/// As much of the start of `text` as a message should quote.
+pub fn excerpt(text: &str) -> &str {
+    &text[..text.floor_char_boundary(60)]
+}
+
+/// The position of a row, for error messages.
+#[derive(Clone, Copy, Debug)]
+pub enum Position {
+    /// A spreadsheet's row and an editor's line, which differ once a cell spans lines.
+    Row {
+        row: usize,
+        line: usize,
+    },
+    Line(usize),
+}
+
+impl fmt::Display for Position {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Row { row, line } if row == line => write!(f, "row {row}"),
+            Self::Row { row, line } => write!(f, "row {row} (line {line})"),
+            Self::Line(line) => write!(f, "line {line}"),
+        }
+    }
+}
+
+/// A callback that gets the selected cells of each row.
+pub type Visit<'a> = &'a mut dyn FnMut(Position, &[Cell]) -> Result<()>;
