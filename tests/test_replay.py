@@ -2,6 +2,7 @@
 
 import shutil
 
+from components import kit
 from harness import Run, finish, roundpen, started, wait_for
 from journals import Journal, release, scribe, wait_until_held
 
@@ -26,6 +27,20 @@ def test_a_tracker_added_later_gets_what_one_in_the_run_got_and_repeating_is_saf
     assert second[moved / "plugins/later/metrics.csv"] == first[moved / "plugins/csv/metrics.csv"]
     assert "up to date" in roundpen(*again).stdout
     assert files(moved / "plugins") == second
+
+
+def test_the_binary_without_libtorch_replays_in_the_same_way(tmp_path):
+    Journal(tmp_path).add("scalars", 1, values={"a": 0.5}).add_image(1).save()
+    result = kit("replay", tmp_path, "--tracker", "csv")
+    assert "csv: 3 records delivered" in result.stdout
+    assert "has no place for image" in result.stderr
+    sheet = (tmp_path / "plugins/csv/metrics.csv").read_text()
+    assert sheet == "step,epoch,time,a\n1,0,1790000002.25,0.5\n"
+    quiet = kit("replay", tmp_path, "--tracker", "csv", "--fresh", "--log-level", "warn")
+    assert (quiet.stdout, quiet.stderr) == (result.stdout, "")
+    assert "has no journal.jsonl" in kit("replay", tmp_path / "media", status=2).stderr
+    helps = [command("replay", "--help").stdout for command in (kit, roundpen)]
+    assert helps[0].replace("roundpen-plugin", "roundpen") == helps[1]
 
 
 def test_a_running_journal_is_replayed_and_followed(tmp_path):

@@ -3,13 +3,13 @@
 use std::io::Write;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use clap::{CommandFactory, Parser, Subcommand};
-use roundpen_core::logging::{self, Audience, Filter};
 use roundpen_core::run::Status;
+use roundpen_plugin::LogFlags;
 
 use crate::flags::RunFlags;
-use crate::{doctor, eval, init, predict, replay, train};
+use crate::{doctor, eval, init, predict, train};
 
 /// The run failed.
 pub(crate) const FAILED: u8 = 1;
@@ -46,18 +46,8 @@ Examples:
 #[derive(Parser)]
 #[command(name = "roundpen", version, after_help = EXAMPLES)]
 struct CommandLine {
-    /// Levels to log at, over those in ROUNDPEN_LOG: `warn`, `info,plugin::csv=debug`
-    #[arg(long, global = true, value_name = "LEVELS", help_heading = "Logging")]
-    log_level: Vec<String>,
-    /// Whose records to show: main, all, or all in rank order (ordered). Errors always show
-    #[arg(
-        long,
-        global = true,
-        value_name = "WHOSE",
-        default_value = "main",
-        help_heading = "Logging"
-    )]
-    log_ranks: Audience,
+    #[command(flatten)]
+    log: LogFlags,
     #[command(subcommand)]
     command: Command,
 }
@@ -73,7 +63,7 @@ enum Command {
     /// Write a model's outputs for each row of the validation or test data
     Predict(predict::Args),
     /// Feed a finished or running run to trackers
-    Replay(replay::Args),
+    Replay(roundpen_plugin::Replay),
     /// Make, build, inspect and check plugins
     #[command(subcommand, after_help = PLUGIN_EXAMPLES)]
     Plugin(roundpen_plugin::Command),
@@ -104,12 +94,10 @@ impl Command {
 
 /// Runs the `roundpen` command.
 pub fn run_command_line() -> ExitCode {
-    let CommandLine { log_level, log_ranks, command } = CommandLine::parse();
-    let filter = log_filter(&log_level);
-    logging::install(filter.as_ref().cloned().unwrap_or_default(), log_ranks);
+    let CommandLine { log, command } = CommandLine::parse();
     let run_flags = command.run_flags().cloned();
     // What can go wrong once work has begun is reported as a status, so an error is bad input.
-    filter.and_then(|_| run(command)).unwrap_or_else(|error| {
+    log.install().and_then(|()| run(command)).unwrap_or_else(|error| {
         tracing::error!("{error:#}");
         if let Some(flags) = run_flags {
             flags.tell_other_ranks(&error);
@@ -124,7 +112,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Train(args) => train::run(args),
         Command::Eval(args) => eval::run(args),
         Command::Predict(args) => predict::run(args),
-        Command::Replay(args) => replay::run(args),
+        Command::Replay(args) => args.run(),
         Command::Plugin(command) => command.run(),
         Command::Doctor => doctor::run(),
         // The wheel's command handles this itself, since the binary cannot start without a bridge.
@@ -139,14 +127,6 @@ fn run(command: Command) -> Result<ExitCode> {
             Ok(ExitCode::SUCCESS)
         }
     }
-}
-
-/// The levels in `ROUNDPEN_LOG`, and those in `flags` over them.
-pub(crate) fn log_filter(flags: &[String]) -> Result<Filter> {
-    let mut filter = Filter::default();
-    filter.add(&std::env::var("ROUNDPEN_LOG").unwrap_or_default()).context("ROUNDPEN_LOG")?;
-    flags.iter().try_for_each(|levels| filter.add(levels)).context("--log-level")?;
-    Ok(filter)
 }
 
 pub(crate) fn exit_status(status: Status) -> u8 {

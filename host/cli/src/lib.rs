@@ -73,7 +73,6 @@ mod launch;
 mod plugins;
 mod predict;
 mod progress;
-mod replay;
 mod signals;
 mod start;
 mod train;

@@ -16,7 +16,7 @@ use crate::launch::{self, ClusterFlags, Member, Role};
 use crate::plugins::Loaded;
 use crate::start::{self, Inspected, Resume};
 use crate::world::World;
-use crate::{command, progress, signals};
+use crate::{progress, signals};
 
 /// Trains, validates and tests one model, as the `roundpen` command does.
 ///
@@ -36,7 +36,7 @@ impl Trainer {
     /// asks for others is refused. If several ranks are asked for and no launcher has started them,
     /// this starts them as copies of the program, waits, and **exits** with their status.
     pub fn new(config: crate::RunConfig, model: impl Model + 'static) -> Result<Self> {
-        logging::install(command::log_filter(&[])?, Audience::Main);
+        logging::install(roundpen_plugin::log_filter(&[])?, Audience::Main);
         let config = config.resolve()?;
         let world = world_for(&config)?;
         let Member { local_rank, local_ranks, own_cores, .. } = world.member;

@@ -91,7 +91,7 @@ impl Command {
             Self::New { name, kind, lang } => {
                 crate::scaffold::scaffold(&name, kind, lang)?;
                 let source = name.join(lang.source());
-                say(format!(
+                print_line(format!(
                     "Wrote a {kind} in {}. Next: roundpen plugin build {}",
                     source.display(),
                     name.display()
@@ -100,7 +100,7 @@ impl Command {
             Self::Build { dir, output } => match crate::build(&dir, output.as_deref()) {
                 Ok(file) => {
                     let file = file.display();
-                    say(format!("Built {file}. Next: roundpen plugin check {file}"));
+                    print_line(format!("Built {file}. Next: roundpen plugin check {file}"));
                 }
                 Err(error) if error.is::<BuildFailed>() => {
                     eprintln!("error: {error:#}");
@@ -113,11 +113,15 @@ impl Command {
             }
             Self::Inspect { plugin, flags, json } => {
                 let found = crate::inspect::inspect(&configured(&plugin, &flags)?)?;
-                say(if json { serde_json::to_string_pretty(&found)? } else { found.to_string() });
+                print_line(if json {
+                    serde_json::to_string_pretty(&found)?
+                } else {
+                    found.to_string()
+                });
             }
             Self::List => {
                 for (kind, name, summary) in crate::inspect::list()? {
-                    say(format!("{name:17}{:11}{summary}", kind.to_string()));
+                    print_line(format!("{name:17}{:11}{summary}", kind.to_string()));
                 }
             }
         }
@@ -145,9 +149,9 @@ fn check(
     ensure!(!(json && prints_junit), "--json and --junit cannot both print; give --junit a file");
     let report = crate::check::check_only(plugin, only)?;
     match (json, prints_junit) {
-        (true, _) => say(format!("{:#}", report.to_json())),
-        (_, true) => say(report.to_junit()),
-        _ => say(&report),
+        (true, _) => print_line(format!("{:#}", report.to_json())),
+        (_, true) => print_line(report.to_junit()),
+        _ => print_line(&report),
     }
     if let Some(file) = junit.filter(|_| !prints_junit) {
         carried::write(file, &(report.to_junit() + "\n"))?;
@@ -156,6 +160,6 @@ fn check(
 }
 
 /// Like `println!`, but a reader that has gone, such as `head`, is no panic.
-fn say(text: impl std::fmt::Display) {
+pub(crate) fn print_line(text: impl std::fmt::Display) {
     let _ = writeln!(std::io::stdout(), "{text}");
 }

@@ -1,8 +1,43 @@
-//! `--config`, `--grant` and `--limit`: what a run file would say about a plugin.
+//! The flags that `roundpen` and `roundpen-plugin` share.
 
 use anyhow::{Context, Result, bail};
 use roundpen_core::config::PluginConfig;
+use roundpen_core::logging::{self, Audience, Filter};
 use serde_json::{Map, Value};
+
+/// The flags that say what is logged.
+#[derive(Clone, Debug, clap::Args)]
+pub struct LogFlags {
+    /// Levels to log at, over those in ROUNDPEN_LOG: `warn`, `info,plugin::csv=debug`
+    #[arg(long, global = true, value_name = "LEVELS", help_heading = "Logging")]
+    log_level: Vec<String>,
+    /// Whose records to show: main, all, or all in rank order (ordered). Errors always show
+    #[arg(
+        long,
+        global = true,
+        value_name = "WHOSE",
+        default_value = "main",
+        help_heading = "Logging"
+    )]
+    log_ranks: Audience,
+}
+
+impl LogFlags {
+    /// Sets up this process's logging. After an error it logs at the default level.
+    pub fn install(&self) -> Result<()> {
+        let filter = log_filter(&self.log_level);
+        logging::install(filter.as_ref().cloned().unwrap_or_default(), self.log_ranks);
+        filter.map(drop)
+    }
+}
+
+/// The levels in `ROUNDPEN_LOG`, and those in `flags` over them.
+pub fn log_filter(flags: &[String]) -> Result<Filter> {
+    let mut filter = Filter::default();
+    filter.add(&std::env::var("ROUNDPEN_LOG").unwrap_or_default()).context("ROUNDPEN_LOG")?;
+    flags.iter().try_for_each(|levels| filter.add(levels)).context("--log-level")?;
+    Ok(filter)
+}
 
 /// The flags that configure a plugin outside a run file.
 #[derive(Clone, Debug, Default, clap::Args)]

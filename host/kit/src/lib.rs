@@ -1,4 +1,4 @@
-//! Scaffolds, builds, inspects and checks plugins, without libtorch.
+//! Scaffolds, builds, inspects and checks plugins, and replays runs to trackers, without libtorch.
 //!
 //! As a library, it has [`build`] and [`check`] for a plugin author's own tests.
 
@@ -8,6 +8,7 @@ mod command;
 mod flags;
 mod inspect;
 mod project;
+mod replay;
 mod scaffold;
 mod toolchain;
 
@@ -16,4 +17,10 @@ pub use roundpen_core::config::PluginConfig;
 pub use toolchain::build;
 // For the two binaries alone: these may change in any release.
 #[doc(hidden)]
-pub use {command::Command, flags::PluginFlags, project::Language, toolchain::find_toolchain};
+pub use {
+    command::Command,
+    flags::{LogFlags, log_filter},
+    project::Language,
+    replay::Replay,
+    toolchain::find_toolchain,
+};

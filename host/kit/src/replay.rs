@@ -10,11 +10,11 @@ use roundpen_core::config::{PluginConfig, Seconds};
 use roundpen_core::plugin::Kind;
 use roundpen_core::run::RunInfo;
 use roundpen_core::tracking::{self, Delivery, Feeds, TrackerEntry};
-use roundpen_plugin::PluginFlags;
 use roundpen_sandbox::{Plugin, Sandbox};
 use serde::Deserialize;
 
-use crate::command::report;
+use crate::command::print_line;
+use crate::flags::PluginFlags;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -27,9 +27,10 @@ Examples:
 Each tracker goes on from where it was, so repeating a command is safe.
 The exit status is 1 if records remain undelivered.";
 
+/// Feed a finished or running run to trackers
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub(crate) struct Args {
+pub struct Replay {
     /// The run's folder
     #[arg(value_name = "RUN_DIR")]
     folder: PathBuf,
@@ -79,64 +80,70 @@ struct Trainer {
     ranks: Option<usize>,
 }
 
-/// Runs the command. An error is bad input, found before any tracker has started.
-pub(crate) fn run(args: Args) -> Result<ExitCode> {
-    let out = std::path::absolute(&args.folder)?;
-    let journal = tracking::journal_path(&out, 0);
-    let identity = tracking::identity(&journal)?.with_context(|| {
-        format!("{} has no journal.jsonl; give a run's folder, its `out`", args.folder.display())
-    })?;
-    let settings = read_settings(&out)?;
-    let ranks = ranks_with_journals(&out)?;
-    let run = RunInfo {
-        id: identity.id,
-        name: identity.name,
-        folder: out.clone(),
-        seed: settings.seed,
-        rank: 0,
-        ranks: settings.trainer.ranks.unwrap_or(1).max(ranks.last().map_or(1, |last| last + 1)),
-    };
-    let ranks_of =
-        |config: &PluginConfig| if config.all_ranks == Some(true) { &ranks[..] } else { &[0] };
+impl Replay {
+    /// Runs the command. An error is bad input, found before any tracker has started.
+    pub fn run(self) -> Result<ExitCode> {
+        let out = std::path::absolute(&self.folder)?;
+        let journal = tracking::journal_path(&out, 0);
+        let identity = tracking::identity(&journal)?.with_context(|| {
+            format!(
+                "{} has no journal.jsonl; give a run's folder, its `out`",
+                self.folder.display()
+            )
+        })?;
+        let settings = read_settings(&out)?;
+        let ranks = ranks_with_journals(&out)?;
+        let run = RunInfo {
+            id: identity.id,
+            name: identity.name,
+            folder: out.clone(),
+            seed: settings.seed,
+            rank: 0,
+            ranks: settings.trainer.ranks.unwrap_or(1).max(ranks.last().map_or(1, |last| last + 1)),
+        };
+        let ranks_of =
+            |config: &PluginConfig| if config.all_ranks == Some(true) { &ranks[..] } else { &[0] };
 
-    let sandbox = Sandbox::new(roundpen_bundled::ALL)?;
-    let mut trackers = Vec::new();
-    for config in args.choose(&settings)? {
-        let is_done = |rank: &usize| tracking::is_delivered(&out, &config.name, *rank);
-        // Such a tracker is not even loaded: its file or its service may be long gone.
-        if args.trackers.is_empty() && ranks_of(&config).iter().all(is_done) {
-            report(&format!("{}: up to date", config.name));
-            continue;
+        let sandbox = Sandbox::new(roundpen_bundled::ALL)?;
+        let mut trackers = Vec::new();
+        for config in self.choose(&settings)? {
+            let is_done = |rank: &usize| tracking::is_delivered(&out, &config.name, *rank);
+            // Such a tracker is not even loaded: its file or its service may be long gone.
+            if self.trackers.is_empty() && ranks_of(&config).iter().all(is_done) {
+                print_line(format!("{}: up to date", config.name));
+                continue;
+            }
+            trackers.push((sandbox.load(&config, Kind::Tracker)?, config));
         }
-        trackers.push((sandbox.load(&config, Kind::Tracker)?, config));
-    }
-    for (_, config) in trackers.iter().filter(|_| args.fresh) {
-        ranks_of(config).iter().try_for_each(|rank| tracking::forget(&out, &config.name, *rank))?;
-    }
-
-    let mut feeds = Vec::new();
-    for &rank in &ranks {
-        let here = trackers.iter().filter(|(_, config)| ranks_of(config).contains(&rank));
-        feeds.push(Feeds::start(
-            &out,
-            &RunInfo { rank, ..run.clone() },
-            here.map(entry).collect(),
-        )?);
-    }
-    while args.follow && !tracking::has_ended(&journal)? && !feeds.iter().all(Feeds::have_ended) {
-        std::thread::sleep(Duration::from_millis(250));
-    }
-    let mut is_complete = true;
-    for (rank, feeds) in ranks.into_iter().zip(feeds) {
-        for delivery in feeds.finish_patiently(args.wait)? {
-            report(&outcome(&delivery, rank, &args.folder));
-            is_complete &= delivery.is_complete();
+        for (_, config) in trackers.iter().filter(|_| self.fresh) {
+            ranks_of(config)
+                .iter()
+                .try_for_each(|rank| tracking::forget(&out, &config.name, *rank))?;
         }
-    }
-    Ok(if is_complete { ExitCode::SUCCESS } else { ExitCode::FAILURE })
-}
 
-impl Args {
+        let mut feeds = Vec::new();
+        for &rank in &ranks {
+            let here = trackers.iter().filter(|(_, config)| ranks_of(config).contains(&rank));
+            feeds.push(Feeds::start(
+                &out,
+                &RunInfo { rank, ..run.clone() },
+                here.map(entry).collect(),
+            )?);
+        }
+        while self.follow && !tracking::has_ended(&journal)? && !feeds.iter().all(Feeds::have_ended)
+        {
+            std::thread::sleep(Duration::from_millis(250));
+        }
+        let mut is_complete = true;
+        for (rank, feeds) in ranks.into_iter().zip(feeds) {
+            for delivery in feeds.finish_patiently(self.wait)? {
+                print_line(outcome(&delivery, rank, &self.folder));
+                is_complete &= delivery.is_complete();
+            }
+        }
+        Ok(if is_complete { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+
     /// The trackers to feed, with the flags applied.
     fn choose(&self, settings: &Settings) -> Result<Vec<PluginConfig>> {
         let own = &settings.tracker;
@@ -145,7 +152,7 @@ impl Args {
             chosen.clone_from(own);
         }
         if chosen.is_empty() {
-            report("This run has no trackers of its own. Name one, such as --tracker report.");
+            print_line("This run has no trackers of its own. Name one, such as --tracker report.");
         }
         ensure!(
             chosen.len() == 1 || (self.flags.config.is_empty() && self.name.is_none()),
