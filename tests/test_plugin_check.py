@@ -138,7 +138,7 @@ def test_bad_input_exits_2(arguments, message):
 
 def test_inspect_shows_what_a_plugin_is_and_asks_for():
     text = kit("inspect", "early-stopping").stdout
-    for part in ["hook", "plugin API     0.1.0", "patience", "validation-end, may stop"]:
+    for part in ["hook", "plugin API     0.1.1", "patience", "validation-end, may stop"]:
         assert part in text
     assert "http: the origin of url" in kit("inspect", "mlflow").stdout
     flags = ["--config", "kind=ReduceLROnPlateau", "--json"]

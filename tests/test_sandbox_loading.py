@@ -62,7 +62,7 @@ def refusal(folder, **tables):
         (lambda _: CORE_MODULE, ["core module", "roundpen plugin build"]),
         (lambda _: EMPTY_COMPONENT, ["no Roundpen plugin"]),
         (lambda wasm: wasm[: len(wasm) // 2], ["not a valid WebAssembly component"]),
-        (lambda wasm: wasm.replace(b"@0.1.0", b"@0.3.0"), ["API 0.3.0", "offers 0.1.0", "Upgrade"]),
+        (lambda wasm: wasm.replace(b"@0.1.1", b"@0.3.0"), ["API 0.3.0", "offers 0.1.1", "Upgrade"]),
         (lambda wasm: wasm.replace(b"wasi:random", b"wasi:camera"), ["wasi:camera", "not offer"]),
         (
             lambda wasm: newer_wasi(wasm).replace(b"get-random-u64", b"get-random-u96"),

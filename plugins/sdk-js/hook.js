@@ -1,6 +1,6 @@
 // All that a hook imports.
 
-import { allTrackers } from "roundpen:plugin/trackers@0.1.0";
+import { allTrackers } from "roundpen:plugin/trackers@0.1.1";
 import { answering, explain, lifecycleOf } from "./lifecycle.js";
 import { Plugin, Retry, bytesOf, call, jsonOf, numberOf } from "./plugin.js";
 

@@ -1,6 +1,6 @@
 // HTTP and HTTPS, to the origins that the run file grants. Calls wait; `fetch` does not work.
 
-import { Request, send } from "roundpen:plugin/http@0.1.0";
+import { Request, send } from "roundpen:plugin/http@0.1.1";
 import { Retry, bytesOf, jsonOf } from "./plugin.js";
 
 /** A server's answer: its `status`, `body`, and `headers`, whose names are in lower case. */

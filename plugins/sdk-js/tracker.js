@@ -1,14 +1,23 @@
 // All that a tracker imports.
 
-import { readAttachment } from "roundpen:plugin/journal@0.1.0";
+import * as journal from "roundpen:plugin/journal@0.1.1";
 import * as files from "./files.js";
 import { answering, explain, lifecycleOf } from "./lifecycle.js";
-import { CHUNK, Plugin, Retry, call, readWhole } from "./plugin.js";
+import { CHUNK, Plugin, Retry, call, numberOf, readWhole } from "./plugin.js";
 
 export * as http from "./http.js";
 export * as log from "./log.js";
 export * as system from "./system.js";
 export { Retry, files };
+
+/**
+ * Asks for the journal again, without the records that a rewind made void. The rest of the current
+ * batch comes first; the replay then begins with `journalStart`.
+ *
+ * Gives the `seq` at which the replay will have caught up. During a replay, and in `configure` and
+ * `close`, it does nothing and gives `undefined`. So it is safe to call at every `rewind`.
+ */
+export const requestReplay = () => numberOf(journal.requestReplay());
 
 /**
  * Follows a run's journal on a thread of its own. Every method does nothing by default, and none
@@ -22,6 +31,8 @@ export { Retry, files };
 export class Tracker extends Plugin {
   /** Comes after the state is restored: cut files back here to what that state describes. */
   start(run) {}
+  /** Takes the first record, which comes again after `requestReplay`: empty the output here. */
+  journalStart(at) {}
   /** Takes the run's settings; later ones add to earlier ones. */
   config(at, values) {}
   /** Takes an object of numbers, which may be NaN or infinite. */
@@ -59,7 +70,7 @@ class Attachment {
 
   /** Up to `length` bytes from `offset`; fewer at the file's end. */
   readAt(offset, length) {
-    return call(() => readAttachment(BigInt(this.seq), BigInt(offset), BigInt(length)));
+    return call(() => journal.readAttachment(BigInt(this.seq), BigInt(offset), BigInt(length)));
   }
 
   /** Copies it into the plugin's folder. The copy appears whole or not at all. */
@@ -79,6 +90,8 @@ function deliver(tracker, { kind, seq, step, epoch, time, scalars, details: json
   const details = JSON.parse(json);
   const file = new Attachment(at.seq, details.size);
   switch (kind) {
+    case "start":
+      return tracker.journalStart(at);
     case "config":
       return tracker.config(at, details.values);
     case "text":

@@ -6,11 +6,11 @@ wasmtime::component::bindgen!({
     inline: "
         package roundpen:host;
         world everything {
-            include roundpen:plugin/host-calls@0.1.0;
-            export roundpen:plugin/lifecycle@0.1.0;
-            export roundpen:plugin/tracker-api@0.1.0;
-            export roundpen:plugin/hook-api@0.1.0;
-            export roundpen:plugin/scheduler-api@0.1.0;
+            include roundpen:plugin/host-calls@0.1.1;
+            export roundpen:plugin/lifecycle@0.1.1;
+            export roundpen:plugin/tracker-api@0.1.1;
+            export roundpen:plugin/hook-api@0.1.1;
+            export roundpen:plugin/scheduler-api@0.1.1;
         }
     ",
     world: "roundpen:host/everything",

@@ -33,4 +33,4 @@ pub use plugin::Plugin;
 pub use sandbox::Sandbox;
 
 /// The version of the plugin contract that this host offers.
-const API_VERSION: &str = "0.1.0";
+const API_VERSION: &str = "0.1.1";

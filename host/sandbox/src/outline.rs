@@ -143,8 +143,9 @@ mod tests {
             check_version("a.wasm", names.into_iter()).map_err(|error| error.to_string())
         };
         assert_eq!(check("0.1.0"), Ok("0.1.0".into()));
+        assert_eq!(check("0.1.1"), Ok("0.1.1".into()));
         for (version, fix) in [
-            ("0.1.1", "Upgrade"),
+            ("0.1.2", "Upgrade"),
             ("0.10.0", "Upgrade"),
             ("1.0.0", "Upgrade"),
             ("0.0.9", "Rebuild"),

@@ -13,7 +13,7 @@ from ._hook import Event, Hook, Tensor, Trackers, trackers
 from ._plugin import Run, export, setting
 from ._records import Artifact, At, Attachment, Histogram, Image, Table, Text
 from ._scheduler import Group, Plan, Scheduler
-from ._tracker import Tracker
+from ._tracker import Tracker, request_replay
 
 __all__ = [
     "Artifact",
@@ -38,6 +38,7 @@ __all__ = [
     "files",
     "http",
     "log",
+    "request_replay",
     "setting",
     "system",
     "trackers",

@@ -2,8 +2,19 @@
 
 from typing import Any, Literal
 
+from . import _host
 from ._plugin import Plugin, Run
 from ._records import Artifact, At, Histogram, Image, Table, Text
+
+
+def request_replay() -> int | None:
+    """Asks for the journal again, without the records that a rewind made void.
+
+    The rest of the current batch comes first; the replay then begins with `Tracker.journal_start`.
+    Gives the `seq` at which the replay will have caught up. During a replay, and in `configure` and
+    `close`, it does nothing and gives `None`. So it is safe to call at every `Tracker.rewind`.
+    """
+    return _host.journal.request_replay()
 
 
 class Tracker(Plugin):
@@ -15,6 +26,9 @@ class Tracker(Plugin):
 
     def start(self, run: Run) -> None:
         """Comes after the state is restored: cut files back here to what that state describes."""
+
+    def journal_start(self, at: At) -> None:
+        """Takes the first record, which comes again after `request_replay`: empty the output here."""
 
     def config(self, at: At, values: dict[str, Any]) -> None:
         """Takes the run's settings; later ones add to earlier ones."""

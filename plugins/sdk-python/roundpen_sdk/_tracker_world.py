@@ -33,6 +33,8 @@ def _deliver(tracker: Tracker, entry: Any) -> None:
         return [details[key] for key in keys.split()]
 
     match entry.kind:
+        case "start":
+            tracker.journal_start(at)
         case "config":
             tracker.config(at, details["values"])
         case "text":

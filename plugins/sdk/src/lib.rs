@@ -66,7 +66,7 @@ pub use run::Run;
 pub use scheduler::{Group, Plan, Scheduler};
 pub use serde_json;
 pub use state::State;
-pub use tracker::Tracker;
+pub use tracker::{Tracker, request_replay};
 
 #[cfg(target_arch = "wasm32")]
 use bindings::roundpen::plugin as host;
@@ -96,6 +96,6 @@ pub mod prelude {
     pub use crate::{
         About, Context, Error, Event, Family, Group, Hook, On, Plan, Request, Result, Retry, Run,
         Scheduler, State, Subscription, Tracker, Trackers, anyhow, bail, ensure, export_hook,
-        export_scheduler, export_tracker, files, http, log, system, trackers,
+        export_scheduler, export_tracker, files, http, log, request_replay, system, trackers,
     };
 }

@@ -5,6 +5,16 @@ use serde::de::DeserializeOwned;
 use crate::record::{Artifact, At, Body, Histogram, Image, Record, Settings, Status, Table, Text};
 use crate::{About, Result, Run, State};
 
+/// Asks for the journal again, without the records that a rewind made void, so that the tracker can
+/// write its output anew. The rest of the current batch comes first; the replay then begins with
+/// [`Tracker::journal_start`].
+///
+/// Gives the `seq` at which the replay will have caught up. During a replay, and in `configure` and
+/// `close`, it does nothing and gives `None`. So it is safe to call at every [`Tracker::rewind`].
+pub fn request_replay() -> Option<u64> {
+    crate::host::journal::request_replay()
+}
+
 /// Follows a run's journal on a thread of its own. Every method has a default; the
 /// [first page](crate) has an example.
 ///
@@ -45,6 +55,7 @@ pub trait Tracker: DeserializeOwned + 'static {
     fn record(&mut self, record: &Record) -> Result {
         let at = record.at;
         match &record.body {
+            Body::Start => self.journal_start(at),
             Body::Config(values) => self.config(at, values),
             Body::Scalars(values) => self.scalars(at, values),
             Body::Text(text) => self.text(at, text),
@@ -54,8 +65,14 @@ pub trait Tracker: DeserializeOwned + 'static {
             Body::Artifact(artifact) => self.artifact(at, artifact),
             Body::Rewind { kept_seq } => self.rewind(at, *kept_seq),
             Body::Finish(status) => self.finish(at, *status),
-            Body::Start | Body::Other { .. } => Ok(()),
+            Body::Other { .. } => Ok(()),
         }
+    }
+
+    /// Takes the journal's first record. It comes again after [`request_replay`], so this is the
+    /// place to empty the output.
+    fn journal_start(&mut self, at: At) -> Result {
+        Ok(())
     }
 
     /// Takes the run's settings; later ones add to earlier ones.

@@ -1,4 +1,4 @@
-//! A run's settings, for a tracker that keeps no ledger and must still undo a rewind.
+//! A run's settings, for a tracker that undoes a rewind without a replay.
 
 use std::collections::VecDeque;
 

@@ -1,21 +1,21 @@
 //! What several bundled plugins share. It uses the public SDK alone.
 
 mod config;
-mod derived;
-mod ledger;
+mod exactly_once;
 mod monitor;
 mod names;
 mod output;
+mod output_dir;
 pub mod proto;
 mod scan;
 pub mod values;
 
 pub use config::ConfigSoFar;
-pub use derived::{Derived, View};
-pub use ledger::{Entry, Item};
+pub use exactly_once::{ExactlyOnce, Writer};
 pub use monitor::{Mode, moment_to_check};
-pub use names::{Names, rank_suffix, safe_path};
+pub use names::{NameIndex, Names, rank_suffix, safe_path};
 pub use output::Output;
+pub use output_dir::OutputDir;
 use roundpen_sdk::prelude::*;
 pub use scan::Scan;
 

@@ -1,6 +1,6 @@
 //! Names that a service or a file system can take.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use roundpen_sdk::prelude::*;
 
@@ -35,6 +35,33 @@ impl Names {
     /// Whether `name` has been given one.
     pub fn knows(&self, name: &str) -> bool {
         self.given.contains_key(name)
+    }
+}
+
+/// Numbers names from 0, in the order of their first appearance.
+#[derive(Default, Serialize, Deserialize)]
+pub struct NameIndex {
+    names: Vec<String>,
+    #[serde(skip)]
+    indices: HashMap<String, usize>,
+}
+
+impl NameIndex {
+    /// The number of `name`, which is added if it is new.
+    pub fn index_of(&mut self, name: &str) -> usize {
+        if self.indices.len() < self.names.len() {
+            self.indices = self.names.iter().cloned().zip(0..).collect();
+        }
+        self.indices.get(name).copied().unwrap_or_else(|| {
+            self.indices.insert(name.into(), self.names.len());
+            self.names.push(name.into());
+            self.names.len() - 1
+        })
+    }
+
+    /// All names so far.
+    pub fn names(&self) -> &[String] {
+        &self.names
     }
 }
 
@@ -78,7 +105,7 @@ mod tests {
     fn paths_stay_inside_the_folder_and_apart() {
         assert_eq!(safe_path("val/größe@1.png"), "val/größe@1.png");
         let long = "é".repeat(2000);
-        let odd = ["../a", "/a", "a//b", ".ledger", "a:b", "a*b", "a/", &long, &format!("{long}x")];
+        let odd = ["../a", "/a", "a//b", ".draft", "a:b", "a*b", "a/", &long, &format!("{long}x")];
         let paths: BTreeSet<String> = odd.into_iter().map(safe_path).collect();
         assert_eq!(paths.len(), odd.len());
         assert!(paths.iter().all(|path| !path.contains(['/', '.']) && path.len() < 200));

@@ -3,6 +3,8 @@
 use roundpen_sdk::prelude::*;
 
 const DRAFT: &str = ".draft";
+/// Where a draft waits while it is copied into the next.
+const OLD_DRAFT: &str = ".draft-old";
 const SPILL: usize = 1 << 20;
 
 /// A file of a body, which only grows, and a tail, which the next flush may replace.
@@ -26,6 +28,29 @@ impl Output {
     pub fn anew(path: &str) -> Result<Self> {
         files::remove(DRAFT)?;
         Ok(Self { path: path.into(), is_draft: true, ..Self::default() })
+    }
+
+    /// Begins the file anew with `head` in place of its first `skipped` bytes. The rest of the body
+    /// is copied through `convert`, piece by piece.
+    pub fn rewrite(
+        &mut self,
+        skipped: u64,
+        head: Vec<u8>,
+        mut convert: impl FnMut(&[u8], &mut Vec<u8>),
+    ) -> Result {
+        let old = std::mem::take(self);
+        let source = if old.is_draft { OLD_DRAFT } else { &old.path };
+        if old.is_draft && old.body > 0 {
+            files::rename(DRAFT, OLD_DRAFT)?;
+        }
+        *self = Self { pending: head, ..Self::anew(&old.path)? };
+        for offset in (skipped..old.body).step_by(SPILL) {
+            let piece = files::read_at(source, offset, (old.body - offset).min(SPILL as u64))?;
+            convert(&piece, &mut self.pending);
+            self.spill()?;
+        }
+        convert(&old.pending[skipped.saturating_sub(old.body) as usize..], &mut self.pending);
+        files::remove(OLD_DRAFT)
     }
 
     /// Whether the file has the length that it had at the last flush.

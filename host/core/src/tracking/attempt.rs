@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::feeds::saved_seq;
+use super::feeds::saved_position;
 use super::journal::Journal;
 use super::reader::{Reader, journal_path};
 use super::{Body, Delivery, Feeds, Mark, Sink, TrackerEntry, TrackerHandle};
@@ -39,7 +39,8 @@ impl Tracking {
         entries.retain(runs_here);
         let mut active = None;
         if run.rank == 0 || !entries.is_empty() {
-            let seen = entries.iter().map(|entry| saved_seq(out, &entry.name, run.rank)).max();
+            let positions = entries.iter().map(|entry| saved_position(out, &entry.name, run.rank));
+            let seen = positions.map(|position| position.newest_seq()).max();
             let journal = Arc::new(Journal::open(out, run, from, seen.unwrap_or(0))?);
             active = Some((journal, Feeds::start(out, run, entries)?));
         }

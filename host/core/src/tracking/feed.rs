@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 use anyhow::anyhow;
 
 use super::position::{Position, PositionFile};
-use super::reader::{Reader, journal_path, last_seq};
+use super::reader::{Batch, Reader, journal_path, last_seq};
+use super::replay::ReplayRequest;
 use super::shared::{Order, Shared};
 use super::{Record, Tracker, TrackerEntry, TrackerError};
 use crate::run::RunInfo;
@@ -33,6 +34,7 @@ pub(super) struct Feed {
     file: PositionFile,
     position: Position,
     tracker: Option<Box<dyn Tracker>>,
+    replay: ReplayRequest,
     lock: Option<File>,
     awaited_seq: Option<u64>,
     offer: Option<Offer>,
@@ -49,6 +51,8 @@ struct Offer {
     seq: u64,
     /// Whether the journal held more.
     full: bool,
+    /// Whether the tracker has taken them before. A batch never mixes such records with new ones.
+    is_repeat: bool,
 }
 
 enum Turn {
@@ -56,6 +60,7 @@ enum Turn {
     Delivered {
         more: bool,
     },
+    Opened,
     Idle,
     Closed,
 }
@@ -66,6 +71,7 @@ impl Feed {
             file: PositionFile::new(&out, &entry.name, run.rank),
             position: Position::default(),
             tracker: None,
+            replay: ReplayRequest::default(),
             lock: None,
             awaited_seq: None,
             offer: None,
@@ -99,6 +105,7 @@ impl Feed {
                         self.idle();
                     }
                 }
+                Ok(Turn::Opened) => {}
                 Ok(Turn::Idle) => self.idle(),
                 Err(TrackerError::Retry { cause, after }) => {
                     if !std::mem::replace(&mut warned_of_retry, true) {
@@ -175,8 +182,9 @@ impl Feed {
             .unwrap_or_else(|_| Err(anyhow!("it panicked").into()));
         let mut report = self.shared.report();
         (report.called, report.busy) = (None, report.busy + began.elapsed());
-        if turn.is_ok() {
-            (report.seq, report.trouble) = (self.position.seq, None);
+        if let Ok(turn) = &turn {
+            report.seq = self.position.seq;
+            report.trouble.take_if(|_| !matches!(turn, Turn::Opened));
         }
         turn
     }
@@ -197,14 +205,8 @@ impl Feed {
                 return Ok(Turn::Closed);
             }
         }
-        let tracker = match &mut self.tracker {
-            Some(tracker) => tracker,
-            slot => {
-                let state = self.position.state()?;
-                slot.insert(self.entry.factory.open(&self.run, &self.out, state.as_deref())?)
-            }
-        };
-        let Some(Offer { records, seq, full }) = &self.offer else {
+        let Some(tracker) = &mut self.tracker else { return self.open() };
+        let Some(Offer { records, seq, full, is_repeat }) = &self.offer else {
             tracker.close()?;
             let mut position = self.position.clone();
             position.closed = true;
@@ -212,16 +214,34 @@ impl Feed {
             return Ok(Turn::Closed);
         };
         let (began, full) = (Instant::now(), *full);
-        if !records.is_empty() {
-            tracker.write(records)?;
+        if let Some(last) = records.last() {
+            // Only new records can lead to a replay, so even a tracker that always asks advances.
+            self.replay
+                .allow_during((!is_repeat).then_some(last.seq), || tracker.write(records))?;
         }
-        let position = Position::new(*seq, &tracker.save()?);
-        let count = records.len() as u64;
+        let replay = self.replay.take();
+        let position = self.position.after(*seq, &tracker.save()?, replay);
+        let count = if *is_repeat { 0 } else { records.len() as u64 };
         self.store(position)?;
         self.shared.report().delivered += count;
         self.offer = None;
         self.batch_size = next_batch_size(self.batch_size, full, began.elapsed());
-        Ok(Turn::Delivered { more: full })
+        Ok(Turn::Delivered { more: full || replay })
+    }
+
+    /// Starts an instance from the saved state.
+    fn open(&mut self) -> Result<Turn, TrackerError> {
+        let state = self.position.state()?;
+        self.replay = ReplayRequest::default();
+        let mut tracker = self.replay.allow_during(Some(self.position.newest_seq()), || {
+            self.entry.factory.open(&self.run, &self.out, state.as_deref(), &self.replay)
+        })?;
+        if self.replay.take() && self.position.seq > 0 {
+            self.store(self.position.after(0, &tracker.save()?, true))?;
+            self.offer = None;
+        }
+        self.tracker = Some(tracker);
+        Ok(Turn::Opened)
     }
 
     /// While another process feeds the tracker, this feed is done once that one has delivered the
@@ -259,7 +279,13 @@ impl Feed {
         let name = &self.entry.name;
         batch.records.retain(|record| record.tracker.as_ref().is_none_or(|only| only == name));
         self.step = batch.records.first().map_or(self.step, |record| record.step);
-        Ok(batch.last_seq.map(|seq| Offer { records: batch.records, seq, full: batch.full }))
+        let Batch { mut records, mut last_seq, mut full, .. } = batch;
+        let repeats = records.partition_point(|record| record.seq <= self.position.newest_seq());
+        if (1..records.len()).contains(&repeats) {
+            records.truncate(repeats);
+            (last_seq, full) = (Some(records[repeats - 1].seq), true);
+        }
+        Ok(last_seq.map(|seq| Offer { records, seq, full, is_repeat: repeats > 0 }))
     }
 }
 

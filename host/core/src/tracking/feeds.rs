@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::TrackerFactory;
 use super::feed::Feed;
-use super::position::PositionFile;
+use super::position::{Position, PositionFile};
 use super::reader::{Reader, journal_path, last_seq};
 use super::shared::{Order, Shared};
 use crate::run::RunInfo;
@@ -32,7 +32,7 @@ pub struct TrackerEntry {
 pub struct Delivery {
     /// The tracker's name.
     pub name: String,
-    /// How many records it took from this process.
+    /// How many records it took from this process, not counting those of a replay.
     pub delivered: u64,
     /// How many records it has not taken.
     pub undelivered: u64,
@@ -70,7 +70,7 @@ impl Feeds {
         let mut feeds = Self { out: out.into(), rank: run.rank, feeds: Vec::new() };
         for entry in entries {
             let (name, shared) = (entry.name.clone(), Arc::<Shared>::default());
-            shared.report().seq = saved_seq(out, &name, run.rank);
+            shared.report().seq = saved_position(out, &name, run.rank).seq;
             feeds.feeds.push((name.clone(), Arc::clone(&shared)));
             let (run, out) = (run.clone(), out.to_owned());
             let log = tracing::dispatcher::get_default(Clone::clone);
@@ -191,7 +191,7 @@ pub fn is_delivered(out: &Path, name: &str, rank: usize) -> bool {
     }
 }
 
-/// The last record that a tracker took. A position that cannot be read is its feed's to report.
-pub(super) fn saved_seq(out: &Path, name: &str, rank: usize) -> u64 {
-    PositionFile::new(out, name, rank).read().map_or(0, |position| position.seq)
+/// A tracker's saved position. One that cannot be read is reported later, by its feed.
+pub(super) fn saved_position(out: &Path, name: &str, rank: usize) -> Position {
+    PositionFile::new(out, name, rank).read().unwrap_or_default()
 }

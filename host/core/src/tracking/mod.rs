@@ -9,6 +9,7 @@ mod media;
 mod position;
 mod reader;
 mod record;
+mod replay;
 mod shared;
 #[cfg(test)]
 mod tests;
@@ -22,4 +23,5 @@ pub use journal::Mark;
 pub use position::forget;
 pub use reader::{FORMAT, Identity, has_ended, identity, journal_path, run_id};
 pub use record::{Artifact, Body, Histogram, Image, Record, Table};
+pub use replay::ReplayRequest;
 pub use tracker::{Tracker, TrackerError, TrackerFactory};

@@ -11,12 +11,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::storage;
 
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Position {
     /// The last record taken.
     pub seq: u64,
+    /// The newest record ever taken, which is ahead of `seq` during a replay. Format 1 lacks it.
+    #[serde(default)]
+    newest_seq: u64,
     /// Whether the tracker was closed after it.
     pub closed: bool,
     /// In Base64; `None` until a record is taken.
@@ -24,8 +27,14 @@ pub(super) struct Position {
 }
 
 impl Position {
-    pub fn new(seq: u64, state: &[u8]) -> Self {
-        Self { seq, closed: false, state: Some(STANDARD.encode(state)) }
+    /// The position after a batch that ended at `seq`; with `replay`, the journal's beginning.
+    pub fn after(&self, seq: u64, state: &[u8], replay: bool) -> Self {
+        let (newest_seq, state) = (self.newest_seq().max(seq), Some(STANDARD.encode(state)));
+        Self { seq: if replay { 0 } else { seq }, newest_seq, closed: false, state }
+    }
+
+    pub fn newest_seq(&self) -> u64 {
+        self.newest_seq.max(self.seq)
     }
 
     pub fn state(&self) -> Result<Option<Vec<u8>>> {

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::Record;
+use super::record::Record;
+use super::replay::ReplayRequest;
 use crate::run::RunInfo;
 
 /// Why a tracker did not take its records.
@@ -47,11 +48,12 @@ pub trait Tracker {
 /// Starts instances of one tracker.
 pub trait TrackerFactory: Send {
     /// Starts one, from a saved `state` if there is one. `out` is this node's run folder, which
-    /// holds the files that records name.
+    /// holds the files that records name. The instance may keep `replay`, to ask for the journal again.
     fn open(
         &self,
         run: &RunInfo,
         out: &Path,
         state: Option<&[u8]>,
+        replay: &ReplayRequest,
     ) -> Result<Box<dyn Tracker>, TrackerError>;
 }

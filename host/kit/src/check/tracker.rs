@@ -297,7 +297,7 @@ fn server_down(subject: &Subject) -> Result<Verdict> {
 
     let rest = traced(&mut run, 1, HALF + 1..=STEPS);
     server.set_busy(true);
-    let taken = match run.instance()?.write(&rest[..2]) {
+    let taken = match run.try_write(&rest[..2]) {
         Ok(()) => 2,
         Err(TrackerError::Retry { .. }) => 0,
         Err(TrackerError::Fatal(error)) => return Err(error.context("a 503 is fatal")),

@@ -7,7 +7,7 @@ use std::{fs, thread};
 
 use anyhow::{Context, Result, anyhow};
 use roundpen_core::run::{RunInfo, Status};
-use roundpen_core::tracking::{Body, Record, Tracker, TrackerError};
+use roundpen_core::tracking::{Body, Record, ReplayRequest, Tracker, TrackerError};
 use roundpen_sandbox::Plugin;
 use tempfile::TempDir;
 
@@ -20,6 +20,11 @@ pub struct TrackerRun<'a> {
     out: TempDir,
     info: RunInfo,
     instance: Option<Box<dyn Tracker>>,
+    replay: ReplayRequest,
+    /// The records that the tracker has taken, without the void ones.
+    journal: Vec<Record>,
+    /// The last record that the saved state covers.
+    saved_seq: u64,
     /// That of the last record made.
     pub seq: u64,
     began: f64,
@@ -36,7 +41,19 @@ impl<'a> TrackerRun<'a> {
         }
         let (plugin, info) = (subject.plugin()?, run_info(out.path(), 0));
         let began = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64().floor();
-        Ok(Self { plugin, stand_in, out, info, instance: None, seq: 0, began })
+        let (instance, replay, journal) = Default::default();
+        Ok(Self {
+            plugin,
+            stand_in,
+            out,
+            info,
+            instance,
+            replay,
+            journal,
+            saved_seq: 0,
+            seq: 0,
+            began,
+        })
     }
 
     /// A run whose tracker has taken the `start` record.
@@ -55,17 +72,20 @@ impl<'a> TrackerRun<'a> {
     /// Starts a new instance, and drops the old one without a word, as a crash does.
     pub fn open(&mut self, state: Option<&[u8]>) -> Result<()> {
         self.instance = None;
+        self.journal.retain(|record| record.seq <= self.saved_seq);
         let instance = patiently(|| self.try_open(state));
         let what = if state.is_some() { "starting from its saved state" } else { "starting" };
         self.instance = Some(instance.context(what)?);
-        Ok(())
+        self.replay_if_requested()
     }
 
-    pub fn try_open(&self, state: Option<&[u8]>) -> Result<Box<dyn Tracker>, TrackerError> {
-        self.plugin.tracker().open(&self.info, self.out.path(), state)
+    pub fn try_open(&mut self, state: Option<&[u8]>) -> Result<Box<dyn Tracker>, TrackerError> {
+        self.replay = ReplayRequest::default();
+        let open = || self.plugin.tracker().open(&self.info, self.out.path(), state, &self.replay);
+        self.replay.allow_during(Some(self.saved_seq), open)
     }
 
-    pub fn instance(&mut self) -> Result<&mut dyn Tracker> {
+    fn instance(&mut self) -> Result<&mut dyn Tracker> {
         Ok(self.instance.as_mut().context("the tracker has not started")?.as_mut())
     }
 
@@ -83,14 +103,33 @@ impl<'a> TrackerRun<'a> {
     }
 
     pub fn write(&mut self, records: &[Record]) -> Result<()> {
-        let instance = self.instance()?;
-        patiently(|| instance.write(records)).with_context(|| match records {
+        patiently(|| self.try_write(records)).with_context(|| match records {
             [record] => {
                 let kind = serde_json::to_value(&record.body).unwrap_or_default()["kind"].take();
                 format!("writing a {kind} record at step {}", record.step)
             }
             _ => format!("writing {} records", records.len()),
-        })
+        })?;
+        self.replay_if_requested()
+    }
+
+    /// Offers new records once.
+    pub fn try_write(&mut self, records: &[Record]) -> Result<(), TrackerError> {
+        let newest_seq = records.last().map(|last| last.seq);
+        self.replay.clone().allow_during(newest_seq, || self.instance()?.write(records))?;
+        for record in records {
+            if let Body::Rewind { kept_seq } = record.body {
+                self.journal.retain(|earlier| earlier.seq <= kept_seq);
+            }
+            self.journal.push(record.clone());
+        }
+        Ok(())
+    }
+
+    fn replay_if_requested(&mut self) -> Result<()> {
+        let journal = if self.replay.take() { self.journal.clone() } else { Vec::new() };
+        let replay = |batch| patiently(|| self.instance()?.write(batch));
+        journal.chunks(256).try_for_each(replay).context("in the replay that it asked for")
     }
 
     /// Writes a batch of one record.
@@ -100,6 +139,7 @@ impl<'a> TrackerRun<'a> {
     }
 
     pub fn save(&mut self) -> Result<Vec<u8>> {
+        self.saved_seq = self.journal.last().map_or(0, |last| last.seq);
         self.instance()?.save().context("saving")
     }
 

@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 
 use roundpen_core::config::Seconds;
 use roundpen_core::plugin::Kind;
-use roundpen_core::tracking::TrackerHandle;
+use roundpen_core::tracking::{ReplayRequest, TrackerHandle};
 use wasmtime::Engine;
 use wasmtime::component::{HasSelf, Linker, ResourceTable};
 
@@ -59,6 +59,7 @@ pub struct Host {
     /// There from `start` on, for hooks.
     pub trackers: Option<TrackerHandle>,
     pub attachments: Attachments,
+    pub replay: ReplayRequest,
     call: Call,
     /// The time limit of each [`Phase`], as a time and in ticks.
     allowed: [(Duration, u64); 2],
@@ -104,6 +105,7 @@ impl Host {
             folder: None,
             trackers: None,
             attachments: Attachments::default(),
+            replay: ReplayRequest::default(),
             call: Call { what: "start-up", phase: Phase::Start, began: Instant::now() },
             allowed: limits.map(|Seconds(limit)| (limit, ticks(limit))),
             longest_call: Duration::ZERO,

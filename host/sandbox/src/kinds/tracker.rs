@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use roundpen_core::plugin::Kind;
 use roundpen_core::run::RunInfo;
-use roundpen_core::tracking::{Body, Record, Tracker, TrackerError, TrackerFactory};
+use roundpen_core::tracking::{Body, Record, ReplayRequest, Tracker, TrackerError, TrackerFactory};
 use serde_json::Value;
 use wasmtime::Store;
 
@@ -27,11 +27,13 @@ impl TrackerFactory for Factory {
         run: &RunInfo,
         out: &Path,
         state: Option<&[u8]>,
+        replay: &ReplayRequest,
     ) -> Result<Box<dyn Tracker>, TrackerError> {
         let mut instance = self.0.instance(Kind::Tracker)?;
         instance.configure()?;
         let run = instance.enter_run(run, out)?;
         instance.host().attachments = Attachments::new(out);
+        instance.host().replay = replay.clone();
         if let Some(state) = state {
             instance.restore(state)?;
         }

@@ -46,7 +46,7 @@ fn message(error: Error) -> String {
 pub mod lifecycle {
     wit_bindgen::generate!({
         path: "wit",
-        inline: "package roundpen:sdk; world lifecycle { export roundpen:plugin/lifecycle@0.1.0; }",
+        inline: "package roundpen:sdk; world lifecycle { export roundpen:plugin/lifecycle@0.1.1; }",
         pub_export_macro: true,
         export_macro_name: "export_lifecycle",
     });
@@ -103,9 +103,9 @@ pub mod tracker {
     world!(
         Tracker,
         "export_tracker_api",
-        "package roundpen:sdk; world tracker { export roundpen:plugin/tracker-api@0.1.0; }",
-        "roundpen:plugin/types@0.1.0": types,
-        "roundpen:plugin/journal@0.1.0": journal
+        "package roundpen:sdk; world tracker { export roundpen:plugin/tracker-api@0.1.1; }",
+        "roundpen:plugin/types@0.1.1": types,
+        "roundpen:plugin/journal@0.1.1": journal
     );
     pub use export_tracker_api as export;
 
@@ -147,9 +147,9 @@ pub mod hook {
     world!(
         Hook,
         "export_hook_api",
-        "package roundpen:sdk; world hook { export roundpen:plugin/hook-api@0.1.0; }",
-        "roundpen:plugin/types@0.1.0": types,
-        "roundpen:plugin/events@0.1.0": events
+        "package roundpen:sdk; world hook { export roundpen:plugin/hook-api@0.1.1; }",
+        "roundpen:plugin/types@0.1.1": types,
+        "roundpen:plugin/events@0.1.1": events
     );
     pub use export_hook_api as export;
 
@@ -182,7 +182,7 @@ pub mod scheduler {
     world!(
         Scheduler,
         "export_scheduler_api",
-        "package roundpen:sdk; world scheduler { export roundpen:plugin/scheduler-api@0.1.0; }"
+        "package roundpen:sdk; world scheduler { export roundpen:plugin/scheduler-api@0.1.1; }"
     );
     pub use export_scheduler_api as export;
 

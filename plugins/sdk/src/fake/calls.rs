@@ -146,6 +146,13 @@ pub mod journal {
         let part = host(|host| Some(slice(host.attachments.get(seq as usize)?, offset, length)));
         part.ok_or_else(|| "no such attachment".into())
     }
+
+    pub fn request_replay() -> Option<u64> {
+        host(|host| {
+            host.wants_replay |= host.newest_seq.is_some();
+            host.newest_seq
+        })
+    }
 }
 
 pub mod http {

@@ -27,6 +27,9 @@ struct Host {
     random: u64,
     files: BTreeMap<String, Vec<u8>>,
     attachments: Vec<Vec<u8>>,
+    /// What `request_replay` answers; `None` while the tracker may not ask.
+    newest_seq: Option<u64>,
+    wants_replay: bool,
     lines: Vec<(&'static str, String)>,
     said: BTreeMap<String, String>,
     variables: BTreeMap<String, String>,

@@ -1,31 +1,42 @@
 //! Calls each kind of plugin in the order that the real host does.
 
+use std::collections::HashMap;
+
 use serde_json::Value;
 
 use super::event::Delivered;
-use super::{FakeEvent, Outcome, run};
+use super::{FakeEvent, Outcome, host, run};
 use crate::record::{At, Body, Record};
 use crate::{Event, Group, Hook, Plan, Result, Scheduler, Tracker, bail, config, ensure, state};
 
-/// A tracker under test.
+/// A tracker under test. A replay that it asks for happens before the call that asked returns.
 pub struct FakeTracker<T> {
     /// The tracker itself.
     pub plugin: T,
     config: Value,
     seq: u64,
+    /// The records that it has taken, without the void ones.
+    journal: Vec<Record>,
+    /// The journal as it was at each saved state.
+    saved_journals: HashMap<Vec<u8>, Vec<Record>>,
 }
 
 impl<T: Tracker> FakeTracker<T> {
     /// Configures and starts it.
     pub fn start(config: Value) -> Result<Self> {
-        Ok(Self { plugin: Self::open(&config, &[])?, config, seq: 0 })
+        let plugin = Self::open(&config, &[], 0)?;
+        let (journal, saved_journals) = Default::default();
+        let mut started = Self { plugin, config, seq: 0, journal, saved_journals };
+        started.replay_if_requested()?;
+        Ok(started)
     }
 
-    fn open(config: &Value, saved: &[u8]) -> Result<T> {
+    fn open(config: &Value, saved: &[u8], newest_seq: u64) -> Result<T> {
+        host(|host| host.wants_replay = false);
         let mut plugin: T = config::parse(config)?;
         plugin.configure()?;
         state::restore(plugin.state(), saved)?;
-        plugin.start(&run())?;
+        allow_replay(Some(newest_seq), || plugin.start(&run()))?;
         Ok(plugin)
     }
 
@@ -34,9 +45,26 @@ impl<T: Tracker> FakeTracker<T> {
         let at = |seq| At { seq, step, epoch: 0, time: crate::system::now() + seq as f64 };
         let records = (self.seq + 1..).zip(bodies).map(|(seq, body)| Record { at: at(seq), body });
         let records: Vec<Record> = records.collect();
-        self.plugin.write(&records)?;
+        allow_replay(records.last().map(|last| last.at.seq), || self.plugin.write(&records))?;
         self.seq += records.len() as u64;
-        Ok(())
+        for record in records {
+            if let Body::Rewind { kept_seq } = record.body {
+                self.journal.retain(|earlier| earlier.at.seq <= kept_seq);
+            }
+            self.journal.push(record);
+        }
+        self.replay_if_requested()
+    }
+
+    fn replay_if_requested(&mut self) -> Result {
+        let is_requested = host(|host| std::mem::take(&mut host.wants_replay));
+        let Some(first) = self.journal.first().filter(|_| is_requested) else { return Ok(()) };
+        // A real journal begins with this record, which most tests leave out.
+        if first.body != Body::Start {
+            let at = At { time: first.at.time, ..At::default() };
+            self.plugin.write(&[Record { at, body: Body::Start }])?;
+        }
+        self.plugin.write(&self.journal)
     }
 
     /// Writes one record of scalars.
@@ -52,7 +80,9 @@ impl<T: Tracker> FakeTracker<T> {
 
     /// Its state, for [`FakeTracker::restart_from`].
     pub fn save(&mut self) -> Result<Vec<u8>> {
-        state::save(self.plugin.state())
+        let saved = state::save(self.plugin.state())?;
+        self.saved_journals.insert(saved.clone(), self.journal.clone());
+        Ok(saved)
     }
 
     /// Replaces it with a new instance that has its present state.
@@ -63,14 +93,25 @@ impl<T: Tracker> FakeTracker<T> {
 
     /// Replaces it with a new instance that has an earlier state, as after a crash.
     pub fn restart_from(&mut self, saved: &[u8]) -> Result {
-        self.plugin = Self::open(&self.config, saved)?;
-        Ok(())
+        if let Some(journal) = self.saved_journals.get(saved) {
+            self.journal.clone_from(journal);
+        }
+        let newest_seq = self.journal.last().map_or(0, |last| last.at.seq);
+        self.plugin = Self::open(&self.config, saved, newest_seq)?;
+        self.replay_if_requested()
     }
 
     /// Says that no more records will come.
     pub fn close(&mut self) -> Result {
         self.plugin.close()
     }
+}
+
+fn allow_replay(newest_seq: Option<u64>, call: impl FnOnce() -> Result) -> Result {
+    host(|host| host.newest_seq = newest_seq);
+    let result = call();
+    host(|host| host.newest_seq = None);
+    result
 }
 
 /// A hook under test.

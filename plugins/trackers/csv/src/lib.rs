@@ -8,14 +8,14 @@ mod tests;
 use cells::{line, quoted, value_cell};
 use metrics::Metrics;
 use roundpen_sdk::prelude::*;
-use roundpen_support::{Derived, Entry, Item, View, safe_path, values};
+use roundpen_support::{ExactlyOnce, OutputDir, Writer, notice_dropped, safe_path, values};
 
 const TEXTS: &str = "text.csv";
 
 #[derive(Deserialize)]
 struct Csv {
     #[serde(skip)]
-    state: Derived<Sheets>,
+    state: ExactlyOnce<Sheets>,
 }
 
 impl Tracker for Csv {
@@ -24,12 +24,16 @@ impl Tracker for Csv {
     }
 
     fn start(&mut self, run: &Run) -> Result {
-        self.state.view.run = [run.id.clone(), run.name.clone()];
+        self.state.writer.run = [run.id.clone(), run.name.clone()];
         self.state.start()
     }
 
     fn write(&mut self, records: &[Record]) -> Result {
         self.state.write(records)
+    }
+
+    fn close(&mut self) -> Result {
+        self.state.close()
     }
 }
 
@@ -40,66 +44,58 @@ struct Sheets {
     metrics: Metrics,
     config: Settings,
     has_texts: bool,
+    status: Option<Status>,
+    /// Whether `run.csv` has this status.
+    has_run_file: bool,
 }
 
-impl Sheets {
-    fn write_status(&self, status: Option<Status>) -> Result {
-        let ([id, name], status) = (&self.run, values::status_word(status));
-        files::replace("run.csv", format!("id,name,status\n{id},{},{status}\n", quoted(name)))
-    }
-
-    fn write_config(&self) -> Result {
-        let rows = values::flatten(&self.config);
-        let rows = rows.iter().map(|(key, value)| line([quoted(key), value_cell(value)]));
-        files::replace("config.csv", format!("key,value\n{}", rows.collect::<String>()))
-    }
-}
-
-impl View for Sheets {
-    fn wants(&self, body: &Body) -> bool {
-        matches!(body, Body::Text(_) | Body::Table(_))
-    }
-
+impl Writer for Sheets {
     fn is_intact(&self) -> Result<bool> {
         self.metrics.is_intact()
     }
 
-    fn fits(&self, names: &[String]) -> bool {
-        self.metrics.has_columns_for(names)
+    fn reset(&mut self) -> Result {
+        *self = Self { run: self.run.clone(), metrics: Metrics::anew()?, ..Self::default() };
+        Ok(())
     }
 
-    fn begin(&mut self, names: &[String]) -> Result {
-        [TEXTS, "config.csv", "tables"].into_iter().try_for_each(files::remove)?;
-        (self.metrics, self.config, self.has_texts) =
-            (Metrics::anew(names)?, Settings::new(), false);
-        self.write_status(None)
-    }
-
-    fn take(&mut self, Entry { at, item }: Entry, _: &[String]) -> Result {
-        match item {
-            Item::Scalars(values) => self.metrics.add(at, &values),
-            Item::Config(more) => {
-                values::merge(&mut self.config, &more);
-                self.write_config()
+    fn take(&mut self, Record { at, body }: &Record, dir: &mut OutputDir) -> Result {
+        match body {
+            Body::Scalars(values) => self.metrics.add(*at, values)?,
+            Body::Config(more) => {
+                values::merge(&mut self.config, more);
+                let rows = values::flatten(&self.config);
+                let rows = rows.iter().map(|(key, value)| line([quoted(key), value_cell(value)]));
+                dir.replace("config.csv", format!("key,value\n{}", rows.collect::<String>()))?;
             }
-            Item::Text(Text { name, text, .. }) => {
+            Body::Text(Text { name, text, .. }) => {
                 let is_first = !std::mem::replace(&mut self.has_texts, true);
                 let header = if is_first { "step,name,text\n" } else { "" };
-                let row = line([at.step.to_string(), quoted(&name), quoted(&text)]);
-                files::append(TEXTS, format!("{header}{row}"))
+                let row = line([at.step.to_string(), quoted(name), quoted(text)]);
+                dir.append(TEXTS, format!("{header}{row}"))?;
             }
-            Item::Table(Table { name, columns, rows, .. }) => {
+            Body::Table(Table { name, columns, rows, .. }) => {
                 let mut text = line(columns.iter().map(|column| quoted(column)));
                 text.extend(rows.iter().map(|row| line(row.iter().map(value_cell))));
-                files::replace(&format!("tables/{}-step-{}.csv", safe_path(&name), at.step), text)
+                dir.replace(&format!("tables/{}-step-{}.csv", safe_path(name), at.step), text)?;
             }
-            Item::Finish(status) => self.write_status(Some(status)),
-            _ => Ok(()),
+            Body::Finish(status) => (self.status, self.has_run_file) = (Some(*status), false),
+            other => notice_dropped(other),
         }
+        Ok(())
     }
 
-    fn flush(&mut self, _: &[String]) -> Result {
-        self.metrics.flush()
+    fn flush(&mut self, dir: &mut OutputDir) -> Result {
+        self.metrics.flush()?;
+        if !std::mem::replace(&mut self.has_run_file, true) {
+            let ([id, name], status) = (&self.run, values::status_word(self.status));
+            dir.replace("run.csv", format!("id,name,status\n{id},{},{status}\n", quoted(name)))?;
+        }
+        Ok(())
+    }
+
+    fn outputs(&self) -> Vec<String> {
+        [TEXTS, "config.csv", "tables/"].map(String::from).into()
     }
 }
 

@@ -47,6 +47,21 @@ fn a_rewind_takes_back_part_of_a_row_whenever_the_tracker_crashes() {
 }
 
 #[test]
+fn a_long_sheet_gains_a_column_in_place_and_during_a_replay() {
+    let mut csv = start();
+    let steps = 1..=60_000;
+    steps.clone().for_each(|step| csv.scalars(step, &[("a", 0.5)]).unwrap());
+    csv.scalars(60_001, &[("b", 1.0)]).unwrap();
+    let rows = steps.map(|step| format!("{step},0.5,"));
+    let expected: Vec<_> =
+        ["step,a,b".into()].into_iter().chain(rows).chain(["60001,,1.0".into()]).collect();
+    assert_eq!(sheet(), expected);
+    files::remove("metrics.csv").unwrap();
+    csv.restart().unwrap();
+    assert_eq!(sheet(), expected);
+}
+
+#[test]
 fn a_deleted_sheet_comes_back() {
     let mut csv = start();
     csv.scalars(1, &[("a", 1.0)]).unwrap();

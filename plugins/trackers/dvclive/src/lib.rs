@@ -6,13 +6,13 @@ use std::collections::BTreeMap;
 
 use roundpen_sdk::prelude::*;
 use roundpen_sdk::serde_json::to_string_pretty;
-use roundpen_support::{Derived, Entry, Item, Names, View, safe_path, values};
+use roundpen_support::{ExactlyOnce, Names, OutputDir, Writer, notice_dropped, safe_path, values};
 use series::Series;
 
 #[derive(Deserialize)]
 struct DvcLive {
     #[serde(skip)]
-    state: Derived<Folder>,
+    state: ExactlyOnce<LiveFiles>,
 }
 
 impl Tracker for DvcLive {
@@ -27,10 +27,14 @@ impl Tracker for DvcLive {
     fn write(&mut self, records: &[Record]) -> Result {
         self.state.write(records)
     }
+
+    fn close(&mut self) -> Result {
+        self.state.close()
+    }
 }
 
 #[derive(Default, Serialize, Deserialize)]
-struct Folder {
+struct LiveFiles {
     series: Series,
     params: Settings,
     /// What `dvc.yaml` lists under `plots`, by path.
@@ -41,14 +45,16 @@ struct Folder {
     status: Option<Status>,
     #[serde(skip)]
     is_listed: bool,
+    /// Whether `params.yaml` has these `params`.
+    has_params_file: bool,
 }
 
-impl Folder {
+impl LiveFiles {
     fn list_plot(&mut self, path: String, options: Value) {
         self.is_listed &= self.plots.insert(path, options.clone()) == Some(options);
     }
 
-    fn write_list(&self) -> Result {
+    fn write_list(&self, dir: &mut OutputDir) -> Result {
         let plot = |(path, options): (&String, &Value)| match options {
             Value::Null => json!(path),
             options => json!({ path: options }),
@@ -60,12 +66,12 @@ impl Folder {
         for (name, path) in &self.artifacts {
             list["artifacts"][name] = json!({ "path": path });
         }
-        write_yaml("dvc.yaml", &list)
+        write_yaml(dir, "dvc.yaml", &list)
     }
 }
 
 /// JSON is YAML, but for a few characters that YAML wants escaped.
-fn write_yaml(path: &str, value: &Value) -> Result {
+fn write_yaml(dir: &mut OutputDir, path: &str, value: &Value) -> Result {
     let mut yaml = String::new();
     for c in to_string_pretty(value)?.chars().chain(['\n']) {
         match c {
@@ -75,7 +81,7 @@ fn write_yaml(path: &str, value: &Value) -> Result {
             c => yaml.push(c),
         }
     }
-    files::replace(path, yaml)
+    dir.replace(path, yaml)
 }
 
 /// DVC's artifacts have names of lower-case letters, digits and inner hyphens.
@@ -85,68 +91,68 @@ fn artifact_name(name: &str) -> String {
     if name.is_empty() { "artifact".into() } else { name }
 }
 
-impl View for Folder {
-    fn wants(&self, body: &Body) -> bool {
-        matches!(body, Body::Image(_) | Body::Table(_) | Body::Artifact(_))
-    }
-
-    fn place(&self, Record { at, body }: &Record) -> Option<String> {
-        match body {
-            Body::Image(image) => {
-                Some(format!("plots/images/{}/{}.png", safe_path(&image.name), at.step))
-            }
-            Body::Artifact(artifact) => Some(format!("artifacts/{}", safe_path(&artifact.name))),
-            _ => None,
-        }
-    }
-
+impl Writer for LiveFiles {
     fn is_intact(&self) -> Result<bool> {
         Ok(files::size("metrics.json")?.is_some())
     }
 
-    fn begin(&mut self, _: &[String]) -> Result {
+    fn reset(&mut self) -> Result {
         *self = Self::default();
-        ["metrics.json", series::FOLDER, "plots/custom"].into_iter().try_for_each(files::remove)?;
-        write_yaml("params.yaml", &json!({}))
+        Ok(())
     }
 
-    fn take(&mut self, Entry { at, item }: Entry, names: &[String]) -> Result {
-        match item {
-            Item::Config(more) => {
-                values::merge(&mut self.params, &more);
-                write_yaml("params.yaml", &self.params.clone().into())?;
+    fn take(&mut self, Record { at, body }: &Record, dir: &mut OutputDir) -> Result {
+        match body {
+            Body::Config(more) => {
+                values::merge(&mut self.params, more);
+                self.has_params_file = false;
             }
-            Item::Scalars(scalars) => {
+            Body::Scalars(scalars) => {
                 if !self.plots.contains_key(series::FOLDER) {
                     self.list_plot(series::FOLDER.into(), json!({"x": "step"}));
                 }
-                self.series.add(at, &scalars, names)?;
+                self.series.add(*at, scalars, dir)?;
             }
-            Item::Image { path: Some(_), .. } => self.list_plot("plots/images".into(), Value::Null),
-            Item::Table(table) => {
+            Body::Image(image) => {
+                let path = format!("plots/images/{}/{}.png", safe_path(&image.name), at.step);
+                if dir.copy(image.png, &path).is_some() {
+                    self.list_plot("plots/images".into(), Value::Null);
+                }
+            }
+            Body::Table(table) => {
                 let path = format!("plots/custom/{}.json", safe_path(&table.name));
-                files::replace(&path, to_string_pretty(&values::row_objects(&table))?)?;
+                dir.replace(&path, to_string_pretty(&values::row_objects(table))?)?;
                 if let [x, .., y] = &table.columns[..] {
                     self.list_plot(path, json!({"x": x, "y": y}));
                 }
             }
-            Item::Artifact { name, path: Some(path), .. } => {
-                let name = self.artifact_names.get(&name, artifact_name).replace('_', "--");
-                self.is_listed &= self.artifacts.insert(name, path).is_some();
+            Body::Artifact(Artifact { name, file, .. }) => {
+                let path = format!("artifacts/{}", safe_path(name));
+                if dir.copy(*file, &path).is_some() {
+                    let name = self.artifact_names.get(name, artifact_name).replace('_', "--");
+                    self.is_listed &= self.artifacts.insert(name, path).is_some();
+                }
             }
-            Item::Finish(status) => self.status = Some(status),
-            _ => {}
+            Body::Finish(status) => self.status = Some(*status),
+            other => notice_dropped(other),
         }
         Ok(())
     }
 
-    fn flush(&mut self, names: &[String]) -> Result {
-        self.series.flush()?;
+    fn flush(&mut self, dir: &mut OutputDir) -> Result {
+        self.series.flush(dir)?;
+        if !std::mem::replace(&mut self.has_params_file, true) {
+            write_yaml(dir, "params.yaml", &self.params.clone().into())?;
+        }
         if !std::mem::replace(&mut self.is_listed, true) {
-            self.write_list()?;
+            self.write_list(dir)?;
         }
         let status = values::status_word(self.status);
-        files::replace("metrics.json", to_string_pretty(&self.series.latest(names, status))?)
+        dir.replace("metrics.json", to_string_pretty(&self.series.latest(status))?)
+    }
+
+    fn outputs(&self) -> Vec<String> {
+        ["plots/metrics/", "plots/custom/", "plots/images/", "artifacts/"].map(String::from).into()
     }
 }
 

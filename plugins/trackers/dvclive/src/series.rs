@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::io::Write;
 
 use roundpen_sdk::prelude::*;
-use roundpen_support::{safe_path, values};
+use roundpen_support::{NameIndex, OutputDir, safe_path, values};
 
 pub const FOLDER: &str = "plots/metrics";
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Series {
+    names: NameIndex,
     /// By the position of the scalar's name.
     latest: BTreeMap<usize, f64>,
     step: u64,
@@ -21,11 +22,12 @@ pub struct Series {
 }
 
 impl Series {
-    pub fn add(&mut self, at: At, scalars: &[(usize, f64)], names: &[String]) -> Result {
-        for &(position, value) in scalars {
+    pub fn add(&mut self, at: At, scalars: &[(String, f64)], dir: &mut OutputDir) -> Result {
+        for &(ref name, value) in scalars {
+            let position = self.names.index_of(name);
             let (path, rows) = self.pending.entry(position).or_insert_with(|| {
                 // A folder must not take the name of another scalar's file.
-                (safe_path(&names[position].replace(".tsv/", ".tsv:/")), Vec::new())
+                (safe_path(&name.replace(".tsv/", ".tsv:/")), Vec::new())
             });
             if self.latest.insert(position, value).is_none() {
                 let column = path.rsplit('/').next().unwrap_or(path);
@@ -38,22 +40,22 @@ impl Series {
         }
         self.step = at.step;
         self.pending_rows += scalars.len();
-        if self.pending_rows < 100_000 { Ok(()) } else { self.flush() }
+        if self.pending_rows < 100_000 { Ok(()) } else { self.flush(dir) }
     }
 
-    pub fn flush(&mut self) -> Result {
+    pub fn flush(&mut self, dir: &mut OutputDir) -> Result {
         self.pending_rows = 0;
         let mut pending = std::mem::take(&mut self.pending).into_values();
-        pending.try_for_each(|(path, rows)| files::append(&format!("{FOLDER}/{path}.tsv"), rows))
+        pending.try_for_each(|(path, rows)| dir.append(&format!("{FOLDER}/{path}.tsv"), rows))
     }
 
     /// The content of `metrics.json`.
-    pub fn latest(&self, names: &[String], status: &str) -> Settings {
+    pub fn latest(&self, status: &str) -> Settings {
         let own = [("step", json!(self.step)), ("status", json!(status))];
         let mut nested: Settings =
             own.map(|(key, value)| (key.into(), value)).into_iter().collect();
         for (&position, &value) in &self.latest {
-            insert(&mut nested, &names[position], json_number(value));
+            insert(&mut nested, &self.names.names()[position], json_number(value));
         }
         nested
     }
@@ -83,10 +85,11 @@ mod tests {
     fn no_value_takes_the_place_of_another() {
         let names = ["a", "a/b", "c/d", "c", "step"].map(String::from);
         let mut series = Series::default();
-        series.add(At::default(), &[0, 1, 2, 3, 4].map(|i| (i, i as f64)), &names).unwrap();
+        let scalars: Vec<_> = names.into_iter().zip([0.0, 1.0, 2.0, 3.0, 4.0]).collect();
+        series.add(At::default(), &scalars, &mut OutputDir::default()).unwrap();
         let expected = json!({
             "a": 0.0, "a/b": 1.0, "c": {"d": 2.0}, "c_2": 3.0, "step": 0, "step_2": 4.0, "status": "x",
         });
-        assert_eq!(json!(series.latest(&names, "x")), expected);
+        assert_eq!(json!(series.latest("x")), expected);
     }
 }

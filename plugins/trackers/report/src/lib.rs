@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use curve::Curve;
 use roundpen_sdk::prelude::*;
-use roundpen_support::{Derived, Entry, Item, View, values};
+use roundpen_support::{ExactlyOnce, NameIndex, OutputDir, Writer, notice_dropped, values};
 use thinned::Thinned;
 
 /// The buckets of all curves together. One takes at most 75 bytes of the page.
@@ -20,12 +20,12 @@ const BUCKETS_A_CURVE: usize = 2048;
 struct Report {
     every_seconds: f64,
     #[serde(skip)]
-    state: Derived<Dashboard>,
+    state: ExactlyOnce<Dashboard>,
 }
 
 impl Default for Report {
     fn default() -> Self {
-        Self { every_seconds: 2.0, state: Derived::default() }
+        Self { every_seconds: 2.0, state: ExactlyOnce::default() }
     }
 }
 
@@ -50,8 +50,8 @@ impl Tracker for Report {
     }
 
     fn start(&mut self, run: &Run) -> Result {
-        let view = &mut self.state.view;
-        (view.name, view.id, view.every_seconds) =
+        let page = &mut self.state.writer;
+        (page.name, page.id, page.every_seconds) =
             (run.name.clone(), run.id.clone(), self.every_seconds);
         self.state.start()
     }
@@ -61,18 +61,19 @@ impl Tracker for Report {
     }
 
     fn close(&mut self) -> Result {
-        let view = &self.state.view;
-        if view.is_stale { page::write(view, self.state.names()) } else { Ok(()) }
+        self.state.close()?;
+        if self.state.writer.is_stale { page::write(&self.state.writer) } else { Ok(()) }
     }
 }
 
 /// What the page shows, in bounded memory.
 #[derive(Default)]
 struct Content {
+    names: NameIndex,
     /// By the position of the scalar's name.
     curves: Vec<Curve>,
     /// Images, histograms, tables and texts, by kind and name.
-    panels: BTreeMap<(&'static str, String), Thinned<Entry>>,
+    panels: BTreeMap<(&'static str, String), Thinned<Record>>,
     /// The size of each artifact.
     artifacts: BTreeMap<String, u64>,
     config: Settings,
@@ -81,7 +82,7 @@ struct Content {
     status: Option<Status>,
 }
 
-/// Saves nothing, since that would cost more than the page does: each start reads the ledger.
+/// Saves nothing, since that would cost more than the page does: each start asks for a replay.
 #[derive(Default, Serialize, Deserialize)]
 struct Dashboard {
     #[serde(skip)]
@@ -98,47 +99,47 @@ struct Dashboard {
     is_stale: bool,
 }
 
-impl View for Dashboard {
-    fn wants(&self, body: &Body) -> bool {
-        !matches!(body, Body::Other { .. })
-    }
-
-    fn place(&self, record: &Record) -> Option<String> {
-        matches!(record.body, Body::Image(_)).then(|| format!(".images/{}.png", record.at.seq))
-    }
-
+impl Writer for Dashboard {
     fn is_intact(&self) -> Result<bool> {
         Ok(false)
     }
 
-    fn begin(&mut self, _: &[String]) -> Result {
-        (self.content, self.next_write) = (Content::default(), 0.0);
+    fn reset(&mut self) -> Result {
+        (self.content, self.next_write, self.is_stale) = (Content::default(), 0.0, false);
         Ok(())
     }
 
-    fn take(&mut self, entry: Entry, names: &[String]) -> Result {
-        let content = &mut self.content;
-        content.first.get_or_insert(entry.at);
-        content.last = entry.at;
-        let key = match &entry.item {
-            Item::Image { name, path: Some(_), .. } => ("images", name.clone()),
-            Item::Histogram(histogram) => ("histograms", histogram.name.clone()),
-            Item::Table(table) => ("tables", table.name.clone()),
-            Item::Text(text) => ("texts", text.name.clone()),
-            other => {
-                content.take(entry.at, other, names.len());
-                return Ok(());
+    fn take(&mut self, record: &Record, dir: &mut OutputDir) -> Result {
+        let (content, at) = (&mut self.content, record.at);
+        content.first.get_or_insert(at);
+        content.last = at;
+        match &record.body {
+            Body::Scalars(scalars) => content.add_scalars(at, scalars),
+            Body::Config(more) => values::merge(&mut content.config, more),
+            Body::Image(Image { name, png, .. }) => {
+                if dir.copy_once(*png, &page::image_path(at)).is_some() {
+                    content.add_to_panel("images", name, record);
+                }
             }
-        };
-        content.panels.entry(key).or_default().push(page::shortened(entry));
+            Body::Histogram(Histogram { name, .. }) => {
+                content.add_to_panel("histograms", name, record)
+            }
+            Body::Table(Table { name, .. }) => content.add_to_panel("tables", name, record),
+            Body::Text(Text { name, .. }) => content.add_to_panel("texts", name, record),
+            Body::Artifact(Artifact { name, file, .. }) => {
+                content.artifacts.insert(name.clone(), file.size);
+            }
+            Body::Finish(status) => content.status = Some(*status),
+            other => notice_dropped(other),
+        }
         Ok(())
     }
 
-    fn flush(&mut self, names: &[String]) -> Result {
+    fn flush(&mut self, _: &mut OutputDir) -> Result {
         let began = system::now();
         self.is_stale = began < self.next_write && self.content.status.is_none();
         if !self.is_stale {
-            page::write(self, names)?;
+            page::write(self)?;
             // A large page is written less often: a fiftieth of one core at most.
             let pause = self.every_seconds.max(50.0 * (system::now() - began));
             let has_curves = !self.content.curves.is_empty();
@@ -147,26 +148,28 @@ impl View for Dashboard {
         }
         Ok(())
     }
+
+    fn outputs(&self) -> Vec<String> {
+        vec![page::IMAGES.into()]
+    }
 }
 
 impl Content {
-    fn take(&mut self, at: At, item: &Item, curves: usize) {
-        match item {
-            Item::Scalars(scalars) => {
-                let most = (BUCKETS_IN_ALL / curves.max(1)).clamp(2, BUCKETS_A_CURVE);
-                if self.curves.len() < curves {
-                    self.curves.resize_with(curves, Curve::default);
-                    self.curves.iter_mut().for_each(|curve| curve.shrink_to(most));
-                }
-                for &(position, value) in scalars {
-                    self.curves[position].push(at.step, value, most);
-                }
-            }
-            Item::Config(more) => values::merge(&mut self.config, more),
-            Item::Artifact { name, size, .. } => drop(self.artifacts.insert(name.clone(), *size)),
-            Item::Finish(status) => self.status = Some(*status),
-            _ => {}
+    fn add_scalars(&mut self, at: At, scalars: &[(String, f64)]) {
+        let indices: Vec<_> = scalars.iter().map(|(name, _)| self.names.index_of(name)).collect();
+        let curves = self.names.names().len();
+        let most = (BUCKETS_IN_ALL / curves.max(1)).clamp(2, BUCKETS_A_CURVE);
+        if self.curves.len() < curves {
+            self.curves.resize_with(curves, Curve::default);
+            self.curves.iter_mut().for_each(|curve| curve.shrink_to(most));
         }
+        for (index, (_, value)) in indices.into_iter().zip(scalars) {
+            self.curves[index].push(at.step, *value, most);
+        }
+    }
+
+    fn add_to_panel(&mut self, kind: &'static str, name: &str, record: &Record) {
+        self.panels.entry((kind, name.into())).or_default().push(page::shortened(record.clone()));
     }
 }
 

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use roundpen_sdk::prelude::*;
-use roundpen_support::{Entry, Item, Output, values};
+use roundpen_support::{Output, values};
 
 use crate::{Content, Dashboard};
 
@@ -14,6 +14,7 @@ use crate::{Content, Dashboard};
 const PANEL_BYTES: usize = 16 << 20;
 const TABLE_CELLS: usize = 10_000;
 const TEXT_BYTES: usize = 50_000;
+pub const IMAGES: &str = ".images/";
 
 const HEAD: &str = concat!(
     "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n",
@@ -31,23 +32,28 @@ const TAIL: &str = concat!(
     "</script>\n</body>\n</html>\n",
 );
 
+/// Where the copy of an image is kept, since its attachment can be read during one `write` alone.
+pub fn image_path(at: At) -> String {
+    format!("{IMAGES}{}.png", at.seq)
+}
+
 /// Cuts a text or table that is too long to be read on a page.
-pub fn shortened(mut entry: Entry) -> Entry {
+pub fn shortened(mut record: Record) -> Record {
     const MORE: &str = "… (the journal has the rest)";
-    match &mut entry.item {
-        Item::Text(Text { text, .. }) if text.len() > TEXT_BYTES => {
+    match &mut record.body {
+        Body::Text(Text { text, .. }) if text.len() > TEXT_BYTES => {
             *text = format!("{}{MORE}", &text[..text.floor_char_boundary(TEXT_BYTES)]);
         }
-        Item::Table(Table { columns, rows, .. }) if columns.len() * rows.len() > TABLE_CELLS => {
+        Body::Table(Table { columns, rows, .. }) if columns.len() * rows.len() > TABLE_CELLS => {
             *rows = rows[..TABLE_CELLS / columns.len()].to_vec();
             rows.push(vec![MORE.into()]);
         }
         _ => {}
     }
-    entry
+    record
 }
 
-pub fn write(dashboard: &Dashboard, names: &[String]) -> Result {
+pub fn write(dashboard: &Dashboard) -> Result {
     let content = &dashboard.content;
     let config: BTreeMap<_, _> = values::flatten(&content.config)
         .into_iter()
@@ -62,8 +68,12 @@ pub fn write(dashboard: &Dashboard, names: &[String]) -> Result {
         "config": config,
         "artifacts": content.artifacts,
     });
-    let curves: Vec<String> =
-        content.curves.iter().zip(names).filter_map(|(curve, name)| curve.to_json(name)).collect();
+    let curves: Vec<String> = content
+        .curves
+        .iter()
+        .zip(content.names.names())
+        .filter_map(|(curve, name)| curve.to_json(name))
+        .collect();
     let data =
         format!(r#"{{"run":{run},"curves":[{}],"panels":{}}}"#, curves.join(","), panels(content));
     // Without a `<`, nothing in the data can end its element.
@@ -84,10 +94,10 @@ fn panels(content: &Content) -> Value {
     let deepest = content.panels.values().map(|panel| panel.items().len()).max().unwrap_or(0);
     for age in 0..deepest {
         for (panel, versions) in content.panels.values().zip(&mut versions) {
-            let Some(entry) = panel.items().iter().nth_back(age) else { continue };
-            let Some(value) = version(&entry.item, room) else { continue };
+            let Some(record) = panel.items().iter().nth_back(age) else { continue };
+            let Some(value) = version(record, room) else { continue };
             if let Some(left) = room.checked_sub(value.to_string().len()) {
-                versions.insert(0, json!({"step": entry.at.step, "value": value}));
+                versions.insert(0, json!({"step": record.at.step, "value": value}));
                 room = left;
             }
         }
@@ -97,16 +107,16 @@ fn panels(content: &Content) -> Value {
     content.panels.keys().cloned().zip(versions).map(panel).collect()
 }
 
-fn version(item: &Item, room: usize) -> Option<Value> {
-    Some(match item {
-        Item::Image { path: Some(path), size, .. } if *size < room as u64 => {
-            STANDARD.encode(files::read(path).ok()?).into()
+fn version(Record { at, body }: &Record, room: usize) -> Option<Value> {
+    Some(match body {
+        Body::Image(image) if image.png.size < room as u64 => {
+            STANDARD.encode(files::read(&image_path(*at)).ok()?).into()
         }
-        Item::Histogram(Histogram { edges, counts, .. }) => {
+        Body::Histogram(Histogram { edges, counts, .. }) => {
             json!({"edges": edges, "counts": counts})
         }
-        Item::Table(Table { columns, rows, .. }) => json!({"columns": columns, "rows": rows}),
-        Item::Text(text) => text.text.as_str().into(),
+        Body::Table(Table { columns, rows, .. }) => json!({"columns": columns, "rows": rows}),
+        Body::Text(text) => text.text.as_str().into(),
         _ => return None,
     })
 }

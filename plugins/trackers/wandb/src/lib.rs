@@ -5,7 +5,7 @@ mod offline_run;
 
 use offline_run::{Identity, OfflineRun};
 use roundpen_sdk::prelude::*;
-use roundpen_support::{Derived, rank_suffix};
+use roundpen_support::{ExactlyOnce, rank_suffix};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -17,7 +17,7 @@ struct Wandb {
     tags: Vec<String>,
     notes: Option<String>,
     #[serde(skip)]
-    state: Derived<OfflineRun>,
+    state: ExactlyOnce<OfflineRun>,
 }
 
 impl Tracker for Wandb {
@@ -57,7 +57,7 @@ impl Tracker for Wandb {
 
     fn start(&mut self, run: &Run) -> Result {
         let rank = rank_suffix(run);
-        self.state.view.identity = Identity {
+        self.state.writer.identity = Identity {
             id: format!("{}{rank}", run.id),
             project: self.project.clone().unwrap_or_else(|| project_name(&run.name)),
             entity: self.entity.clone().unwrap_or_default(),
@@ -70,14 +70,12 @@ impl Tracker for Wandb {
     }
 
     fn write(&mut self, records: &[Record]) -> Result {
-        if let Some(first) = records.first() {
-            self.state.view.set_start(first.at.time);
-        }
         self.state.write(records)
     }
 
     fn close(&mut self) -> Result {
-        self.state.view.write_end()
+        self.state.close()?;
+        self.state.writer.write_end()
     }
 }
 

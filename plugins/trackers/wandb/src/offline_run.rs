@@ -1,10 +1,10 @@
-//! Entries as the records of an offline run. The field numbers are those of `wandb_internal.proto`.
+//! The journal's records as those of an offline run. The field numbers are those of `wandb_internal.proto`.
 
 use std::collections::BTreeMap;
 
 use roundpen_sdk::prelude::*;
 use roundpen_support::proto::Message;
-use roundpen_support::{Entry, Item, Output, View, safe_path, values};
+use roundpen_support::{Output, OutputDir, Writer, notice_dropped, safe_path, values};
 
 use crate::frames;
 
@@ -49,10 +49,6 @@ pub struct OfflineRun {
 }
 
 impl OfflineRun {
-    pub fn set_start(&mut self, time: f64) {
-        self.start.get_or_insert(time);
-    }
-
     /// Puts the waiting row, the summary and any exit at the file's end, until more records come.
     pub fn write_end(&mut self) -> Result {
         if self.output.length() == 0 {
@@ -77,6 +73,21 @@ impl OfflineRun {
             frames::push(&mut end, offset, record.as_ref());
         }
         self.output.flush(&end)
+    }
+
+    fn begin_file(&mut self, start: f64) -> Result {
+        self.start = Some(start);
+        let Identity { id, project, entity, name, group, tags, notes } = &self.identity;
+        self.output = Output::anew(&format!("{}/run-{id}.wandb", self.folder()))?;
+        self.output.pending.extend(frames::HEADER);
+        let began =
+            Message::new().integer(1, start as u64).integer(2, (start.fract() * 1e9) as u64);
+        let run = Message::new().bytes(1, id).bytes(2, entity).bytes(3, project).bytes(6, group);
+        let run = run.bytes(8, name).bytes(9, notes).each(10, tags).bytes(17, began);
+        self.push(Message::new().bytes(RUN, run));
+        self.push(Message::new().bytes(METRIC, Message::new().bytes(1, AXIS)));
+        self.push(Message::new().bytes(METRIC, Message::new().bytes(2, "*").bytes(4, AXIS)));
+        Ok(())
     }
 
     fn folder(&self) -> String {
@@ -138,48 +149,20 @@ fn items(row: &Row) -> impl Iterator<Item = Message> {
     row.iter().map(|(key, json)| item(key, json))
 }
 
-impl View for OfflineRun {
-    fn wants(&self, body: &Body) -> bool {
-        !matches!(body, Body::Other { .. })
-    }
-
-    fn place(&self, record: &Record) -> Option<String> {
-        match &record.body {
-            Body::Image(image) => Some(self.media_path("images", &image.name, record.at, "png")),
-            Body::Artifact(artifact) => {
-                Some(format!("{}/files/{}", self.folder(), safe_path(&artifact.name)))
-            }
-            _ => None,
-        }
-    }
-
+impl Writer for OfflineRun {
     fn is_intact(&self) -> Result<bool> {
         self.output.is_intact()
     }
 
-    fn fits(&self, _: &[String]) -> bool {
-        self.output.length() > 0
-    }
-
-    fn begin(&mut self, _: &[String]) -> Result {
-        let (identity, start) = (std::mem::take(&mut self.identity), self.start);
-        *self = Self { identity, start, ..Self::default() };
-        let Some(start) = start else { return Ok(()) };
-        let Identity { id, project, entity, name, group, tags, notes } = &self.identity;
-        files::remove(&format!("{}/files/media/table", self.folder()))?;
-        self.output = Output::anew(&format!("{}/run-{id}.wandb", self.folder()))?;
-        self.output.pending.extend(frames::HEADER);
-        let began =
-            Message::new().integer(1, start as u64).integer(2, (start.fract() * 1e9) as u64);
-        let run = Message::new().bytes(1, id).bytes(2, entity).bytes(3, project).bytes(6, group);
-        let run = run.bytes(8, name).bytes(9, notes).each(10, tags).bytes(17, began);
-        self.push(Message::new().bytes(RUN, run));
-        self.push(Message::new().bytes(METRIC, Message::new().bytes(1, AXIS)));
-        self.push(Message::new().bytes(METRIC, Message::new().bytes(2, "*").bytes(4, AXIS)));
+    fn reset(&mut self) -> Result {
+        *self = Self { identity: std::mem::take(&mut self.identity), ..Self::default() };
         Ok(())
     }
 
-    fn take(&mut self, Entry { at, item: content }: Entry, names: &[String]) -> Result {
+    fn take(&mut self, &Record { at, ref body }: &Record, dir: &mut OutputDir) -> Result {
+        if self.start.is_none() {
+            self.begin_file(at.time)?;
+        }
         if at.step != self.last.step
             && let Some(history) = self.history()
         {
@@ -187,51 +170,62 @@ impl View for OfflineRun {
             self.summary.extend(std::mem::take(&mut self.row));
         }
         self.last = at;
-        match content {
-            Item::Config(more) => {
-                values::merge(&mut self.config, &more);
+        match body {
+            Body::Config(more) => {
+                values::merge(&mut self.config, more);
                 let updates = more.keys().map(|key| item(key, &self.config[key].to_string()));
                 self.push(Message::new().bytes(CONFIG, Message::new().each(1, updates)));
             }
-            Item::Scalars(scalars) => {
-                for (position, value) in scalars {
+            Body::Scalars(scalars) => {
+                for (name, value) in scalars {
                     // W&B's JSON is Python's, with bare words for what is not finite.
-                    self.log(&names[position], values::text(&json_number(value)));
+                    self.log(name, values::text(&json_number(*value)));
                 }
             }
-            Item::Text(Text { name, text, .. }) => self.log(&name, json!(text).to_string()),
-            Item::Histogram(Histogram { name, edges, counts, .. }) => {
+            Body::Text(Text { name, text, .. }) => self.log(name, json!(text).to_string()),
+            Body::Histogram(Histogram { name, edges, counts, .. }) => {
                 let value = json!({"_type": "histogram", "bins": edges, "values": counts});
-                self.log(&name, value.to_string());
+                self.log(name, value.to_string());
             }
-            Item::Image { name, width, height, size, path: Some(path) } => {
+            Body::Image(Image { name, width, height, png, .. }) => {
+                let path = self.media_path("images", name, at, "png");
+                let Some(size) = dir.copy_once(*png, &path) else { return Ok(()) };
                 let value = json!({
                     "_type": "image-file", "path": self.upload(&path), "format": "png",
                     "width": width, "height": height, "size": size,
                 });
-                self.log(&name, value.to_string());
+                self.log(name, value.to_string());
             }
-            Item::Table(Table { name, columns, rows, .. }) => {
-                let path = self.media_path("table", &name, at, "table.json");
+            Body::Table(Table { name, columns, rows, .. }) => {
+                let path = self.media_path("table", name, at, "table.json");
                 let content = json!({"columns": columns, "data": rows}).to_string();
-                files::replace(&path, &content)?;
+                dir.replace(&path, &content)?;
                 let value = json!({
                     "_type": "table-file", "path": self.upload(&path), "size": content.len(),
                     "ncols": columns.len(), "nrows": rows.len(),
                 });
-                self.log(&name, value.to_string());
+                self.log(name, value.to_string());
             }
-            Item::Artifact { path: Some(path), .. } => _ = self.upload(&path),
-            Item::Finish(status) => self.status = Some(status),
-            _ => {}
+            Body::Artifact(Artifact { name, file, .. }) => {
+                let path = format!("{}/files/{}", self.folder(), safe_path(name));
+                if dir.copy(*file, &path).is_some() {
+                    self.upload(&path);
+                }
+            }
+            Body::Finish(status) => self.status = Some(*status),
+            other => notice_dropped(other),
         }
         self.output.spill()
     }
 
-    fn flush(&mut self, _: &[String]) -> Result {
-        if self.status.is_some() || self.output.length() == 0 {
+    fn flush(&mut self, _: &mut OutputDir) -> Result {
+        if self.status.is_some() {
             return self.write_end();
         }
         self.output.flush(&[])
+    }
+
+    fn outputs(&self) -> Vec<String> {
+        vec![format!("{}/files/", self.folder())]
     }
 }

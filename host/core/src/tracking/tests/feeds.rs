@@ -10,8 +10,8 @@ use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use super::{LONG, journal, log_steps, outline, run};
 use crate::run::{RunInfo, Status};
 use crate::tracking::{
-    Delivery, Feeds, Mark, Record, Tracker, TrackerEntry, TrackerError, TrackerFactory, Tracking,
-    journal_path,
+    Delivery, Feeds, Mark, Record, ReplayRequest, Tracker, TrackerEntry, TrackerError,
+    TrackerFactory, Tracking, journal_path,
 };
 
 type Script = fn(usize) -> Result<(), TrackerError>;
@@ -57,6 +57,7 @@ impl TrackerFactory for Fake {
         _: &RunInfo,
         _: &Path,
         state: Option<&[u8]>,
+        _: &ReplayRequest,
     ) -> Result<Box<dyn Tracker>, TrackerError> {
         let count = state.map_or(0, |state| serde_json::from_slice(state).unwrap());
         self.taken.lock().unwrap().truncate(count);
