@@ -23,7 +23,7 @@ fn main() -> io::Result<()> {
         println!("cargo::rerun-if-changed={}", root.join(source).display());
         embed(name, &root.join(source), &mut table)?;
     }
-    fs::write(folder("OUT_DIR").join("carried.rs"), table + "]\n")
+    fs::write(folder("OUT_DIR").join("assets.rs"), table + "]\n")
 }
 
 fn embed(name: &str, path: &Path, table: &mut String) -> io::Result<()> {

@@ -19,7 +19,7 @@ export class Plugin {
   static needs = {};
   /** A config that works, for `roundpen plugin check`, which stands in for https://example.org. */
   static example = null;
-  /** What that stand-in server answers to every request; by default `{}`. */
+  /** What that mock server answers to every request; by default `{}`. */
   static exampleAnswer = null;
 
   /** The config, with its defaults; there from `configure` on. */

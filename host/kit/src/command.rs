@@ -7,11 +7,13 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use roundpen_core::config::PluginConfig;
 use roundpen_core::plugin::Kind;
 
-use crate::project::parse_kind;
-use crate::toolchain::BuildFailed;
-use crate::{Language, PluginConfig, PluginFlags, carried};
+use crate::assets;
+use crate::flags::PluginFlags;
+use crate::project::{Language, parse_kind};
+use crate::toolchain::{BuildFailed, build};
 
 /// A component of more bytes than this carries an interpreter.
 const LARGE: u64 = 5 << 20;
@@ -97,7 +99,7 @@ impl Command {
                     name.display()
                 ));
             }
-            Self::Build { dir, output } => match crate::build(&dir, output.as_deref()) {
+            Self::Build { dir, output } => match build(&dir, output.as_deref()) {
                 Ok(file) => {
                     let file = file.display();
                     print_line(format!("Built {file}. Next: roundpen plugin check {file}"));
@@ -154,7 +156,7 @@ fn check(
         _ => print_line(&report),
     }
     if let Some(file) = junit.filter(|_| !prints_junit) {
-        carried::write(file, &(report.to_junit() + "\n"))?;
+        assets::write(file, &(report.to_junit() + "\n"))?;
     }
     Ok(if report.passed() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

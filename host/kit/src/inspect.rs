@@ -5,7 +5,7 @@ use std::fmt;
 use anyhow::Result;
 use roundpen_core::config::{PluginConfig, Size};
 use roundpen_core::plugin::Kind;
-use roundpen_sandbox::{Description, Sandbox};
+use roundpen_sandbox::{Description, Sandbox, describe};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -53,7 +53,7 @@ pub fn inspect(plugin: &PluginConfig) -> Result<Inspection> {
         api_version: component.api_version().into(),
         sha256: component.sha256().into(),
         size: component.size() as u64,
-        description: component.describe()?,
+        description: describe(&component)?,
         subscriptions: Vec::new(),
         default_monitor: None,
         config_error: None,
@@ -79,7 +79,7 @@ pub fn list() -> Result<Vec<(Kind, &'static str, String)>> {
     let mut rows = Vec::new();
     for name in sandbox.bundled() {
         let component = sandbox.open(&PluginConfig::new(name))?;
-        rows.push((component.kind(), name, component.describe()?.summary));
+        rows.push((component.kind(), name, describe(&component)?.summary));
     }
     rows.sort_by_key(|&(kind, name, _)| (kind as u8, name));
     Ok(rows)

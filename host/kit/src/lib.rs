@@ -2,7 +2,7 @@
 //!
 //! As a library, it has [`build`] and [`check`] for a plugin author's own tests.
 
-mod carried;
+mod assets;
 mod check;
 mod command;
 mod flags;

@@ -6,7 +6,8 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use roundpen_core::plugin::Kind;
 
-use crate::{Language, carried};
+use crate::assets;
+use crate::project::Language;
 
 /// Writes a working plugin into `folder`, which must be new or empty. The folder's name is the
 /// plugin's.
@@ -34,21 +35,21 @@ pub fn scaffold(folder: &Path, kind: Kind, language: Language) -> Result<()> {
         ("README.md.in".into(), "README.md"),
         ("gitignore.in".into(), ".gitignore"),
     ] {
-        let text = carried::file(&format!("templates/{template}"))?
+        let text = assets::file(&format!("templates/{template}"))?
             .replace("{{name}}", &name)
             .replace("{{kind}}", &kind.to_string())
             .replace("{{source}}", language.source())
             .replace("{{sdk}}", language.sdk_folder())
             .replace("{{tools}}", tools);
-        carried::write(&folder.join(target), &text)?;
+        assets::write(&folder.join(target), &text)?;
     }
 
     let sdk = folder.join(language.sdk_folder());
-    carried::unpack(&format!("sdk/{own}"), &sdk)?;
-    carried::unpack("wit", &sdk.join("wit"))?;
+    assets::unpack(&format!("sdk/{own}"), &sdk)?;
+    assets::unpack("wit", &sdk.join("wit"))?;
     if language == Language::Rust {
         // The versions that the SDK was tested with; cargo drops the entries that it does not need.
-        carried::write(&folder.join("Cargo.lock"), carried::file("Cargo.lock")?)?;
+        assets::write(&folder.join("Cargo.lock"), assets::file("Cargo.lock")?)?;
     }
     Ok(())
 }

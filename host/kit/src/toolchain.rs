@@ -9,8 +9,8 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use wit_component::ComponentEncoder;
 
-use crate::project::declared_kind;
-use crate::{Language, carried};
+use crate::assets;
+use crate::project::{Language, declared_kind};
 
 const RUST_TARGET: &str = "wasm32-unknown-unknown";
 /// The host's interfaces are no modules to bundle, and the engine knows today's JavaScript.
@@ -149,11 +149,11 @@ fn build_script(project: &Path, language: Language) -> Result<Vec<u8>> {
         // A project without its own copy of the SDK gets this binary's.
         if !sdk.is_dir() {
             sdk = scratch.join(language.sdk_folder());
-            carried::unpack("sdk/python", &sdk)?;
-            carried::unpack("wit", &sdk.join("wit"))?;
+            assets::unpack("sdk/python", &sdk)?;
+            assets::unpack("wit", &sdk.join("wit"))?;
         }
         let entry = format!("import plugin\nfrom roundpen_sdk._{kind}_world import *\n");
-        carried::write(&scratch.join("roundpen_entry.py"), &entry)?;
+        assets::write(&scratch.join("roundpen_entry.py"), &entry)?;
         tool.arg("--quiet").arg("--wit-path").arg(sdk.join("wit")).args(["--world", &kind]);
         tool.args(["componentize", "roundpen_entry", "--output"]).arg(&component);
         tool.arg("--python-path").arg(project).arg("--python-path").arg(scratch);
@@ -170,8 +170,8 @@ fn build_script(project: &Path, language: Language) -> Result<Vec<u8>> {
             quoted(&source),
             quoted(&sdk.join(format!("{kind}.js"))),
         );
-        carried::write(&scratch.join("entry.js"), &entry)?;
-        carried::write(&scratch.join("bundle.mjs"), BUNDLE_CONFIG)?;
+        assets::write(&scratch.join("entry.js"), &entry)?;
+        assets::write(&scratch.join("bundle.mjs"), BUNDLE_CONFIG)?;
         tool.arg("componentize").arg(scratch.join("entry.js")).arg("--bundle");
         tool.arg("--bundle-config").arg(scratch.join("bundle.mjs"));
         tool.arg("--wit").arg(sdk.join("wit")).args(["--world-name", &kind]);

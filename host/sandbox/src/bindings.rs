@@ -16,7 +16,7 @@ wasmtime::component::bindgen!({
     world: "roundpen:host/everything",
     imports: { default: trappable },
     with: {
-        "roundpen:plugin/http.request": crate::host::Request,
+        "roundpen:plugin/http.request": crate::request::Request,
         "roundpen:plugin/trackers.tracker-handle": roundpen_core::tracking::TrackerHandle,
     },
 });

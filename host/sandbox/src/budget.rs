@@ -17,6 +17,16 @@ pub const MAX_STACK: usize = 1 << 20;
 /// Names under which one hook may report metrics.
 pub const MAX_METRICS: usize = 100_000;
 
+/// How often running code looks at its deadline. Deadlines count ticks, so the time that a job
+/// spends suspended is not held against a plugin.
+pub const TICK: Duration = Duration::from_millis(50);
+
+/// How many ticks take at least `time`, given that the first may come at once.
+pub fn ticks(time: Duration) -> u64 {
+    // Wasmtime adds them to the ticks so far, which must not overflow.
+    time.as_nanos().div_ceil(TICK.as_nanos()).min(1 << 62) as u64 + 1
+}
+
 /// A plugin's limits: the run file's, with defaults for the rest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Budget {

@@ -27,8 +27,7 @@ pub struct Cache {
 impl Cache {
     /// The cache in `wanted` or, where that cannot be used, in the folder for temporary files.
     pub fn new(engine: &Engine, wanted: Option<PathBuf>) -> Self {
-        // SAFETY: `geteuid` has no preconditions and cannot fail.
-        let user = unsafe { libc::geteuid() };
+        let user = rustix::process::geteuid().as_raw();
         let fallback = std::env::temp_dir().join(format!("roundpen-plugins-{user}"));
         let folder = wanted.into_iter().chain([fallback]).find_map(|folder| {
             DirBuilder::new().recursive(true).mode(0o700).create(&folder).ok()?;

@@ -1,66 +1,78 @@
 //! Compiles a component in a process of its own, which is ended at a limit of time or memory.
 //!
-//! Cranelift cannot be interrupted, and a few kilobytes can keep it busy for hours. The process is
-//! this very program, started with [`FLAG`]. It does its work before `main`, so a program that uses
-//! this crate needs no code for it. Its standard input is a socket, which carries the component one
+//! Cranelift cannot be interrupted, and a few kilobytes can keep it busy for hours. The process gets
+//! [`FLAG`] as its last argument. An executable that contains this crate answers to that before
+//! `main`, and so needs no code for it. Standard input is a socket, which carries the component one
 //! way, and the code or the reason for a refusal the other.
 
+use std::ffi::OsString;
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::{env, fs, thread};
 
 use anyhow::{Context, Result, bail};
 use roundpen_core::config::Size;
+use rustix::process::{Signal, set_parent_process_death_signal};
 
-use crate::Fault;
-use crate::budget::Budget;
-use crate::runtime::{self, TICK, ticks};
+use crate::budget::{Budget, TICK, ticks};
+use crate::fault::Fault;
+use crate::runtime;
 
 const FLAG: &str = "--compile-roundpen-plugin";
 /// The exit status whose answer is a reason, and no code.
 const REFUSED: i32 = 65;
 
-/// The serialized code of the component in `bytes`, which messages call `label`.
-pub fn compile(label: &str, bytes: &[u8], budget: &Budget) -> Result<Vec<u8>> {
-    let (socket, theirs) = UnixStream::pair().context("cannot make a socket for the compiler")?;
-    let mut child = start(theirs).with_context(|| format!("cannot start to compile {label}"))?;
-    let (sender, answers) = mpsc::channel();
-    let answer = thread::scope(|scope| {
-        scope.spawn(move || drop(sender.send(ask(socket, bytes))));
-        watch(&child, &answers, label, budget).inspect_err(|_| drop(child.kill()))
-    });
-    let status = child.wait().with_context(|| format!("lost the compiler of {label}"))?;
-    match (answer?, status.code()) {
-        (Ok(code), Some(0)) => Ok(code),
-        (Ok(reason), Some(REFUSED)) => {
-            let reason = String::from_utf8_lossy(&reason);
-            bail!("{label} is not a valid WebAssembly component: {reason}")
-        }
-        _ => bail!("cannot compile {label}: the compiler ended with {status}"),
-    }
+/// The program that compiles, and its arguments before [`FLAG`].
+pub struct Compiler {
+    pub program: PathBuf,
+    pub args: Vec<OsString>,
 }
 
-fn start(socket: UnixStream) -> io::Result<Child> {
-    let mut command = Command::new("/proc/self/exe");
-    command.arg0("roundpen").arg(FLAG).stdin(OwnedFd::from(socket)).stdout(Stdio::null());
-    let depend_on_parent = || {
-        // SAFETY: these system calls take no pointer.
-        unsafe {
-            libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong);
+impl Compiler {
+    /// The serialized code of the component in `bytes`, which messages call `label`.
+    pub fn compile(&self, label: &str, bytes: &[u8], budget: &Budget) -> Result<Vec<u8>> {
+        let (socket, theirs) =
+            UnixStream::pair().context("cannot make a socket for the compiler")?;
+        let mut child = self.start(theirs).with_context(|| {
+            format!("cannot start {} to compile {label}", self.program.display())
+        })?;
+        let (sender, answers) = mpsc::channel();
+        let answer = thread::scope(|scope| {
+            scope.spawn(move || drop(sender.send(ask(socket, bytes))));
+            watch(&child, &answers, label, budget).inspect_err(|_| drop(child.kill()))
+        });
+        let status = child.wait().with_context(|| format!("lost the compiler of {label}"))?;
+        match (answer?, status.code()) {
+            (Ok(code), Some(0)) if !code.is_empty() => Ok(code),
+            (Ok(reason), Some(REFUSED)) => {
+                let reason = String::from_utf8_lossy(&reason);
+                bail!("{label} is not a valid WebAssembly component: {reason}")
+            }
+            _ => bail!("cannot compile {label}: the compiler ended with {status}"),
+        }
+    }
+
+    fn start(&self, socket: UnixStream) -> io::Result<Child> {
+        let mut command = Command::new(&self.program);
+        command.args(&self.args).arg(FLAG).stdin(OwnedFd::from(socket)).stdout(Stdio::null());
+        let depend_on_parent = || {
+            set_parent_process_death_signal(Some(Signal::KILL)).ok();
             // What a signal to the whole job means is for the parent to decide.
             for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGUSR1] {
-                libc::signal(signal, libc::SIG_IGN);
+                // SAFETY: ignoring a signal installs no handler.
+                unsafe { libc::signal(signal, libc::SIG_IGN) };
             }
-        }
-        Ok(())
-    };
-    // SAFETY: the closure neither allocates nor locks, so it may run between fork and exec.
-    unsafe { command.pre_exec(depend_on_parent) }.spawn()
+            Ok(())
+        };
+        // SAFETY: the closure neither allocates nor locks, so it may run between fork and exec.
+        unsafe { command.pre_exec(depend_on_parent) }.spawn()
+    }
 }
 
 fn ask(mut socket: UnixStream, bytes: &[u8]) -> io::Result<Vec<u8>> {
@@ -111,12 +123,12 @@ static BEFORE_MAIN: extern "C" fn() = serve_if_asked;
 extern "C" fn serve_if_asked() {
     if env::args_os().skip(1).eq([FLAG]) {
         // SAFETY: `_exit` has no preconditions. It runs no destructor of a half-started program.
-        unsafe { libc::_exit(serve().unwrap_or(1)) }
+        unsafe { libc::_exit(serve_compiler().unwrap_or(1)) }
     }
 }
 
-/// Answers one request, and gives the exit status.
-fn serve() -> Result<i32> {
+/// Compiles the component on standard input, and gives the status with which the process must exit.
+pub fn serve_compiler() -> Result<i32> {
     let mut socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut bytes = Vec::new();
     socket.read_to_end(&mut bytes)?;

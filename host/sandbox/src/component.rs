@@ -2,18 +2,16 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use roundpen_core::config::PluginConfig;
 use roundpen_core::plugin::Kind;
 use wasmtime::component::InstancePre;
 
 use crate::budget::Budget;
+use crate::compiler::Compiler;
 use crate::host::Host;
-use crate::instance::Instance;
-use crate::outline::Outline;
-use crate::profile::Profile;
+use crate::outline::{API_VERSION, Outline};
 use crate::runtime::Runtime;
-use crate::{API_VERSION, Description, Plugin, compiler};
 
 /// A plugin's compiled code, before it has settings or grants. Clones share the code.
 #[derive(Clone)]
@@ -31,6 +29,7 @@ struct Compiled {
 impl Component {
     pub(crate) fn new(
         runtime: Arc<Runtime>,
+        compiler: &Compiler,
         config: &PluginConfig,
         bytes: &[u8],
         outline: Outline,
@@ -38,7 +37,7 @@ impl Component {
     ) -> Result<Self> {
         let label = &config.source;
         let compile = || match config.path() {
-            Some(_) => compiler::compile(label, bytes, &Budget::new(outline.kind, &config.limits)),
+            Some(_) => compiler.compile(label, bytes, &Budget::new(outline.kind, &config.limits)),
             // A bundled plugin compiles in less time than a process with libtorch takes to start.
             None => runtime.engine.precompile_component(bytes).map_err(anyhow::Error::from),
         };
@@ -76,23 +75,7 @@ impl Component {
         self.0.size
     }
 
-    /// What it says about itself, asked of an instance with no settings and no grants.
-    pub fn describe(&self) -> Result<Description> {
-        let profile = Profile::new(self.kind(), &PluginConfig::new(self.label()))?;
-        let describe = || Instance::new(self, Arc::new(profile), true)?.describe();
-        describe().with_context(|| format!("{} {}", self.kind(), self.label()))
-    }
-
-    /// Gives it settings, grants and limits, and has a throwaway instance check the settings.
-    pub fn configure(&self, config: &PluginConfig) -> Result<Plugin> {
-        Plugin::new(self.clone(), config).with_context(|| {
-            let (kind, name, label) = (self.kind(), &config.name, self.label());
-            let file = if name == label { String::new() } else { format!(" ({label})") };
-            format!("{kind} \"{name}\"{file}")
-        })
-    }
-
-    fn label(&self) -> &str {
+    pub(crate) fn label(&self) -> &str {
         &self.0.label
     }
 

@@ -5,7 +5,7 @@ use roundpen_core::suggest;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::Fault;
+use crate::fault::{Fault, FaultKind};
 
 /// A plugin's answer to `describe`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -19,7 +19,7 @@ pub struct Description {
     pub grants: AskedGrants,
     /// Settings with which it works, for checks and docs.
     pub example: Option<Map<String, Value>>,
-    /// What a stand-in for its server should answer during checks.
+    /// What the mock server should answer during checks.
     pub example_answer: Option<Value>,
 }
 
@@ -65,7 +65,7 @@ impl Description {
         let known = || settings.iter().map(|setting| setting.name.as_str());
         if let Some(key) = config.keys().find(|key| known().all(|name| name != *key)) {
             let hint = suggest::hint(key, known());
-            bail!(Fault::new(crate::FaultKind::Refused, format!("unknown key \"{key}\"; {hint}")));
+            bail!(Fault::new(FaultKind::Refused, format!("unknown key \"{key}\"; {hint}")));
         }
         Ok(())
     }

@@ -13,24 +13,29 @@ use wasmtime_wasi::I32Exit;
 
 use crate::bindings::{lifecycle, types};
 use crate::budget::{MAX_HANDLES, MAX_STACK};
-use crate::host::{self, Folder, Host, Phase};
+use crate::component::Component;
+use crate::description::Description;
+use crate::fault::{Fault, FaultKind};
+use crate::host::plugin_dir::PluginDir;
+use crate::host::wasi::timers;
+use crate::host::{Host, Phase};
+use crate::outline::API_VERSION;
 use crate::profile::Profile;
 use crate::secrets::names_a_credential;
-use crate::{API_VERSION, Component, Description, Fault, FaultKind};
 
-/// The most of a plugin's error that is passed on.
+/// A plugin's error message is cut to this many bytes.
 const LONGEST_ERROR: usize = 4096;
 
 pub struct Instance {
     component: Component,
-    cell: Cell,
+    store: GuardedStore,
     exports: component::Instance,
     lifecycle: lifecycle::Guest,
 }
 
 /// The store, and whether it can still be entered.
-struct Cell {
-    store: Store<Host>,
+struct GuardedStore {
+    inner: Store<Host>,
     timers: Option<tokio::runtime::Handle>,
     /// A store cannot be entered after a trap.
     broken: Option<Fault>,
@@ -41,22 +46,28 @@ impl Instance {
         let budget = profile.budget;
         let host = Host::new(profile, muted, component.uses_wasi());
         let mut store = Store::new(&component.runtime().engine, host);
-        store.limiter(|host| &mut host.growth);
+        store.limiter(|host| &mut host.limiter);
         store.set_max_component_handles(MAX_HANDLES);
         store.set_hostcall_fuel(usize::try_from(budget.transfer.0).unwrap_or(usize::MAX));
 
-        let timers = component.uses_wasi().then(host::timers).transpose()?;
-        let mut cell = Cell { store, timers, broken: None };
+        let timers = component.uses_wasi().then(timers).transpose()?;
+        let mut store = GuardedStore { inner: store, timers, broken: None };
         let linked = component.linked();
-        let exports = cell.call("start-up", Phase::Start, |store| linked.instantiate(store))?;
+        let exports = store.call("start-up", Phase::Start, |store| linked.instantiate(store))?;
         let lifecycle = lifecycle::GuestIndices::new(linked)
-            .and_then(|indices| indices.load(&mut cell.store, &exports))
+            .and_then(|indices| indices.load(&mut store.inner, &exports))
             .map_err(mismatch)?;
-        Ok(Self { component: component.clone(), cell, exports, lifecycle })
+        Ok(Self { component: component.clone(), store, exports, lifecycle })
+    }
+
+    /// An instance for a run, not yet configured.
+    pub fn of_kind(kind: Kind, component: &Component, profile: &Arc<Profile>) -> Result<Self> {
+        ensure!(profile.kind == kind, "\"{}\" is a {}, not a {kind}", profile.name, profile.kind);
+        Self::new(component, profile.clone(), false)
     }
 
     pub fn host(&mut self) -> &mut Host {
-        self.cell.store.data_mut()
+        self.store.inner.data_mut()
     }
 
     /// Looks up the interface of the plugin's kind.
@@ -68,7 +79,7 @@ impl Instance {
             &component::Instance,
         ) -> wasmtime::Result<T>,
     ) -> Result<T, Fault> {
-        load(self.component.linked(), &mut self.cell.store, &self.exports).map_err(mismatch)
+        load(self.component.linked(), &mut self.store.inner, &self.exports).map_err(mismatch)
     }
 
     /// Calls into the plugin. Messages name the call as `what`.
@@ -78,28 +89,29 @@ impl Instance {
         phase: Phase,
         call: impl FnOnce(&mut Store<Host>) -> wasmtime::Result<T>,
     ) -> Result<T, Fault> {
-        self.cell.call(what, phase, call)
+        self.store.call(what, phase, call)
     }
 
-    /// An error that the plugin returned, made fit to show.
+    /// An error that the plugin returned, shortened and without secrets.
     pub fn refusal(&mut self, message: String) -> Fault {
-        Fault::new(FaultKind::Refused, self.host().voice.clean(message, LONGEST_ERROR))
+        Fault::new(FaultKind::Refused, self.host().logger.clean(message, LONGEST_ERROR))
     }
 
     pub fn describe(&mut self) -> Result<Description> {
-        let json = self.cell.call("describe", Phase::Start, |s| self.lifecycle.call_describe(s))?;
+        let json =
+            self.store.call("describe", Phase::Start, |s| self.lifecycle.call_describe(s))?;
         Ok(Description::parse(&json)?)
     }
 
     pub fn configure(&mut self) -> Result<()> {
         let config = self.host().profile.config.clone();
-        self.cell
+        self.store
             .call("configure", Phase::Start, |s| self.lifecycle.call_configure(s, &config))?
             .map_err(|message| self.refusal(message))
             .context("config")
     }
 
-    /// Opens the door to files and HTTP, and gives the run as the plugin sees it.
+    /// Lets the plugin use files and HTTP from now on, and gives the run as the contract has it.
     pub fn enter_run(&mut self, run: &RunInfo, out: &Path) -> Result<types::RunInfo> {
         let plugin_name = self.host().profile.name.clone();
         let mut path = out.join("plugins").join(&plugin_name);
@@ -116,7 +128,7 @@ impl Instance {
             path.push(format!("rank-{}", run.rank));
         }
         let host = self.host();
-        host.folder = Some(Folder::new(path, host.profile.budget.disk));
+        host.dir = Some(PluginDir::new(path, host.profile.budget.disk));
         Ok(types::RunInfo {
             id: run.id.clone(),
             name: run.name.clone(),
@@ -130,18 +142,18 @@ impl Instance {
 
     pub fn save(&mut self) -> Result<Vec<u8>> {
         let state = self
-            .cell
+            .store
             .call("save", Phase::Run, |store| self.lifecycle.call_save(store))?
             .map_err(|message| self.refusal(message))?;
-        let Host { profile, folder, .. } = self.host();
+        let Host { profile, dir, .. } = self.host();
         let size = Size(state.len() as u64);
         let largest = profile.usage().largest_state.max(size.0);
         profile.usage().largest_state = largest;
         if size > profile.budget.state {
             Err(Fault::limit(&format!("saved {size}"), "state", profile.budget.state))?;
         }
-        if let Some(folder) = folder {
-            folder.sync().context("cannot make its files durable")?;
+        if let Some(dir) = dir {
+            dir.sync().context("cannot make its files durable")?;
         }
         // A tracker's state must outlive settings that came from variables, such as an experiment's
         // name, since a replay may lack them. It is no part of a checkpoint.
@@ -152,16 +164,16 @@ impl Instance {
 
     pub fn restore(&mut self, state: &[u8]) -> Result<()> {
         let state = self.host().profile.secrets.unseal(state)?;
-        self.cell
+        self.store
             .call("restore", Phase::Start, |store| self.lifecycle.call_restore(store, &state))?
             .map_err(|message| self.refusal(message))
             .context("cannot restore its state")
     }
 }
 
-impl Cell {
-    /// Between two calls a training step empties the processor's caches, so each line of code and
-    /// each allocation that this touches is fetched anew. What only a failure needs is kept apart.
+impl GuardedStore {
+    /// Kept small, with failures handled in a cold function: a training step evicts the processor's
+    /// caches between two calls, so all code and data that this touches is a cache miss.
     fn call<T>(
         &mut self,
         what: &'static str,
@@ -171,15 +183,15 @@ impl Cell {
         if let Some(fault) = &self.broken {
             return Err(fault.clone());
         }
-        let ticks = self.store.data_mut().begin_call(what, phase);
-        self.store.set_epoch_deadline(ticks);
+        let ticks = self.inner.data_mut().begin_call(what, phase);
+        self.inner.set_epoch_deadline(ticks);
         let result = {
             let _timers = self.timers.as_ref().map(tokio::runtime::Handle::enter);
-            call(&mut self.store)
+            call(&mut self.inner)
         };
-        let overslept = self.store.data_mut().end_call();
+        let timed_out = self.inner.data_mut().end_call();
         match result {
-            _ if overslept => Err(self.fail(what, None)),
+            _ if timed_out => Err(self.fail(what, None)),
             Ok(answer) => Ok(answer),
             Err(error) => Err(self.fail(what, Some(error))),
         }
@@ -188,12 +200,12 @@ impl Cell {
     /// Closes the store after `error` or, without one, after a wait that the deadline cut short.
     #[cold]
     fn fail(&mut self, what: &str, error: Option<wasmtime::Error>) -> Fault {
-        let host = self.store.data_mut();
+        let host = self.inner.data_mut();
         let fault = match error {
             Some(error) => explain(&error, what, host),
             None => host.overrun("waited"),
         };
-        let fault = Fault::new(fault.kind, host.voice.clean(fault.message, LONGEST_ERROR));
+        let fault = Fault::new(fault.kind, host.logger.clean(fault.message, LONGEST_ERROR));
         self.broken.insert(fault).clone()
     }
 }
@@ -237,7 +249,7 @@ fn explain(error: &wasmtime::Error, what: &str, host: &mut Host) -> Fault {
                 Some(I32Exit(status)) => format!("exited with status {status} during {what}"),
                 None => format!("trapped during {what}{place}: {cause}"),
             };
-            match host.last_complaint() {
+            match host.wasi.last_stderr_line() {
                 Some(line) => format!("{how}; it last printed: {line}"),
                 None => how,
             }

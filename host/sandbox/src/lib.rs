@@ -15,22 +15,23 @@ mod description;
 mod fault;
 mod grants;
 mod host;
+mod imports;
 mod instance;
 mod kinds;
+mod log_limit;
 mod outline;
 mod plugin;
 mod profile;
+mod request;
 mod runtime;
 mod sandbox;
 mod secrets;
 mod spellings;
 
 pub use budget::Usage;
+pub use compiler::serve_compiler;
 pub use component::Component;
 pub use description::{AskedGrants, Description, Setting};
 pub use fault::{Fault, FaultKind};
-pub use plugin::Plugin;
+pub use plugin::{Plugin, describe};
 pub use sandbox::Sandbox;
-
-/// The version of the plugin contract that this host offers.
-const API_VERSION: &str = "0.1.1";

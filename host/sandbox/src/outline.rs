@@ -4,11 +4,11 @@ use anyhow::{Result, anyhow, bail, ensure};
 use roundpen_core::plugin::Kind;
 use wasmparser::{Parser, Payload};
 
-use crate::API_VERSION;
-
+/// The version of the plugin contract that this host offers.
+pub const API_VERSION: &str = "0.1.1";
 const PACKAGE: &str = "roundpen:plugin/";
 /// This much is read in the host's own process, so what a file can make it hold is bounded.
-const MOST_NAMES: usize = 10_000;
+const MAX_NAMES: usize = 10_000;
 const DEEPEST: usize = 100;
 
 /// Reading it first refuses a wrong file in milliseconds, and gives the right cause for a newer
@@ -40,12 +40,12 @@ fn outer_names(bytes: &[u8]) -> Result<(Vec<&str>, Vec<&str>)> {
             Payload::Version { .. } => depth += 1,
             Payload::End(_) => depth -= 1,
             Payload::ComponentImportSection(section) if depth == 1 => {
-                for import in section.into_iter().take(MOST_NAMES + 1) {
+                for import in section.into_iter().take(MAX_NAMES + 1) {
                     imports.push(import?.name.name);
                 }
             }
             Payload::ComponentExportSection(section) if depth == 1 => {
-                for export in section.into_iter().take(MOST_NAMES + 1) {
+                for export in section.into_iter().take(MAX_NAMES + 1) {
                     exports.push(export?.name.name);
                 }
             }
@@ -53,7 +53,7 @@ fn outer_names(bytes: &[u8]) -> Result<(Vec<&str>, Vec<&str>)> {
         }
         ensure!(depth <= DEEPEST, "it nests more than {DEEPEST} components");
         let names = imports.len() + exports.len();
-        ensure!(names <= MOST_NAMES, "it has more than {MOST_NAMES} imports and exports");
+        ensure!(names <= MAX_NAMES, "it has more than {MAX_NAMES} imports and exports");
     }
     Ok((imports, exports))
 }
@@ -128,7 +128,7 @@ mod tests {
             [HEADER, &[4], &size, &inner].concat()
         });
         // A section with one import, of a function named "a".
-        let flood = [HEADER, &b"\x0a\x06\x01\0\x01a\x01\0".repeat(MOST_NAMES + 1)].concat();
+        let flood = [HEADER, &b"\x0a\x06\x01\0\x01a\x01\0".repeat(MAX_NAMES + 1)].concat();
         for (bytes, words) in [(nested, "nests more than"), (flood, "imports and exports")] {
             let error = Outline::read("a.wasm", &bytes).err().unwrap().to_string();
             assert!(error.contains(words), "{error}");

@@ -3,15 +3,17 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result};
 use roundpen_core::config::PluginConfig;
 use roundpen_core::plugin::{Hook, Kind, Scheduler, Subscription};
 use roundpen_core::tracking::TrackerFactory;
 
+use crate::budget::Usage;
+use crate::component::Component;
+use crate::description::Description;
 use crate::instance::Instance;
 use crate::kinds::{hook, scheduler, tracker};
 use crate::profile::Profile;
-use crate::{Component, Usage};
 
 /// A checked plugin. Clones share its code, its log rate and its [`Usage`].
 #[derive(Clone)]
@@ -23,7 +25,16 @@ pub struct Plugin {
 }
 
 impl Plugin {
-    pub(crate) fn new(component: Component, config: &PluginConfig) -> Result<Self> {
+    /// Gives a component its settings, grants and limits. A throwaway instance checks the settings.
+    pub fn new(component: &Component, config: &PluginConfig) -> Result<Self> {
+        Self::checked(component.clone(), config).with_context(|| {
+            let (kind, name, label) = (component.kind(), &config.name, component.label());
+            let file = if name == label { String::new() } else { format!(" ({label})") };
+            format!("{kind} \"{name}\"{file}")
+        })
+    }
+
+    fn checked(component: Component, config: &PluginConfig) -> Result<Self> {
         let profile = Arc::new(Profile::new(component.kind(), config)?);
         // Muted, since the real instance will say the same again.
         let mut trial = Instance::new(&component, profile.clone(), true)?;
@@ -43,17 +54,19 @@ impl Plugin {
     /// A new instance of a hook, whose files go under the run folder `out`. It touches none before
     /// [`Hook::start`].
     pub fn hook(&self, out: &Path) -> Result<Box<dyn Hook>> {
-        Ok(Box::new(hook::WasmHook::new(self.instance(Kind::Hook)?, out)?))
+        let instance = Instance::of_kind(Kind::Hook, &self.component, &self.profile)?;
+        Ok(Box::new(hook::WasmHook::new(instance, out)?))
     }
 
     /// A new instance of a scheduler, whose randomness comes from `seed`.
     pub fn scheduler(&self, seed: u64) -> Result<Box<dyn Scheduler>> {
-        Ok(Box::new(scheduler::WasmScheduler::new(self.instance(Kind::Scheduler)?, seed)?))
+        let instance = Instance::of_kind(Kind::Scheduler, &self.component, &self.profile)?;
+        Ok(Box::new(scheduler::WasmScheduler::new(instance, seed)?))
     }
 
     /// What starts instances of a tracker.
     pub fn tracker(&self) -> Box<dyn TrackerFactory> {
-        Box::new(tracker::Factory(self.clone()))
+        Box::new(tracker::Factory(self.component.clone(), self.profile.clone()))
     }
 
     /// Its code.
@@ -85,11 +98,12 @@ impl Plugin {
     pub fn hide_log(&self) {
         self.profile.log().is_hidden = true;
     }
+}
 
-    /// A new instance that is not yet configured.
-    pub(crate) fn instance(&self, kind: Kind) -> Result<Instance> {
-        let found = self.component.kind();
-        ensure!(found == kind, "\"{}\" is a {found}, not a {kind}", self.profile.name);
-        Instance::new(&self.component, self.profile.clone(), false)
-    }
+/// What a component says about itself, asked of an instance with no settings and no grants.
+pub fn describe(component: &Component) -> Result<Description> {
+    let (kind, label) = (component.kind(), component.label());
+    let profile = Arc::new(Profile::new(kind, &PluginConfig::new(label))?);
+    let describe = || Instance::new(component, profile, true)?.describe();
+    describe().with_context(|| format!("{kind} {label}"))
 }

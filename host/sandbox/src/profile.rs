@@ -6,10 +6,9 @@ use anyhow::Result;
 use roundpen_core::config::PluginConfig;
 use roundpen_core::plugin::Kind;
 
-use crate::Usage;
-use crate::budget::Budget;
+use crate::budget::{Budget, Usage};
 use crate::grants::Grants;
-use crate::host::LogState;
+use crate::log_limit::LogState;
 use crate::secrets::Secrets;
 
 pub struct Profile {
@@ -49,7 +48,7 @@ impl Profile {
     }
 }
 
-/// For data that is sound at any moment, so that another thread's panic changes nothing.
+/// Locks a mutex even if it is poisoned. For data that a panic cannot leave inconsistent.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

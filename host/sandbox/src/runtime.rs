@@ -2,25 +2,15 @@
 
 use std::path::PathBuf;
 use std::thread;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use wasmtime::component::Linker;
 use wasmtime::{Config, Engine};
 
-use crate::budget::MAX_STACK;
+use crate::budget::{MAX_STACK, TICK};
 use crate::cache::Cache;
-use crate::host::{self, Host};
-
-/// How often running code looks at its deadline. Deadlines count ticks, so the time that a job
-/// spends suspended is not held against a plugin.
-pub const TICK: Duration = Duration::from_millis(50);
-
-/// How many ticks take at least `time`, given that the first may come at once.
-pub fn ticks(time: Duration) -> u64 {
-    // Wasmtime adds them to the ticks so far, which must not overflow.
-    time.as_nanos().div_ceil(TICK.as_nanos()).min(1 << 62) as u64 + 1
-}
+use crate::host::Host;
+use crate::imports;
 
 pub struct Runtime {
     pub engine: Engine,
@@ -51,7 +41,7 @@ impl Runtime {
         let clock = thread::Builder::new().name("plugin-clock".into());
         clock.spawn(tick).context("cannot start the thread that times plugins")?;
 
-        let linker = host::linker(&engine)?;
+        let linker = imports::linker(&engine)?;
         Ok(Self { cache: Cache::new(&engine, cache_folder), engine, linker })
     }
 }

@@ -1,6 +1,7 @@
 //! Finds plugins and loads them.
 
 use std::borrow::Cow;
+use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
@@ -10,9 +11,11 @@ use roundpen_core::config::{PluginConfig, Size};
 use roundpen_core::plugin::Kind;
 use roundpen_core::{storage, suggest};
 
+use crate::compiler::Compiler;
+use crate::component::Component;
 use crate::outline::Outline;
+use crate::plugin::Plugin;
 use crate::runtime::Runtime;
-use crate::{Component, Plugin};
 
 /// Far above a plugin that carries a whole Python, and low enough to refuse a data set unread.
 const LARGEST_FILE: Size = Size(512 << 20);
@@ -20,15 +23,23 @@ const LARGEST_FILE: Size = Size(512 << 20);
 /// Loads plugins. One serves a whole process; it costs nothing until the first plugin.
 pub struct Sandbox {
     bundled: &'static [(&'static str, &'static [u8])],
-    cache_folder: Option<PathBuf>,
+    compiler: Compiler,
     runtime: OnceLock<Arc<Runtime>>,
 }
 
 impl Sandbox {
-    /// A sandbox that knows the `bundled` components by name, and uses the user's cache.
+    /// A sandbox that knows the `bundled` components by name, and uses the user's cache. It
+    /// compiles a plugin's file by starting the current executable, which must contain this crate.
     pub fn new(bundled: &'static [(&'static str, &'static [u8])]) -> Result<Self> {
-        let cache_folder = storage::cache_folder("plugins");
-        Ok(Self { bundled, cache_folder, runtime: OnceLock::new() })
+        let compiler = Compiler { program: "/proc/self/exe".into(), args: Vec::new() };
+        Ok(Self { bundled, compiler, runtime: OnceLock::new() })
+    }
+
+    /// Compiles files by starting `program` instead, for a sandbox in a library that another program
+    /// loads. That is either an executable with this version of this crate and no `args`, or one
+    /// that `args` make call [`serve_compiler`](crate::serve_compiler). Its output is run unchecked.
+    pub fn with_compiler(self, program: PathBuf, args: Vec<OsString>) -> Self {
+        Self { compiler: Compiler { program, args }, ..self }
     }
 
     /// The names of the bundled plugins.
@@ -40,7 +51,7 @@ impl Sandbox {
     /// API version and SHA-256, the grants, and its own settings. Writes nothing but the cache.
     pub fn load(&self, config: &PluginConfig, kind: Kind) -> Result<Plugin> {
         let component = self.compile(config, Some(kind));
-        component.with_context(|| format!("{kind} \"{}\"", config.name))?.configure(config)
+        Plugin::new(&component.with_context(|| format!("{kind} \"{}\"", config.name))?, config)
     }
 
     /// The component of any kind that `config` names, compiled within its limits.
@@ -55,14 +66,14 @@ impl Sandbox {
         let outline = Outline::read(source, &bytes)?;
         let (found, kind) = (outline.kind, wanted.unwrap_or(outline.kind));
         ensure!(found == kind, "{source} is a {found}, not a {kind}; list it under [[{found}]]");
-        Component::new(self.runtime()?, config, &bytes, outline, sha256)
+        Component::new(self.runtime()?, &self.compiler, config, &bytes, outline, sha256)
     }
 
     fn runtime(&self) -> Result<Arc<Runtime>> {
         if let Some(runtime) = self.runtime.get() {
             return Ok(runtime.clone());
         }
-        let runtime = Runtime::new(self.cache_folder.clone())?;
+        let runtime = Runtime::new(storage::cache_folder("plugins"))?;
         Ok(self.runtime.get_or_init(|| Arc::new(runtime)).clone())
     }
 

@@ -40,7 +40,7 @@ class Plugin:
     """A config that works, for `roundpen plugin check`, which stands in for https://example.org."""
 
     example_answer: ClassVar[object] = None
-    """What that stand-in server answers to every request; by default `{}`."""
+    """What that mock server answers to every request; by default `{}`."""
 
     state: Any = None
     """What survives a resume or a restart: anything that pickle takes. It is no setting."""

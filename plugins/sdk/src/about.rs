@@ -59,12 +59,12 @@ impl About {
     }
 
     /// A config that works, which `roundpen plugin check` uses where it is given none. An address
-    /// at `https://example.org` is pointed at a stand-in server that the check starts.
+    /// at `https://example.org` is pointed at a mock server that the check starts.
     pub fn example(self, config: Value) -> Self {
         self.with("example", config)
     }
 
-    /// What that stand-in server answers to every request; by default `{}`.
+    /// What that mock server answers to every request; by default `{}`.
     pub fn example_answer(self, answer: Value) -> Self {
         self.with("example_answer", answer)
     }

@@ -7,10 +7,12 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::feeds::saved_position;
-use super::journal::Journal;
+use super::feeds::{Delivery, Feeds, saved_position};
+use super::handle::{Sink, TrackerHandle};
+use super::journal::{Journal, Mark};
 use super::reader::{Reader, journal_path};
-use super::{Body, Delivery, Feeds, Mark, Sink, TrackerEntry, TrackerHandle};
+use super::record::Body;
+use super::tracker::TrackerEntry;
 use crate::run::{RunInfo, Status};
 
 /// One rank's journal and trackers. Off the main rank there are none, unless a tracker has

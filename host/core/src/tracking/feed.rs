@@ -10,17 +10,18 @@ use anyhow::anyhow;
 
 use super::position::{Position, PositionFile};
 use super::reader::{Batch, Reader, journal_path, last_seq};
+use super::record::Record;
 use super::replay::ReplayRequest;
-use super::shared::{Order, Shared};
-use super::{Record, Tracker, TrackerEntry, TrackerError};
+use super::status::{Mode, SharedStatus};
+use super::tracker::{Tracker, TrackerEntry, TrackerError};
 use crate::run::RunInfo;
 
-/// How often an idle feed looks for records. Looking spares the training thread from waking it.
+/// How often an idle feed polls for records. Polling means that the training thread wakes nobody.
 const POLL: Duration = Duration::from_millis(250);
-const FIRST_BACKOFF: Duration = Duration::from_millis(if cfg!(test) { 5 } else { 250 });
+const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 /// The longest back-off while somebody waits for the last records.
-const HURRIED_BACKOFF: Duration = Duration::from_secs(1);
+const DRAINING_BACKOFF: Duration = Duration::from_secs(1);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
 const RESTARTS: u32 = 3;
 /// A tracker that has run this long without a failure has all its restarts again.
@@ -30,32 +31,32 @@ pub(super) struct Feed {
     entry: TrackerEntry,
     run: RunInfo,
     out: PathBuf,
-    shared: Arc<Shared>,
+    shared: Arc<SharedStatus>,
     file: PositionFile,
     position: Position,
     tracker: Option<Box<dyn Tracker>>,
     replay: ReplayRequest,
     lock: Option<File>,
     awaited_seq: Option<u64>,
-    offer: Option<Offer>,
+    pending: Option<PendingBatch>,
     batch_size: usize,
-    /// The step of the first record that was last on offer.
+    /// The step at which the latest batch begins, for messages.
     step: u64,
     warned_of_damage: bool,
 }
 
 /// Records that the tracker has not taken yet.
-struct Offer {
+struct PendingBatch {
     records: Vec<Record>,
     /// The position after them.
     seq: u64,
     /// Whether the journal held more.
-    full: bool,
+    is_full: bool,
     /// Whether the tracker has taken them before. A batch never mixes such records with new ones.
     is_repeat: bool,
 }
 
-enum Turn {
+enum Progress {
     /// Records were taken, and `more` may be waiting.
     Delivered {
         more: bool,
@@ -66,7 +67,7 @@ enum Turn {
 }
 
 impl Feed {
-    pub fn new(entry: TrackerEntry, run: RunInfo, out: PathBuf, shared: Arc<Shared>) -> Self {
+    pub fn new(entry: TrackerEntry, run: RunInfo, out: PathBuf, shared: Arc<SharedStatus>) -> Self {
         Self {
             file: PositionFile::new(&out, &entry.name, run.rank),
             position: Position::default(),
@@ -74,7 +75,7 @@ impl Feed {
             replay: ReplayRequest::default(),
             lock: None,
             awaited_seq: None,
-            offer: None,
+            pending: None,
             batch_size: 256,
             step: 0,
             warned_of_damage: false,
@@ -85,18 +86,18 @@ impl Feed {
         }
     }
 
-    /// Feeds the tracker until it is closed or disabled, or the order is to quit.
+    /// Feeds the tracker until it is closed or disabled, or it is told to quit.
     pub fn run(mut self) {
         let (mut retries, mut warned_of_retry) = (0, false);
         let (mut failures, mut last_failure) = (0, Instant::now());
         loop {
-            let order = self.shared.report().order;
-            if order == Order::Quit {
+            let mode = self.shared.lock().mode;
+            if mode == Mode::Quit {
                 break;
             }
-            match self.guarded_turn(order) {
-                Ok(Turn::Closed) => break,
-                Ok(Turn::Delivered { more }) => {
+            match self.guarded_advance(mode) {
+                Ok(Progress::Closed) => break,
+                Ok(Progress::Delivered { more }) => {
                     if std::mem::take(&mut retries) > 0 {
                         tracing::info!(audience = "all", "{} takes records again", self.who());
                     }
@@ -105,8 +106,8 @@ impl Feed {
                         self.idle();
                     }
                 }
-                Ok(Turn::Opened) => {}
-                Ok(Turn::Idle) => self.idle(),
+                Ok(Progress::Opened) => {}
+                Ok(Progress::Idle) => self.idle(),
                 Err(TrackerError::Retry { cause, after }) => {
                     if !std::mem::replace(&mut warned_of_retry, true) {
                         tracing::warn!(
@@ -115,7 +116,7 @@ impl Feed {
                             self.who()
                         );
                     }
-                    self.shared.report().trouble = Some(cause);
+                    self.shared.lock().last_error = Some(cause);
                     self.back_off(retries, after);
                     retries += 1;
                 }
@@ -130,7 +131,7 @@ impl Feed {
         }
         let shared = Arc::clone(&self.shared);
         drop(self);
-        shared.change(|report| report.ended = true);
+        shared.change(|status| status.ended = true);
     }
 
     fn who(&self) -> String {
@@ -138,26 +139,26 @@ impl Feed {
     }
 
     fn idle(&self) {
-        self.shared.wait_for(POLL, |report| report.order != Order::Follow);
+        self.shared.wait_for(POLL, |status| status.mode != Mode::Follow);
     }
 
     /// Drops the instance, and says whether another may start.
     fn survives(&mut self, failures: u32, cause: String) -> bool {
-        (self.tracker, self.offer) = (None, None);
+        (self.tracker, self.pending) = (None, None);
         // The batch may have been too much for its time or memory.
         self.batch_size = (self.batch_size / 4).max(1);
-        self.shared.report().trouble = Some(cause.clone());
+        self.shared.lock().last_error = Some(cause.clone());
         if failures > RESTARTS {
             tracing::warn!(
                 audience = "all",
                 "{}: {cause}. It is disabled after {RESTARTS} restarts; `roundpen replay` can deliver its records later.",
                 self.who()
             );
-            self.shared.report().disabled = true;
+            self.shared.lock().disabled = true;
             return false;
         }
         tracing::debug!("{}: {cause}. It restarts from its saved position.", self.who());
-        self.shared.report().restarts += 1;
+        self.shared.lock().restarts += 1;
         self.back_off(failures - 1, None);
         true
     }
@@ -165,55 +166,56 @@ impl Feed {
     fn back_off(&self, attempts: u32, asked: Option<Duration>) {
         if let Some(asked) = asked {
             let pause = asked.clamp(FIRST_BACKOFF, LONGEST_RETRY_AFTER);
-            self.shared.wait_for(pause, |report| report.order == Order::Quit);
+            self.shared.wait_for(pause, |status| status.mode == Mode::Quit);
             return;
         }
-        let order = self.shared.report().order;
-        let longest = if order == Order::Follow { LONGEST_BACKOFF } else { HURRIED_BACKOFF };
+        let mode = self.shared.lock().mode;
+        let longest = if mode == Mode::Follow { LONGEST_BACKOFF } else { DRAINING_BACKOFF };
         let pause = (FIRST_BACKOFF * (1 << attempts.min(16))).min(longest);
-        self.shared.wait_for(pause, |report| report.order != order || order == Order::Quit);
+        self.shared.wait_for(pause, |status| status.mode != mode || mode == Mode::Quit);
     }
 
-    /// One turn, timed, with a native tracker's panic as one more failure.
-    fn guarded_turn(&mut self, order: Order) -> Result<Turn, TrackerError> {
+    /// Times [`Feed::advance`], and treats a native tracker's panic as a failure.
+    fn guarded_advance(&mut self, mode: Mode) -> Result<Progress, TrackerError> {
         let began = Instant::now();
-        self.shared.report().called = Some(began);
-        let turn = catch_unwind(AssertUnwindSafe(|| self.turn(order)))
+        self.shared.lock().call_began = Some(began);
+        let progress = catch_unwind(AssertUnwindSafe(|| self.advance(mode)))
             .unwrap_or_else(|_| Err(anyhow!("it panicked").into()));
-        let mut report = self.shared.report();
-        (report.called, report.busy) = (None, report.busy + began.elapsed());
-        if let Ok(turn) = &turn {
-            report.seq = self.position.seq;
-            report.trouble.take_if(|_| !matches!(turn, Turn::Opened));
+        let mut status = self.shared.lock();
+        (status.call_began, status.busy) = (None, status.busy + began.elapsed());
+        if let Ok(progress) = &progress {
+            status.seq = self.position.seq;
+            status.last_error.take_if(|_| !matches!(progress, Progress::Opened));
         }
-        turn
+        progress
     }
 
-    fn turn(&mut self, order: Order) -> Result<Turn, TrackerError> {
+    /// Does the next thing that is due: starts the tracker, writes one batch, or closes it.
+    fn advance(&mut self, mode: Mode) -> Result<Progress, TrackerError> {
         if self.lock.is_none() {
-            let Some(lock) = self.file.lock()? else { return self.watch_other_feed(order) };
+            let Some(lock) = self.file.lock()? else { return self.watch_other_feed(mode) };
             self.position = self.file.read()?;
             self.lock = Some(lock);
         }
-        if self.offer.is_none() {
-            self.offer = self.read()?;
+        if self.pending.is_none() {
+            self.pending = self.read()?;
         }
-        if self.offer.is_none() {
-            if order == Order::Follow {
-                return Ok(Turn::Idle);
+        if self.pending.is_none() {
+            if mode == Mode::Follow {
+                return Ok(Progress::Idle);
             } else if self.position.closed {
-                return Ok(Turn::Closed);
+                return Ok(Progress::Closed);
             }
         }
         let Some(tracker) = &mut self.tracker else { return self.open() };
-        let Some(Offer { records, seq, full, is_repeat }) = &self.offer else {
+        let Some(PendingBatch { records, seq, is_full, is_repeat }) = &self.pending else {
             tracker.close()?;
             let mut position = self.position.clone();
             position.closed = true;
             self.store(position)?;
-            return Ok(Turn::Closed);
+            return Ok(Progress::Closed);
         };
-        let (began, full) = (Instant::now(), *full);
+        let (began, is_full) = (Instant::now(), *is_full);
         if let Some(last) = records.last() {
             // Only new records can lead to a replay, so even a tracker that always asks advances.
             self.replay
@@ -223,14 +225,14 @@ impl Feed {
         let position = self.position.after(*seq, &tracker.save()?, replay);
         let count = if *is_repeat { 0 } else { records.len() as u64 };
         self.store(position)?;
-        self.shared.report().delivered += count;
-        self.offer = None;
-        self.batch_size = next_batch_size(self.batch_size, full, began.elapsed());
-        Ok(Turn::Delivered { more: full || replay })
+        self.shared.lock().delivered += count;
+        self.pending = None;
+        self.batch_size = next_batch_size(self.batch_size, is_full, began.elapsed());
+        Ok(Progress::Delivered { more: is_full || replay })
     }
 
     /// Starts an instance from the saved state.
-    fn open(&mut self) -> Result<Turn, TrackerError> {
+    fn open(&mut self) -> Result<Progress, TrackerError> {
         let state = self.position.state()?;
         self.replay = ReplayRequest::default();
         let mut tracker = self.replay.allow_during(Some(self.position.newest_seq()), || {
@@ -238,21 +240,21 @@ impl Feed {
         })?;
         if self.replay.take() && self.position.seq > 0 {
             self.store(self.position.after(0, &tracker.save()?, true))?;
-            self.offer = None;
+            self.pending = None;
         }
         self.tracker = Some(tracker);
-        Ok(Turn::Opened)
+        Ok(Progress::Opened)
     }
 
     /// While another process feeds the tracker, this feed is done once that one has delivered the
     /// records that there were.
-    fn watch_other_feed(&mut self, order: Order) -> Result<Turn, TrackerError> {
+    fn watch_other_feed(&mut self, mode: Mode) -> Result<Progress, TrackerError> {
         self.position = self.file.read()?;
-        self.shared.report().seq = self.position.seq;
-        if order == Order::Drain {
+        self.shared.lock().seq = self.position.seq;
+        if mode == Mode::Drain {
             let last = last_seq(&journal_path(&self.out, self.run.rank))?;
             if self.position.seq >= *self.awaited_seq.get_or_insert(last) {
-                return Ok(Turn::Closed);
+                return Ok(Progress::Closed);
             }
         }
         Err(TrackerError::Retry { cause: "another process is feeding it".into(), after: None })
@@ -264,7 +266,7 @@ impl Feed {
         Ok(())
     }
 
-    fn read(&mut self) -> anyhow::Result<Option<Offer>> {
+    fn read(&mut self) -> anyhow::Result<Option<PendingBatch>> {
         // Opened anew each time: a resume in another process replaces the file.
         let path = journal_path(&self.out, self.run.rank);
         let mut batch = Reader::open(&path)?.batch_after(self.position.seq, self.batch_size)?;
@@ -279,13 +281,13 @@ impl Feed {
         let name = &self.entry.name;
         batch.records.retain(|record| record.tracker.as_ref().is_none_or(|only| only == name));
         self.step = batch.records.first().map_or(self.step, |record| record.step);
-        let Batch { mut records, mut last_seq, mut full, .. } = batch;
+        let Batch { mut records, mut last_seq, full: mut is_full, .. } = batch;
         let repeats = records.partition_point(|record| record.seq <= self.position.newest_seq());
         if (1..records.len()).contains(&repeats) {
             records.truncate(repeats);
-            (last_seq, full) = (Some(records[repeats - 1].seq), true);
+            (last_seq, is_full) = (Some(records[repeats - 1].seq), true);
         }
-        Ok(last_seq.map(|seq| Offer { records, seq, full, is_repeat: repeats > 0 }))
+        Ok(last_seq.map(|seq| PendingBatch { records, seq, is_full, is_repeat: repeats > 0 }))
     }
 }
 

@@ -8,22 +8,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::TrackerFactory;
 use super::feed::Feed;
 use super::position::{Position, PositionFile};
 use super::reader::{Reader, journal_path, last_seq};
-use super::shared::{Order, Shared};
+use super::status::{Mode, SharedStatus};
+use super::tracker::TrackerEntry;
 use crate::run::RunInfo;
-
-/// One of a run's trackers.
-pub struct TrackerEntry {
-    /// Unique in the run.
-    pub name: String,
-    /// Whether every rank has an instance, and not the main rank alone.
-    pub all_ranks: bool,
-    /// Starts its instances.
-    pub factory: Box<dyn TrackerFactory>,
-}
 
 /// What became of one tracker's records.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -61,7 +51,7 @@ impl Delivery {
 pub struct Feeds {
     out: PathBuf,
     rank: usize,
-    feeds: Vec<(String, Arc<Shared>)>,
+    feeds: Vec<(String, Arc<SharedStatus>)>,
 }
 
 impl Feeds {
@@ -69,8 +59,8 @@ impl Feeds {
     pub fn start(out: &Path, run: &RunInfo, entries: Vec<TrackerEntry>) -> Result<Self> {
         let mut feeds = Self { out: out.into(), rank: run.rank, feeds: Vec::new() };
         for entry in entries {
-            let (name, shared) = (entry.name.clone(), Arc::<Shared>::default());
-            shared.report().seq = saved_position(out, &name, run.rank).seq;
+            let (name, shared) = (entry.name.clone(), Arc::<SharedStatus>::default());
+            shared.lock().seq = saved_position(out, &name, run.rank).seq;
             feeds.feeds.push((name.clone(), Arc::clone(&shared)));
             let (run, out) = (run.clone(), out.to_owned());
             let log = tracing::dispatcher::get_default(Clone::clone);
@@ -89,15 +79,15 @@ impl Feeds {
 
     /// Whether every tracker is disabled, so that following is of no more use.
     pub fn have_ended(&self) -> bool {
-        self.feeds.iter().all(|(_, shared)| shared.report().ended)
+        self.feeds.iter().all(|(_, shared)| shared.lock().ended)
     }
 
     /// Delivers the records there are and closes the trackers, waiting `wait` at most.
     pub fn finish_within(self, wait: Duration) -> Result<Vec<Delivery>> {
-        self.order(Order::Drain);
+        self.set_mode(Mode::Drain);
         let began = Instant::now();
         for (_, shared) in &self.feeds {
-            shared.wait_for(wait.saturating_sub(began.elapsed()), |report| report.ended);
+            shared.wait_for(wait.saturating_sub(began.elapsed()), |status| status.ended);
         }
         self.deliveries(wait)
     }
@@ -105,14 +95,14 @@ impl Feeds {
     /// The same without a limit in all: gives up on a tracker that keeps asking to be tried later,
     /// once it has taken nothing for `patience`. A call under way has its own deadline.
     pub fn finish_patiently(self, patience: Duration) -> Result<Vec<Delivery>> {
-        self.order(Order::Drain);
+        self.set_mode(Mode::Drain);
         let mut progress: Vec<_> = self.feeds.iter().map(|_| (0, Instant::now())).collect();
         for ((_, shared), (seq, since)) in self.feeds.iter().zip(&mut progress) {
-            while !shared.wait_for(Duration::from_millis(50), |report| report.ended) {
-                let report = shared.report();
-                if report.seq != *seq || report.trouble.is_none() {
-                    (*seq, *since) = (report.seq, Instant::now());
-                } else if since.elapsed() >= patience && report.called.is_none() {
+            while !shared.wait_for(Duration::from_millis(50), |status| status.ended) {
+                let status = shared.lock();
+                if status.seq != *seq || status.last_error.is_none() {
+                    (*seq, *since) = (status.seq, Instant::now());
+                } else if since.elapsed() >= patience && status.call_began.is_none() {
                     break;
                 }
             }
@@ -120,34 +110,34 @@ impl Feeds {
         self.deliveries(patience)
     }
 
-    fn order(&self, order: Order) {
+    fn set_mode(&self, mode: Mode) {
         for (_, shared) in &self.feeds {
-            shared.change(|report| report.order = order);
+            shared.change(|status| status.mode = mode);
         }
     }
 
     fn deliveries(self, waited: Duration) -> Result<Vec<Delivery>> {
-        let reports: Vec<_> = self.feeds.iter().map(|(_, feed)| feed.report().clone()).collect();
-        self.order(Order::Quit);
+        let statuses: Vec<_> = self.feeds.iter().map(|(_, feed)| feed.lock().clone()).collect();
+        self.set_mode(Mode::Quit);
         let mut deliveries = Vec::new();
-        for ((name, _), report) in self.feeds.iter().zip(reports) {
-            let in_call = report.called.map_or(Duration::ZERO, |called| called.elapsed());
+        for ((name, _), status) in self.feeds.iter().zip(statuses) {
+            let in_call = status.call_began.map_or(Duration::ZERO, |called| called.elapsed());
             let mut delivery = Delivery {
                 name: name.clone(),
-                delivered: report.delivered,
-                restarts: report.restarts,
-                disabled: report.disabled,
-                seconds: (report.busy + in_call).as_secs_f64(),
+                delivered: status.delivered,
+                restarts: status.restarts,
+                disabled: status.disabled,
+                seconds: (status.busy + in_call).as_secs_f64(),
                 ..Delivery::default()
             };
-            if report.disabled || !report.ended {
+            if status.disabled || !status.ended {
                 let waited = humantime::format_duration(waited);
                 let late = || format!("it had not finished after a wait of {waited}");
-                delivery.cause = Some(report.trouble.unwrap_or_else(late));
-                self.count_undelivered(&mut delivery, report.seq)?;
+                delivery.cause = Some(status.last_error.unwrap_or_else(late));
+                self.count_undelivered(&mut delivery, status.seq)?;
             }
             // A disabled tracker has had its warning.
-            if let (Some(cause), false) = (&delivery.cause, report.disabled) {
+            if let (Some(cause), false) = (&delivery.cause, status.disabled) {
                 let step = delivery.undelivered_from_step.map(|step| format!(", step {step}"));
                 tracing::warn!(
                     audience = "all",
@@ -179,7 +169,7 @@ impl Feeds {
 
 impl Drop for Feeds {
     fn drop(&mut self) {
-        self.order(Order::Quit);
+        self.set_mode(Mode::Quit);
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
-use super::{Artifact, Body, Histogram, Image, Table};
+use super::record::{Artifact, Body, Histogram, Image, Table};
 use crate::metrics::Metrics;
 use crate::run::RunInfo;
 use crate::suggest;

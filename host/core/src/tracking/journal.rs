@@ -10,9 +10,10 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
+use super::handle::Sink;
 use super::media::Media;
 use super::reader::{FORMAT, Reader, identity, journal_path};
-use super::{Body, Record, Sink};
+use super::record::{Body, Record};
 use crate::run::RunInfo;
 
 /// A place in one rank's journal, as a checkpoint records it.
@@ -161,22 +162,22 @@ fn write_line(
     Ok(to.write_all(b"\n")?)
 }
 
-/// Replaces `target` in one step. The draft is named for the `journal`, and not as other drafts are:
-/// the main rank clears those away while the other ranks open their journals in the same folder.
+/// Replaces `target` atomically. `storage::replace` will not do: the main rank deletes its temporary
+/// files at start-up, while the other ranks are opening their journals in the same folder.
 fn write_whole(
     journal: &Path,
     target: &Path,
     fill: impl FnOnce(&mut File) -> Result<()>,
 ) -> Result<()> {
-    let draft = journal.with_extension("partial");
+    let temporary = journal.with_extension("partial");
     let write = || -> Result<()> {
-        let mut file = File::create(&draft)?;
+        let mut file = File::create(&temporary)?;
         fill(&mut file)?;
         file.sync_all()?;
-        Ok(fs::rename(&draft, target)?)
+        Ok(fs::rename(&temporary, target)?)
     };
     write()
-        .inspect_err(|_| drop(fs::remove_file(&draft)))
+        .inspect_err(|_| drop(fs::remove_file(&temporary)))
         .with_context(|| format!("cannot write {}", target.display()))
 }
 

@@ -10,13 +10,13 @@ mod position;
 mod reader;
 mod record;
 mod replay;
-mod shared;
+mod status;
 #[cfg(test)]
 mod tests;
 mod tracker;
 
 pub use attempt::{Tracking, finish_abandoned};
-pub use feeds::{Delivery, Feeds, TrackerEntry, is_delivered};
+pub use feeds::{Delivery, Feeds, is_delivered};
 pub(crate) use handle::check_name;
 pub use handle::{Sink, TrackerHandle};
 pub use journal::Mark;
@@ -24,4 +24,4 @@ pub use position::forget;
 pub use reader::{FORMAT, Identity, has_ended, identity, journal_path, run_id};
 pub use record::{Artifact, Body, Histogram, Image, Record, Table};
 pub use replay::ReplayRequest;
-pub use tracker::{Tracker, TrackerError, TrackerFactory};
+pub use tracker::{Tracker, TrackerEntry, TrackerError, TrackerFactory};

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
-use super::{Body, Record};
+use super::record::{Body, Record};
 
 /// The version of the journal's format that this build writes, and the newest that it reads.
 pub const FORMAT: u32 = 1;

@@ -57,3 +57,13 @@ pub trait TrackerFactory: Send {
         replay: &ReplayRequest,
     ) -> Result<Box<dyn Tracker>, TrackerError>;
 }
+
+/// One of a run's trackers.
+pub struct TrackerEntry {
+    /// Unique in the run.
+    pub name: String,
+    /// Whether every rank has an instance, and not the main rank alone.
+    pub all_ranks: bool,
+    /// Starts its instances.
+    pub factory: Box<dyn TrackerFactory>,
+}

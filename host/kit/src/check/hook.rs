@@ -4,9 +4,10 @@ use anyhow::{Context, Result, bail};
 use roundpen_core::plugin::{Details, EventKind, Requests};
 
 use super::hook_run::{Act, BATCHES, HookRun};
+use super::rule::{Rule, Verdict};
 use super::samples::{self, LONG_RUN, NON_FINITE, metrics_named};
+use super::shared;
 use super::subject::Subject;
-use super::{Rule, Verdict, shared};
 
 pub(super) const RULES: &[Rule] = &[
     Rule {

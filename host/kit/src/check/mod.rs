@@ -2,11 +2,12 @@
 
 mod hook;
 mod hook_run;
+mod mock_server;
 mod report;
+mod rule;
 mod samples;
 mod scheduler;
 mod shared;
-mod stand_in;
 mod subject;
 mod tracker;
 mod tracker_run;
@@ -18,28 +19,10 @@ pub use report::{Outcome, Report, Status};
 use roundpen_core::config::PluginConfig;
 use roundpen_core::plugin::Kind;
 use roundpen_core::suggest;
-use roundpen_sandbox::{Fault, FaultKind, Sandbox};
+use roundpen_sandbox::{FaultKind, Sandbox};
+use rule::{Rule, Verdict};
 pub(crate) use subject::Subject;
-
-/// One thing that every plugin of a kind must do.
-#[derive(Clone, Copy)]
-struct Rule {
-    /// Its name in reports and for `--only`.
-    name: &'static str,
-    /// What it demands.
-    demand: &'static str,
-    /// How to mend a plugin that breaks it.
-    fix: &'static str,
-    run: fn(&Subject) -> Result<Verdict>,
-}
-
-/// How a rule that did not fail ended.
-enum Verdict {
-    Pass,
-    /// A pass, with something that the author should know.
-    Note(String),
-    Skip(&'static str),
-}
+use subject::fault_kind;
 
 /// The rules for one kind of plugin, in the order that they run.
 fn rules(kind: Kind) -> Vec<Rule> {
@@ -101,13 +84,4 @@ pub(crate) fn check_only(plugin: &PluginConfig, names: &[String]) -> Result<Repo
         report.checks.push(Outcome::new(rule, status, detail, began.elapsed()));
     }
     Ok(report)
-}
-
-fn fault_kind(error: &anyhow::Error) -> Option<FaultKind> {
-    error.downcast_ref::<Fault>().map(|fault| fault.kind)
-}
-
-/// Whether the plugin answered with an error of its own, rather than trapping or overrunning.
-fn is_refusal(error: &anyhow::Error) -> bool {
-    fault_kind(error) == Some(FaultKind::Refused)
 }

@@ -8,7 +8,7 @@ use roundpen_sandbox::Component;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::Rule;
+use super::rule::Rule;
 
 /// What a check found.
 #[derive(Clone, Debug)]

@@ -5,9 +5,10 @@ use roundpen_core::engine::ParameterGroup;
 use roundpen_core::plugin::{Plan, Scheduler};
 use roundpen_sandbox::Plugin;
 
+use super::rule::{Rule, Verdict};
 use super::samples::{self, LONG_RUN, NON_FINITE, val_loss};
-use super::subject::Subject;
-use super::{Rule, Verdict, is_refusal, shared};
+use super::shared;
+use super::subject::{Subject, is_refusal};
 
 pub(super) const RULES: &[Rule] = &[
     Rule {

@@ -5,8 +5,8 @@ use roundpen_core::config::Size;
 use roundpen_sandbox::Plugin;
 use serde_json::{Value, json};
 
-use super::subject::Subject;
-use super::{Rule, Verdict, is_refusal};
+use super::rule::{Rule, Verdict};
+use super::subject::{Subject, is_refusal};
 
 pub const CONFIGURE: &str = "configure";
 

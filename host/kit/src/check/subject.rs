@@ -7,27 +7,26 @@ use anyhow::{Context, Result};
 use roundpen_core::config::PluginConfig;
 use roundpen_core::plugin::Kind;
 use roundpen_core::run::RunInfo;
-use roundpen_sandbox::{Component, Description, Plugin};
+use roundpen_sandbox::{Component, Description, Fault, FaultKind, Plugin, describe};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::fault_kind;
-use super::stand_in::StandIn;
+use super::mock_server::MockServer;
 
-/// An address here is pointed at the stand-in server.
+/// An address here is pointed at the mock server.
 const EXAMPLE_ORIGIN: &str = "https://example.org";
 
 pub struct Subject {
     pub component: Component,
     pub description: Description,
     pub config: PluginConfig,
-    pub stand_in: Option<StandIn>,
+    pub server: Option<MockServer>,
 }
 
 impl Subject {
     pub fn new(component: Component, given: &PluginConfig) -> Result<Self> {
         // The rule `configure` reports a plugin that cannot describe itself.
-        let description = component.describe().unwrap_or_default();
+        let description = describe(&component).unwrap_or_default();
         let mut config = given.clone();
         let mut settings = description.example.clone().unwrap_or_default();
         settings.extend(config.config);
@@ -44,23 +43,23 @@ impl Subject {
         }
         config.name = "checked".into();
 
-        let mut stand_in = None;
+        let mut server = None;
         let mut addresses = Vec::new();
         config.config.values_mut().for_each(|value| find_addresses(value, &mut addresses));
         if kind != Kind::Scheduler && !addresses.is_empty() {
             let answer = description.example_answer.as_ref().map_or("{}".into(), Value::to_string);
-            let server = StandIn::start(answer).context("cannot start the stand-in server")?;
+            let server = MockServer::start(answer).context("cannot start the mock server")?;
             for address in addresses {
                 address.replace_range(..EXAMPLE_ORIGIN.len(), &server.origin());
             }
             config.grant.http.push(server.origin());
-            stand_in = Some(server);
+            server = Some(server);
         }
 
         // What is wrong with the flags, not with the plugin, is bad input.
-        match component.configure(&config) {
+        match Plugin::new(&component, &config) {
             Err(error) if fault_kind(&error).is_none() => Err(without_name(error)),
-            _ => Ok(Self { component, description, config, stand_in }),
+            _ => Ok(Self { component, description, config, server }),
         }
     }
 
@@ -70,7 +69,7 @@ impl Subject {
     }
 
     pub fn plugin_with(&self, config: &PluginConfig) -> Result<Plugin> {
-        let plugin = self.component.configure(config).map_err(without_name)?;
+        let plugin = Plugin::new(&self.component, config).map_err(without_name)?;
         plugin.hide_log();
         Ok(plugin)
     }
@@ -81,7 +80,7 @@ fn without_name(error: anyhow::Error) -> anyhow::Error {
     let causes: Vec<String> = error.chain().skip(1).map(ToString::to_string).collect();
     let message = causes.join(": ");
     match fault_kind(&error) {
-        Some(kind) => roundpen_sandbox::Fault { kind, message }.into(),
+        Some(kind) => Fault { kind, message }.into(),
         None => anyhow::Error::msg(message),
     }
 }
@@ -110,4 +109,13 @@ pub fn run_info(folder: &Path, rank: usize) -> RunInfo {
     let [high, low] = [0, 1].map(|half| RandomState::new().hash_one(half));
     let (id, name) = (format!("{high:016x}{low:016x}"), "plugin-check".into());
     RunInfo { id, name, folder: folder.into(), seed: 0, rank, ranks: 2 }
+}
+
+pub fn fault_kind(error: &anyhow::Error) -> Option<FaultKind> {
+    error.downcast_ref::<Fault>().map(|fault| fault.kind)
+}
+
+/// Whether the plugin answered with an error of its own, rather than trapping or overrunning.
+pub fn is_refusal(error: &anyhow::Error) -> bool {
+    fault_kind(error) == Some(FaultKind::Refused)
 }

@@ -10,10 +10,11 @@ use roundpen_core::run::Status;
 use roundpen_core::tracking::{Artifact, Body, Histogram, Image, Record, Table, TrackerError};
 use serde_json::json;
 
+use super::rule::{Rule, Verdict};
 use super::samples::{self, LONG_RUN, NON_FINITE, PNG, metrics_named};
+use super::shared;
 use super::subject::Subject;
 use super::tracker_run::TrackerRun;
-use super::{Rule, Verdict, shared};
 
 pub(super) const RULES: &[Rule] = &[
     Rule {
@@ -282,7 +283,7 @@ fn failed_run(subject: &Subject) -> Result<Verdict> {
 }
 
 fn server_down(subject: &Subject) -> Result<Verdict> {
-    let Some(server) = &subject.stand_in else {
+    let Some(server) = &subject.server else {
         return Ok(Verdict::Skip("its config has no address at https://example.org"));
     };
     let mut run = TrackerRun::new(subject)?;

@@ -11,12 +11,12 @@ use roundpen_core::tracking::{Body, Record, ReplayRequest, Tracker, TrackerError
 use roundpen_sandbox::Plugin;
 use tempfile::TempDir;
 
-use super::stand_in::StandIn;
+use super::mock_server::MockServer;
 use super::subject::{Subject, run_folder, run_info};
 
 pub struct TrackerRun<'a> {
     pub plugin: Plugin,
-    stand_in: Option<&'a StandIn>,
+    server: Option<&'a MockServer>,
     out: TempDir,
     info: RunInfo,
     instance: Option<Box<dyn Tracker>>,
@@ -34,8 +34,8 @@ impl<'a> TrackerRun<'a> {
     /// A run whose tracker has not started.
     pub fn new(subject: &'a Subject) -> Result<Self> {
         let out = run_folder()?;
-        let stand_in = subject.stand_in.as_ref();
-        if let Some(server) = stand_in {
+        let server = subject.server.as_ref();
+        if let Some(server) = server {
             server.set_busy(false);
             server.take_received();
         }
@@ -44,7 +44,7 @@ impl<'a> TrackerRun<'a> {
         let (instance, replay, journal) = Default::default();
         Ok(Self {
             plugin,
-            stand_in,
+            server,
             out,
             info,
             instance,
@@ -158,7 +158,7 @@ impl<'a> TrackerRun<'a> {
 
     /// Those of `traces` that show in the tracker's files, their names, or its requests.
     pub fn shown(self, traces: &[String]) -> Result<BTreeSet<String>> {
-        let mut output = self.stand_in.map(StandIn::take_received).unwrap_or_default();
+        let mut output = self.server.map(MockServer::take_received).unwrap_or_default();
         gather(&self.out.path().join("plugins"), &mut output)?;
         let output = String::from_utf8_lossy(&output);
         Ok(traces.iter().filter(|trace| output.contains(*trace)).cloned().collect())

@@ -1,42 +1,35 @@
-//! The one door out of the sandbox: the host's side of each imported interface, one to a module.
+//! The data of one instance's store: all that the interfaces in `imports` work on.
 
-mod events;
-mod files;
-mod folder;
-mod growth;
-mod http;
-mod journal;
-mod log;
-mod system;
-mod trackers;
-mod transport;
-mod wasi;
+pub mod attachments;
+pub mod current_event;
+mod limiter;
+mod logger;
+pub mod plugin_dir;
+pub mod rng;
+pub mod transport;
+pub mod wasi;
 
 use std::collections::HashSet;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use roundpen_core::config::Seconds;
 use roundpen_core::plugin::Kind;
 use roundpen_core::tracking::{ReplayRequest, TrackerHandle};
-use wasmtime::Engine;
-use wasmtime::component::{HasSelf, Linker, ResourceTable};
+use wasmtime::component::ResourceTable;
 
-pub use self::events::{Moment, request_named};
-pub use self::folder::Folder;
-pub use self::http::Request;
-pub use self::journal::Attachments;
-pub use self::log::LogState;
-pub use self::system::Dice;
-pub use self::wasi::timers;
-use crate::Fault;
-use crate::bindings::{Everything, types};
-use crate::budget::MAX_HANDLES;
+use self::attachments::Attachments;
+use self::current_event::CurrentEvent;
+use self::plugin_dir::{FileError, PluginDir};
+use self::rng::SchedulerRng;
+use crate::budget::{MAX_HANDLES, ticks};
+use crate::fault::Fault;
 use crate::profile::Profile;
-use crate::runtime::ticks;
 
 /// What an imported function gives: the outer error ends the plugin, the inner one is its to handle.
-type Answer<T> = wasmtime::Result<Result<T, String>>;
+pub type Answer<T> = wasmtime::Result<Result<T, String>>;
 
 /// Which time limit a call has.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -48,15 +41,14 @@ pub enum Phase {
 /// All that one instance can reach.
 pub struct Host {
     pub profile: Arc<Profile>,
-    pub voice: log::Voice,
-    pub growth: growth::Growth,
-    /// What the plugin said that it is about to trap for.
+    pub logger: logger::Logger,
+    pub limiter: limiter::Limiter,
+    /// The message from `report-panic`, for the trap that follows.
     pub panic: Option<String>,
-    /// A scheduler's randomness.
-    pub dice: Option<Dice>,
-    /// There from `start` on, for trackers and hooks.
-    pub folder: Option<Folder>,
-    /// There from `start` on, for hooks.
+    pub rng: Option<SchedulerRng>,
+    /// Set at `start`, for trackers and hooks.
+    pub dir: Option<PluginDir>,
+    /// Set at `start`, for hooks.
     pub trackers: Option<TrackerHandle>,
     pub attachments: Attachments,
     pub replay: ReplayRequest,
@@ -67,15 +59,15 @@ pub struct Host {
     longest_call: Duration,
     /// Without WASI, a call has no timers to set and no output to collect.
     uses_wasi: bool,
-    table: ResourceTable,
-    wasi: wasi::Wasi,
-    transport: transport::Transport,
-    moment: Option<Moment>,
-    reported_metrics: HashSet<String>,
+    pub table: ResourceTable,
+    pub wasi: wasi::Wasi,
+    pub transport: transport::Transport,
+    pub current_event: Option<CurrentEvent>,
+    pub reported_metrics: HashSet<String>,
     /// Bytes logged to trackers.
-    journaled: u64,
+    pub journaled: u64,
     /// Bytes in requests that are not yet sent.
-    unsent: u64,
+    pub unsent: u64,
 }
 
 /// The call in progress.
@@ -85,24 +77,17 @@ struct Call {
     began: Instant,
 }
 
-pub fn linker(engine: &Engine) -> wasmtime::Result<Linker<Host>> {
-    let mut linker = Linker::new(engine);
-    wasi::link(&mut linker)?;
-    Everything::add_to_linker::<_, HasSelf<_>>(&mut linker, |host| host)?;
-    Ok(linker)
-}
-
 impl Host {
     pub fn new(profile: Arc<Profile>, muted: bool, uses_wasi: bool) -> Self {
-        let voice = log::Voice::new(profile.clone(), muted);
+        let logger = logger::Logger::new(profile.clone(), muted);
         let mut table = ResourceTable::new();
         table.set_max_capacity(MAX_HANDLES);
         let limits = [profile.budget.start, profile.budget.call];
         Self {
-            growth: growth::Growth::new(profile.clone()),
+            limiter: limiter::Limiter::new(profile.clone()),
             panic: None,
-            dice: (profile.kind == Kind::Scheduler).then(|| Dice::new(0, 0, "start-up")),
-            folder: None,
+            rng: (profile.kind == Kind::Scheduler).then(|| SchedulerRng::new(0, 0, "start-up")),
+            dir: None,
             trackers: None,
             attachments: Attachments::default(),
             replay: ReplayRequest::default(),
@@ -111,13 +96,13 @@ impl Host {
             longest_call: Duration::ZERO,
             uses_wasi,
             table,
-            wasi: wasi::Wasi::new(&voice, profile.kind),
+            wasi: wasi::Wasi::new(&logger, profile.kind),
             transport: transport::Transport::default(),
-            moment: None,
+            current_event: None,
             reported_metrics: HashSet::new(),
             journaled: 0,
             unsent: 0,
-            voice,
+            logger,
             profile,
         }
     }
@@ -151,29 +136,24 @@ impl Host {
         Fault::limit(&format!("{did} past the deadline during {}", self.call.what), key, limit)
     }
 
-    /// The last line that the plugin printed to standard error in this call.
-    pub fn last_complaint(&self) -> Option<String> {
-        self.wasi.last_complaint()
-    }
-
     fn time_limit(&self) -> Duration {
         self.allowed[self.call.phase as usize].0
     }
 
-    fn time_left(&self) -> Duration {
+    pub fn time_left(&self) -> Duration {
         self.time_limit().saturating_sub(self.call.began.elapsed())
     }
 
     /// Why `what` cannot be used by this plugin, or not yet.
-    fn not_now(&self, what: &str) -> String {
-        self.voice.note_denial(match self.profile.kind {
+    pub fn unavailable(&self, what: &str) -> String {
+        self.logger.note_denial(match self.profile.kind {
             Kind::Scheduler => format!("a scheduler cannot use {what}"),
             _ => format!("{what} cannot be used before start, and this is {}", self.call.what),
         })
     }
 
     /// Refuses to hand the plugin more at once than it may hand the host.
-    fn check_transfer(&self, bytes: u64) -> Result<(), String> {
+    pub fn check_transfer(&self, bytes: u64) -> Result<(), String> {
         let limit = self.profile.budget.transfer;
         if bytes <= limit.0 {
             return Ok(());
@@ -183,6 +163,40 @@ impl Host {
              raise limits.transfer"
         ))
     }
-}
 
-impl types::Host for Host {}
+    /// Does something with the file at `path`; `verb` says what, for the error.
+    pub fn with_dir<T>(
+        &mut self,
+        verb: &str,
+        path: &str,
+        action: impl FnOnce(&mut PluginDir) -> Result<T, FileError>,
+    ) -> Answer<T> {
+        let Some(folder) = &mut self.dir else { return Ok(Err(self.unavailable("files"))) };
+        let result = action(folder);
+        {
+            let mut usage = self.profile.usage();
+            usage.disk = usage.disk.max(folder.used());
+        }
+        Ok(match result {
+            Ok(value) => Ok(value),
+            Err(FileError::Io(error)) => Err(format!("cannot {verb} \"{path}\": {error}")),
+            Err(FileError::Path(rule)) => {
+                Err(self.logger.note_denial(format!("cannot {verb} \"{path}\": {rule}")))
+            }
+            Err(FileError::Full(size)) => {
+                let did = format!("would have {size} of files after writing \"{path}\"");
+                Err(Fault::limit(&did, "disk", self.profile.budget.disk))?
+            }
+        })
+    }
+
+    /// Up to `length` bytes from `offset`.
+    pub fn read_part(&self, file: &File, offset: u64, length: u64) -> Result<Vec<u8>, String> {
+        let size = file.metadata().map_err(|error| error.to_string())?.len();
+        let length = size.saturating_sub(offset).min(length);
+        self.check_transfer(length)?;
+        let mut bytes = vec![0; length as usize];
+        file.read_exact_at(&mut bytes, offset).map_err(|error| error.to_string())?;
+        Ok(bytes)
+    }
+}

@@ -1,4 +1,4 @@
-//! One HTTP exchange over the user's proxy and certificates. Grants are not its business.
+//! One HTTP exchange over the user's proxy and certificates. The caller checks grants.
 
 use std::collections::HashMap;
 use std::fs::File;

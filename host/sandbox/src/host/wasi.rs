@@ -14,41 +14,36 @@ use roundpen_core::plugin::Kind;
 use tokio::io::AsyncWrite;
 use tokio::runtime::{Builder, Handle, Runtime};
 use tracing::Level;
-use wasmtime::component::{HasSelf, Linker, Resource};
 use wasmtime_wasi::cli::{IsTerminal, StdoutStream};
-use wasmtime_wasi::p2::bindings::clocks::monotonic_clock;
-use wasmtime_wasi::p2::bindings::random::{insecure, random};
-use wasmtime_wasi::p2::{DynPollable, OutputStream, Pollable, StreamResult, subscribe};
-use wasmtime_wasi::{HostWallClock, WasiCtx, WasiCtxView, WasiView, async_trait};
+use wasmtime_wasi::p2::bindings::random::random;
+use wasmtime_wasi::p2::{OutputStream, Pollable, StreamResult};
+use wasmtime_wasi::{HostWallClock, WasiCtx, async_trait};
 
-use super::Host;
-use super::log::Voice;
-use super::system::Stream;
+use super::logger::Logger;
 use crate::profile::lock;
-use crate::{Fault, FaultKind};
 
-const MOST_RANDOM_BYTES: u64 = 1 << 20;
 /// Output without a line break is logged once there is this much of it.
 const LONGEST_PENDING: usize = 1 << 16;
 
 pub struct Wasi {
-    context: WasiCtx,
+    pub context: WasiCtx,
     /// `None` for a frozen clock.
-    born: Option<Instant>,
-    watch: Arc<Mutex<Watch>>,
-    stdout: Printer,
-    stderr: Printer,
+    pub created: Option<Instant>,
+    call: Arc<Mutex<CallDeadline>>,
+    stdout: LogStream,
+    stderr: LogStream,
 }
 
 /// What timers know of the call in progress.
-struct Watch {
+struct CallDeadline {
     deadline: Instant,
-    overslept: bool,
+    timed_out: bool,
 }
 
 impl Wasi {
-    pub fn new(voice: &Voice, kind: Kind) -> Self {
-        let [stdout, stderr] = [Level::INFO, Level::WARN].map(|level| Printer::new(voice, level));
+    pub fn new(logger: &Logger, kind: Kind) -> Self {
+        let [stdout, stderr] =
+            [Level::INFO, Level::WARN].map(|level| LogStream::new(logger, level));
         let mut builder = WasiCtx::builder();
         builder.stdout(stdout.clone()).stderr(stderr.clone());
         builder.allow_tcp(false).allow_udp(false).allow_ip_name_lookup(false);
@@ -57,12 +52,12 @@ impl Wasi {
             builder.wall_clock(FrozenClock).insecure_random_seed(0);
         }
         let now = Instant::now();
-        let watch = Arc::new(Mutex::new(Watch { deadline: now, overslept: false }));
-        Self { context: builder.build(), born: (!frozen).then_some(now), watch, stdout, stderr }
+        let call = Arc::new(Mutex::new(CallDeadline { deadline: now, timed_out: false }));
+        Self { context: builder.build(), created: (!frozen).then_some(now), call, stdout, stderr }
     }
 
     pub fn begin_call(&self, deadline: Instant) {
-        lock(&self.watch).deadline = deadline;
+        lock(&self.call).deadline = deadline;
         lock(&self.stderr.0).last = None;
     }
 
@@ -70,26 +65,21 @@ impl Wasi {
     pub fn end_call(&self) -> bool {
         lock(&self.stdout.0).end_line();
         lock(&self.stderr.0).end_line();
-        lock(&self.watch).overslept
+        lock(&self.call).timed_out
     }
 
-    pub fn last_complaint(&self) -> Option<String> {
+    /// The last line that the plugin printed to standard error in this call.
+    pub fn last_stderr_line(&self) -> Option<String> {
         lock(&self.stderr.0).last.clone()
+    }
+
+    pub fn timer(&self, wait: Duration) -> Timer {
+        Timer { due: Instant::now() + wait, call: self.call.clone() }
     }
 
     pub fn secure_bits(&mut self) -> wasmtime::Result<u64> {
         random::Host::get_random_u64(self.context.random())
     }
-}
-
-pub fn link(linker: &mut Linker<Host>) -> wasmtime::Result<()> {
-    wasmtime_wasi::p2::add_to_linker_sync(linker)?;
-    linker.allow_shadowing(true);
-    monotonic_clock::add_to_linker::<_, HasSelf<_>>(linker, |host| host)?;
-    random::add_to_linker::<_, HasSelf<_>>(linker, |host| host)?;
-    insecure::add_to_linker::<_, HasSelf<_>>(linker, |host| host)?;
-    linker.allow_shadowing(false);
-    Ok(())
 }
 
 /// The one thread that wakes sleeping plugins. Left to itself, WASI would start one for each core.
@@ -108,12 +98,6 @@ pub fn timers() -> Result<Handle> {
     Ok(slot.insert(runtime).handle().clone())
 }
 
-impl WasiView for Host {
-    fn ctx(&mut self) -> WasiCtxView<'_> {
-        WasiCtxView { ctx: &mut self.wasi.context, table: &mut self.table }
-    }
-}
-
 struct FrozenClock;
 
 impl HostWallClock for FrozenClock {
@@ -126,90 +110,38 @@ impl HostWallClock for FrozenClock {
     }
 }
 
-impl monotonic_clock::Host for Host {
-    fn now(&mut self) -> wasmtime::Result<u64> {
-        Ok(self.wasi.born.map_or(0, |born| born.elapsed().as_nanos() as u64))
-    }
-
-    fn resolution(&mut self) -> wasmtime::Result<u64> {
-        Ok(1)
-    }
-
-    fn subscribe_instant(&mut self, when: u64) -> wasmtime::Result<Resource<DynPollable>> {
-        let now = self.now()?;
-        self.subscribe_duration(when.saturating_sub(now))
-    }
-
-    fn subscribe_duration(&mut self, nanoseconds: u64) -> wasmtime::Result<Resource<DynPollable>> {
-        let rings = Instant::now() + Duration::from_nanos(nanoseconds);
-        let timer = self.table.push(Timer { rings, watch: self.wasi.watch.clone() })?;
-        subscribe(&mut self.table, timer)
-    }
-}
-
-/// Rings at its time, or at the deadline of the call that waits for it, which then fails.
-struct Timer {
-    rings: Instant,
-    watch: Arc<Mutex<Watch>>,
+/// Is ready when it is due. If the deadline of the waiting call comes first, that call fails.
+pub struct Timer {
+    due: Instant,
+    call: Arc<Mutex<CallDeadline>>,
 }
 
 #[async_trait]
 impl Pollable for Timer {
     async fn ready(&mut self) {
-        let deadline = lock(&self.watch).deadline;
-        let wake = self.rings.min(deadline);
+        let deadline = lock(&self.call).deadline;
+        let wake = self.due.min(deadline);
         if wake > Instant::now() {
             tokio::time::sleep_until(wake.into()).await;
         }
-        lock(&self.watch).overslept |= self.rings > deadline;
-    }
-}
-
-impl random::Host for Host {
-    fn get_random_bytes(&mut self, count: u64) -> wasmtime::Result<Vec<u8>> {
-        if count > MOST_RANDOM_BYTES {
-            let message =
-                format!("asked for {count} random bytes; the limit is {MOST_RANDOM_BYTES}");
-            Err(Fault::new(FaultKind::Limit, message))?;
-        }
-        match &mut self.dice {
-            Some(dice) => Ok((0..count).map(|_| dice.draw(Stream::Wasi) as u8).collect()),
-            None => self.wasi.context.random().get_random_bytes(count),
-        }
-    }
-
-    fn get_random_u64(&mut self) -> wasmtime::Result<u64> {
-        match &mut self.dice {
-            Some(dice) => Ok(dice.draw(Stream::Wasi)),
-            None => self.wasi.secure_bits(),
-        }
-    }
-}
-
-impl insecure::Host for Host {
-    fn get_insecure_random_bytes(&mut self, count: u64) -> wasmtime::Result<Vec<u8>> {
-        random::Host::get_random_bytes(self, count)
-    }
-
-    fn get_insecure_random_u64(&mut self) -> wasmtime::Result<u64> {
-        random::Host::get_random_u64(self)
+        lock(&self.call).timed_out |= self.due > deadline;
     }
 }
 
 /// Standard output or error, logged line by line.
 #[derive(Clone)]
-struct Printer(Arc<Mutex<Lines>>);
+struct LogStream(Arc<Mutex<Lines>>);
 
 struct Lines {
-    voice: Voice,
+    logger: Logger,
     level: Level,
     pending: Vec<u8>,
     last: Option<String>,
 }
 
-impl Printer {
-    fn new(voice: &Voice, level: Level) -> Self {
-        let lines = Lines { voice: voice.clone(), level, pending: Vec::new(), last: None };
+impl LogStream {
+    fn new(logger: &Logger, level: Level) -> Self {
+        let lines = Lines { logger: logger.clone(), level, pending: Vec::new(), last: None };
         Self(Arc::new(Mutex::new(lines)))
     }
 }
@@ -218,7 +150,7 @@ impl Lines {
     fn end_line(&mut self) {
         if !self.pending.trim_ascii().is_empty() {
             let line = String::from_utf8_lossy(&self.pending).into_owned();
-            self.voice.say(self.level, Audience::Main, line.clone());
+            self.logger.log(self.level, Audience::Main, line.clone());
             // After a panic's message, Rust prints a note about backtraces.
             if !line.starts_with("note: ") {
                 self.last = Some(line);
@@ -228,13 +160,13 @@ impl Lines {
     }
 }
 
-impl IsTerminal for Printer {
+impl IsTerminal for LogStream {
     fn is_terminal(&self) -> bool {
         false
     }
 }
 
-impl StdoutStream for Printer {
+impl StdoutStream for LogStream {
     fn p2_stream(&self) -> Box<dyn OutputStream> {
         Box::new(self.clone())
     }
@@ -246,12 +178,12 @@ impl StdoutStream for Printer {
 }
 
 #[async_trait]
-impl Pollable for Printer {
+impl Pollable for LogStream {
     async fn ready(&mut self) {}
 }
 
 #[async_trait]
-impl OutputStream for Printer {
+impl OutputStream for LogStream {
     fn write(&mut self, bytes: Bytes) -> StreamResult<()> {
         let mut lines = lock(&self.0);
         // A plugin that writes more than `check_write` allows loses the rest.

@@ -9,9 +9,11 @@ use roundpen_core::suggest;
 use roundpen_core::tracking::TrackerHandle;
 use wasmtime::component::Resource;
 
-use crate::Fault;
 use crate::bindings::hook_api;
-use crate::host::{Moment, Phase, request_named};
+use crate::fault::Fault;
+use crate::host::Phase;
+use crate::host::current_event::CurrentEvent;
+use crate::imports::events::request_named;
 use crate::instance::Instance;
 
 pub struct WasmHook {
@@ -46,9 +48,12 @@ impl Hook for WasmHook {
     fn on_event(&mut self, event: &Event<'_>) -> Result<Response> {
         let Self { instance, exports, .. } = self;
         let (answer, response) = instance.call(event.kind.name(), Phase::Run, |store| {
-            Moment::during(store, event, |store| {
-                exports.call_on_event(store, Resource::new_borrow(0))
-            })
+            CurrentEvent::during(
+                store,
+                |host| &mut host.current_event,
+                event,
+                |store| exports.call_on_event(store, Resource::new_borrow(0)),
+            )
         })?;
         answer.map_err(|message| instance.refusal(message))?;
         Ok(response)

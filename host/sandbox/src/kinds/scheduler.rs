@@ -6,9 +6,10 @@ use roundpen_core::plugin::{Plan, Scheduler};
 use roundpen_core::suggest;
 use wasmtime::Store;
 
-use crate::Fault;
 use crate::bindings::scheduler_api::{self, Group, Guest};
-use crate::host::{Dice, Host, Phase};
+use crate::fault::Fault;
+use crate::host::rng::SchedulerRng;
+use crate::host::{Host, Phase};
 use crate::instance::Instance;
 
 /// A saved state is this, the count of steps, a line break, and the plugin's own bytes.
@@ -29,7 +30,7 @@ pub struct WasmScheduler {
 
 impl WasmScheduler {
     pub fn new(mut instance: Instance, seed: u64) -> Result<Self> {
-        instance.host().dice = Some(Dice::new(seed, 0, "configure"));
+        instance.host().rng = Some(SchedulerRng::new(seed, 0, "configure"));
         instance.configure()?;
         let default_monitor = default_monitor(&mut instance)?;
         let exports = exports(&mut instance)?;
@@ -37,7 +38,7 @@ impl WasmScheduler {
     }
 
     fn reseed(&mut self, what: &'static str) {
-        self.instance.host().dice = Some(Dice::new(self.seed, self.steps, what));
+        self.instance.host().rng = Some(SchedulerRng::new(self.seed, self.steps, what));
     }
 
     /// Shows `groups` to the plugin, and takes in the values that it returns.

@@ -1,6 +1,7 @@
 //! A component as a [`Tracker`].
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -10,16 +11,18 @@ use roundpen_core::tracking::{Body, Record, ReplayRequest, Tracker, TrackerError
 use serde_json::Value;
 use wasmtime::Store;
 
-use crate::Plugin;
 use crate::bindings::journal::Entry;
 use crate::bindings::tracker_api::{Failure, Guest, GuestIndices};
-use crate::host::{Attachments, Host, Phase};
+use crate::component::Component;
+use crate::host::attachments::Attachments;
+use crate::host::{Host, Phase};
 use crate::instance::Instance;
+use crate::profile::Profile;
 
-/// A longer `retry-after` is more likely a date or a slip than a wish.
+/// A longer `retry-after` is probably a timestamp or a mistake.
 const LONGEST_PAUSE: f64 = 3600.0;
 
-pub struct Factory(pub Plugin);
+pub struct Factory(pub Component, pub Arc<Profile>);
 
 impl TrackerFactory for Factory {
     fn open(
@@ -29,7 +32,7 @@ impl TrackerFactory for Factory {
         state: Option<&[u8]>,
         replay: &ReplayRequest,
     ) -> Result<Box<dyn Tracker>, TrackerError> {
-        let mut instance = self.0.instance(Kind::Tracker)?;
+        let mut instance = Instance::of_kind(Kind::Tracker, &self.0, &self.1)?;
         instance.configure()?;
         let run = instance.enter_run(run, out)?;
         instance.host().attachments = Attachments::new(out);

@@ -1,4 +1,4 @@
-//! A loopback server that stands in for a plugin's service, so that a check sends nothing away.
+//! A mock of a plugin's service on loopback, so that a check sends nothing away.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
@@ -7,9 +7,9 @@ use std::thread;
 use std::time::Duration;
 
 /// The most that is kept of the requests, which only small scenarios read.
-const MOST_KEPT: usize = 16 << 20;
+const MAX_KEPT_BYTES: usize = 16 << 20;
 
-pub struct StandIn {
+pub struct MockServer {
     address: SocketAddr,
     state: Arc<Mutex<State>>,
 }
@@ -24,7 +24,7 @@ fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
     state.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl StandIn {
+impl MockServer {
     /// Starts a server that gives `answer`, as JSON, to every request.
     pub fn start(answer: String) -> io::Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
@@ -55,7 +55,7 @@ impl StandIn {
     }
 }
 
-impl Drop for StandIn {
+impl Drop for MockServer {
     fn drop(&mut self) {
         // The thread ends at the first connection after its state has gone.
         self.state = Arc::default();
@@ -75,7 +75,7 @@ fn serve(mut stream: &TcpStream, state: &Mutex<State>, answer: &str) -> io::Resu
     reader.take(length.unwrap_or(0)).read_to_end(&mut request)?;
 
     let mut state = lock(state);
-    if !state.is_busy && state.received.len() < MOST_KEPT {
+    if !state.is_busy && state.received.len() < MAX_KEPT_BYTES {
         state.received.extend(request);
     }
     let (status, body) = if state.is_busy { ("503 Busy", "{}") } else { ("200 OK", answer) };

@@ -1,18 +1,16 @@
 //! What a hook reads and asks for during an event. Nothing is copied until the hook asks for it.
 
-use std::ptr::NonNull;
-
 use roundpen_core::array::Array;
 use roundpen_core::engine::TensorKind;
-use roundpen_core::plugin::{Event, Requests, Response};
+use roundpen_core::plugin::{Event, Requests};
 use roundpen_core::suggest;
-use wasmtime::Store;
 use wasmtime::component::Resource;
 
-use super::{Answer, Host};
 use crate::bindings::events::{self, TensorInfo, TensorSlice};
 use crate::budget::MAX_METRICS;
-use crate::{Fault, FaultKind};
+use crate::fault::{Fault, FaultKind};
+use crate::host::current_event::CurrentEvent;
+use crate::host::{Answer, Host};
 
 type Handle = Resource<events::Event>;
 
@@ -24,59 +22,6 @@ const FAMILIES: [(&str, TensorKind); 4] = [
     ("gradient", TensorKind::Gradient),
 ];
 
-/// The event in progress, and the hook's answer so far.
-pub struct Moment {
-    /// A store's data cannot borrow, so the lifetime is erased; see [`Moment::during`].
-    event: NonNull<Event<'static>>,
-    response: Response,
-    /// The tensor last read, for a hook that reads it piece by piece.
-    tensor: Option<(TensorKind, String, Array)>,
-}
-
-// SAFETY: a `Moment` is in a store only inside `Moment::during`, which holds that store by unique
-// reference on one thread, so it is never on another thread than its event.
-unsafe impl Send for Moment {}
-
-impl Moment {
-    /// Makes `event` readable for the length of `call`, and gives what the hook asked for.
-    pub fn during<T>(
-        store: &mut Store<Host>,
-        event: &Event<'_>,
-        call: impl FnOnce(&mut Store<Host>) -> wasmtime::Result<T>,
-    ) -> wasmtime::Result<(T, Response)> {
-        /// Takes the pointer away again, even if `call` unwinds.
-        struct Scope<'a>(&'a mut Store<Host>);
-
-        impl Drop for Scope<'_> {
-            fn drop(&mut self) {
-                self.0.data_mut().moment = None;
-            }
-        }
-
-        let event = NonNull::from(event).cast();
-        store.data_mut().moment = Some(Self { event, response: Response::default(), tensor: None });
-        let scope = Scope(store);
-        let answer = call(scope.0)?;
-        Ok((answer, std::mem::take(&mut scope.0.data_mut().moment()?.response)))
-    }
-
-    fn event(&self) -> &Event<'_> {
-        // SAFETY: `during` made the pointer from a reference that outlives this `Moment`. `Event` is
-        // covariant, and the result borrows from `self`, so no erased lifetime gets out.
-        unsafe { self.event.as_ref() }
-    }
-
-    fn tensor(&mut self, kind: TensorKind, name: String) -> anyhow::Result<&Array> {
-        let kept =
-            self.tensor.take().filter(|(own, own_name, _)| (*own, own_name) == (kind, &name));
-        let array = match kept {
-            Some((_, _, array)) => array,
-            None => self.event().tensors.read(kind, &name)?,
-        };
-        Ok(&self.tensor.insert((kind, name, array)).2)
-    }
-}
-
 /// The request of that name.
 pub fn request_named(name: &str) -> Result<Requests, Fault> {
     Requests::from_name(name).ok_or_else(|| {
@@ -86,16 +31,18 @@ pub fn request_named(name: &str) -> Result<Requests, Fault> {
 }
 
 impl Host {
-    fn moment(&mut self) -> Result<&mut Moment, Fault> {
-        self.moment.as_mut().ok_or_else(|| Fault::contract("used an event after on-event returned"))
+    fn current_event(&mut self) -> Result<&mut CurrentEvent, Fault> {
+        self.current_event
+            .as_mut()
+            .ok_or_else(|| Fault::contract("used an event after on-event returned"))
     }
 
     fn event(&mut self) -> Result<&Event<'_>, Fault> {
-        Ok(self.moment()?.event())
+        Ok(self.current_event()?.event())
     }
 
     fn granted_family(&self, name: &str) -> Result<TensorKind, String> {
-        self.profile.grants.check_tensors().map_err(|refusal| self.voice.note_denial(refusal))?;
+        self.profile.grants.check_tensors().map_err(|refusal| self.logger.note_denial(refusal))?;
         let found = FAMILIES.iter().find(|(own, _)| *own == name);
         found.map(|(_, kind)| *kind).ok_or_else(|| {
             let hint = suggest::hint(name, FAMILIES.map(|(name, _)| name));
@@ -186,7 +133,7 @@ impl events::HostEvent for Host {
     ) -> Answer<TensorSlice> {
         let read = |host: &mut Self| -> anyhow::Result<TensorSlice> {
             let kind = host.granted_family(&family).map_err(anyhow::Error::msg)?;
-            let whole = host.moment()?.tensor(kind, name.clone())?;
+            let whole = host.current_event()?.tensor(kind, name.clone())?;
             let (dtype, shape) = (whole.dtype(), sizes(whole.shape()));
             let elements = (whole.bytes().len() / dtype.size()) as u64;
             let first = first.min(elements);
@@ -194,7 +141,7 @@ impl events::HostEvent for Host {
             host.check_transfer(count * size_of::<f64>() as u64).map_err(anyhow::Error::msg)?;
 
             let (first, count) = (first as usize, count as usize);
-            let bytes = host.moment()?.tensor(kind, name)?.bytes();
+            let bytes = host.current_event()?.tensor(kind, name)?.bytes();
             let part = bytes[first * dtype.size()..][..count * dtype.size()].to_vec();
             let values = Array::new(dtype, vec![count], part)?.to_f64();
             Ok(TensorSlice { dtype: dtype.name().to_owned(), shape, values })
@@ -207,7 +154,7 @@ impl events::HostEvent for Host {
         if (Requests::REPORT | Requests::KEEP).contains(request) {
             Err(Fault::contract(format!("\"{name}\" is asked for by the event's method {name}")))?;
         }
-        self.moment()?.response.requests |= request;
+        self.current_event()?.response.requests |= request;
         Ok(())
     }
 
@@ -222,7 +169,7 @@ impl events::HostEvent for Host {
             let problem = format!("reported \"{name}\" with the weight {weight}; give 0 or more");
             Err(Fault::contract(problem))?;
         }
-        let response = &mut self.moment()?.response;
+        let response = &mut self.current_event()?.response;
         response.requests |= Requests::REPORT;
         response.metrics.add(&name, value, weight);
         self.reported_metrics.insert(name);
@@ -235,7 +182,7 @@ impl events::HostEvent for Host {
 
     fn keep(&mut self, _: Handle, checkpoints: Vec<String>) -> wasmtime::Result<()> {
         let checkpoints = checkpoints.into_iter().map(|n| self.profile.secrets.mask(n)).collect();
-        let response = &mut self.moment()?.response;
+        let response = &mut self.current_event()?.response;
         response.requests |= Requests::KEEP;
         response.keep = Some(checkpoints);
         Ok(())

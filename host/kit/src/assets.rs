@@ -1,11 +1,11 @@
-//! The files that the binary carries, so that a plugin builds with nothing published.
+//! The embedded WIT, SDKs and templates, with which a plugin builds without any published package.
 
 use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 
-const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/carried.rs"));
+const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/assets.rs"));
 
 /// One file.
 pub fn file(name: &str) -> Result<&'static str> {

@@ -6,35 +6,19 @@ use std::time::{Duration, Instant};
 use url::Url;
 use wasmtime::component::Resource;
 
-use super::Host;
-use super::transport::{Content, Outgoing, failure};
-use crate::Fault;
 use crate::bindings::http::{self, HttpError, Response};
+use crate::fault::Fault;
 use crate::grants::parse_url;
+use crate::host::Host;
+use crate::host::transport::{Content, Outgoing, failure};
+use crate::request::{Body, Request};
 
-const MOST_REDIRECTS: usize = 10;
+const MAX_REDIRECTS: usize = 10;
 /// Headers that steer the connection, with which a request could reach past its origin.
-const HOST_HEADERS: [&str; 7] =
+const CONNECTION_HEADERS: [&str; 7] =
     ["host", "content-length", "transfer-encoding", "connection", "upgrade", "te", "expect"];
 /// The only headers that follow a redirect to another origin, since any other may be a credential.
 const HARMLESS_HEADERS: [&str; 4] = ["accept", "content-type", "content-encoding", "user-agent"];
-
-/// A request that the plugin is putting together.
-pub struct Request {
-    method: String,
-    url: String,
-    headers: Vec<(String, String)>,
-    body: Body,
-    timeout: Option<Duration>,
-    /// Bytes of the host's memory that it has taken.
-    held: u64,
-}
-
-enum Body {
-    Bytes(Vec<u8>),
-    Attachment(u64),
-    File(String),
-}
 
 impl Host {
     /// The request, once `added` more bytes are counted against the limit for all unsent ones.
@@ -63,19 +47,19 @@ impl Host {
         let file: Result<File, String> = match body {
             Body::Bytes(bytes) => return Ok(Ok(Content::Bytes(bytes))),
             Body::Attachment(seq) => self.attachments.open(seq),
-            Body::File(path) => self.with_folder("send", &path, |folder| folder.open(&path))?,
+            Body::File(path) => self.with_dir("send", &path, |folder| folder.open(&path))?,
         };
         Ok(file.map(Content::File))
     }
 
     /// Sends a request and follows its redirects.
     fn exchange(&mut self, mut request: Outgoing) -> Result<Response, HttpError> {
-        for redirects in 0..=MOST_REDIRECTS {
+        for redirects in 0..=MAX_REDIRECTS {
             if let Err(refusal) = self.profile.grants.check_origin(&request.url) {
                 let why = if redirects > 0 { "the server redirects, but " } else { "" };
                 return Err(failure(
                     "denied",
-                    self.voice.warn_of_denial(format!("{why}{refusal}")),
+                    self.logger.warn_of_denial(format!("{why}{refusal}")),
                 ));
             }
             let response = self.transport.send(&request, self.profile.budget.transfer)?;
@@ -87,7 +71,7 @@ impl Host {
                 _ => return Ok(response),
             }
         }
-        Err(failure("invalid", format!("the server redirects more than {MOST_REDIRECTS} times")))
+        Err(failure("invalid", format!("the server redirects more than {MAX_REDIRECTS} times")))
     }
 }
 
@@ -118,7 +102,8 @@ fn check_head(method: &str, headers: &[(String, String)]) -> Result<(), String> 
     if !["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"].contains(&method) {
         return Err(format!("a plugin cannot send the method {method:?}"));
     }
-    let is_the_hosts = |name: &str| HOST_HEADERS.contains(&name) || name.starts_with("proxy-");
+    let is_the_hosts =
+        |name: &str| CONNECTION_HEADERS.contains(&name) || name.starts_with("proxy-");
     match headers.iter().find(|(name, _)| is_the_hosts(name)) {
         Some((name, _)) => Err(format!("the header {name} is the host's to set; leave it out")),
         None => Ok(()),
@@ -131,10 +116,10 @@ impl http::Host for Host {
         request: Resource<Request>,
     ) -> wasmtime::Result<Result<Response, HttpError>> {
         let Request { method, url, headers, body, timeout, .. } = self.release(request)?;
-        if self.folder.is_none() {
-            return Ok(Err(failure("denied", self.not_now("HTTP"))));
+        if self.dir.is_none() {
+            return Ok(Err(failure("denied", self.unavailable("HTTP"))));
         }
-        // What is kept back lets the plugin turn a silent server into "retry later".
+        // Time out before the call's deadline, so that the plugin can still answer "retry later".
         let left = self.time_left();
         let patience = left - (left / 5).min(Duration::from_secs(2));
         let deadline = Instant::now() + timeout.map_or(patience, |timeout| timeout.min(patience));

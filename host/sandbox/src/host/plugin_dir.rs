@@ -6,8 +6,6 @@
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 
 use cap_std::ambient_authority;
@@ -18,13 +16,13 @@ use roundpen_core::config::Size;
 const ENTRY: u64 = 4096;
 const DEEPEST: usize = 32;
 /// Each file's sync waits for the disk, so with more files one sync of everything is quicker.
-const MOST_SINGLE_SYNCS: usize = 64;
+const MAX_SINGLE_SYNCS: usize = 64;
 /// Where `replace` writes first.
-const DRAFT: &str = ".roundpen-draft";
+const TEMPORARY_FILE: &str = ".roundpen-draft";
 
 /// Why an operation failed.
 #[derive(Debug)]
-pub enum Trouble {
+pub enum FileError {
     /// The path is not allowed.
     Path(&'static str),
     /// The folder would hold this much.
@@ -32,23 +30,23 @@ pub enum Trouble {
     Io(io::Error),
 }
 
-impl From<io::Error> for Trouble {
+impl From<io::Error> for FileError {
     fn from(error: io::Error) -> Self {
         Self::Io(error)
     }
 }
 
-pub struct Folder {
+pub struct PluginDir {
     path: PathBuf,
     limit: Size,
     /// Opened on first use, so that a plugin without files leaves no folder.
     dir: Option<Dir>,
     used: u64,
-    /// Files changed since the last [`Folder::sync`].
+    /// Files changed since the last [`PluginDir::sync`].
     unsynced: HashSet<PathBuf>,
 }
 
-impl Folder {
+impl PluginDir {
     pub fn new(path: PathBuf, limit: Size) -> Self {
         Self { path, limit, dir: None, used: 0, unsynced: HashSet::new() }
     }
@@ -58,12 +56,12 @@ impl Folder {
         self.used
     }
 
-    pub fn open(&mut self, path: &str) -> Result<File, Trouble> {
+    pub fn open(&mut self, path: &str) -> Result<File, FileError> {
         let path = file_path(path)?;
         Ok(open_plain(self.dir()?, &path)?)
     }
 
-    pub fn append(&mut self, path: &str, content: &[u8]) -> Result<(), Trouble> {
+    pub fn append(&mut self, path: &str, content: &[u8]) -> Result<(), FileError> {
         let path = file_path(path)?;
         let is_new = self.length(&path)?.is_none();
         self.reserve(content.len() as u64 + if is_new { ENTRY } else { 0 }, 0)?;
@@ -76,22 +74,22 @@ impl Folder {
         Ok(file.write_all(content)?)
     }
 
-    pub fn replace(&mut self, path: &str, content: &[u8]) -> Result<(), Trouble> {
+    pub fn replace(&mut self, path: &str, content: &[u8]) -> Result<(), FileError> {
         let path = file_path(path)?;
         let freed = self.length(&path)?.map_or(0, |length| length + ENTRY);
         self.reserve(content.len() as u64 + ENTRY, freed)?;
         self.make_parents(&path)?;
         let dir = self.dir()?;
-        let written = dir.create(DRAFT).and_then(|mut draft| {
+        let written = dir.create(TEMPORARY_FILE).and_then(|mut draft| {
             draft.write_all(content)?;
-            dir.rename(DRAFT, dir, &path)
+            dir.rename(TEMPORARY_FILE, dir, &path)
         });
-        written.inspect_err(|_| drop(dir.remove_file(DRAFT)))?;
+        written.inspect_err(|_| drop(dir.remove_file(TEMPORARY_FILE)))?;
         self.unsynced.insert(path);
         Ok(())
     }
 
-    pub fn truncate(&mut self, path: &str, length: u64) -> Result<(), Trouble> {
+    pub fn truncate(&mut self, path: &str, length: u64) -> Result<(), FileError> {
         let path = file_path(path)?;
         if let Some(old) = self.length(&path)?.filter(|&old| old > length) {
             self.dir()?.open_with(&path, OpenOptions::new().write(true))?.set_len(length)?;
@@ -101,7 +99,7 @@ impl Folder {
         Ok(())
     }
 
-    pub fn rename(&mut self, source: &str, target: &str) -> Result<(), Trouble> {
+    pub fn rename(&mut self, source: &str, target: &str) -> Result<(), FileError> {
         let (source, target) = (file_path(source)?, file_path(target)?);
         self.length(&source)?.ok_or(io::Error::from(ErrorKind::NotFound))?;
         let replaced = self.length(&target)?.filter(|_| source != target);
@@ -114,7 +112,7 @@ impl Folder {
         Ok(())
     }
 
-    pub fn remove(&mut self, path: &str) -> Result<(), Trouble> {
+    pub fn remove(&mut self, path: &str) -> Result<(), FileError> {
         let path = file_path(path)?;
         let dir = self.dir()?;
         let Some(about) = unless_missing(dir.symlink_metadata(&path))? else { return Ok(()) };
@@ -129,7 +127,7 @@ impl Folder {
         Ok(())
     }
 
-    pub fn list(&mut self, path: &str) -> Result<Vec<String>, Trouble> {
+    pub fn list(&mut self, path: &str) -> Result<Vec<String>, FileError> {
         let path = Path::new(".").join(inside(path)?);
         let mut names = Vec::new();
         for entry in unless_missing(self.dir()?.read_dir(&path))?.into_iter().flatten() {
@@ -143,19 +141,16 @@ impl Folder {
         Ok(names)
     }
 
-    pub fn size(&mut self, path: &str) -> Result<Option<u64>, Trouble> {
+    pub fn size(&mut self, path: &str) -> Result<Option<u64>, FileError> {
         Ok(self.length(&file_path(path)?)?)
     }
 
     /// Makes the changed files durable, so that no saved state is ahead of them after a power cut.
     pub fn sync(&mut self) -> io::Result<()> {
         let Some(dir) = &self.dir else { return Ok(()) };
-        if self.unsynced.len() > MOST_SINGLE_SYNCS {
+        if self.unsynced.len() > MAX_SINGLE_SYNCS {
             self.unsynced.clear();
-            let folder = File::open(&self.path)?;
-            // SAFETY: `folder` keeps the descriptor open for the length of the call.
-            let status = unsafe { libc::syncfs(folder.as_raw_fd()) };
-            return if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) };
+            return Ok(rustix::fs::syncfs(File::open(&self.path)?)?);
         }
         for path in self.unsynced.drain() {
             if let Some(file) = unless_missing(dir.open(path))? {
@@ -185,7 +180,7 @@ impl Folder {
         }
     }
 
-    fn make_parents(&mut self, path: &Path) -> Result<(), Trouble> {
+    fn make_parents(&mut self, path: &Path) -> Result<(), FileError> {
         let dir = self.dir()?;
         let parents = path.ancestors().skip(1).filter(|parent| !parent.as_os_str().is_empty());
         let missing: Vec<&Path> = parents.take_while(|parent| !dir.is_dir(parent)).collect();
@@ -196,13 +191,13 @@ impl Folder {
         Ok(())
     }
 
-    fn reserve(&mut self, added: u64, freed: u64) -> Result<(), Trouble> {
+    fn reserve(&mut self, added: u64, freed: u64) -> Result<(), FileError> {
         let after = |used: u64| (used + added).saturating_sub(freed);
         if added > freed && after(self.used) > self.limit.0 {
             // Another program may have taken files away, as a dashboard does with its inbox.
             self.used = measure(self.dir()?, true)?;
             if after(self.used) > self.limit.0 {
-                return Err(Trouble::Full(Size(after(self.used))));
+                return Err(FileError::Full(Size(after(self.used))));
             }
         }
         self.used = after(self.used);
@@ -218,24 +213,13 @@ pub fn open_plain(dir: &Dir, path: &Path) -> io::Result<File> {
     Ok(dir.open(path)?.into_std())
 }
 
-/// How many of `length` bytes from `offset` a file has.
-pub fn bytes_in_range(file: &File, offset: u64, length: u64) -> io::Result<u64> {
-    Ok(file.metadata()?.len().saturating_sub(offset).min(length))
-}
-
-/// Exactly `length` bytes from `offset`.
-pub fn read_range(file: &File, offset: u64, length: u64) -> io::Result<Vec<u8>> {
-    let mut bytes = vec![0; length as usize];
-    file.read_exact_at(&mut bytes, offset)?;
-    Ok(bytes)
-}
-
-/// The main rank's folder holds those of the other ranks, which are not its own.
+/// The host's temporary file, and the other ranks' folders, which lie inside the main rank's.
 fn is_reserved(name: &str) -> bool {
-    name == DRAFT || name.strip_prefix("rank-").is_some_and(|rank| rank.parse::<u32>().is_ok())
+    name == TEMPORARY_FILE
+        || name.strip_prefix("rank-").is_some_and(|rank| rank.parse::<u32>().is_ok())
 }
 
-fn inside(path: &str) -> Result<PathBuf, Trouble> {
+fn inside(path: &str) -> Result<PathBuf, FileError> {
     let mut parts = Vec::new();
     for part in Path::new(path).components() {
         match part {
@@ -243,22 +227,22 @@ fn inside(path: &str) -> Result<PathBuf, Trouble> {
             Component::CurDir => {}
             _ => {
                 let rule = "it leaves the plugin's folder; give a relative path without \"..\"";
-                return Err(Trouble::Path(rule));
+                return Err(FileError::Path(rule));
             }
         }
     }
     if parts.len() > DEEPEST {
-        return Err(Trouble::Path("it is nested too deeply"));
+        return Err(FileError::Path("it is nested too deeply"));
     }
     if parts.first().is_some_and(|name| is_reserved(&name.to_string_lossy())) {
-        return Err(Trouble::Path("the host keeps that name for itself, as it does each rank-N"));
+        return Err(FileError::Path("the host keeps that name for itself, as it does each rank-N"));
     }
     Ok(parts.into_iter().collect())
 }
 
-fn file_path(path: &str) -> Result<PathBuf, Trouble> {
+fn file_path(path: &str) -> Result<PathBuf, FileError> {
     let path = inside(path)?;
-    if path.as_os_str().is_empty() { Err(Trouble::Path("it names no file")) } else { Ok(path) }
+    if path.as_os_str().is_empty() { Err(FileError::Path("it names no file")) } else { Ok(path) }
 }
 
 fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
@@ -286,9 +270,9 @@ fn measure(dir: &Dir, is_top: bool) -> io::Result<u64> {
 mod tests {
     use super::*;
 
-    fn folder(limit: u64) -> (tempfile::TempDir, Folder) {
+    fn folder(limit: u64) -> (tempfile::TempDir, PluginDir) {
         let root = tempfile::tempdir().unwrap();
-        let folder = Folder::new(root.path().join("own"), Size(limit));
+        let folder = PluginDir::new(root.path().join("own"), Size(limit));
         (root, folder)
     }
 
@@ -315,7 +299,7 @@ mod tests {
     #[test]
     fn the_running_count_equals_what_is_on_disk() {
         let (_root, mut folder) = folder(1 << 20);
-        type Step = fn(&mut Folder) -> Result<(), Trouble>;
+        type Step = fn(&mut PluginDir) -> Result<(), FileError>;
         let steps: [Step; 10] = [
             |f| f.append("a/b/c", &[0; 100]),
             |f| f.append("a/b/c", &[0; 50]),
@@ -335,7 +319,7 @@ mod tests {
         assert_eq!(folder.list("").unwrap(), ["e/"]);
         assert_eq!(folder.size("e/f").unwrap(), Some(20));
         folder.sync().unwrap();
-        (0..=MOST_SINGLE_SYNCS).for_each(|name| folder.append(&name.to_string(), b"").unwrap());
+        (0..=MAX_SINGLE_SYNCS).for_each(|name| folder.append(&name.to_string(), b"").unwrap());
         folder.sync().unwrap();
         assert!(folder.unsynced.is_empty());
     }
@@ -345,9 +329,9 @@ mod tests {
         let (root, mut first) = folder(3 * ENTRY);
         first.append("a", b"").unwrap();
         first.append("b", b"").unwrap();
-        let mut second = Folder::new(root.path().join("own"), Size(3 * ENTRY));
+        let mut second = PluginDir::new(root.path().join("own"), Size(3 * ENTRY));
         second.append("c", b"").unwrap();
-        assert!(matches!(second.append("d", b""), Err(Trouble::Full(_))));
+        assert!(matches!(second.append("d", b""), Err(FileError::Full(_))));
         fs::remove_file(root.path().join("own/a")).unwrap();
         second.append("d", b"").unwrap();
     }

@@ -4,39 +4,11 @@ use std::thread;
 use std::time::{Duration, SystemTime};
 
 use roundpen_core::plugin::Kind;
-use roundpen_core::random::Random;
 
-use super::{Answer, Host};
 use crate::bindings::system;
 use crate::grants::{is_variable_name, parse_url};
-
-/// A scheduler's randomness for one call. Nothing carries over between calls, so a resumed run
-/// draws what the straight run drew.
-pub struct Dice {
-    seed: u64,
-    steps: u64,
-    call: &'static str,
-    /// One for each [`Stream`], made at its first draw: most calls draw nothing.
-    streams: [Option<Random>; 2],
-}
-
-/// Two, since a language's runtime draws when it pleases, such as on first use.
-#[derive(Clone, Copy)]
-pub(super) enum Stream {
-    Own,
-    Wasi,
-}
-
-impl Dice {
-    pub fn new(seed: u64, steps: u64, call: &'static str) -> Self {
-        Self { seed, steps, call, streams: [None, None] }
-    }
-
-    pub(super) fn draw(&mut self, stream: Stream) -> u64 {
-        let start = || Random::new(self.call, &[self.seed, self.steps, stream as u64]);
-        self.streams[stream as usize].get_or_insert_with(start).next_u64()
-    }
-}
+use crate::host::rng::Stream;
+use crate::host::{Answer, Host};
 
 impl system::Host for Host {
     fn now(&mut self) -> wasmtime::Result<f64> {
@@ -56,8 +28,8 @@ impl system::Host for Host {
     }
 
     fn random_bits(&mut self) -> wasmtime::Result<u64> {
-        match &mut self.dice {
-            Some(dice) => Ok(dice.draw(Stream::Own)),
+        match &mut self.rng {
+            Some(rng) => Ok(rng.draw(Stream::System)),
             None => self.wasi.secure_bits(),
         }
     }
@@ -67,9 +39,9 @@ impl system::Host for Host {
             Ok(value) => Ok(value.map(str::to_owned)),
             // Whoever set the variable probably meant the plugin to have it.
             Err(refusal) if is_variable_name(&name) && std::env::var_os(&name).is_some() => {
-                Err(self.voice.warn_of_denial(refusal))
+                Err(self.logger.warn_of_denial(refusal))
             }
-            Err(refusal) => Err(self.voice.note_denial(refusal)),
+            Err(refusal) => Err(self.logger.note_denial(refusal)),
         })
     }
 

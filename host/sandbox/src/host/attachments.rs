@@ -7,9 +7,7 @@ use std::path::{Path, PathBuf};
 use cap_std::ambient_authority;
 use cap_std::fs::Dir;
 
-use super::folder::open_plain;
-use super::{Answer, Host};
-use crate::bindings::journal;
+use super::plugin_dir::open_plain;
 
 /// The files of the records in the current `write`, by `seq`.
 #[derive(Default)]
@@ -36,7 +34,7 @@ impl Attachments {
         self.open(seq).ok().and_then(|file| file.metadata().ok()).map_or(0, |about| about.len())
     }
 
-    pub(super) fn open(&self, seq: u64) -> Result<File, String> {
+    pub fn open(&self, seq: u64) -> Result<File, String> {
         let file = self.files.get(&seq).ok_or_else(|| {
             format!("record {seq} is no image or artifact among those of the current write")
         })?;
@@ -44,15 +42,5 @@ impl Attachments {
         Dir::open_ambient_dir(&self.out, ambient_authority())
             .and_then(|out| open_plain(&out, Path::new(file)))
             .map_err(|error| format!("cannot read {file}, the file of record {seq}: {error}"))
-    }
-}
-
-impl journal::Host for Host {
-    fn read_attachment(&mut self, seq: u64, offset: u64, length: u64) -> Answer<Vec<u8>> {
-        Ok(self.attachments.open(seq).and_then(|file| self.read_part(&file, offset, length)))
-    }
-
-    fn request_replay(&mut self) -> wasmtime::Result<Option<u64>> {
-        Ok(self.replay.request())
     }
 }

@@ -6,24 +6,24 @@ use roundpen_core::config::Size;
 use wasmtime::ResourceLimiter;
 
 use crate::budget::MAX_TABLE_ELEMENTS;
+use crate::fault::{Fault, FaultKind};
 use crate::profile::Profile;
-use crate::{Fault, FaultKind};
 
-/// Passing a limit is a trap with a clear cause. A plugin that was merely told "no" would abort in
-/// its allocator, with none.
-pub struct Growth {
+/// Traps at a limit, with a message that names it. If the growth were only refused, the plugin
+/// would abort in its allocator without saying why.
+pub struct Limiter {
     profile: Arc<Profile>,
     memory: u64,
     table_elements: usize,
 }
 
-impl Growth {
+impl Limiter {
     pub fn new(profile: Arc<Profile>) -> Self {
         Self { profile, memory: 0, table_elements: 0 }
     }
 }
 
-impl ResourceLimiter for Growth {
+impl ResourceLimiter for Limiter {
     fn memory_growing(
         &mut self,
         current: usize,
@@ -86,15 +86,15 @@ mod tests {
     fn several_memories_or_tables_share_one_limit() {
         let mut config = PluginConfig::new("a");
         config.limits.memory = Some(Size(1000));
-        let mut growth = Growth::new(Arc::new(Profile::new(Kind::Hook, &config).unwrap()));
+        let mut limiter = Limiter::new(Arc::new(Profile::new(Kind::Hook, &config).unwrap()));
         let message = |result: wasmtime::Result<bool>| result.unwrap_err().to_string();
 
-        assert!(growth.memory_growing(0, 600, None).unwrap());
-        assert!(!growth.memory_growing(600, 800, Some(700)).unwrap());
-        assert!(growth.memory_growing(0, 400, None).unwrap());
-        assert!(message(growth.memory_growing(400, 401, None)).contains("limits.memory"));
+        assert!(limiter.memory_growing(0, 600, None).unwrap());
+        assert!(!limiter.memory_growing(600, 800, Some(700)).unwrap());
+        assert!(limiter.memory_growing(0, 400, None).unwrap());
+        assert!(message(limiter.memory_growing(400, 401, None)).contains("limits.memory"));
 
-        assert!(growth.table_growing(0, MAX_TABLE_ELEMENTS, None).unwrap());
-        assert!(message(growth.table_growing(0, 1, None)).contains("tables"));
+        assert!(limiter.table_growing(0, MAX_TABLE_ELEMENTS, None).unwrap());
+        assert!(message(limiter.table_growing(0, 1, None)).contains("tables"));
     }
 }

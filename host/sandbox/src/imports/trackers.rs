@@ -5,9 +5,9 @@ use roundpen_core::tracking::{Histogram, Table, TrackerHandle};
 use serde_json::{Map, Value};
 use wasmtime::component::Resource;
 
-use super::{Answer, Host};
-use crate::Fault;
 use crate::bindings::trackers;
+use crate::fault::Fault;
+use crate::host::{Answer, Host};
 use crate::secrets::Secrets;
 
 type Handle = Resource<TrackerHandle>;
@@ -41,7 +41,7 @@ impl trackers::Host for Host {
         Ok(match (&self.trackers, self.profile.kind) {
             (Some(all), _) => Ok(self.table.push(all.clone())?),
             (None, Kind::Tracker) => Err("a tracker cannot log to trackers".into()),
-            (None, _) => Err(self.not_now("the tracker handle")),
+            (None, _) => Err(self.unavailable("the tracker handle")),
         })
     }
 }
@@ -151,7 +151,7 @@ impl trackers::HostTrackerHandle for Host {
     }
 
     fn log_artifact_file(&mut self, handle: Handle, name: String, path: String) -> Answer<()> {
-        let opened = self.with_folder("read", &path, |folder| {
+        let opened = self.with_dir("read", &path, |folder| {
             let file = folder.open(&path)?;
             Ok((file.metadata()?.len(), file))
         })?;
