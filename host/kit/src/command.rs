@@ -156,7 +156,7 @@ fn check(
         _ => print_line(&report),
     }
     if let Some(file) = junit.filter(|_| !prints_junit) {
-        assets::write(file, &(report.to_junit() + "\n"))?;
+        assets::write(file, report.to_junit() + "\n")?;
     }
     Ok(if report.passed() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

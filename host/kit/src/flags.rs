@@ -54,11 +54,6 @@ pub struct PluginFlags {
 }
 
 impl PluginFlags {
-    /// Whether no flag was given.
-    pub fn is_empty(&self) -> bool {
-        self.config.is_empty() && self.grant.is_empty() && self.limit.is_empty()
-    }
-
     /// Adds the flags to `plugin`; a key given here replaces the same key there.
     pub fn apply(&self, plugin: &mut PluginConfig) -> Result<()> {
         for flag in &self.config {

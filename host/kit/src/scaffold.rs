@@ -23,19 +23,19 @@ pub fn scaffold(folder: &Path, kind: Kind, language: Language) -> Result<()> {
     ensure!(is_free, "{} exists already; choose another name, or remove it", folder.display());
     fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
 
-    let own = language.name();
+    let lang = language.name();
     let (extension, tools) = match language {
         Language::Rust => ("rs", "rustup target add wasm32-unknown-unknown"),
         Language::Python => ("py", "pip install componentize-py"),
         Language::Js => ("js", "npm install"),
     };
     for (template, target) in [
-        (format!("{own}/{kind}.{extension}"), language.source()),
-        (format!("{own}/{}.in", language.manifest()), language.manifest()),
+        (format!("{lang}/{kind}.{extension}"), language.source()),
+        (format!("{lang}/{}.in", language.manifest()), language.manifest()),
         ("README.md.in".into(), "README.md"),
         ("gitignore.in".into(), ".gitignore"),
     ] {
-        let text = assets::file(&format!("templates/{template}"))?
+        let text = assets::template(&template)?
             .replace("{{name}}", &name)
             .replace("{{kind}}", &kind.to_string())
             .replace("{{source}}", language.source())
@@ -44,12 +44,10 @@ pub fn scaffold(folder: &Path, kind: Kind, language: Language) -> Result<()> {
         assets::write(&folder.join(target), &text)?;
     }
 
-    let sdk = folder.join(language.sdk_folder());
-    assets::unpack(&format!("sdk/{own}"), &sdk)?;
-    assets::unpack("wit", &sdk.join("wit"))?;
+    assets::unpack_sdk(language, &folder.join(language.sdk_folder()))?;
     if language == Language::Rust {
         // The versions that the SDK was tested with; cargo drops the entries that it does not need.
-        assets::write(&folder.join("Cargo.lock"), assets::file("Cargo.lock")?)?;
+        assets::write(&folder.join("Cargo.lock"), include_str!("../../../plugins/Cargo.lock"))?;
     }
     Ok(())
 }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use roundpen_core::storage;
 use serde_json::Value;
 use wit_component::ComponentEncoder;
 
@@ -41,8 +42,9 @@ pub fn build(folder: &Path, output: Option<&Path>) -> Result<PathBuf> {
         Language::Rust => build_rust(&project)?,
         Language::Python | Language::Js => build_script(&project, language)?,
     };
-    write_whole(&output, &component)
-        .with_context(|| format!("cannot write {}", output.display()))?;
+    let made = output.parent().map_or(Ok(()), fs::create_dir_all);
+    made.with_context(|| format!("cannot write {}", output.display()))?;
+    storage::replace(&output, &component)?;
     Ok(output)
 }
 
@@ -149,8 +151,7 @@ fn build_script(project: &Path, language: Language) -> Result<Vec<u8>> {
         // A project without its own copy of the SDK gets this binary's.
         if !sdk.is_dir() {
             sdk = scratch.join(language.sdk_folder());
-            assets::unpack("sdk/python", &sdk)?;
-            assets::unpack("wit", &sdk.join("wit"))?;
+            assets::unpack_sdk(language, &sdk)?;
         }
         let entry = format!("import plugin\nfrom roundpen_sdk._{kind}_world import *\n");
         assets::write(&scratch.join("roundpen_entry.py"), &entry)?;
@@ -179,12 +180,4 @@ fn build_script(project: &Path, language: Language) -> Result<Vec<u8>> {
     }
     run(tool.current_dir(project))?;
     fs::read(&component).context("the toolchain left no component")
-}
-
-fn write_whole(path: &Path, content: &[u8]) -> std::io::Result<()> {
-    path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    let partial = path.with_extension(format!("{}.partial", std::process::id()));
-    fs::write(&partial, content).and_then(|()| fs::rename(&partial, path)).inspect_err(|_| {
-        let _ = fs::remove_file(&partial);
-    })
 }

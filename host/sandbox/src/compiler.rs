@@ -139,3 +139,14 @@ pub fn serve_compiler() -> Result<i32> {
     socket.write_all(&answer)?;
     Ok(status)
 }
+
+#[test]
+fn compiles_with_the_program_that_it_is_given() {
+    let budget = Budget::new(roundpen_core::plugin::Kind::Hook, &Default::default());
+    let compile = |program: &str| {
+        let args = vec![env::current_exe().unwrap().into()];
+        Compiler { program: program.into(), args }.compile("a.wasm", b"\0asm\x0d\0\x01\0", &budget)
+    };
+    assert!(compile("env").unwrap().starts_with(b"\x7fELF"));
+    assert!(compile("true").unwrap_err().to_string().starts_with("cannot compile a.wasm"));
+}

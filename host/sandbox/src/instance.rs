@@ -155,8 +155,8 @@ impl Instance {
         if let Some(dir) = dir {
             dir.sync().context("cannot make its files durable")?;
         }
-        // A tracker's state must outlive settings that came from variables, such as an experiment's
-        // name, since a replay may lack them. It is no part of a checkpoint.
+        // A sealed value can be restored only while its variable is set, and `roundpen replay` may
+        // run without it. So a tracker's state, which is in no checkpoint, hides only credentials.
         let chosen =
             if profile.kind == Kind::Tracker { names_a_credential } else { |_: &str| true };
         Ok(profile.secrets.seal(state, chosen))

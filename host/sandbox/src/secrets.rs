@@ -33,10 +33,10 @@ impl Secrets {
         let mut forms: Vec<Form> = Vec::new();
         for (variable, value) in variables {
             let first = forms.len();
-            for Spelling { name, text, is_telling } in spellings(value) {
+            for Spelling { name, text, is_distinctive } in spellings(value) {
                 let is_new = forms[first..].iter().all(|form| form.text != text);
                 let mark = format!("{MARK_START}{variable}{name}}}");
-                let is_secret = is_telling && is_new;
+                let is_secret = is_distinctive && is_new;
                 forms.push(Form { variable: variable.to_owned(), text, mark, is_secret });
             }
         }

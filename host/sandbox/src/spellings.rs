@@ -37,7 +37,7 @@ pub struct Spelling {
     pub name: String,
     pub text: String,
     /// Whether finding it in a text means finding a secret.
-    pub is_telling: bool,
+    pub is_distinctive: bool,
 }
 
 /// The value as it is first, then its encodings, its lines and, in a URL, its password.
@@ -55,14 +55,14 @@ pub fn spellings(value: &str) -> Vec<Spelling> {
 fn plain(name: String, text: &str) -> Spelling {
     // A bare origin is no secret: the run file must name it too, and so must a refusal.
     let is_origin = parse_url(text).is_ok_and(|url| is_bare_origin(&url));
-    Spelling { name, text: text.to_owned(), is_telling: text.len() >= SHORTEST && !is_origin }
+    Spelling { name, text: text.to_owned(), is_distinctive: text.len() >= SHORTEST && !is_origin }
 }
 
 fn with_encodings(name: &str, value: &str) -> Vec<Spelling> {
     let mut all = vec![plain(name.to_owned(), value)];
     let mut add = |encoding: &str, text: String, shortest: usize| {
-        let is_telling = all[0].is_telling && text.len() >= shortest;
-        all.push(Spelling { name: format!("{name}:{encoding}"), text, is_telling });
+        let is_distinctive = all[0].is_distinctive && text.len() >= shortest;
+        all.push(Spelling { name: format!("{name}:{encoding}"), text, is_distinctive });
     };
     let quoted = Value::from(value).to_string();
     let json = &quoted[1..quoted.len() - 1];

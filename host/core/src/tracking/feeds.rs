@@ -92,8 +92,8 @@ impl Feeds {
         self.deliveries(wait)
     }
 
-    /// The same without a limit in all: gives up on a tracker that keeps asking to be tried later,
-    /// once it has taken nothing for `patience`. A call under way has its own deadline.
+    /// Like [`Feeds::finish_within`], with no limit on the total time. It gives up on a failing
+    /// tracker once that has taken nothing for `patience`. A call under way has its own deadline.
     pub fn finish_patiently(self, patience: Duration) -> Result<Vec<Delivery>> {
         self.set_mode(Mode::Drain);
         let mut progress: Vec<_> = self.feeds.iter().map(|_| (0, Instant::now())).collect();
@@ -121,7 +121,7 @@ impl Feeds {
         self.set_mode(Mode::Quit);
         let mut deliveries = Vec::new();
         for ((name, _), status) in self.feeds.iter().zip(statuses) {
-            let in_call = status.call_began.map_or(Duration::ZERO, |called| called.elapsed());
+            let in_call = status.call_began.map_or(Duration::ZERO, |began| began.elapsed());
             let mut delivery = Delivery {
                 name: name.clone(),
                 delivered: status.delivered,

@@ -54,8 +54,8 @@ struct End {
 }
 
 impl Journal {
-    /// Starts this rank's journal, or cuts the one there at `from`. New records follow `seen_seq`
-    /// too: after a power cut, a tracker may have taken records that the file lost.
+    /// Starts this rank's journal, or cuts the one there at `from`. New records get a `seq` above
+    /// `seen_seq`: after a power cut, a tracker may have taken records that the file lost.
     pub fn open(out: &Path, run: &RunInfo, from: Mark, seen_seq: u64) -> Result<Self> {
         let path = journal_path(out, run.rank);
         let seen_seq = if from.seq == u64::MAX { seen_seq } else { seen_seq.max(from.seq) };

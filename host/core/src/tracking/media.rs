@@ -1,7 +1,7 @@
 //! The files of images and artifacts, stored once each under their hash.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
@@ -27,13 +27,14 @@ impl Media {
     pub fn store(&self, file_name: &str, content: &mut dyn Read) -> Result<(String, u64)> {
         let mut store = || -> io::Result<(String, u64)> {
             fs::create_dir_all(&self.folder)?;
-            let draft = tempfile::Builder::new()
+            let mut draft = tempfile::Builder::new()
                 .prefix(".draft-")
                 .permissions(fs::Permissions::from_mode(0o666))
                 .tempfile_in(&self.folder)?;
-            let mut hashed = Hashed { file: draft.as_file(), digest: Sha256::new() };
-            let size = io::copy(content, &mut hashed)?;
-            let mut name = format!("{:.32x}", hashed.digest.finalize());
+            let size = io::copy(content, &mut draft)?;
+            let mut digest = Sha256::new();
+            io::copy(&mut draft.reopen()?, &mut digest)?;
+            let mut name = format!("{:.32x}", digest.finalize());
             if let Some(extension) = plain_extension(file_name) {
                 name = format!("{name}.{extension}");
             }
@@ -63,21 +64,4 @@ fn plain_extension(file_name: &str) -> Option<&str> {
     let extension = Path::new(file_name).extension()?.to_str()?;
     let plain = extension.bytes().all(|byte| byte.is_ascii_alphanumeric());
     (plain && (1..=16).contains(&extension.len())).then_some(extension)
-}
-
-struct Hashed<'a> {
-    file: &'a File,
-    digest: Sha256,
-}
-
-impl Write for Hashed<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let written = self.file.write(bytes)?;
-        self.digest.update(&bytes[..written]);
-        Ok(written)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail};
 use roundpen_core::plugin::{Details, EventKind, Requests};
 
-use super::hook_run::{Act, BATCHES, HookRun};
+use super::hook_run::{BATCHES, HookRun, Reaction};
 use super::rule::{Rule, Verdict};
 use super::samples::{self, LONG_RUN, NON_FINITE, metrics_named};
 use super::shared;
@@ -82,7 +82,7 @@ pub(super) const RULES: &[Rule] = &[
         run: |subject| {
             let mut run = HookRun::new(subject, 0, true)?;
             let result = run.start().and_then(|()| run.play(EPOCHS));
-            shared::judge_grants(&run.plugin, result)
+            shared::check_grants(&run.plugin, result)
         },
     },
 ];
@@ -96,20 +96,21 @@ fn whole_run(subject: &Subject, rank: usize, is_active: bool) -> Result<HookRun>
     Ok(run)
 }
 
-/// The requests in an act, a report and a list to keep included.
-fn requests_of(act: &Act) -> Requests {
+/// The requests in a reaction, a report and a list to keep included.
+fn requests_of(reaction: &Reaction) -> Requests {
     let when = |holds: bool, request| if holds { request } else { Requests::NONE };
-    act.response.requests
-        | when(!act.response.metrics.is_empty(), Requests::REPORT)
-        | when(act.response.keep.is_some(), Requests::KEEP)
+    reaction.response.requests
+        | when(!reaction.response.metrics.is_empty(), Requests::REPORT)
+        | when(reaction.response.keep.is_some(), Requests::KEEP)
 }
 
 fn all_declared(run: &HookRun) -> Result<Verdict> {
-    for act in &run.acts {
-        let wanted = run.plugin.subscriptions().iter().find(|wanted| wanted.event == act.event);
+    for reaction in &run.reactions {
+        let wanted =
+            run.plugin.subscriptions().iter().find(|wanted| wanted.event == reaction.event);
         let declared = wanted.map_or(Requests::NONE, |wanted| wanted.requests);
-        if let Some(request) = requests_of(act).without(declared).names().first() {
-            let (event, step) = (act.event.name(), act.step);
+        if let Some(request) = requests_of(reaction).without(declared).names().first() {
+            let (event, step) = (reaction.event.name(), reaction.step);
             bail!("at {event}, step {step}, it makes the undeclared request \"{request}\"");
         }
     }
@@ -122,10 +123,10 @@ fn declared_requests(subject: &Subject) -> Result<Verdict> {
 }
 
 fn non_finite(subject: &Subject) -> Result<Verdict> {
-    // From the first step, and after some sound ones.
-    let play = |value, sound_epochs| {
+    // From the first step, and after some finite ones.
+    let play = |value, finite_epochs| {
         let mut run = HookRun::started(subject)?;
-        (0..sound_epochs).try_for_each(|_| run.epoch(BATCHES))?;
+        (0..finite_epochs).try_for_each(|_| run.epoch(BATCHES))?;
         run.poison = Some(value);
         (0..2).try_for_each(|_| run.epoch(BATCHES))?;
         run.resume()?;
@@ -145,15 +146,15 @@ fn with_metrics(subject: &Subject, names: &[String]) -> Result<Verdict> {
     run.play(1).map(|()| Verdict::Pass)
 }
 
-/// One side of an act, in words.
-type Aspect = fn(&Act) -> String;
+/// One side of a reaction, in words.
+type Aspect = fn(&Reaction) -> String;
 
 const DECISIONS: [Aspect; 3] = [
-    |act| format!("asks for {:?}", requests_of(act).names()),
-    |act| format!("keeps {:?}", act.response.keep.as_deref().unwrap_or_default()),
-    |act| format!("reports {:?}", act.response.metrics.means().collect::<Vec<_>>()),
+    |reaction| format!("asks for {:?}", requests_of(reaction).names()),
+    |reaction| format!("keeps {:?}", reaction.response.keep.as_deref().unwrap_or_default()),
+    |reaction| format!("reports {:?}", reaction.response.metrics.means().collect::<Vec<_>>()),
 ];
-const RECORDS: Aspect = |act| format!("logs {}", serde_json::json!(act.records));
+const RECORDS: Aspect = |reaction| format!("logs {}", serde_json::json!(reaction.records));
 
 /// Compares a run with a straight one, in each aspect that two straight runs share: a hook may
 /// report the time, say.
@@ -167,15 +168,15 @@ fn same_as_straight(
     let mut verdict = Verdict::Pass;
     for aspect in aspects {
         let first_difference = |run: &HookRun| {
-            let mut pairs = straight.acts.iter().zip(&run.acts);
+            let mut pairs = straight.reactions.iter().zip(&run.reactions);
             pairs.position(|(left, right)| aspect(left) != aspect(right))
         };
         if first_difference(&again).is_some() {
             verdict = Verdict::Note("two straight runs differ too, so not all was compared".into());
         } else if let Some(index) = first_difference(other) {
-            let act = &straight.acts[index];
-            let (expected, found) = (aspect(act), aspect(&other.acts[index]));
-            let (event, step) = (act.event.name(), act.step);
+            let reaction = &straight.reactions[index];
+            let (expected, found) = (aspect(reaction), aspect(&other.reactions[index]));
+            let (event, step) = (reaction.event.name(), reaction.step);
             bail!("at {event}, step {step}, it {expected:.200}, but {how} it {found:.200}");
         }
     }
@@ -219,8 +220,8 @@ fn limits(subject: &Subject) -> Result<Verdict> {
     let mut run = HookRun::started(subject)?;
     for _ in 0..LONG_RUN / LONG_EPOCH {
         run.epoch(LONG_EPOCH)?;
-        run.acts.clear();
+        run.reactions.clear();
     }
     run.end()?;
-    shared::judge_usage(&run.plugin, LONG_RUN)
+    shared::check_usage(&run.plugin, LONG_RUN)
 }

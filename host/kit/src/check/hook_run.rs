@@ -21,7 +21,7 @@ pub const BATCHES: u64 = 3;
 
 /// What a hook did at one event.
 #[derive(Debug)]
-pub struct Act {
+pub struct Reaction {
     pub event: EventKind,
     pub step: u64,
     pub response: Response,
@@ -31,7 +31,7 @@ pub struct Act {
 
 pub struct HookRun {
     pub plugin: Plugin,
-    pub acts: Vec<Act>,
+    pub reactions: Vec<Reaction>,
     /// Beside those that the run makes up.
     pub metrics: Metrics,
     /// In place of every loss, metric and element.
@@ -59,7 +59,7 @@ impl HookRun {
             hook: plugin.hook(out.path())?,
             trackers: TrackerHandle::new(info, names, sink),
             monitored: monitored.map(String::from).collect(),
-            acts: Vec::new(),
+            reactions: Vec::new(),
             metrics: Metrics::new(),
             poison: None,
             progress: Progress::default(),
@@ -87,14 +87,14 @@ impl HookRun {
 
     /// Goes on in a new instance, with the old one's state. What it does meanwhile is not noted.
     pub fn resume(&mut self) -> Result<()> {
-        let (state, checkpoint, noted) = (self.save()?, self.checkpoint(), self.acts.len());
+        let (state, checkpoint, noted) = (self.save()?, self.checkpoint(), self.reactions.len());
         self.hook = self.plugin.hook(self.out.path())?;
         self.hook.start(self.trackers.run(), &self.trackers).context("starting again")?;
         self.hook.restore(&state)?;
         let details = Details { checkpoint: Some(&checkpoint), ..Details::default() };
         self.send(EventKind::CheckpointLoaded, details)?;
         self.send(EventKind::FitStart, Details::default())?;
-        self.acts.truncate(noted);
+        self.reactions.truncate(noted);
         Ok(())
     }
 
@@ -176,7 +176,7 @@ impl HookRun {
         let response = self.hook.on_event(&event);
         let response = response.with_context(|| format!("at {}, step {step}", kind.name()))?;
         self.metrics.extend(response.metrics.means().map(|(name, mean)| (name.to_owned(), mean)));
-        self.acts.push(Act { event: kind, step, response, records: self.journal.take() });
+        self.reactions.push(Reaction { event: kind, step, response, records: self.journal.take() });
         Ok(())
     }
 

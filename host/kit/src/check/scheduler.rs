@@ -70,7 +70,7 @@ pub(super) const RULES: &[Rule] = &[
             let mut run = Run::start(subject, Some(LONG_RUN))?;
             run.steps(LONG_RUN)?;
             run.save()?;
-            shared::judge_usage(&run.plugin, LONG_RUN)
+            shared::check_usage(&run.plugin, LONG_RUN)
         },
     },
 ];

@@ -64,8 +64,8 @@ fn bad_config(subject: &Subject) -> Result<Verdict> {
     Ok(Verdict::Pass)
 }
 
-/// Judges what a plugin has used in a run of `steps` that it came through.
-pub fn judge_usage(plugin: &Plugin, steps: u64) -> Result<Verdict> {
+/// Checks what a plugin has used in a run of `steps` that it came through.
+pub fn check_usage(plugin: &Plugin, steps: u64) -> Result<Verdict> {
     let usage = plugin.usage();
     // A check runs faster than training does, so a line a step may pass the rate here alone.
     ensure!(
@@ -85,7 +85,7 @@ pub fn judge_usage(plugin: &Plugin, steps: u64) -> Result<Verdict> {
 }
 
 /// Fails if the plugin met a refusal during a run that ended in `result`, even one that it hid.
-pub fn judge_grants<T>(plugin: &Plugin, result: Result<T>) -> Result<Verdict> {
+pub fn check_grants<T>(plugin: &Plugin, result: Result<T>) -> Result<Verdict> {
     match (&plugin.usage().denied[..], result) {
         ([], Ok(_)) => Ok(Verdict::Pass),
         ([], Err(_)) => Ok(Verdict::Skip("the run failed for another reason")),

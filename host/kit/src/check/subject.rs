@@ -48,12 +48,12 @@ impl Subject {
         config.config.values_mut().for_each(|value| find_addresses(value, &mut addresses));
         if kind != Kind::Scheduler && !addresses.is_empty() {
             let answer = description.example_answer.as_ref().map_or("{}".into(), Value::to_string);
-            let server = MockServer::start(answer).context("cannot start the mock server")?;
+            let mock = MockServer::start(answer).context("cannot start the mock server")?;
             for address in addresses {
-                address.replace_range(..EXAMPLE_ORIGIN.len(), &server.origin());
+                address.replace_range(..EXAMPLE_ORIGIN.len(), &mock.origin());
             }
-            config.grant.http.push(server.origin());
-            server = Some(server);
+            config.grant.http.push(mock.origin());
+            server = Some(mock);
         }
 
         // What is wrong with the flags, not with the plugin, is bad input.

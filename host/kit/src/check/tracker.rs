@@ -322,12 +322,12 @@ fn limits(subject: &Subject) -> Result<Verdict> {
         run.save()?;
     }
     run.finish(LONG_RUN, Status::Finished)?;
-    shared::judge_usage(&run.plugin, LONG_RUN)
+    shared::check_usage(&run.plugin, LONG_RUN)
 }
 
 fn grants(subject: &Subject) -> Result<Verdict> {
     let mut run = TrackerRun::new(subject)?;
     let result = run.open(None).and_then(|()| run.begin());
     let result = result.and_then(|()| every_kind(&mut run, &["sample".into()]));
-    shared::judge_grants(&run.plugin, result)
+    shared::check_grants(&run.plugin, result)
 }

@@ -73,7 +73,7 @@ impl<'a> TrackerRun<'a> {
     pub fn open(&mut self, state: Option<&[u8]>) -> Result<()> {
         self.instance = None;
         self.journal.retain(|record| record.seq <= self.saved_seq);
-        let instance = patiently(|| self.try_open(state));
+        let instance = with_retries(|| self.try_open(state));
         let what = if state.is_some() { "starting from its saved state" } else { "starting" };
         self.instance = Some(instance.context(what)?);
         self.replay_if_requested()
@@ -103,7 +103,7 @@ impl<'a> TrackerRun<'a> {
     }
 
     pub fn write(&mut self, records: &[Record]) -> Result<()> {
-        patiently(|| self.try_write(records)).with_context(|| match records {
+        with_retries(|| self.try_write(records)).with_context(|| match records {
             [record] => {
                 let kind = serde_json::to_value(&record.body).unwrap_or_default()["kind"].take();
                 format!("writing a {kind} record at step {}", record.step)
@@ -128,7 +128,7 @@ impl<'a> TrackerRun<'a> {
 
     fn replay_if_requested(&mut self) -> Result<()> {
         let journal = if self.replay.take() { self.journal.clone() } else { Vec::new() };
-        let replay = |batch| patiently(|| self.instance()?.write(batch));
+        let replay = |batch| with_retries(|| self.instance()?.write(batch));
         journal.chunks(256).try_for_each(replay).context("in the replay that it asked for")
     }
 
@@ -147,7 +147,7 @@ impl<'a> TrackerRun<'a> {
     pub fn close(&mut self) -> Result<Vec<u8>> {
         let state = self.save()?;
         let instance = self.instance()?;
-        patiently(|| instance.close()).context("closing")?;
+        with_retries(|| instance.close()).context("closing")?;
         Ok(state)
     }
 
@@ -176,7 +176,7 @@ fn gather(path: &Path, output: &mut Vec<u8>) -> Result<()> {
 }
 
 /// Repeats a call a few times while it answers "retry later".
-fn patiently<T>(mut call: impl FnMut() -> Result<T, TrackerError>) -> Result<T> {
+fn with_retries<T>(mut call: impl FnMut() -> Result<T, TrackerError>) -> Result<T> {
     let mut tries = 0;
     loop {
         tries += 1;

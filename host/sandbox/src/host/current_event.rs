@@ -16,12 +16,12 @@ pub struct CurrentEvent {
     tensor: Option<(TensorKind, String, Array)>,
 }
 
-// SAFETY: a `CurrentEvent` is in a store only inside `CurrentEvent::during`, which holds that store by unique
-// reference on one thread, so it is never on another thread than its event.
+// SAFETY: a `CurrentEvent` exists only inside `during`, which holds its store by unique reference
+// on one thread, so it is never on another thread than its event.
 unsafe impl Send for CurrentEvent {}
 
 impl CurrentEvent {
-    /// Makes `event` readable in the store's `slot` during `call`, and gives what the hook asked for.
+    /// Makes `event` readable in the store's `slot` during `call`, and gives the hook's requests.
     pub fn during<S, T>(
         store: &mut Store<S>,
         slot: fn(&mut S) -> &mut Option<Self>,

@@ -93,7 +93,7 @@ impl Logger {
         refusal
     }
 
-    /// Like [`Logger::note_denial`], with one warning, since the plugin may keep the error to itself.
+    /// Like [`Logger::note_denial`], and warns once, since the plugin may hide the error.
     pub fn warn_of_denial(&self, refusal: String) -> String {
         let refusal = self.note_denial(refusal);
         self.log_if(|said, line| said.once(line), Level::WARN, Audience::Main, refusal.clone());

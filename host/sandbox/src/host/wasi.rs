@@ -34,7 +34,7 @@ pub struct Wasi {
     stderr: LogStream,
 }
 
-/// What timers know of the call in progress.
+/// The deadline of the call in progress, and whether it cut a wait short.
 struct CallDeadline {
     deadline: Instant,
     timed_out: bool,
