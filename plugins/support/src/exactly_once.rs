@@ -5,7 +5,7 @@
 
 use roundpen_sdk::prelude::*;
 
-use crate::OutputDir;
+use crate::{OutputDir, notice_dropped};
 
 /// Holds the last `seq` of a batch, and is written before the batch touches any other file. If the
 /// saved state has another `seq`, the files are ahead of it.
@@ -13,6 +13,11 @@ const MARKER: &str = ".last-seq";
 
 /// Turns records into a service's files.
 pub trait Writer {
+    /// Whether the service has no place for this kind of record.
+    fn drops(&self, body: &Body) -> bool {
+        matches!(body, Body::Other { .. })
+    }
+
     /// Whether the files are as the saved state describes them.
     fn is_intact(&self) -> Result<bool>;
 
@@ -39,6 +44,8 @@ pub struct ExactlyOnce<W: Default> {
     pub writer: W,
     /// The last record that the writer took.
     seq: u64,
+    /// The newest record that it ever took, so that a replay repeats no notice.
+    newest_seq: u64,
     /// Whether the files show all records up to `seq`; not so during a replay.
     is_current: bool,
     /// The record at which the replay has caught up.
@@ -67,8 +74,13 @@ impl<W: Writer + Default> ExactlyOnce<W> {
             if matches!(record.body, Body::Rewind { kept_seq } if kept_seq < self.seq) {
                 return self.replay();
             }
-            self.writer.take(record, &mut self.dir)?;
+            if !self.writer.drops(&record.body) {
+                self.writer.take(record, &mut self.dir)?;
+            } else if record.at.seq > self.newest_seq {
+                notice_dropped(&record.body);
+            }
             self.seq = record.at.seq;
+            self.newest_seq = self.newest_seq.max(self.seq);
         }
         if self.seq < self.replay_end { Ok(()) } else { self.flush() }
     }

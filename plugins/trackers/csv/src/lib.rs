@@ -8,7 +8,7 @@ mod tests;
 use cells::{line, quoted, value_cell};
 use metrics::Metrics;
 use roundpen_sdk::prelude::*;
-use roundpen_support::{ExactlyOnce, OutputDir, Writer, notice_dropped, safe_path, values};
+use roundpen_support::{ExactlyOnce, OutputDir, Writer, safe_path, values};
 
 const TEXTS: &str = "text.csv";
 
@@ -50,6 +50,10 @@ struct Sheets {
 }
 
 impl Writer for Sheets {
+    fn drops(&self, body: &Body) -> bool {
+        matches!(body, Body::Image(_) | Body::Histogram(_) | Body::Artifact(_) | Body::Other { .. })
+    }
+
     fn is_intact(&self) -> Result<bool> {
         self.metrics.is_intact()
     }
@@ -80,7 +84,7 @@ impl Writer for Sheets {
                 dir.replace(&format!("tables/{}-step-{}.csv", safe_path(name), at.step), text)?;
             }
             Body::Finish(status) => (self.status, self.has_run_file) = (Some(*status), false),
-            other => notice_dropped(other),
+            _ => {}
         }
         Ok(())
     }

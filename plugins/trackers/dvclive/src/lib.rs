@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use roundpen_sdk::prelude::*;
 use roundpen_sdk::serde_json::to_string_pretty;
-use roundpen_support::{ExactlyOnce, Names, OutputDir, Writer, notice_dropped, safe_path, values};
+use roundpen_support::{ExactlyOnce, Names, OutputDir, Writer, safe_path, values};
 use series::Series;
 
 #[derive(Deserialize)]
@@ -92,6 +92,10 @@ fn artifact_name(name: &str) -> String {
 }
 
 impl Writer for LiveFiles {
+    fn drops(&self, body: &Body) -> bool {
+        matches!(body, Body::Text(_) | Body::Histogram(_) | Body::Other { .. })
+    }
+
     fn is_intact(&self) -> Result<bool> {
         Ok(files::size("metrics.json")?.is_some())
     }
@@ -134,7 +138,7 @@ impl Writer for LiveFiles {
                 }
             }
             Body::Finish(status) => self.status = Some(*status),
-            other => notice_dropped(other),
+            _ => {}
         }
         Ok(())
     }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use curve::Curve;
 use roundpen_sdk::prelude::*;
-use roundpen_support::{ExactlyOnce, NameIndex, OutputDir, Writer, notice_dropped, values};
+use roundpen_support::{ExactlyOnce, NameIndex, OutputDir, Writer, values};
 use thinned::Thinned;
 
 /// The buckets of all curves together. One takes at most 75 bytes of the page.
@@ -130,7 +130,7 @@ impl Writer for Dashboard {
                 content.artifacts.insert(name.clone(), file.size);
             }
             Body::Finish(status) => content.status = Some(*status),
-            other => notice_dropped(other),
+            _ => {}
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use roundpen_sdk::prelude::*;
 use roundpen_support::proto::Message;
-use roundpen_support::{Output, OutputDir, Writer, notice_dropped, safe_path, values};
+use roundpen_support::{Output, OutputDir, Writer, safe_path, values};
 
 use crate::frames;
 
@@ -213,7 +213,7 @@ impl Writer for OfflineRun {
                 }
             }
             Body::Finish(status) => self.status = Some(*status),
-            other => notice_dropped(other),
+            _ => {}
         }
         self.output.spill()
     }
