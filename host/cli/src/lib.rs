@@ -74,7 +74,6 @@ mod output;
 mod predict;
 mod process;
 mod progress;
-mod replay;
 mod signals;
 mod train;
 mod trainer;

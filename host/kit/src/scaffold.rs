@@ -6,7 +6,8 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use roundpen_core::plugin::Kind;
 
-use crate::{Language, carried};
+use crate::assets;
+use crate::project::Language;
 
 /// Writes a working plugin into `folder`, which must be new or empty. The folder's name is the
 /// plugin's.
@@ -22,33 +23,31 @@ pub fn scaffold(folder: &Path, kind: Kind, language: Language) -> Result<()> {
     ensure!(is_free, "{} exists already; choose another name, or remove it", folder.display());
     fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
 
-    let own = language.name();
+    let lang = language.name();
     let (extension, tools) = match language {
         Language::Rust => ("rs", "rustup target add wasm32-unknown-unknown"),
         Language::Python => ("py", "pip install componentize-py"),
         Language::Js => ("js", "npm install"),
     };
     for (template, target) in [
-        (format!("{own}/{kind}.{extension}"), language.source()),
-        (format!("{own}/{}.in", language.manifest()), language.manifest()),
+        (format!("{lang}/{kind}.{extension}"), language.source()),
+        (format!("{lang}/{}.in", language.manifest()), language.manifest()),
         ("README.md.in".into(), "README.md"),
         ("gitignore.in".into(), ".gitignore"),
     ] {
-        let text = carried::file(&format!("templates/{template}"))?
+        let text = assets::template(&template)?
             .replace("{{name}}", &name)
             .replace("{{kind}}", &kind.to_string())
             .replace("{{source}}", language.source())
             .replace("{{sdk}}", language.sdk_folder())
             .replace("{{tools}}", tools);
-        carried::write(&folder.join(target), &text)?;
+        assets::write(&folder.join(target), &text)?;
     }
 
-    let sdk = folder.join(language.sdk_folder());
-    carried::unpack(&format!("sdk/{own}"), &sdk)?;
-    carried::unpack("wit", &sdk.join("wit"))?;
+    assets::unpack_sdk(language, &folder.join(language.sdk_folder()))?;
     if language == Language::Rust {
         // The versions that the SDK was tested with; cargo drops the entries that it does not need.
-        carried::write(&folder.join("Cargo.lock"), carried::file("Cargo.lock")?)?;
+        assets::write(&folder.join("Cargo.lock"), include_str!("../../../plugins/Cargo.lock"))?;
     }
     Ok(())
 }

@@ -6,11 +6,12 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use roundpen_core::storage;
 use serde_json::Value;
 use wit_component::ComponentEncoder;
 
-use crate::project::declared_kind;
-use crate::{Language, carried};
+use crate::assets;
+use crate::project::{Language, declared_kind};
 
 const RUST_TARGET: &str = "wasm32-unknown-unknown";
 /// The host's interfaces are no modules to bundle, and the engine knows today's JavaScript.
@@ -41,8 +42,9 @@ pub fn build(folder: &Path, output: Option<&Path>) -> Result<PathBuf> {
         Language::Rust => build_rust(&project)?,
         Language::Python | Language::Js => build_script(&project, language)?,
     };
-    write_whole(&output, &component)
-        .with_context(|| format!("cannot write {}", output.display()))?;
+    let made = output.parent().map_or(Ok(()), fs::create_dir_all);
+    made.with_context(|| format!("cannot write {}", output.display()))?;
+    storage::replace(&output, &component)?;
     Ok(output)
 }
 
@@ -149,11 +151,10 @@ fn build_script(project: &Path, language: Language) -> Result<Vec<u8>> {
         // A project without its own copy of the SDK gets this binary's.
         if !sdk.is_dir() {
             sdk = scratch.join(language.sdk_folder());
-            carried::unpack("sdk/python", &sdk)?;
-            carried::unpack("wit", &sdk.join("wit"))?;
+            assets::unpack_sdk(language, &sdk)?;
         }
         let entry = format!("import plugin\nfrom roundpen_sdk._{kind}_world import *\n");
-        carried::write(&scratch.join("roundpen_entry.py"), &entry)?;
+        assets::write(&scratch.join("roundpen_entry.py"), &entry)?;
         tool.arg("--quiet").arg("--wit-path").arg(sdk.join("wit")).args(["--world", &kind]);
         tool.args(["componentize", "roundpen_entry", "--output"]).arg(&component);
         tool.arg("--python-path").arg(project).arg("--python-path").arg(scratch);
@@ -170,8 +171,8 @@ fn build_script(project: &Path, language: Language) -> Result<Vec<u8>> {
             quoted(&source),
             quoted(&sdk.join(format!("{kind}.js"))),
         );
-        carried::write(&scratch.join("entry.js"), &entry)?;
-        carried::write(&scratch.join("bundle.mjs"), BUNDLE_CONFIG)?;
+        assets::write(&scratch.join("entry.js"), &entry)?;
+        assets::write(&scratch.join("bundle.mjs"), BUNDLE_CONFIG)?;
         tool.arg("componentize").arg(scratch.join("entry.js")).arg("--bundle");
         tool.arg("--bundle-config").arg(scratch.join("bundle.mjs"));
         tool.arg("--wit").arg(sdk.join("wit")).args(["--world-name", &kind]);
@@ -179,12 +180,4 @@ fn build_script(project: &Path, language: Language) -> Result<Vec<u8>> {
     }
     run(tool.current_dir(project))?;
     fs::read(&component).context("the toolchain left no component")
-}
-
-fn write_whole(path: &Path, content: &[u8]) -> std::io::Result<()> {
-    path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    let partial = path.with_extension(format!("{}.partial", std::process::id()));
-    fs::write(&partial, content).and_then(|()| fs::rename(&partial, path)).inspect_err(|_| {
-        let _ = fs::remove_file(&partial);
-    })
 }

@@ -6,17 +6,17 @@ wasmtime::component::bindgen!({
     inline: "
         package roundpen:host;
         world everything {
-            include roundpen:plugin/host-calls@0.1.0;
-            export roundpen:plugin/lifecycle@0.1.0;
-            export roundpen:plugin/tracker-api@0.1.0;
-            export roundpen:plugin/hook-api@0.1.0;
-            export roundpen:plugin/scheduler-api@0.1.0;
+            include roundpen:plugin/host-calls@0.1.1;
+            export roundpen:plugin/lifecycle@0.1.1;
+            export roundpen:plugin/tracker-api@0.1.1;
+            export roundpen:plugin/hook-api@0.1.1;
+            export roundpen:plugin/scheduler-api@0.1.1;
         }
     ",
     world: "roundpen:host/everything",
     imports: { default: trappable },
     with: {
-        "roundpen:plugin/http.request": crate::host::Request,
+        "roundpen:plugin/http.request": crate::request::Request,
         "roundpen:plugin/trackers.tracker-handle": roundpen_core::tracking::TrackerHandle,
     },
 });

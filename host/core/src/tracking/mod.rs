@@ -9,16 +9,18 @@ mod media;
 mod position;
 mod reader;
 mod record;
-mod shared;
+mod replay;
+mod status;
 #[cfg(test)]
 mod tests;
 mod tracker;
 
 pub use attempt::{Tracking, finish_abandoned};
-pub use feeds::{Delivery, Feeds, TrackerEntry, is_delivered};
+pub use feeds::{Delivery, Feeds, is_delivered};
 pub use handle::{Sink, TrackerHandle, check_name};
 pub use journal::Mark;
 pub use position::forget;
 pub use reader::{FORMAT, Identity, has_ended, identity, journal_path, run_id};
 pub use record::{Artifact, Body, Histogram, Image, Record, Table};
-pub use tracker::{Tracker, TrackerError, TrackerFactory};
+pub use replay::ReplayRequest;
+pub use tracker::{Tracker, TrackerEntry, TrackerError, TrackerFactory};

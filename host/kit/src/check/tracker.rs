@@ -10,10 +10,11 @@ use roundpen_core::run::Status;
 use roundpen_core::tracking::{Artifact, Body, Histogram, Image, Record, Table, TrackerError};
 use serde_json::json;
 
+use super::rule::{Rule, Verdict};
 use super::samples::{self, LONG_RUN, NON_FINITE, PNG, metrics_named};
+use super::shared;
 use super::subject::Subject;
 use super::tracker_run::TrackerRun;
-use super::{Rule, Verdict, shared};
 
 pub(super) const RULES: &[Rule] = &[
     Rule {
@@ -282,7 +283,7 @@ fn failed_run(subject: &Subject) -> Result<Verdict> {
 }
 
 fn server_down(subject: &Subject) -> Result<Verdict> {
-    let Some(server) = &subject.stand_in else {
+    let Some(server) = &subject.server else {
         return Ok(Verdict::Skip("its config has no address at https://example.org"));
     };
     let mut run = TrackerRun::new(subject)?;
@@ -297,7 +298,7 @@ fn server_down(subject: &Subject) -> Result<Verdict> {
 
     let rest = traced(&mut run, 1, HALF + 1..=STEPS);
     server.set_busy(true);
-    let taken = match run.instance()?.write(&rest[..2]) {
+    let taken = match run.try_write(&rest[..2]) {
         Ok(()) => 2,
         Err(TrackerError::Retry { .. }) => 0,
         Err(TrackerError::Fatal(error)) => return Err(error.context("a 503 is fatal")),
@@ -321,12 +322,12 @@ fn limits(subject: &Subject) -> Result<Verdict> {
         run.save()?;
     }
     run.finish(LONG_RUN, Status::Finished)?;
-    shared::judge_usage(&run.plugin, LONG_RUN)
+    shared::check_usage(&run.plugin, LONG_RUN)
 }
 
 fn grants(subject: &Subject) -> Result<Verdict> {
     let mut run = TrackerRun::new(subject)?;
     let result = run.open(None).and_then(|()| run.begin());
     let result = result.and_then(|()| every_kind(&mut run, &["sample".into()]));
-    shared::judge_grants(&run.plugin, result)
+    shared::check_grants(&run.plugin, result)
 }
