@@ -148,7 +148,11 @@ impl<D: Dataset> data::Dataset for Shared<D> {
         self.lock().rows()
     }
 
-    fn fetch(&self, indices: &[usize], data::Draw { seed, epoch }: data::Draw) -> Result<Batch> {
+    fn fetch(
+        &self,
+        indices: &[usize],
+        data::RngKey { seed, epoch }: data::RngKey,
+    ) -> Result<Batch> {
         to_batch(&self.lock().fetch(indices, Draw { seed, epoch })?)
     }
 }

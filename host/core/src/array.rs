@@ -90,12 +90,12 @@ impl Storage {
     }
 
     /// The buffer and the elements' start in it, after a copy if they were shared.
-    fn own(&mut self) -> (&mut Vec<u8>, &mut usize) {
+    fn make_mut(&mut self) -> (&mut Vec<u8>, &mut usize) {
         match self {
             Self::Own { buffer, start } => (buffer, start),
             Self::Shared(_) => {
                 *self = Self::Own { buffer: self.bytes().to_vec(), start: 0 };
-                self.own()
+                self.make_mut()
             }
         }
     }
@@ -164,7 +164,7 @@ impl Array {
 
     /// The elements' bytes, to change in place.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
-        let (buffer, start) = self.storage.own();
+        let (buffer, start) = self.storage.make_mut();
         &mut buffer[*start..]
     }
 
@@ -183,7 +183,7 @@ impl Array {
             return;
         }
         let (length, alignment) = (self.bytes().len(), self.alignment());
-        let (buffer, start) = self.storage.own();
+        let (buffer, start) = self.storage.make_mut();
         buffer.reserve_exact(alignment);
         buffer.resize(buffer.len() + alignment, 0);
         let aligned = buffer.as_ptr().addr().wrapping_neg() % alignment;
@@ -198,7 +198,7 @@ impl Array {
 
     /// Gives up the elements' bytes.
     pub fn into_bytes(mut self) -> Vec<u8> {
-        let (buffer, start) = self.storage.own();
+        let (buffer, start) = self.storage.make_mut();
         buffer.drain(..*start);
         std::mem::take(buffer)
     }

@@ -1,7 +1,6 @@
 //! What the loop needs of hooks and schedulers. Trackers are in [`crate::tracking`].
 
 use std::fmt;
-use std::ops::{BitOr, BitOrAssign};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -91,7 +90,7 @@ impl EventKind {
             Self::ValidationEnd => steer | Requests::END_EPOCH | Requests::KEEP,
             Self::EpochEnd => steer | Requests::KEEP,
             Self::FitStart | Self::EpochStart => steer,
-            Self::CheckpointSaved | Self::CheckpointLoaded | Self::Failure => Requests::NONE,
+            Self::CheckpointSaved | Self::CheckpointLoaded | Self::Failure => Requests::empty(),
             _ => Requests::REPORT,
         }
     }
@@ -101,24 +100,26 @@ impl EventKind {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Requests(u8);
 
-impl Requests {
-    /// Nothing.
-    pub const NONE: Self = Self(0);
-    /// End the run, once the minimum steps and epochs are met.
-    pub const STOP: Self = Self(1);
-    /// Save a checkpoint at the next boundary between updates.
-    pub const SAVE: Self = Self(1 << 1);
-    /// Validate after this batch.
-    pub const VALIDATE: Self = Self(1 << 2);
-    /// End this epoch now.
-    pub const END_EPOCH: Self = Self(1 << 3);
-    /// Drop this window's gradients.
-    pub const SKIP_UPDATE: Self = Self(1 << 4);
-    /// Take in [`Response::metrics`].
-    pub const REPORT: Self = Self(1 << 5);
-    /// Take in [`Response::keep`].
-    pub const KEEP: Self = Self(1 << 6);
+bitflags::bitflags! {
+    impl Requests: u8 {
+        /// End the run, once the minimum steps and epochs are met.
+        const STOP = 1;
+        /// Save a checkpoint at the next boundary between updates.
+        const SAVE = 1 << 1;
+        /// Validate after this batch.
+        const VALIDATE = 1 << 2;
+        /// End this epoch now.
+        const END_EPOCH = 1 << 3;
+        /// Drop the gradients accumulated for this update.
+        const SKIP_UPDATE = 1 << 4;
+        /// Take in [`Response::metrics`].
+        const REPORT = 1 << 5;
+        /// Take in [`Response::keep`].
+        const KEEP = 1 << 6;
+    }
+}
 
+impl Requests {
     /// Each request with its name in the plugin contract.
     pub const NAMED: &[(&str, Self)] = &[
         ("stop", Self::STOP),
@@ -131,7 +132,7 @@ impl Requests {
     ];
 
     /// The request of that name.
-    pub fn from_name(name: &str) -> Option<Self> {
+    pub fn named(name: &str) -> Option<Self> {
         Self::NAMED.iter().find(|(own, _)| *own == name).map(|(_, request)| *request)
     }
 
@@ -141,38 +142,9 @@ impl Requests {
         held.map(|(name, _)| *name).collect()
     }
 
-    /// Whether all of `other` is in this set.
-    pub fn contains(self, other: Self) -> bool {
-        self.0 & other.0 == other.0
-    }
-
-    /// This set less `other`.
-    pub fn without(self, other: Self) -> Self {
-        Self(self.0 & !other.0)
-    }
-
     /// Removes `request`, and says whether it was there.
     pub fn take(&mut self, request: Self) -> bool {
-        std::mem::replace(self, self.without(request)).contains(request)
-    }
-
-    /// Whether the set is empty.
-    pub fn is_empty(self) -> bool {
-        self == Self::NONE
-    }
-}
-
-impl BitOr for Requests {
-    type Output = Self;
-
-    fn bitor(self, other: Self) -> Self {
-        Self(self.0 | other.0)
-    }
-}
-
-impl BitOrAssign for Requests {
-    fn bitor_assign(&mut self, other: Self) {
-        self.0 |= other.0;
+        std::mem::replace(self, self.difference(request)).contains(request)
     }
 }
 
@@ -212,7 +184,7 @@ pub struct Event<'a> {
     /// How far the run has come.
     pub progress: &'a Progress,
     /// The latest value of each metric, the same on every rank. From `before-update` on,
-    /// `train/loss` is the mean over this window.
+    /// `train/loss` is the mean over this update's batches.
     pub metrics: &'a Metrics,
     /// The rates of the coming update.
     pub groups: &'a [ParameterGroup],

@@ -9,20 +9,20 @@ use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
 /// How the name of a file starts until it is whole.
-pub const DRAFT_PREFIX: &str = ".draft-";
+pub const TEMPORARY_PREFIX: &str = ".draft-";
 
 /// Replaces `path` with what `fill` writes. A crash leaves the old file or the new one.
 pub fn replace_with(path: &Path, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
     let write = || -> Result<()> {
         let folder = path.parent().filter(|p| !p.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let draft = tempfile::Builder::new()
-            .prefix(DRAFT_PREFIX)
+        let temporary = tempfile::Builder::new()
+            .prefix(TEMPORARY_PREFIX)
             .permissions(fs::Permissions::from_mode(0o666))
             .tempfile_in(folder)?;
-        let mut writer = BufWriter::new(draft.as_file());
+        let mut writer = BufWriter::new(temporary.as_file());
         fill(&mut writer)?;
         writer.into_inner().map_err(io::IntoInnerError::into_error)?.sync_all()?;
-        draft.persist(path)?;
+        temporary.persist(path)?;
         Ok(())
     };
     write().with_context(|| format!("cannot write {}", path.display()))

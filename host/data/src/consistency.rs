@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
 use roundpen_core::array::{Array, DType};
-use roundpen_core::data::{Batch, Dataset, Draw, Field};
+use roundpen_core::data::{Batch, Dataset, Field, RngKey};
 
 /// The tensors that a dataset for prediction may lack.
 const TARGETS: [&str; 4] = ["y", "label", "labels", "target"];
@@ -70,8 +70,8 @@ impl Dataset for ZeroTargets {
         self.dataset.rows()
     }
 
-    fn fetch(&self, indices: &[usize], draw: Draw) -> Result<Batch> {
-        let mut batch = self.dataset.fetch(indices, draw)?;
+    fn fetch(&self, indices: &[usize], rng_key: RngKey) -> Result<Batch> {
+        let mut batch = self.dataset.fetch(indices, rng_key)?;
         for field in &self.fields[self.dataset.fields().len()..] {
             let sizes = field.row_shape.iter().map(|size| size.unwrap_or(1));
             let shape: Vec<usize> = [batch.rows].into_iter().chain(sizes).collect();

@@ -1,10 +1,9 @@
-//! Reads data files as datasets of indexed samples, and scores a model's outputs over a whole one.
+//! Reads data files as datasets of indexed samples.
 //!
 //! Every dataset is read from mapped files: the user's own where they can be used as they are, and
 //! otherwise a decoded copy in the cache. Order, ranks and prefetching belong to the loop.
 //!
-//! This crate serves the `roundpen` binary alone, which needs [`open`] and [`open_to_predict`] for
-//! the [`Sets`], [`scorer`] for `[[metric]]`, and [`Predictions`] for what `predict` writes.
+//! Start at [`open`] and [`open_to_predict`], which give the [`Sets`] of a run.
 
 mod bytes;
 mod cache;

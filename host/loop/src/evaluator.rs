@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use roundpen_core::array::NamedArrays;
 use roundpen_core::config::{Amount, RunConfig};
-use roundpen_core::data::{Draw, Score, Scorer, Source, Staged, Uploader};
+use roundpen_core::data::{RngKey, Score, Scorer, Source, Staged, Uploader};
 use roundpen_core::engine::{Engine, Evaluation, TensorKind, Tensors};
 use roundpen_core::metrics::Metrics;
 use roundpen_core::plugin::{Details, EventKind};
@@ -249,9 +249,9 @@ impl Evaluator {
     ) -> Result<BatchIterator> {
         let contents = self.datasets[position].source.open(epoch, ranks.rank(), ranks.count())?;
         // Every pass sees the same samples, whatever random transforms the dataset has.
-        let draw = Draw { seed: self.config.seed, epoch: 0 };
+        let rng_key = RngKey { seed: self.config.seed, epoch: 0 };
         let batching = cadence::evaluation_batching(&self.config, limit);
-        BatchIterator::new(contents, batching, draw, Position::Start, ranks, uploader.clone())
+        BatchIterator::new(contents, batching, rng_key, Position::Start, ranks, uploader.clone())
     }
 }
 

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use roundpen_core::config::Interval;
-use roundpen_core::data::{Draw, Staged};
+use roundpen_core::data::{RngKey, Staged};
 use roundpen_core::engine::{MicroBatch, Reduction, Selection};
 use roundpen_core::plugin::{Details, EventKind, Requests};
 use roundpen_core::progress::Stages;
@@ -270,15 +270,15 @@ impl Session<'_> {
     fn open_epoch(&mut self) -> Result<BatchIterator> {
         let _span = self.profiler.span("data");
         self.note_place();
-        let (ranks, draw) =
-            (&*self.peers.ranks, Draw { seed: self.config.seed, epoch: self.progress.epoch });
+        let (ranks, rng_key) =
+            (&*self.peers.ranks, RngKey { seed: self.config.seed, epoch: self.progress.epoch });
         let source = self.data.source.as_mut().context("there is no training set")?;
-        let contents = source.open(draw.epoch, ranks.rank(), ranks.count())?;
+        let contents = source.open(rng_key.epoch, ranks.rank(), ranks.count())?;
         let batching = cadence::training_batching(self.config);
         BatchIterator::new(
             contents,
             batching,
-            draw,
+            rng_key,
             self.data.position,
             ranks,
             self.engine.uploader(),

@@ -139,7 +139,7 @@ impl Slot {
         let label = format!("hook \"{}\"", config.name);
         let subscriptions = hook.subscriptions();
         for Subscription { event, requests } in &subscriptions {
-            let refused = requests.without(event.allowed_requests()).names().join(", ");
+            let refused = requests.difference(event.allowed_requests()).names().join(", ");
             ensure!(refused.is_empty(), "{label} cannot ask for {refused} at {}", event.name());
         }
         let on_error = config.on_error.unwrap_or_default();
@@ -186,7 +186,7 @@ fn checked(mut response: Response, declared: Requests, kind: EventKind) -> Resul
     if response.keep.is_some() {
         response.requests |= Requests::KEEP;
     }
-    let undeclared = response.requests.without(declared);
+    let undeclared = response.requests.difference(declared);
     ensure!(
         undeclared.is_empty(),
         "asked for {} at {} without declaring it; add it to that subscription",

@@ -217,7 +217,7 @@ fn prepare_folder(out: &Path, config: &RunConfig, checkpoint: Option<&Checkpoint
     Summary::remove(out)?;
     checkpoint::set_aside_after(out, checkpoint.map(Checkpoint::step))?;
     for entry in fs::read_dir(out)?.flatten() {
-        if entry.file_name().to_string_lossy().starts_with(storage::DRAFT_PREFIX) {
+        if entry.file_name().to_string_lossy().starts_with(storage::TEMPORARY_PREFIX) {
             fs::remove_file(entry.path()).ok();
         }
     }

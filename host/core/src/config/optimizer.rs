@@ -18,7 +18,7 @@ pub struct OptimizerConfig {
     pub params: Vec<String>,
     /// The model's output that it minimises; by default `loss`.
     pub loss: Option<String>,
-    /// It runs in every nth window.
+    /// It runs at every nth step.
     pub frequency: Option<u64>,
     /// The learning rate.
     pub lr: Option<f64>,

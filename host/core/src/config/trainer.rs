@@ -22,7 +22,7 @@ pub struct TrainerConfig {
     pub min_epochs: u64,
     /// A request to stop waits for this many steps.
     pub min_steps: u64,
-    /// Batches in the window of one update.
+    /// Batches whose gradients are accumulated for one update.
     pub accumulate_grad_batches: u64,
     /// Steps between records of training metrics.
     pub log_every_n_steps: u64,

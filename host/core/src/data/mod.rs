@@ -58,16 +58,16 @@ pub struct Field {
     pub row_shape: Vec<Option<usize>>,
 }
 
-/// What the random transforms of a row derive from, together with the row's index.
+/// What the random transforms of a sample derive from, together with its index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Draw {
+pub struct RngKey {
     /// The run's seed.
     pub seed: u64,
     /// The epoch, from 0.
     pub epoch: u64,
 }
 
-/// A set whose rows can be read in any order. The loop owns shuffling, sharing and prefetching.
+/// A dataset whose samples can be read in any order. The loop owns shuffling, sharing and prefetching.
 pub trait Dataset: Send + Sync {
     /// The tensors of each batch.
     fn fields(&self) -> &[Field];
@@ -76,7 +76,7 @@ pub trait Dataset: Send + Sync {
     fn rows(&self) -> usize;
 
     /// Reads the rows at `indices`, which is never empty. The result depends on the arguments alone.
-    fn fetch(&self, indices: &[usize], draw: Draw) -> Result<Batch>;
+    fn fetch(&self, indices: &[usize], rng_key: RngKey) -> Result<Batch>;
 
     /// The name of each class, by number, where the labels were words or folders.
     fn class_names(&self) -> Option<&[String]> {

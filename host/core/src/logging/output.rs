@@ -15,7 +15,7 @@ use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
 use super::{Audience, Filter};
 
-/// Lines held for a file that is not open yet, or for a meeting of the ranks.
+/// Lines held for a file that is not open yet, or until the ranks next exchange them.
 const HELD_LINES: usize = 10_000;
 
 type Terminal = Box<dyn Fn(&str) + Send>;

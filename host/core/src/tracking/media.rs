@@ -27,20 +27,20 @@ impl Media {
     pub fn store(&self, file_name: &str, content: &mut dyn Read) -> Result<(String, u64)> {
         let mut store = || -> io::Result<(String, u64)> {
             fs::create_dir_all(&self.folder)?;
-            let mut draft = tempfile::Builder::new()
+            let mut temporary = tempfile::Builder::new()
                 .prefix(".draft-")
                 .permissions(fs::Permissions::from_mode(0o666))
                 .tempfile_in(&self.folder)?;
-            let size = io::copy(content, &mut draft)?;
+            let size = io::copy(content, &mut temporary)?;
             let mut digest = Sha256::new();
-            io::copy(&mut draft.reopen()?, &mut digest)?;
+            io::copy(&mut temporary.reopen()?, &mut digest)?;
             let mut name = format!("{:.32x}", digest.finalize());
             if let Some(extension) = plain_extension(file_name) {
                 name = format!("{name}.{extension}");
             }
             let path = self.folder.join(&name);
             if !fs::metadata(&path).is_ok_and(|old| old.len() == size) {
-                draft.persist(&path)?;
+                temporary.persist(&path)?;
                 self.unsynced.lock().unwrap_or_else(PoisonError::into_inner).push(path);
             }
             Ok((format!("{FOLDER}/{name}"), size))

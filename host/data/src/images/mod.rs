@@ -15,7 +15,7 @@ use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use roundpen_core::array::{Array, DType};
 use roundpen_core::config::{ImageSize, ImagesConfig};
-use roundpen_core::data::{Batch, Dataset, Draw, Field};
+use roundpen_core::data::{Batch, Dataset, Field, RngKey};
 use roundpen_core::random::Random;
 use roundpen_core::suggest;
 use sha2::Digest;
@@ -200,7 +200,7 @@ impl Dataset for Images {
         self.files.len()
     }
 
-    fn fetch(&self, indices: &[usize], Draw { seed, epoch }: Draw) -> Result<Batch> {
+    fn fetch(&self, indices: &[usize], RngKey { seed, epoch }: RngKey) -> Result<Batch> {
         ensure!(indices.iter().all(|&row| row < self.rows()), "a row is beyond the set's end");
         let (rows, [height, width]) = (indices.len(), self.size.map(|side| side as usize));
         let row_size = 3 * height * width * size_of::<f32>();

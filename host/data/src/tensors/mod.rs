@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use files::Contents;
 pub use mapped::{ElementType, Layout, MappedTensor};
-use roundpen_core::data::{Batch, Dataset, Draw, Field};
+use roundpen_core::data::{Batch, Dataset, Field, RngKey};
 use roundpen_core::suggest;
 pub use tokens::Tokens;
 
@@ -97,7 +97,7 @@ impl Dataset for Tensors {
         self.tensors[0].rows()
     }
 
-    fn fetch(&self, indices: &[usize], _: Draw) -> Result<Batch> {
+    fn fetch(&self, indices: &[usize], _: RngKey) -> Result<Batch> {
         let mut tensors = Vec::with_capacity(self.fields.len());
         for (Field { name, .. }, tensor) in self.fields.iter().zip(&self.tensors) {
             let array = tensor.gather(indices).with_context(|| format!("tensor \"{name}\""))?;

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use roundpen_core::array::{Array, DType};
 use roundpen_core::config::{TokenType, TokensConfig};
-use roundpen_core::data::{Batch, Dataset, Draw, Field};
+use roundpen_core::data::{Batch, Dataset, Field, RngKey};
 
 use super::files::{self, Contents};
 use super::header::NPY_MAGIC;
@@ -80,7 +80,7 @@ impl Dataset for Tokens {
         (self.ids.rows() - 1) / self.length
     }
 
-    fn fetch(&self, indices: &[usize], _: Draw) -> Result<Batch> {
+    fn fetch(&self, indices: &[usize], _: RngKey) -> Result<Batch> {
         let mut tensors = Vec::new();
         for (shift, field) in self.fields.iter().enumerate() {
             let mut bytes = Vec::with_capacity(indices.len() * self.length * 8);

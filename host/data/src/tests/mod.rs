@@ -13,7 +13,7 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
 use roundpen_core::config::DataConfig;
-use roundpen_core::data::{Batch, Dataset, Draw};
+use roundpen_core::data::{Batch, Dataset, RngKey};
 use serde_json::Value;
 
 use crate::Sets;
@@ -47,7 +47,7 @@ fn open_with(
 }
 
 fn everything(set: &dyn Dataset) -> Result<Batch> {
-    set.fetch(&(0..set.rows()).collect::<Vec<_>>(), Draw { seed: 0, epoch: 0 })
+    set.fetch(&(0..set.rows()).collect::<Vec<_>>(), RngKey { seed: 0, epoch: 0 })
 }
 
 fn values(batch: &Batch, name: &str) -> Vec<f64> {

@@ -10,7 +10,7 @@ use convert::{Conversion, Mode, Summary};
 use encoder::Encoder;
 use roundpen_core::array::{Array, DType};
 use roundpen_core::config::TextConfig;
-use roundpen_core::data::{Batch, Dataset, Draw, Field};
+use roundpen_core::data::{Batch, Dataset, Field, RngKey};
 
 use crate::bytes::{Bytes, in_file};
 use crate::cache::{self, Key};
@@ -168,7 +168,7 @@ impl Dataset for Text {
         }
     }
 
-    fn fetch(&self, indices: &[usize], _: Draw) -> Result<Batch> {
+    fn fetch(&self, indices: &[usize], _: RngKey) -> Result<Batch> {
         ensure!(indices.iter().all(|&row| row < self.rows()), "a row is beyond the set's end");
         let is_second = |row: usize, at| at >= self.index.offset_at(2 * row + 1);
         let mut tensors = Vec::new();

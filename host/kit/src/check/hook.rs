@@ -98,7 +98,7 @@ fn whole_run(subject: &Subject, rank: usize, is_active: bool) -> Result<HookRun>
 
 /// The requests in a reaction, a report and a list to keep included.
 fn requests_of(reaction: &Reaction) -> Requests {
-    let when = |holds: bool, request| if holds { request } else { Requests::NONE };
+    let when = |holds: bool, request| if holds { request } else { Requests::empty() };
     reaction.response.requests
         | when(!reaction.response.metrics.is_empty(), Requests::REPORT)
         | when(reaction.response.keep.is_some(), Requests::KEEP)
@@ -108,8 +108,8 @@ fn all_declared(run: &HookRun) -> Result<Verdict> {
     for reaction in &run.reactions {
         let wanted =
             run.plugin.subscriptions().iter().find(|wanted| wanted.event == reaction.event);
-        let declared = wanted.map_or(Requests::NONE, |wanted| wanted.requests);
-        if let Some(request) = requests_of(reaction).without(declared).names().first() {
+        let declared = wanted.map_or(Requests::empty(), |wanted| wanted.requests);
+        if let Some(request) = requests_of(reaction).difference(declared).names().first() {
             let (event, step) = (reaction.event.name(), reaction.step);
             bail!("at {event}, step {step}, it makes the undeclared request \"{request}\"");
         }

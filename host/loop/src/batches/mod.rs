@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use prefetch::Prefetch;
 use roundpen_core::config::Amount;
-use roundpen_core::data::{Batch, BatchStream, Contents, Dataset, Draw, Staged, Uploader};
+use roundpen_core::data::{Batch, BatchStream, Contents, Dataset, RngKey, Staged, Uploader};
 use roundpen_core::profile::Profiler;
 use roundpen_core::random::Random;
 use roundpen_core::ranks::Ranks;
@@ -92,17 +92,17 @@ impl BatchIterator {
     pub fn new(
         contents: Contents,
         batching: Batching,
-        draw: Draw,
+        rng_key: RngKey,
         position: Position,
         ranks: &dyn Ranks,
         uploader: Option<Uploader>,
     ) -> Result<Self> {
         let (reader, next_index, length) = match (contents, position) {
             (Contents::Rows(set), Position::Start) => {
-                read_rows(set, batching, draw, 0, ranks, uploader)?
+                read_rows(set, batching, rng_key, 0, ranks, uploader)?
             }
             (Contents::Rows(set), Position::RowsV1 { rows }) => {
-                read_rows(set, batching, draw, rows, ranks, uploader)?
+                read_rows(set, batching, rng_key, rows, ranks, uploader)?
             }
             (Contents::Stream(stream), Position::Start) => read_stream(stream, batching, 0, ranks)?,
             (Contents::Stream(stream), Position::StreamV1 { batches, ranks: before }) => {
@@ -163,7 +163,7 @@ type Started = (Reader, u64, Option<u64>);
 fn read_rows(
     set: Arc<dyn Dataset>,
     batching: Batching,
-    draw: Draw,
+    rng_key: RngKey,
     used: usize,
     ranks: &dyn Ranks,
     uploader: Option<Uploader>,
@@ -176,7 +176,7 @@ fn read_rows(
     let prefetch = Prefetch::start(move || {
         let mut order: Vec<usize> = (0..set.rows()).collect();
         if batching.shuffle {
-            Random::new("order", &[draw.seed, draw.epoch]).shuffle(&mut order);
+            Random::new("order", &[rng_key.seed, rng_key.epoch]).shuffle(&mut order);
         }
         (used..end).step_by(batching.batch_size).map(move |start| {
             let rows = &order[start..end.min(start.saturating_add(batching.batch_size))];
@@ -187,7 +187,7 @@ fn read_rows(
             };
             let staged = match own {
                 [] => Ok(Staged::default()),
-                _ => set.fetch(own, draw).and_then(stage),
+                _ => set.fetch(own, rng_key).and_then(stage),
             };
             (staged, start + rows.len())
         })

@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 
 use roundpen_core::array::{Array, DType};
-use roundpen_core::data::{Batch, Dataset, Draw, Field, Outputs, Staged, Statistic};
+use roundpen_core::data::{Batch, Dataset, Field, Outputs, RngKey, Staged, Statistic};
 use roundpen_core::engine::{
     Engine, EngineState, Evaluation, Gradients, MicroBatch, Outcome, ParameterGroup, Reduction,
     Selection, Signals, StepResult, TensorKind, Tensors,
@@ -83,7 +83,7 @@ impl Dataset for Numbers {
         self.0
     }
 
-    fn fetch(&self, indices: &[usize], _: Draw) -> Result<Batch> {
+    fn fetch(&self, indices: &[usize], _: RngKey) -> Result<Batch> {
         Ok(batch_of(indices.iter().copied()))
     }
 }

@@ -50,7 +50,7 @@ proptest! {
         ranks in 1..4usize,
         rows in 5..20usize,
         streaming in prop::bool::weighted(0.2),
-        request in prop::sample::select(vec![Requests::NONE, Requests::STOP, Requests::END_EPOCH, Requests::VALIDATE]),
+        request in prop::sample::select(vec![Requests::empty(), Requests::STOP, Requests::END_EPOCH, Requests::VALIDATE]),
         request_at in 1..10u64,
         signal_at in 1..50usize,
     ) {

@@ -21,7 +21,7 @@ use roundpen_core::tracking::{Body, Record};
 pub type Script = Arc<dyn Fn(&Event<'_>, usize) -> Response + Send + Sync>;
 
 pub fn asking(requests: Requests, when: bool) -> Response {
-    Response { requests: if when { requests } else { Requests::NONE }, ..Response::default() }
+    Response { requests: if when { requests } else { Requests::empty() }, ..Response::default() }
 }
 
 /// Whether this is `kind`, in the run's nth batch, from 1.
@@ -224,7 +224,7 @@ struct Recorder {
 impl Hook for Recorder {
     fn subscriptions(&self) -> Vec<Subscription> {
         let requests = |event: EventKind| {
-            if self.script.is_some() { event.allowed_requests() } else { Requests::NONE }
+            if self.script.is_some() { event.allowed_requests() } else { Requests::empty() }
         };
         self.subscribed
             .iter()

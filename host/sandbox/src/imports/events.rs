@@ -24,7 +24,7 @@ const FAMILIES: [(&str, TensorKind); 4] = [
 
 /// The request of that name.
 pub fn request_named(name: &str) -> Result<Requests, Fault> {
-    Requests::from_name(name).ok_or_else(|| {
+    Requests::named(name).ok_or_else(|| {
         let hint = suggest::hint(name, Requests::NAMED.iter().map(|(name, _)| *name));
         Fault::contract(format!("no request \"{name}\"; {hint}"))
     })

@@ -94,12 +94,12 @@ fn check(asked: &hook_api::Subscription) -> Result<Subscription, Fault> {
         let hint = suggest::hint(name, EventKind::ALL.iter().map(|kind| kind.name()));
         Fault::contract(format!("subscribes to the unknown event \"{name}\"; {hint}"))
     })?;
-    let mut requests = Requests::NONE;
+    let mut requests = Requests::empty();
     for request in &asked.requests {
         requests |= request_named(request)?;
     }
     let allowed = event.allowed_requests();
-    if let Some(request) = requests.without(allowed).names().first() {
+    if let Some(request) = requests.difference(allowed).names().first() {
         let allowed = if allowed.is_empty() { "none".into() } else { allowed.names().join(", ") };
         return Err(Fault::contract(format!(
             "declares the request \"{request}\" at {name}, which allows {allowed}"

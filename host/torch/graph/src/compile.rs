@@ -50,7 +50,7 @@ impl Compiler {
         let binding = |node: &&Node| node.operator() != "aten._assert_tensor_metadata.default";
         for node in graph.nodes.iter().filter(binding) {
             let step = self.step(node, &mut names);
-            steps.push(step.with_context(|| format!("cannot run {}", node.place()))?);
+            steps.push(step.with_context(|| format!("cannot run {}", node.call_site()))?);
             names.step += 1;
         }
         let outputs = graph.outputs.iter().flat_map(Argument::flat).map(|output| match output {
@@ -86,7 +86,12 @@ impl Compiler {
         for output in node.outputs.iter().filter(|_| has_results).flat_map(Argument::flat) {
             names.define(output, origins.clone());
         }
-        Ok(Step { action, results: first..names.slots.len(), frees: vec![], place: node.place() })
+        Ok(Step {
+            action,
+            results: first..names.slots.len(),
+            frees: vec![],
+            place: node.call_site(),
+        })
     }
 
     fn operator(&mut self, target: &str) -> Result<Rc<Operator>> {

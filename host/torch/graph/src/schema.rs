@@ -80,7 +80,7 @@ impl Node {
     }
 
     /// The operator, and the line of the model's source that called it.
-    pub fn place(&self) -> String {
+    pub fn call_site(&self) -> String {
         let lines: Vec<&str> = self.metadata.stack_trace.lines().map(str::trim).collect();
         let frames = || (0..lines.len()).rev().filter(|&i| lines[i].starts_with("File \""));
         let own = |&i: &usize| !lines[i].contains("/torch/") && !lines[i].contains("\"<");

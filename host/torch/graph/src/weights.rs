@@ -53,8 +53,8 @@ impl Store {
         graph: &str,
         specs: &[InputSpec],
     ) -> Result<Vec<Option<usize>>> {
-        let state = Folder::list(archive, "weights", graph)?;
-        let constants = Folder::list(archive, "constants", graph)?;
+        let state = PayloadListing::list(archive, "weights", graph)?;
+        let constants = PayloadListing::list(archive, "constants", graph)?;
         let mut found = Vec::new();
         for spec in specs {
             found.push(match spec {
@@ -86,7 +86,12 @@ impl Store {
         self.by_name.get(name).copied()
     }
 
-    fn named(&mut self, archive: &mut Archive, folder: &Folder, name: &str) -> Result<usize> {
+    fn named(
+        &mut self,
+        archive: &mut Archive,
+        folder: &PayloadListing,
+        name: &str,
+    ) -> Result<usize> {
         if let Some(index) = self.find(name) {
             return Ok(index);
         }
@@ -96,7 +101,12 @@ impl Store {
         Ok(index)
     }
 
-    fn tensor(&mut self, archive: &mut Archive, folder: &Folder, name: &str) -> Result<usize> {
+    fn tensor(
+        &mut self,
+        archive: &mut Archive,
+        folder: &PayloadListing,
+        name: &str,
+    ) -> Result<usize> {
         let payload = folder.listing.config.get(name).context("the archive has no values for it");
         let index = payload.and_then(|payload| self.payload(archive, folder.name, payload));
         index.with_context(|| format!("weight \"{name}\""))
@@ -190,12 +200,12 @@ impl View {
 }
 
 /// `weights` or `constants`, as one graph lists it.
-struct Folder {
+struct PayloadListing {
     name: &'static str,
     listing: Payloads,
 }
 
-impl Folder {
+impl PayloadListing {
     fn list(archive: &mut Archive, name: &'static str, graph: &str) -> Result<Self> {
         Ok(Self {
             name,

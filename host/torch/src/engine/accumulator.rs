@@ -14,11 +14,11 @@ use roundpen_core::metrics::Sums;
 use tch::{Device, Kind, Tensor};
 
 use super::exchange::{Decode, Exchange};
+use super::finite_check::{FiniteCheck, found_inf, total_norm};
 use super::optimizer::Optimizer;
 use super::runner::{Loss, LossWeight};
 use super::scaler::Scaler;
 use super::tally::Tally;
-use super::verdict::{Verdict, found_inf, total_norm};
 use crate::bridge::List;
 use crate::bridge::ops::{self, Gate};
 use crate::group::Group;
@@ -39,7 +39,7 @@ pub struct Accumulator {
     tally: Tally,
     stage: Stage,
     /// The latest update, until the loss scale and the optimizer have taken in its outcome.
-    unsettled: Option<Update>,
+    pending_update: Option<Update>,
 }
 
 /// How far the current step has come.
@@ -55,8 +55,8 @@ enum Stage {
 }
 
 struct Update {
-    verdict: Rc<Verdict>,
-    /// Whether it was left to the verdict, and not discarded.
+    check: Rc<FiniteCheck>,
+    /// Whether it was left to the check, and not discarded.
     was_applied: bool,
 }
 
@@ -68,7 +68,7 @@ pub struct Reduced {
     /// What turns them into the weighted mean; `None` for 1.
     divisor: Option<Tensor>,
     norm: Option<Tensor>,
-    verdict: Rc<Verdict>,
+    check: Rc<FiniteCheck>,
 }
 
 impl Accumulator {
@@ -92,7 +92,7 @@ impl Accumulator {
             gate: None,
             tally: Tally::new(device)?,
             stage: Stage::Empty,
-            unsettled: None,
+            pending_update: None,
         })
     }
 
@@ -119,7 +119,7 @@ impl Accumulator {
         }
         let Some(Loss { tensor, weight, scalars }) = loss else { return Ok(()) };
         if self.scaler.is_some() {
-            self.settle()?;
+            self.synchronize()?;
         }
         let (scale, options) = (self.scale(weighted), (tensor.kind(), self.device));
         let (factor, awaited) = match &weight {
@@ -147,7 +147,7 @@ impl Accumulator {
 
     /// Collective.
     pub fn reduce(&mut self, signals: Signals) -> Result<(Reduced, PendingResult)> {
-        self.settle()?;
+        self.synchronize()?;
         if !matches!(self.stage, Stage::Complete { .. }) {
             self.backward(None, true)?;
         }
@@ -165,10 +165,10 @@ impl Accumulator {
         let norm = needs_norm.then(|| total_norm(&gradients, self.device)).transpose()?;
         let found_inf = found_inf(&totals, &gradients, norm.as_ref())?;
         let may_overflow = self.scaler.as_ref().is_some_and(Scaler::can_shrink);
-        let verdict = Rc::new(Verdict::new(&totals, &found_inf, may_overflow, group)?);
+        let check = Rc::new(FiniteCheck::new(&totals, &found_inf, may_overflow, group)?);
         if self.exchange.is_some() && used.contains(&false) {
             // As in torch, a parameter that no rank used gets no update. Finding that out is a wait.
-            let used = Exchange::used(verdict.totals()?);
+            let used = Exchange::used(check.totals()?);
             gradients =
                 gradients.into_iter().zip(used).map(|(own, used)| own.filter(|_| used)).collect();
         }
@@ -178,10 +178,10 @@ impl Accumulator {
             scale if weighted => Some(totals.f_get(0)?.f_mul_scalar(scale)?),
             scale => Some(Tensor::f_scalar_tensor(scale, (Kind::Double, self.device))?),
         };
-        let reduced = Reduced { gradients, found_inf, divisor, norm, verdict: verdict.clone() };
+        let reduced = Reduced { gradients, found_inf, divisor, norm, check: check.clone() };
         let result = move || {
-            let (scalars, signals) = decode(verdict.totals()?)?;
-            Ok(StepResult { outcome: verdict.outcome()?, scalars, signals })
+            let (scalars, signals) = decode(check.totals()?)?;
+            Ok(StepResult { outcome: check.outcome()?, scalars, signals })
         };
         Ok((reduced, Box::new(result)))
     }
@@ -230,22 +230,22 @@ impl Accumulator {
         }
         let divisor = divisor.map(|divisor| divisor.f_to_kind(Kind::Float)).transpose()?;
         self.optimizer.update(&reduced.gradients, divisor.as_ref(), &reduced.found_inf)?;
-        self.end_step(Update { verdict: reduced.verdict, was_applied: true })
+        self.end_step(Update { check: reduced.check, was_applied: true })
     }
 
     pub fn discard(&mut self, reduced: Reduced) -> Result<()> {
-        self.end_step(Update { verdict: reduced.verdict, was_applied: false })
+        self.end_step(Update { check: reduced.check, was_applied: false })
     }
 
     fn end_step(&mut self, update: Update) -> Result<()> {
-        (self.stage, self.unsettled) = (Stage::Empty, Some(update));
+        (self.stage, self.pending_update) = (Stage::Empty, Some(update));
         self.parameters().try_for_each(ops::clear_gradient)
     }
 
     /// Waits for the latest update's outcome, which the loss scale and new optimizer state depend on.
-    pub fn settle(&mut self) -> Result<()> {
-        let Some(Update { verdict, was_applied }) = self.unsettled.take() else { return Ok(()) };
-        let (outcome, weight) = (verdict.outcome()?, verdict.totals()?[0]);
+    pub fn synchronize(&mut self) -> Result<()> {
+        let Some(Update { check, was_applied }) = self.pending_update.take() else { return Ok(()) };
+        let (outcome, weight) = (check.outcome()?, check.totals()?[0]);
         self.optimizer.confirm_update(outcome == Outcome::Finite);
         let Some(scaler) = &mut self.scaler else { return Ok(()) };
         if weight.is_normal() {

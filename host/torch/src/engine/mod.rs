@@ -2,6 +2,7 @@
 
 mod accumulator;
 mod exchange;
+mod finite_check;
 mod inspection;
 mod optimizer;
 mod plan;
@@ -12,7 +13,6 @@ mod shards;
 mod tally;
 #[cfg(test)]
 mod tests;
-mod verdict;
 mod weights;
 
 use std::collections::BTreeMap;
@@ -158,8 +158,8 @@ impl TorchEngine {
         View { runner: &self.runner, weights: &self.weights, gradients: None }
     }
 
-    fn settle(&mut self) -> Result<()> {
-        attempt(|| self.accumulators.iter_mut().try_for_each(Accumulator::settle))
+    fn synchronize(&mut self) -> Result<()> {
+        attempt(|| self.accumulators.iter_mut().try_for_each(Accumulator::synchronize))
     }
 
     /// Batch norm over one value stores NaN in its statistics, and says nothing.
@@ -248,7 +248,7 @@ impl Engine for TorchEngine {
     }
 
     fn state(&mut self) -> Result<EngineState<'_>> {
-        self.settle()?;
+        self.synchronize()?;
         let optimizers = self.accumulators.iter().map(|accumulator| &accumulator.optimizer);
         Ok(EngineState {
             weights: Box::new(self.weights.for_checkpoint()),
@@ -268,7 +268,7 @@ impl Engine for TorchEngine {
         &mut self,
         EngineState { weights, optimizer, extra }: EngineState<'_>,
     ) -> Result<()> {
-        self.settle()?;
+        self.synchronize()?;
         let extra: Extra = serde_json::from_value::<Option<_>>(extra)?.unwrap_or_default();
         if let (Some(old), Some(new)) = (&extra.model_file_sha256, &self.weights.file_hash) {
             ensure!(
@@ -292,7 +292,7 @@ impl Engine for TorchEngine {
     }
 
     fn device_metrics(&mut self) -> Result<Metrics> {
-        self.settle()?;
+        self.synchronize()?;
         let mut metrics = Metrics::new();
         if let Device::Cuda(gpu) = self.runner.device
             && let Ok((free, total)) = crate::cuda::memory(gpu)

@@ -1,7 +1,7 @@
 //! What the MLP learns from the data before training: its sizes, and each feature's spread.
 
 use anyhow::{Context, Result, bail, ensure};
-use roundpen_core::data::{Batch, Dataset, Draw, Field};
+use roundpen_core::data::{Batch, Dataset, Field, RngKey};
 use tch::{Device, Kind, Tensor};
 
 use crate::arrays::from_bytes;
@@ -101,7 +101,7 @@ fn scan(
     let rows = (CHUNK / features).max(1);
     for start in (0..set.rows()).step_by(rows) {
         let indices: Vec<usize> = (start..set.rows().min(start + rows)).collect();
-        let batch = set.fetch(&indices, Draw { seed, epoch: 0 })?;
+        let batch = set.fetch(&indices, RngKey { seed, epoch: 0 })?;
         if batch.rows > 0 {
             visit(start, &batch)?;
         }

@@ -42,7 +42,7 @@ pub fn found_inf(
 }
 
 /// What the device found in one reduction.
-pub struct Verdict {
+pub struct FiniteCheck {
     readbacks: [Readback; 2],
     read: OnceCell<(Vec<f64>, bool)>,
     /// Whether gradients that are not finite may merely have overflowed under the loss scale.
@@ -50,7 +50,7 @@ pub struct Verdict {
     group: Option<Arc<Group>>,
 }
 
-impl Verdict {
+impl FiniteCheck {
     pub fn new(
         totals: &Tensor,
         found_inf: &Tensor,
@@ -111,8 +111,8 @@ mod tests {
             for norm in [None, Some(&total_norm(&gradients, Device::Cpu).unwrap())] {
                 let found_inf = found_inf(&totals, &gradients, norm).unwrap();
                 assert_eq!(found_inf.double_value(&[]), f64::from(expected != Finite));
-                let verdict = Verdict::new(&totals, &found_inf, true, None).unwrap();
-                assert_eq!(verdict.outcome().unwrap(), expected);
+                let check = FiniteCheck::new(&totals, &found_inf, true, None).unwrap();
+                assert_eq!(check.outcome().unwrap(), expected);
             }
         }
     }
