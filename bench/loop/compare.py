@@ -139,6 +139,13 @@ def growth(bench: Bench) -> None:
     bench.run("The same: memory", watched, "private", rounds=1)
 
 
+def against_baseline(bench: Bench, binary: Path) -> None:
+    for work in [bench.mlp(), replace(bench.mlp(), ranks=2, steps=900, warm_up=100)]:
+        works = {"baseline": replace(work, binary=binary), "this build": work}
+        trials = {name: ("roundpen", own) for name, own in works.items()}
+        bench.run(f"MLP 784-128-10, ranks: {work.ranks}", trials, "seconds")
+
+
 SUITES: dict[str, Callable[[Bench], None]] = {
     suite.__name__.replace("_", "-"): suite
     for suite in [one_rank, two_ranks, cnn, distilgpt2, start_up, slow_tracker, growth]
@@ -169,6 +176,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument(
+        "--baseline",
+        type=Path,
+        metavar="BINARY",
+        help="compare the small step with another roundpen; other suites then run only if named",
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no suite {', '.join(unknown)}; there are {', '.join(SUITES)}")
@@ -180,7 +193,9 @@ def main() -> None:
             "roundpen", replace(bench.work("mlp", 64, 1, 0, 64), slow_tracker=True), bench.scratch
         )
         print("Medians, with the range over the rounds, and as multiples of the first row.")
-        for name in arguments.suites or SUITES:
+        if arguments.baseline:
+            against_baseline(bench, arguments.baseline.resolve())
+        for name in arguments.suites or ([] if arguments.baseline else SUITES):
             SUITES[name](bench)
 
 

@@ -28,6 +28,7 @@ class Work:
     """Of a batch, on each rank."""
     ranks: int = 1
     lr: float = 1e-4
+    binary: Path = BINARY
     slow_tracker: bool = False
     watches_memory: bool = False
     """Reading PSS takes time from the process, so speed is measured in other trials."""
@@ -53,7 +54,7 @@ def trial(trainer: str, work: Work, tools: Path) -> Result:
         out = Path(scratch, "out")
         if trainer == "roundpen":
             Path(scratch, "run.toml").write_text(run_file(work, tools))
-            result = measure([[BINARY, "train", Path(scratch, "run.toml")]], work)
+            result = measure([[work.binary, "train", Path(scratch, "run.toml")]], work)
             records = map(json.loads, (out / "journal.jsonl").read_text().splitlines())
             steps = [record for record in records if "train/loss" in record.get("values", {})]
             elapsed = steps[-1]["time"] - steps[work.warm_up - 1]["time"]
