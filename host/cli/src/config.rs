@@ -1,7 +1,7 @@
 //! The settings that a program gives a [`Trainer`](crate::Trainer).
 
 use anyhow::Result;
-use roundpen_core::config::{self, Override, RunFile};
+use roundpen_run::{Override, RunFile};
 use serde::Serialize;
 
 /// The settings of a run, under the keys of a run file.
@@ -34,7 +34,7 @@ impl RunConfig {
         Ok(self)
     }
 
-    pub(crate) fn resolve(&self) -> Result<config::RunConfig> {
+    pub(crate) fn resolve(&self) -> Result<roundpen_run::RunConfig> {
         let mut config = self.0.settings()?;
         self.0.find_files(&mut config)?;
         Ok(config)

@@ -5,11 +5,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use roundpen_core::config::RunConfig;
 use roundpen_core::metrics::numbers;
 use roundpen_core::run::Status;
 use roundpen_loop::Split;
-use roundpen_run::{Output, Weights};
+use roundpen_run::{Output, RunConfig, Weights};
 
 use crate::flags::RunFlags;
 use crate::job::{Context, Job};

@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result};
-use roundpen_core::config::{Override, RunConfig, RunFile, Seconds, TrainerConfig};
+use roundpen_core::config::{Seconds, TrainerConfig};
+use roundpen_run::{Override, RunConfig, RunFile};
 
 use crate::launch::flags::ClusterFlags;
 use crate::launch::refusal;

@@ -3,14 +3,14 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use roundpen_core::config::{DataConfig, RunConfig};
 use roundpen_core::data::{Source, Sources};
 use roundpen_core::logging;
 use roundpen_core::ranks::Refusal;
 use roundpen_core::run::Status;
 use roundpen_data::Sets;
+use roundpen_data::config::DataConfig;
 use roundpen_loop::Session;
-use roundpen_run::{Inputs, InspectedFolder, Output, Prepared, Request, Weights};
+use roundpen_run::{Inputs, InspectedFolder, Output, Prepared, Request, RunConfig, Weights};
 use roundpen_torch::{Hardware, TorchEngine};
 
 use crate::flags::RunFlags;
@@ -115,7 +115,7 @@ impl Job {
 
         let class_names = ready.inputs().class_names.clone().unwrap_or_default();
         let status = world.distribute(&mut ready.inputs().engine).and_then(|()| {
-            world.announce(&self.config);
+            world.announce(ready.training());
             let work = |session: Session<'_>| work(session, Context { is_main, class_names });
             ready.run(world.ranks(), signals::interrupt(), progress::watcher(), work)
         });
@@ -140,12 +140,17 @@ impl Job {
         let Self { ref config, ref weights, output, profile, .. } = *self;
         roundpen_run::prepare(
             Request { config, weights, output, is_main, locks_folder, profile },
-            || {
+            |training| {
                 let sets = (self.open_data)(&config.data)?;
                 let others: Vec<_> =
                     sets.val.iter().chain(&sets.test).map(|set| set.as_ref()).collect();
-                let model = roundpen_torch::load_model(config, sets.train.as_ref(), &others)?;
-                let engine = Box::new(TorchEngine::new(model, config, device)?);
+                let model = roundpen_torch::load_model(
+                    &config.model,
+                    training,
+                    sets.train.as_ref(),
+                    &others,
+                )?;
+                let engine = Box::new(TorchEngine::new(model, &config.model, training, device)?);
                 let class_names = sets.train.class_names().map(<[String]>::to_vec);
                 Ok(Inputs { engine, sources: sources(config, sets), class_names })
             },

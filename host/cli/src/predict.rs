@@ -5,10 +5,9 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use roundpen_core::config::RunFile;
 use roundpen_core::run::Status;
 use roundpen_outputs::Predictions;
-use roundpen_run::Weights;
+use roundpen_run::{RunFile, Weights};
 
 use crate::eval::Subject;
 use crate::flags::RunFlags;

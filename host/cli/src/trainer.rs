@@ -1,14 +1,14 @@
 //! The library's front door.
 
 use anyhow::{Result, bail};
-use roundpen_core::config::{Device, RunConfig};
+use roundpen_core::config::Device;
 use roundpen_core::data::Sources;
 use roundpen_core::folder::Summary;
 use roundpen_core::logging::{self, Audience};
 use roundpen_core::metrics::Metrics;
 use roundpen_core::tracking::TrackerHandle;
 use roundpen_loop::{Session, Split};
-use roundpen_run::{Inputs, Output, Request, Resume, Weights};
+use roundpen_run::{Inputs, Output, Request, Resume, RunConfig, Weights};
 use roundpen_torch::{Hardware, Model, TorchEngine};
 
 use crate::dataset::{Data, Set};
@@ -43,7 +43,8 @@ impl Trainer {
         let Member { local_rank, local_ranks, own_cores, .. } = world.member;
         let device =
             world.hardware.claim(&config.trainer, local_rank, local_ranks, own_cores)?.device;
-        let mut engine = TorchEngine::new(Box::new(model), &config, device)?;
+        let mut engine =
+            TorchEngine::new(Box::new(model), &config.model, &config.training()?, device)?;
         world.distribute(&mut engine)?;
         Ok(Self { config, world, engine, resume: Resume::Never, profile: false })
     }
@@ -121,14 +122,14 @@ impl Trainer {
         let is_main = world.member.rank == 0;
         let request = Request { config, weights, output, is_main, locks_folder: is_main, profile };
         let prepared =
-            roundpen_run::prepare(request, || Ok(Inputs { engine, sources, class_names: None }))?;
+            roundpen_run::prepare(request, |_| Ok(Inputs { engine, sources, class_names: None }))?;
         let is_training = matches!(weights, Weights::Trained(_));
         if is_training {
             prepared.compare_ranks(&*world.ranks(), world.hardware.device)?;
         }
         let ready = prepared.claim_folder()?;
         if is_training {
-            world.announce(config);
+            world.announce(ready.training());
         }
         ready.run(world.ranks(), signals::interrupt(), progress::watcher(), work)
     }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, anyhow};
-use roundpen_core::config::{RunConfig, TrainerConfig};
+use roundpen_core::config::{TrainerConfig, TrainingConfig};
 use roundpen_core::ranks::{Alone, Ranks};
 use roundpen_torch::{Group, Hardware, RankDevice, TorchEngine};
 
@@ -56,11 +56,11 @@ impl World {
     }
 
     /// Says how the run is laid out. Each run does so once.
-    pub fn announce(&self, config: &RunConfig) {
+    pub fn announce(&self, config: &TrainingConfig) {
         if self.member.rank > 0 {
             return;
         }
-        let (ranks, rows) = (self.member.ranks, config.data.batch_size);
+        let (ranks, rows) = (self.member.ranks, config.batch_size);
         let who = if ranks == 1 { "1 rank".into() } else { format!("{ranks} ranks") };
         let backend = match self.group {
             None => "none",

@@ -1,4 +1,4 @@
-//! What the other crates share: the run file, arrays, metrics, tracking and logging.
+//! What the other crates share: settings, arrays, metrics, tracking and logging.
 //!
 //! This crate imports neither the loop, libtorch nor wasmtime. It declares what the loop needs of a model
 //! ([`engine`]), of other ranks ([`ranks`]), of data ([`data`]) and of plugins ([`plugin`]).

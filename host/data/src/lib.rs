@@ -7,6 +7,7 @@
 
 mod bytes;
 mod cache;
+pub mod config;
 mod consistency;
 mod guard;
 mod images;
@@ -21,9 +22,9 @@ mod text;
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use crate::config::{DataConfig, Source, SourceConfig};
+use anyhow::{Context, Result};
 use images::Images;
-use roundpen_core::config::{DataConfig, SourceConfig};
 use roundpen_core::data::Dataset;
 use tensors::{Tensors, Tokens};
 use text::Text;
@@ -90,20 +91,15 @@ struct Opener {
 
 impl Opener {
     fn open(&mut self, source: &SourceConfig, to_predict: bool) -> Result<Arc<dyn Dataset>> {
-        Ok(match source {
-            SourceConfig { file: Some(path), .. } => Arc::new(Tensors::open_named(path)?),
-            SourceConfig { tensors: Some(paths), .. } => Arc::new(Tensors::open_each(paths)?),
-            SourceConfig { tokens: Some(tokens), .. } => Arc::new(Tokens::open(tokens)?),
-            SourceConfig { csv: Some(table), .. } | SourceConfig { parquet: Some(table), .. } => {
-                Arc::new(table::open(table, &mut self.table, to_predict)?)
-            }
-            SourceConfig { images: Some(images), .. } => {
+        Ok(match source.source().context("it names no source")? {
+            Source::File(path) => Arc::new(Tensors::open_named(path)?),
+            Source::Tensors(paths) => Arc::new(Tensors::open_each(paths)?),
+            Source::Tokens(tokens) => Arc::new(Tokens::open(tokens)?),
+            Source::Table(table) => Arc::new(table::open(table, &mut self.table, to_predict)?),
+            Source::Images(images) => {
                 Arc::new(Images::open(images, &mut self.images, self.workers)?)
             }
-            SourceConfig { text: Some(text), .. } => {
-                Arc::new(Text::open(text, &mut self.text, to_predict)?)
-            }
-            _ => bail!("it names no source"),
+            Source::Text(text) => Arc::new(Text::open(text, &mut self.text, to_predict)?),
         })
     }
 }

@@ -2,8 +2,8 @@
 
 use std::io::Write;
 
+use crate::config::TableConfig;
 use anyhow::{Result, bail, ensure};
-use roundpen_core::config::TableConfig;
 use serde::{Deserialize, Serialize};
 
 use crate::bytes::{Bytes, in_file};

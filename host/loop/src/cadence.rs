@@ -3,23 +3,18 @@
 use anyhow::{Result, ensure};
 
 use crate::batches::Batching;
-use roundpen_core::config::{Amount, Interval, RunConfig, TrainerConfig};
+use roundpen_core::config::{Amount, Interval, TrainerConfig, TrainingConfig};
 use roundpen_core::data::Sources;
 use roundpen_core::plugin::Plan;
 use roundpen_core::progress::Progress;
 
-pub(crate) fn training_batching(config: &RunConfig) -> Batching {
-    let (data, limit) = (&config.data, config.trainer.limit_train_batches);
-    Batching {
-        batch_size: data.batch_size,
-        shuffle: data.shuffle,
-        drop_last: data.drop_last,
-        limit,
-    }
+pub(crate) fn training_batching(config: &TrainingConfig) -> Batching {
+    let TrainingConfig { batch_size, shuffle, drop_last, .. } = *config;
+    Batching { batch_size, shuffle, drop_last, limit: config.trainer.limit_train_batches }
 }
 
-pub(crate) fn evaluation_batching(config: &RunConfig, limit: Amount) -> Batching {
-    Batching { batch_size: config.data.batch_size, shuffle: false, drop_last: false, limit }
+pub(crate) fn evaluation_batching(config: &TrainingConfig, limit: Amount) -> Batching {
+    Batching { batch_size: config.batch_size, shuffle: false, drop_last: false, limit }
 }
 
 pub(crate) fn is_nothing(amount: Amount) -> bool {
@@ -27,7 +22,7 @@ pub(crate) fn is_nothing(amount: Amount) -> bool {
 }
 
 /// Refuses settings under which a set would be passed over without a word.
-pub fn check_cadence(config: &RunConfig, sources: &Sources) -> Result<()> {
+pub fn check_cadence(config: &TrainingConfig, sources: &Sources) -> Result<()> {
     let trainer = &config.trainer;
     let evaluation = |limit| evaluation_batching(config, limit);
     let train = sources.train.iter().map(|set| ("train", set, training_batching(config)));
@@ -75,7 +70,7 @@ pub fn check_cadence(config: &RunConfig, sources: &Sources) -> Result<()> {
 }
 
 /// The positions of the optimizers that take part in the step after `step` steps.
-pub(crate) fn optimizers_due(config: &RunConfig, step: u64) -> impl Iterator<Item = usize> {
+pub(crate) fn optimizers_due(config: &TrainingConfig, step: u64) -> impl Iterator<Item = usize> {
     let is_due =
         move |&i: &usize| (step + 1).is_multiple_of(config.optimizer[i].frequency.unwrap_or(1));
     (0..config.optimizer.len()).filter(is_due)

@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use std::thread::JoinHandle;
 
 use anyhow::{Result, anyhow};
-use roundpen_core::config::CheckpointConfig;
 use roundpen_core::engine::EngineState;
 use roundpen_core::tracking::Tracking;
 use roundpen_core::weights::{self, TensorSource};
 
 use crate::checkpoint::{self, Checkpoint, Saved};
+use crate::config::CheckpointConfig;
 
 /// The checkpoints that each hook has pinned, by the hook's name. `checkpoint.keep` removes none of them.
 pub(crate) type Pins = BTreeMap<String, Vec<String>>;

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use roundpen_core::array::NamedArrays;
-use roundpen_core::config::{Amount, RunConfig};
+use roundpen_core::config::{Amount, TrainingConfig};
 use roundpen_core::data::{RngKey, Score, Scorer, Source, Staged, Uploader};
 use roundpen_core::engine::{Engine, Evaluation, TensorKind, Tensors};
 use roundpen_core::metrics::Metrics;
@@ -62,7 +62,7 @@ struct Dataset {
 }
 
 pub(crate) struct Evaluator {
-    config: RunConfig,
+    config: TrainingConfig,
     datasets: Vec<Dataset>,
     scorer: Option<Box<dyn Scorer>>,
     /// How many batches the run had trained on at its latest validation.
@@ -73,7 +73,7 @@ pub(crate) struct Evaluator {
 
 impl Evaluator {
     pub fn new(
-        config: &RunConfig,
+        config: &TrainingConfig,
         val: Vec<(String, Box<dyn Source>)>,
         test: Option<Box<dyn Source>>,
         scorer: Option<Box<dyn Scorer>>,

@@ -11,6 +11,7 @@ mod cadence;
 pub mod checkpoint;
 mod checkpointer;
 mod closing;
+mod config;
 mod evaluator;
 mod fit;
 mod hooks;
@@ -26,6 +27,7 @@ mod stop;
 mod tests;
 
 pub use cadence::check_cadence;
+pub use config::CheckpointConfig;
 pub use evaluator::Split;
 pub use metric_log::{Watcher, format_metrics};
 pub use opening::{Plugins, Setup, compare_ranks};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result, bail};
-use roundpen_core::config::{Flat, PluginConfig, RunConfig, differences};
+use roundpen_core::config::{Flat, PluginConfig, TrainingConfig, differences};
 use roundpen_core::data::{Scorer, Sources};
 use roundpen_core::engine::Engine;
 use roundpen_core::folder::Summary;
@@ -21,6 +21,7 @@ use roundpen_core::{logging, storage};
 use crate::batches::Position;
 use crate::checkpoint::{self, Checkpoint};
 use crate::checkpointer::Checkpointer;
+use crate::config::CheckpointConfig;
 use crate::evaluator::Evaluator;
 use crate::hooks::Hooks;
 use crate::metric_log::{MetricLog, Watcher};
@@ -42,7 +43,9 @@ pub struct Plugins {
 /// What a session is made from.
 pub struct Setup<'a> {
     /// The settings.
-    pub config: &'a RunConfig,
+    pub config: &'a TrainingConfig,
+    /// When to save checkpoints, and how many to keep.
+    pub checkpoint_config: &'a CheckpointConfig,
     /// This node's run folder, whose lock the main rank holds. Without one, nothing is written.
     pub out: Option<PathBuf>,
     /// The model and its optimizers.
@@ -71,7 +74,7 @@ pub struct Setup<'a> {
 /// hashes of their plugins.
 pub fn compare_ranks(
     ranks: &dyn Ranks,
-    config: &RunConfig,
+    config: &TrainingConfig,
     engine: &dyn Engine,
     sources: &Sources,
     more: Flat,
@@ -79,7 +82,7 @@ pub fn compare_ranks(
     if ranks.count() == 1 {
         return Ok(());
     }
-    let mut own = config.comparable()?;
+    let mut own = config.comparable.clone();
     own.retain(|key, _| {
         !["trainer.threads", "trainer.ranks", "data.num_workers"].contains(&key.as_str())
     });
@@ -154,7 +157,7 @@ impl<'a> Session<'a> {
                 setup.scorer,
                 profiler.clone(),
             ),
-            checkpointer: Checkpointer::new(out, is_main, &config.checkpoint, checkpoint),
+            checkpointer: Checkpointer::new(out, is_main, setup.checkpoint_config, checkpoint),
             stop: StopPolicy::new(trainer),
             engine,
             profiler,
@@ -165,7 +168,7 @@ impl<'a> Session<'a> {
 /// Starts the journal in `out` where the checkpoint left it, and logs the settings if they are new.
 fn open_journal(
     out: Option<&Path>,
-    config: &RunConfig,
+    config: &TrainingConfig,
     run: &RunInfo,
     trackers: Vec<TrackerEntry>,
     checkpoint: Option<&Checkpoint>,
@@ -189,15 +192,15 @@ fn open_journal(
     if let Some(progress) = saved.map(|saved| saved.state.progress) {
         journal.set_position(progress.step, progress.epoch);
     }
-    if of_this_run.map(|saved| &saved.settings) != Some(&config.comparable()?) {
-        let settings = serde_json::to_value(config.without_secrets()?)?;
+    if of_this_run.map(|saved| &saved.settings) != Some(&config.comparable) {
+        let settings = serde_json::to_value(&config.public)?;
         journal.handle().log_config(serde_json::from_value(settings)?)?;
     }
     Ok(journal)
 }
 
 /// The run in `out` keeps its id; any other gets a new one.
-fn identify(config: &RunConfig, out: Option<&Path>) -> Result<RunInfo> {
+fn identify(config: &TrainingConfig, out: Option<&Path>) -> Result<RunInfo> {
     let id = match out.map(tracking::run_id).transpose()?.flatten() {
         Some(id) => id,
         None => {
@@ -213,7 +216,11 @@ fn identify(config: &RunConfig, out: Option<&Path>) -> Result<RunInfo> {
 }
 
 /// Clears away what an earlier attempt left that no longer holds, and stores the settings.
-fn prepare_folder(out: &Path, config: &RunConfig, checkpoint: Option<&Checkpoint>) -> Result<()> {
+fn prepare_folder(
+    out: &Path,
+    config: &TrainingConfig,
+    checkpoint: Option<&Checkpoint>,
+) -> Result<()> {
     Summary::remove(out)?;
     checkpoint::set_aside_after(out, checkpoint.map(Checkpoint::step))?;
     for entry in fs::read_dir(out)?.flatten() {
@@ -221,5 +228,5 @@ fn prepare_folder(out: &Path, config: &RunConfig, checkpoint: Option<&Checkpoint
             fs::remove_file(entry.path()).ok();
         }
     }
-    storage::replace(&out.join("run.toml"), config.without_secrets()?.to_string().as_bytes())
+    storage::replace(&out.join("run.toml"), config.public.to_string().as_bytes())
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
-use roundpen_core::config::{RunConfig, differences};
+use roundpen_core::config::{TrainingConfig, differences};
 use roundpen_core::data::Sources;
 use roundpen_core::engine::{Engine, Selection};
 use roundpen_core::tracking;
@@ -16,7 +16,7 @@ use crate::session::Session;
 /// Refuses a checkpoint that the run could not go on from, naming the key and both values.
 pub fn check_resume(
     checkpoint: &Checkpoint,
-    config: &RunConfig,
+    config: &TrainingConfig,
     engine: &dyn Engine,
     sources: &Sources,
 ) -> Result<()> {
@@ -30,8 +30,7 @@ pub fn check_resume(
         "in the middle of an epoch that would repeat some rows and miss others; change it back";
     let is_in_epoch = saved.state.position != Position::Start;
 
-    let settings = config.comparable()?;
-    let changes = differences(&saved.settings, &settings);
+    let changes = differences(&saved.settings, &config.comparable);
     for (key, old, new) in &changes {
         let parts: Vec<&str> = key.split('.').collect();
         match parts[..] {
@@ -79,10 +78,10 @@ pub fn check_resume(
 /// now gives them others, nothing would put them back.
 fn check_starting_weights(
     checkpoint: &Checkpoint,
-    config: &RunConfig,
+    config: &TrainingConfig,
     engine: &dyn Engine,
 ) -> Result<()> {
-    let Some(file) = &config.model.weights else { return Ok(()) };
+    let Some(file) = &config.starting_weights else { return Ok(()) };
     let needed = engine.weights(Selection::Checkpoint).names();
     if let Some(name) = needed.iter().find(|name| !checkpoint.has_weight(name)) {
         bail!(
@@ -124,7 +123,7 @@ impl Session<'_> {
         let (schedule, schedulers) = self.schedulers.save(step)?;
         let saved = Saved {
             run_id: self.trackers().run().id.clone(),
-            settings: self.config.comparable()?,
+            settings: self.config.comparable.clone(),
             model: self.engine.identity(),
             rows_per_update: self.config.rows_per_update(),
             training_rows: self.data.samples(),
@@ -180,8 +179,7 @@ impl Session<'_> {
         ranks.note_place("resuming", step);
         self.engine.restore(checkpoint.engine_state(ranks))?;
 
-        let settings = self.config.comparable()?;
-        let changes = differences(&saved.settings, &settings);
+        let changes = differences(&saved.settings, &self.config.comparable);
         for (key, old, new) in &changes {
             tracing::info!("changed since the checkpoint: {key} was {old} and is now {new}");
         }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
-use roundpen_core::config::{Interval, PluginConfig, RunConfig};
+use roundpen_core::config::{Interval, PluginConfig, TrainingConfig};
 use roundpen_core::engine::ParameterGroup;
 use roundpen_core::logging::LogMemory;
 use roundpen_core::metrics::Metrics;
@@ -36,7 +36,7 @@ pub(crate) struct Schedulers {
 
 impl Schedulers {
     pub fn new(
-        config: &RunConfig,
+        config: &TrainingConfig,
         schedulers: Vec<(PluginConfig, Box<dyn Scheduler>)>,
         groups: Vec<ParameterGroup>,
         rank: usize,
@@ -53,7 +53,7 @@ impl Schedulers {
         &self.state.groups
     }
 
-    pub fn start(&mut self, config: &RunConfig, length: Length) -> Result<()> {
+    pub fn start(&mut self, config: &TrainingConfig, length: Length) -> Result<()> {
         (0..self.slots.len()).try_for_each(|position| {
             let Slot { interval, frequency, optimizer, .. } = self.slots[position];
             let steps =
@@ -229,7 +229,7 @@ struct Slot {
 }
 
 impl Slot {
-    fn new(run: &RunConfig, (config, scheduler): (PluginConfig, Box<dyn Scheduler>)) -> Self {
+    fn new(run: &TrainingConfig, (config, scheduler): (PluginConfig, Box<dyn Scheduler>)) -> Self {
         let monitor = config.monitor.clone().or_else(|| scheduler.default_monitor());
         // A scheduler that chooses a validation metric by itself could not follow it by step.
         let follows_validation =

@@ -1,6 +1,6 @@
 //! The parts of one run on one rank.
 
-use roundpen_core::config::RunConfig;
+use roundpen_core::config::TrainingConfig;
 use roundpen_core::data::Source;
 use roundpen_core::engine::Engine;
 use roundpen_core::plugin::Requests;
@@ -20,7 +20,7 @@ use crate::stop::StopPolicy;
 
 /// One run on one rank.
 pub struct Session<'a> {
-    pub(crate) config: &'a RunConfig,
+    pub(crate) config: &'a TrainingConfig,
     pub(crate) engine: &'a mut dyn Engine,
     pub(crate) peers: Peers,
     pub(crate) data: TrainingData,

@@ -3,6 +3,7 @@
 //!
 //! This crate serves the others of its workspace, and may change in any release.
 
+pub mod config;
 mod predictions;
 mod scoring;
 #[cfg(test)]

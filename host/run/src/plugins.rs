@@ -3,11 +3,13 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use roundpen_core::config::{Flat, PluginConfig, RunConfig};
+use roundpen_core::config::{Flat, PluginConfig};
 use roundpen_core::plugin::Kind;
 use roundpen_core::tracking::TrackerEntry;
 use roundpen_loop::Plugins;
 use roundpen_sandbox::{Plugin, Sandbox};
+
+use crate::config::RunConfig;
 
 /// Each plugin of a run file, compiled.
 #[derive(Default)]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result};
-use roundpen_core::config::{Device, Flat, RunConfig};
+use roundpen_core::config::{Device, Flat, TrainingConfig};
 use roundpen_core::data::{Scorer, Sources};
 use roundpen_core::engine::Engine;
 use roundpen_core::folder::FolderLock;
@@ -16,6 +16,7 @@ use roundpen_loop::checkpoint::{self, Checkpoint};
 use roundpen_loop::{Plugins, Session, Setup, Watcher};
 use tempfile::TempDir;
 
+use crate::config::RunConfig;
 use crate::plugins::LoadedPlugins;
 use crate::start::{InspectedFolder, Resume};
 
@@ -69,6 +70,7 @@ pub struct Inputs<E> {
 /// All that a run reads, read and checked.
 pub struct Prepared<'a, E> {
     request: Request<'a>,
+    training: TrainingConfig,
     inputs: Inputs<E>,
     folder: Option<InspectedFolder<'a>>,
     temporary: Option<TempDir>,
@@ -83,7 +85,7 @@ pub struct Prepared<'a, E> {
 /// not collective.
 pub fn prepare<'a, E: DerefMut<Target: Engine + Sized>>(
     request: Request<'a>,
-    load: impl FnOnce() -> Result<Inputs<E>>,
+    load: impl FnOnce(&TrainingConfig) -> Result<Inputs<E>>,
 ) -> Result<Prepared<'a, E>> {
     let Request { config, weights, output, .. } = request;
     let resumes = matches!(weights, Weights::Trained(resume) if *resume != Resume::Never);
@@ -96,14 +98,15 @@ pub fn prepare<'a, E: DerefMut<Target: Engine + Sized>>(
         LoadedPlugins::new(config)?
     };
 
-    let mut inputs = load()?;
+    let training = config.training()?;
+    let mut inputs = load(&training)?;
     let scorer = (!config.metric.is_empty())
         .then(|| roundpen_outputs::scorer(&config.metric, inputs.class_names.as_deref()))
         .transpose()?;
     let mut checkpoint = None;
     match weights {
         Weights::Trained(resume) if request.is_main => {
-            checkpoint = resume.checkpoint(config, &*inputs.engine, &inputs.sources)?;
+            checkpoint = resume.checkpoint(&training, &*inputs.engine, &inputs.sources)?;
         }
         Weights::Trained(_) | Weights::Current => {}
         Weights::Loaded(path) => {
@@ -112,7 +115,7 @@ pub fn prepare<'a, E: DerefMut<Target: Engine + Sized>>(
             inputs.engine.restore(checkpoint::load_weights(path)?).with_context(misfit)?;
         }
     }
-    roundpen_loop::check_cadence(config, &inputs.sources)?;
+    roundpen_loop::check_cadence(&training, &inputs.sources)?;
 
     let temporary = (output == Output::Temporary).then(tempfile::tempdir).transpose()?;
     let out = temporary.as_ref().map(|folder| folder.path().to_owned());
@@ -121,6 +124,7 @@ pub fn prepare<'a, E: DerefMut<Target: Engine + Sized>>(
     let (plugins, plugin_hashes) = (plugins.unwrap_or_default(), loaded.hashes());
     Ok(Prepared {
         request,
+        training,
         inputs,
         folder,
         temporary,
@@ -144,7 +148,7 @@ impl<'a, E: DerefMut<Target: Engine + Sized>> Prepared<'a, E> {
         let mut more = self.plugin_hashes.clone();
         more.insert("the device".into(), device.to_string());
         let Inputs { engine, sources, .. } = &self.inputs;
-        roundpen_loop::compare_ranks(ranks, self.request.config, &**engine, sources, more)
+        roundpen_loop::compare_ranks(ranks, &self.training, &**engine, sources, more)
     }
 
     /// Takes the run folder, now that all input is known to be good.
@@ -161,6 +165,11 @@ pub struct Ready<'a, E> {
 }
 
 impl<E: DerefMut<Target: Engine + Sized>> Ready<'_, E> {
+    /// The settings that the loop runs with.
+    pub fn training(&self) -> &TrainingConfig {
+        &self.prepared.training
+    }
+
     /// The model and the data.
     pub fn inputs(&mut self) -> &mut Inputs<E> {
         &mut self.prepared.inputs
@@ -177,6 +186,7 @@ impl<E: DerefMut<Target: Engine + Sized>> Ready<'_, E> {
     ) -> Result<T> {
         let Prepared {
             request,
+            training,
             inputs,
             temporary: _temporary,
             out,
@@ -190,7 +200,8 @@ impl<E: DerefMut<Target: Engine + Sized>> Ready<'_, E> {
             storage::replace(&out.join("classes.json"), &serde_json::to_vec(names)?)?;
         }
         work(Session::open(Setup {
-            config: request.config,
+            config: &training,
+            checkpoint_config: &request.config.checkpoint,
             out,
             engine: &mut *engine,
             ranks,

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use roundpen_core::config::RunConfig;
+use roundpen_core::config::TrainingConfig;
 use roundpen_core::data::Sources;
 use roundpen_core::engine::Engine;
 use roundpen_core::folder::{self, FolderLock};
@@ -43,7 +43,7 @@ impl Resume {
     /// On the main rank: the checkpoint to go on from, once it is known to fit.
     pub(crate) fn checkpoint(
         &self,
-        config: &RunConfig,
+        config: &TrainingConfig,
         engine: &dyn Engine,
         sources: &Sources,
     ) -> Result<Option<Checkpoint>> {

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use roundpen_core::config::{DataConfig, Precision, RunConfig};
+use roundpen_core::config::{Precision, TrainingConfig};
 use roundpen_core::data::{Batch, Dataset};
 use roundpen_graph::{self as graph, Module, Size};
 use tch::{Device, Kind};
@@ -15,8 +15,8 @@ use crate::model::{Mode, Model, NamedTensors, Role, Weight};
 
 /// Loads the archive at `path` on the CPU, and checks `sets` against it: the training set first,
 /// then those for evaluation.
-pub fn load(path: &Path, config: &RunConfig, sets: &[&dyn Dataset]) -> Result<Box<dyn Model>> {
-    let (file, data) = (path.display(), &config.data);
+pub fn load(path: &Path, config: &TrainingConfig, sets: &[&dyn Dataset]) -> Result<Box<dyn Model>> {
+    let file = path.display();
     let autocast = match config.trainer.precision {
         Precision::Full => None,
         Precision::Bf16Mixed => Some(Kind::BFloat16),
@@ -27,9 +27,9 @@ pub fn load(path: &Path, config: &RunConfig, sets: &[&dyn Dataset]) -> Result<Bo
     for (index, set) in sets.iter().enumerate() {
         let mode = if index == 0 { graph::Mode::Training } else { graph::Mode::Evaluation };
         let which = if index == 0 { "the training set" } else { "a validation or test set" };
-        let whole_batches = index == 0 && data.drop_last;
+        let whole_batches = index == 0 && config.drop_last;
         feed::check_fields(module.inputs(mode), set.fields())
-            .and_then(|()| check_rows(module.inputs(mode), data, *set, whole_batches))
+            .and_then(|()| check_rows(module.inputs(mode), config.batch_size, *set, whole_batches))
             .with_context(|| format!("{which} does not fit the model {file}"))?;
     }
     if let Some((operator, mode)) = module.fixed_mode() {
@@ -48,7 +48,7 @@ pub fn load(path: &Path, config: &RunConfig, sets: &[&dyn Dataset]) -> Result<Bo
 /// A graph of `torch.export.save` may hold for one number of rows alone.
 fn check_rows(
     inputs: &[graph::Input],
-    data: &DataConfig,
+    batch_size: usize,
     set: &dyn Dataset,
     whole_batches: bool,
 ) -> Result<()> {
@@ -57,11 +57,11 @@ fn check_rows(
     };
     let divides = |count: usize| (count as i64).checked_rem(rows) == Some(0);
     ensure!(
-        divides(data.batch_size) && (whole_batches || divides(set.rows())),
+        divides(batch_size) && (whole_batches || divides(set.rows())),
         "the model was exported for exactly {rows} rows, but the set's {} rows come in batches of \
          {}; write it with roundpen.export(model, batch, path), which lets the rows vary",
         set.rows(),
-        data.batch_size
+        batch_size
     );
     Ok(())
 }

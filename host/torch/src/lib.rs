@@ -8,6 +8,7 @@
 
 mod arrays;
 mod bridge;
+pub mod config;
 pub mod cuda;
 mod engine;
 mod errors;

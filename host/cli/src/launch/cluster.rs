@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use roundpen_core::config::{RunConfig, TrainerConfig};
+use roundpen_core::config::TrainerConfig;
 use roundpen_core::folder::{self, FolderLock};
 use roundpen_core::run::RunInfo;
 use roundpen_core::tracking;
@@ -19,7 +19,7 @@ use super::member::Member;
 use super::supervise::{self, Ending};
 use crate::output::FAILED;
 use crate::signals;
-use roundpen_run::LoadedPlugins;
+use roundpen_run::{LoadedPlugins, RunConfig};
 
 /// How long trackers get to hear of a failure that rank 0 could not tell them.
 const TRACKER_WAIT: Duration = Duration::from_secs(4);

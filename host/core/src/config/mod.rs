@@ -1,57 +1,55 @@
-//! The run file.
+//! The settings that several crates read, and the means to check a table.
+//!
+//! A table that one crate alone reads is defined there, and `roundpen-run` composes the run file.
 
-mod complete;
-mod data;
-mod deserialize;
-mod load;
-mod metric;
-mod model;
+mod flat;
 mod optimizer;
-mod overrides;
 mod plugin;
-mod public;
 mod trainer;
 mod values;
 
 use std::path::PathBuf;
 
-pub use data::*;
-pub use load::RunFile;
-pub use metric::*;
-pub use model::*;
+pub use flat::{Flat, differences, flatten};
 pub use optimizer::*;
-pub use overrides::Override;
 pub use plugin::*;
-pub use public::{Flat, differences};
-use serde::{Deserialize, Serialize};
 pub use trainer::*;
 pub use values::{Amount, Seconds, Size};
 
-/// The settings of a run. Once loaded, every path in it is absolute.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+/// What the loop and the engine need of a run file, once it is complete and checked.
+#[derive(Clone, Debug, Default)]
 #[allow(missing_docs)]
-pub struct RunConfig {
-    /// What trackers call the run; by default the run file's stem.
+pub struct TrainingConfig {
     pub name: String,
-    /// What starting weights, sample order and dropout derive from.
     pub seed: u64,
-    /// The run folder; by default `runs/NAME`.
     pub out: PathBuf,
-    pub model: ModelConfig,
-    pub data: DataConfig,
+    /// Samples of a batch, over all ranks.
+    pub batch_size: usize,
+    pub shuffle: bool,
+    pub drop_last: bool,
     pub trainer: TrainerConfig,
-    pub checkpoint: CheckpointConfig,
-    /// Never empty once loaded: the default is one AdamW.
     pub optimizer: Vec<OptimizerConfig>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub scheduler: Vec<PluginConfig>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub hook: Vec<PluginConfig>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub tracker: Vec<PluginConfig>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub metric: Vec<MetricConfig>,
+    /// `model.weights`.
+    pub starting_weights: Option<PathBuf>,
+    /// Whether any hook is granted tensors.
+    pub hooks_read_tensors: bool,
+    /// The whole run file as it may be stored and shown: without passwords and tokens.
+    pub public: toml::Table,
+    /// The same, as far as it says what a run does wherever it runs. Files go by their last name.
+    pub comparable: Flat,
+}
+
+impl TrainingConfig {
+    /// The position of the optimizer whose learning rates a scheduler sets.
+    pub fn optimizer_of(&self, scheduler: &PluginConfig) -> usize {
+        let named = |o: &OptimizerConfig| Some(&o.name) == scheduler.optimizer.as_ref();
+        self.optimizer.iter().position(named).unwrap_or(0)
+    }
+
+    /// Samples that one update covers, over all ranks.
+    pub fn rows_per_update(&self) -> u64 {
+        (self.batch_size as u64).saturating_mul(self.trainer.accumulate_grad_batches)
+    }
 }
 
 /// A setting that is wrong although its type is right.
@@ -67,12 +65,12 @@ pub struct Mistake {
 pub type Checked = Result<(), Mistake>;
 
 /// Refuses `key` unless `holds`.
-fn require(holds: bool, key: &str, problem: impl Into<String>) -> Checked {
+pub fn require(holds: bool, key: &str, problem: impl Into<String>) -> Checked {
     if holds { Ok(()) } else { Err(Mistake { key: key.into(), problem: problem.into() }) }
 }
 
 /// Puts the key of a mistake under `table`.
-fn within(table: &str, checked: Checked) -> Checked {
+pub fn within(table: &str, checked: Checked) -> Checked {
     checked.map_err(|Mistake { key, problem }| {
         let key = if key.is_empty() { table.into() } else { format!("{table}.{key}") };
         Mistake { key, problem }

@@ -103,7 +103,8 @@ impl OptimizerConfig {
         }
     }
 
-    pub(super) fn check(&self) -> Checked {
+    /// Finds a value that is wrong although its type is right.
+    pub fn check(&self) -> Checked {
         require(self.frequency != Some(0), "frequency", "is 0; give 1 or more")?;
         self.check_group(&GroupConfig::default())?;
         for (i, group) in self.group.iter().enumerate() {
@@ -175,7 +176,7 @@ impl OptimizerKind {
 }
 
 /// Reads a list, or one string or table in its place.
-pub(super) fn one_or_many<'de, D, T>(deserializer: D) -> Result<Vec<T>, D::Error>
+pub fn one_or_many<'de, D, T>(deserializer: D) -> Result<Vec<T>, D::Error>
 where
     D: Deserializer<'de>,
     T: Deserialize<'de>,

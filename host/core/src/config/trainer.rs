@@ -127,7 +127,8 @@ impl TrainerConfig {
         }
     }
 
-    pub(super) fn check(&self) -> Checked {
+    /// Finds a value that is wrong although its type is right.
+    pub fn check(&self) -> Checked {
         for (key, value, meaning) in [
             ("max_steps", self.max_steps, "no limit"),
             ("max_epochs", self.max_epochs.unwrap_or(0), "no limit"),
@@ -270,28 +271,4 @@ pub enum OnNonFinite {
     Fail,
     /// Drop that update and go on.
     Skip,
-}
-
-/// `[checkpoint]`. The end of a run always saves one.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct CheckpointConfig {
-    /// Steps between checkpoints. Unset: one after each epoch.
-    pub every_n_steps: Option<u64>,
-    /// How many of the newest stay; -1 is all.
-    pub keep: i64,
-}
-
-impl Default for CheckpointConfig {
-    fn default() -> Self {
-        Self { every_n_steps: None, keep: 3 }
-    }
-}
-
-impl CheckpointConfig {
-    pub(super) fn check(&self) -> Checked {
-        let keep = self.keep;
-        require(self.every_n_steps != Some(0), "every_n_steps", "is 0; give 1 or more")?;
-        require(keep == -1 || keep > 0, "keep", format!("is {keep}; give 1 or more, or -1 for all"))
-    }
 }

@@ -9,12 +9,12 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crate::config::{ImageSize, ImagesConfig};
 use anyhow::{Context, Result, bail, ensure};
 use listing::Listing;
 use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use roundpen_core::array::{Array, DType};
-use roundpen_core::config::{ImageSize, ImagesConfig};
 use roundpen_core::data::{Batch, Dataset, Field, RngKey};
 use roundpen_core::random::Random;
 use roundpen_core::suggest;

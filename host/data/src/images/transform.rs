@@ -1,11 +1,11 @@
 //! torchvision's transforms, with its arithmetic for sizes and positions.
 
+use crate::config::{Chance, ImageSize, ImagesConfig, Interpolation};
 use anyhow::{Result, ensure};
 use fast_image_resize::images::{TypedCroppedImage, TypedImage, TypedImageRef};
 use fast_image_resize::pixels::U8x3;
 use fast_image_resize::{FilterType, ResizeAlg, ResizeOptions, Resizer};
 use image::RgbImage;
-use roundpen_core::config::{Chance, ImageSize, ImagesConfig, Interpolation};
 use roundpen_core::random::Random;
 
 use super::decode::MAX_PIXELS;

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 
+use crate::config::Task;
 use anyhow::{Result, bail, ensure};
-use roundpen_core::config::Task;
 use roundpen_core::suggest;
 use serde::{Deserialize, Serialize};
 

@@ -1,8 +1,8 @@
 //! A flat file of token ids, cut into samples for a language model.
 
+use crate::config::{TokenType, TokensConfig};
 use anyhow::{Context, Result, bail, ensure};
 use roundpen_core::array::{Array, DType};
-use roundpen_core::config::{TokenType, TokensConfig};
 use roundpen_core::data::{Batch, Dataset, Field, RngKey};
 
 use super::files::{self, Contents};

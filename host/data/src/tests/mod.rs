@@ -8,11 +8,11 @@ mod texts;
 use std::fs;
 use std::sync::Once;
 
+use crate::config::DataConfig;
 use anyhow::Result;
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
-use roundpen_core::config::DataConfig;
 use roundpen_core::data::{Batch, Dataset, RngKey};
 use serde_json::Value;
 

@@ -1,7 +1,7 @@
 //! Tokenizes a file into the parts of a cache entry.
 
+use crate::config::{Task, TextConfig};
 use anyhow::{Result, anyhow, bail, ensure};
-use roundpen_core::config::{Task, TextConfig};
 use serde::{Deserialize, Serialize};
 
 use super::encoder::{Encoder, TextChunk, Writer};

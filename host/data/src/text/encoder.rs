@@ -2,9 +2,9 @@
 
 use std::io::Write;
 
+use crate::config::TextConfig;
 use anyhow::{Context, Result, anyhow, ensure};
 use rayon::prelude::*;
-use roundpen_core::config::TextConfig;
 use tokenizers::{PaddingDirection, PostProcessor, Tokenizer, TruncationParams};
 
 use crate::cache::Part;

@@ -5,11 +5,11 @@ mod encoder;
 
 use std::ops::Range;
 
+use crate::config::TextConfig;
 use anyhow::{Context, Result, ensure};
 use convert::{Conversion, Mode, Summary};
 use encoder::Encoder;
 use roundpen_core::array::{Array, DType};
-use roundpen_core::config::TextConfig;
 use roundpen_core::data::{Batch, Dataset, Field, RngKey};
 
 use crate::bytes::{Bytes, in_file};

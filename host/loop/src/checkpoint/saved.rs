@@ -18,7 +18,7 @@ use crate::stop::StopState;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Saved {
     pub run_id: String,
-    /// The run file, as `RunConfig::comparable` gives it.
+    /// `TrainingConfig::comparable`.
     pub settings: Flat,
     /// What the engine requires to be equal.
     pub model: Flat,

@@ -8,8 +8,8 @@ use anyhow::Result;
 
 use super::fakes::{Halve, Line, Numbers, Thread, batch_of};
 use crate::checkpoint::{self, Checkpoint};
-use crate::{Plugins, Session, Setup, check_resume};
-use roundpen_core::config::{PluginConfig, RunConfig};
+use crate::{CheckpointConfig, Plugins, Session, Setup, check_resume};
+use roundpen_core::config::{OptimizerConfig, PluginConfig, TrainingConfig, flatten};
 use roundpen_core::data::{Contents, Dataset, Source, Sources};
 use roundpen_core::folder::Summary;
 use roundpen_core::metrics::Metrics;
@@ -27,6 +27,25 @@ pub fn asking(requests: Requests, when: bool) -> Response {
 /// Whether this is `kind`, in the run's nth batch, from 1.
 pub fn is_at(event: &Event<'_>, kind: EventKind, batch: u64) -> bool {
     event.kind == kind && event.progress.batches.total.ready == batch
+}
+
+/// The loop's tables of a run file, which has at most one scheduler.
+fn parse(text: &str) -> Result<(TrainingConfig, CheckpointConfig, Option<PluginConfig>)> {
+    let public: toml::Table = text.parse()?;
+    let table = |key| public.get(key).cloned().unwrap_or_else(|| toml::Table::new().into());
+    let data = table("data");
+    let config = TrainingConfig {
+        batch_size: data.get("batch_size").cloned().map_or(Ok(64), toml::Value::try_into)?,
+        shuffle: data.get("shuffle") != Some(&false.into()),
+        trainer: table("trainer").try_into()?,
+        optimizer: vec![OptimizerConfig::default()],
+        comparable: flatten(&public),
+        public: public.clone(),
+        ..TrainingConfig::default()
+    };
+    let scheduler = public.get("scheduler").cloned().map(toml::Value::try_into).transpose()?;
+    let scheduler = scheduler.map(|entry| PluginConfig { name: "halve".into(), ..entry });
+    Ok((config, table("checkpoint").try_into()?, scheduler))
 }
 
 #[derive(Clone)]
@@ -120,7 +139,7 @@ impl Rig {
     }
 
     pub fn run_rank(&self, ranks: Arc<dyn Ranks>) -> Result<Outcome> {
-        let config = RunConfig::parse(&self.settings)?;
+        let (config, checkpoint_config, schedulers) = parse(&self.settings)?;
         let mut engine = Line::default();
         (engine.ranks, engine.scripted) = (Some(ranks.clone()), self.scripted_losses.clone());
         (engine.poisoned_row, engine.first_weighted_row) =
@@ -141,7 +160,7 @@ impl Rig {
             (entry.clone(), Box::new(Halve::new(patience.unwrap_or(0))) as Box<dyn Scheduler>)
         };
         let plugins = Plugins {
-            schedulers: config.scheduler.iter().map(halve).collect(),
+            schedulers: schedulers.iter().map(halve).collect(),
             hooks: vec![(PluginConfig::new("recorder"), Box::new(recorder))],
             ..Plugins::default()
         };
@@ -157,6 +176,7 @@ impl Rig {
         }
         let setup = Setup {
             config: &config,
+            checkpoint_config: &checkpoint_config,
             out: self.out.clone(),
             engine: &mut engine,
             ranks,

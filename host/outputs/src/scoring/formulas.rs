@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use roundpen_core::config::{Average, MetricKind};
+use crate::config::{Average, MetricKind};
 use roundpen_core::data::Score;
 use roundpen_core::tracking::Table;
 use serde_json::json;

@@ -1,7 +1,7 @@
 //! Which output and which target a metric compares.
 
+use crate::config::{MetricConfig, MetricKind};
 use anyhow::{Context, Result};
-use roundpen_core::config::{MetricConfig, MetricKind};
 use roundpen_core::data::{Batch, Outputs};
 use roundpen_core::suggest;
 

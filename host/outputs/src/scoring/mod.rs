@@ -7,9 +7,9 @@ mod metric;
 mod samples;
 mod tally;
 
+use crate::config::{Class, MetricConfig};
 use anyhow::{Context, Result, ensure};
 use metric::Metric;
-use roundpen_core::config::{Class, MetricConfig};
 use roundpen_core::data::{Batch, Outputs, Score, Scorer};
 use roundpen_core::suggest;
 #[cfg(test)]

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use crate::config::{Average, MetricKind};
 use anyhow::{Result, ensure};
-use roundpen_core::config::{Average, MetricKind};
 use roundpen_core::data::Statistic;
 
 use super::metric::Metric;

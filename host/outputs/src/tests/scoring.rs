@@ -1,8 +1,8 @@
+use crate::config::MetricConfig;
 use anyhow::Result;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use roundpen_core::array::{Array, DType};
-use roundpen_core::config::MetricConfig;
 use roundpen_core::data::{Batch, Outputs, Score, Statistic};
 use serde_json::{Value, json};
 

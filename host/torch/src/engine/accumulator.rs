@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::Result;
-use roundpen_core::config::{Clipping, Precision, RunConfig};
+use roundpen_core::config::{Clipping, Precision, TrainingConfig};
 use roundpen_core::engine::{Outcome, PendingResult, Signals, StepResult};
 use roundpen_core::metrics::Sums;
 use tch::{Device, Kind, Tensor};
@@ -75,7 +75,7 @@ impl Accumulator {
     pub fn new(
         optimizer: Optimizer,
         loss: &str,
-        config: &RunConfig,
+        config: &TrainingConfig,
         device: Device,
     ) -> Result<Self> {
         let trainer = &config.trainer;

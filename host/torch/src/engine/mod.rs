@@ -22,7 +22,7 @@ use accumulator::{Accumulator, Reduced};
 use anyhow::{Result, bail, ensure};
 use inspection::View;
 use optimizer::{Optimizer, OptimizerState};
-use roundpen_core::config::{OnNonFinite, Precision, RunConfig};
+use roundpen_core::config::{OnNonFinite, Precision, TrainingConfig};
 use roundpen_core::data::{Outputs, Staged, Uploader};
 use roundpen_core::engine::{
     Engine, EngineState, Evaluation, Gradients, MicroBatch, ParameterGroup, Reduction, Selection,
@@ -39,6 +39,7 @@ use tch::{Device, Tensor};
 use weights::{Backup, Weights};
 
 use crate::arrays::upload;
+use crate::config::ModelConfig;
 use crate::errors::{attempt, readable};
 use crate::group::Group;
 use crate::model::{Mode, Model, NamedTensors};
@@ -76,11 +77,21 @@ struct Extra {
 impl TorchEngine {
     /// Moves the model to `device`, loads the starting weights and sets up the optimizers. All
     /// mistakes in `[model]` and `[[optimizer]]` show here. It is not collective.
-    pub fn new(model: Box<dyn Model>, config: &RunConfig, device: Device) -> Result<Self> {
-        Self::build(model, config, device).map_err(readable)
+    pub fn new(
+        model: Box<dyn Model>,
+        model_config: &ModelConfig,
+        config: &TrainingConfig,
+        device: Device,
+    ) -> Result<Self> {
+        Self::build(model, model_config, config, device).map_err(readable)
     }
 
-    fn build(mut model: Box<dyn Model>, config: &RunConfig, device: Device) -> Result<Self> {
+    fn build(
+        mut model: Box<dyn Model>,
+        model_config: &ModelConfig,
+        config: &TrainingConfig,
+        device: Device,
+    ) -> Result<Self> {
         if let Some(names) = model.output_names() {
             for loss in config.optimizer.iter().map(|optimizer| optimizer.loss()) {
                 let names = || names.iter().map(String::as_str);
@@ -92,8 +103,8 @@ impl TorchEngine {
         if trainer.channels_last {
             weights::put_channels_last(&mut all)?;
         }
-        let plans = plan::plan(config, &mut all)?;
-        let weights = Weights::new(all, &*model, &config.model)?;
+        let plans = plan::plan(&config.optimizer, &model_config.freeze, &mut all)?;
+        let weights = Weights::new(all, &*model, model_config)?;
         let mut accumulators = Vec::new();
         for (own, groups) in config.optimizer.iter().zip(plans) {
             let optimizer = Optimizer::new(own.kind, groups, &weights.all)?;
@@ -105,8 +116,8 @@ impl TorchEngine {
             accumulators,
             group: None,
             shards: trainer.shard_optimizer,
-            saves_trained_only: config.model.save_trained_only,
-            keeps_outputs: config.hook.iter().any(|hook| hook.grant.tensors),
+            saves_trained_only: model_config.save_trained_only,
+            keeps_outputs: config.hooks_read_tensors,
             may_skip_updates: trainer.on_non_finite == OnNonFinite::Skip
                 || trainer.precision == Precision::F16Mixed,
             before_step: Backup::default(),

@@ -1,7 +1,7 @@
 //! Which optimizer and which group each parameter belongs to.
 
 use anyhow::{Context, Result, bail, ensure};
-use roundpen_core::config::{GroupConfig, GroupSettings, OptimizerConfig, RunConfig};
+use roundpen_core::config::{GroupConfig, GroupSettings, OptimizerConfig};
 use roundpen_core::suggest::closest;
 use wildmatch::WildMatch;
 
@@ -16,18 +16,22 @@ pub struct PlannedGroup {
 }
 
 /// Freezes what is not to train, and gives each optimizer's groups.
-pub fn plan(config: &RunConfig, weights: &mut [Weight]) -> Result<Vec<Vec<PlannedGroup>>> {
+pub fn plan(
+    optimizers: &[OptimizerConfig],
+    freeze: &[String],
+    weights: &mut [Weight],
+) -> Result<Vec<Vec<PlannedGroup>>> {
     let with_role = |weights: &[Weight], roles: &[Role]| -> Vec<usize> {
         (0..weights.len()).filter(|&i| roles.contains(&weights[i].role)).collect()
     };
     let parameters = with_role(weights, &[Role::Trained, Role::Frozen]);
-    for i in select(&config.model.freeze, &parameters, weights).context("model.freeze")? {
+    for i in select(freeze, &parameters, weights).context("model.freeze")? {
         weights[i].role = Role::Frozen;
     }
     let trained = with_role(weights, &[Role::Trained]);
     ensure!(!trained.is_empty(), "the model has no parameter to train: all are frozen");
 
-    let shares = divide(&config.optimizer, &trained, weights)?;
+    let shares = divide(optimizers, &trained, weights)?;
     let idle: Vec<_> = trained.iter().filter(|i| !shares.iter().any(|s| s.contains(i))).collect();
     if let Some(&&first) = idle.first() {
         let (count, name) = (idle.len(), &weights[first].name);
@@ -39,7 +43,7 @@ pub fn plan(config: &RunConfig, weights: &mut [Weight]) -> Result<Vec<Vec<Planne
 
     let mut names: Vec<String> = Vec::new();
     let mut planned = Vec::new();
-    for (optimizer, share) in config.optimizer.iter().zip(shares) {
+    for (optimizer, share) in optimizers.iter().zip(shares) {
         let groups = group(optimizer, share, weights)?;
         for PlannedGroup { name, .. } in &groups {
             ensure!(

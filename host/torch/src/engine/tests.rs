@@ -55,8 +55,8 @@ fn line() -> Line {
 
 fn engine_of(line: Line, optimizer: OptimizerConfig, trainer: TrainerConfig) -> TorchEngine {
     let optimizer = vec![OptimizerConfig { lr: Some(1.0), ..optimizer }];
-    let config = RunConfig { optimizer, trainer, ..Default::default() };
-    TorchEngine::new(Box::new(line), &config, Device::Cpu).unwrap()
+    let config = TrainingConfig { optimizer, trainer, batch_size: 64, ..Default::default() };
+    TorchEngine::new(Box::new(line), &ModelConfig::default(), &config, Device::Cpu).unwrap()
 }
 
 fn sgd(line: Line) -> TorchEngine {

@@ -6,13 +6,13 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use roundpen_core::array::{Array, DType};
-use roundpen_core::config::ModelConfig;
 use roundpen_core::weights::{InMemory, TensorFile, TensorSource};
 use tch::{Kind, Tensor};
 
 use super::plan::some_of;
 use crate::arrays::{download, dtype_of, is_dense, shape_of, to_tensor};
 use crate::bridge::ops;
+use crate::config::ModelConfig;
 use crate::errors::readable;
 use crate::group::Group;
 use crate::model::{Model, Role, Weight};

@@ -3,12 +3,12 @@
 mod survey;
 
 use anyhow::{Result, ensure};
-use roundpen_core::config::MlpConfig;
 use roundpen_core::data::Dataset;
 use roundpen_core::random::Random;
 use survey::{Survey, Task};
 use tch::{Kind, Reduction, Tensor};
 
+use crate::config::MlpConfig;
 use crate::model::{Mode, Model, NamedTensors, Role, Weight};
 
 /// More than fit in any machine's memory with their optimizer state.

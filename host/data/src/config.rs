@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{Checked, require, within};
+use roundpen_core::config::{Checked, require, within};
 
 /// `[data]`: the datasets, and how they are cut into batches.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -45,7 +45,7 @@ impl Default for DataConfig {
 
 impl DataConfig {
     /// Each file or folder that it names, with its key.
-    pub(super) fn files(&mut self) -> Vec<(String, &mut PathBuf)> {
+    pub fn files(&mut self) -> Vec<(String, &mut PathBuf)> {
         let val = self.val.iter_mut().enumerate().map(|(i, dataset)| (format!("val.{i}"), dataset));
         let train = self.train.iter_mut().map(|dataset| ("train".to_owned(), dataset));
         let test = self.test.iter_mut().map(|dataset| ("test".to_owned(), dataset));
@@ -57,7 +57,8 @@ impl DataConfig {
         files
     }
 
-    pub(super) fn check(&self) -> Checked {
+    /// Finds a value that is wrong although its type is right.
+    pub fn check(&self) -> Checked {
         let workers = self.num_workers.unwrap_or(0);
         require(workers <= 1024, "num_workers", format!("is {workers}; give 1024 or fewer"))?;
         require(self.train.is_some(), "train", "is missing; add [data.train] with a file")?;
@@ -95,17 +96,41 @@ pub struct SourceConfig {
     pub text: Option<TextConfig>,
 }
 
+/// The alternatives of a [`SourceConfig`], which has a key for each.
+#[derive(Clone, Copy)]
+pub(crate) enum Source<'a> {
+    File(&'a PathBuf),
+    Tensors(&'a BTreeMap<String, PathBuf>),
+    Table(&'a TableConfig),
+    Tokens(&'a TokensConfig),
+    Images(&'a ImagesConfig),
+    Text(&'a TextConfig),
+}
+
 impl SourceConfig {
+    /// The source that it names. Once checked, it names exactly one.
+    pub(crate) fn source(&self) -> Option<Source<'_>> {
+        self.given().next().map(|(_, source)| source)
+    }
+
+    fn given(&self) -> impl Iterator<Item = (&'static str, Source<'_>)> {
+        let all = [
+            ("file", self.file.as_ref().map(Source::File)),
+            ("tensors", self.tensors.as_ref().map(Source::Tensors)),
+            ("csv", self.csv.as_ref().map(Source::Table)),
+            ("parquet", self.parquet.as_ref().map(Source::Table)),
+            ("tokens", self.tokens.as_ref().map(Source::Tokens)),
+            ("images", self.images.as_ref().map(Source::Images)),
+            ("text", self.text.as_ref().map(Source::Text)),
+        ];
+        all.into_iter().filter_map(|(key, source)| Some((key, source?)))
+    }
+
     /// Whether it inherits columns, classes and other settings from `first`, when opened after it.
     pub fn follows(&self, first: &Self) -> bool {
-        let family = |dataset: &Self| {
-            [
-                dataset.csv.is_some() || dataset.parquet.is_some(),
-                dataset.images.is_some(),
-                dataset.text.is_some(),
-            ]
-        };
-        family(self).contains(&true) && family(self) == family(first)
+        use Source::{Images, Table, Text};
+        let both = self.source().zip(first.source());
+        matches!(both, Some((Table(_), Table(_)) | (Images(_), Images(_)) | (Text(_), Text(_))))
     }
 
     fn files(&mut self) -> Vec<(String, &mut PathBuf)> {
@@ -126,29 +151,21 @@ impl SourceConfig {
     }
 
     fn check(&self) -> Checked {
-        let tensors = |files: &BTreeMap<_, _>| {
-            require(
-                !files.is_empty(),
-                "",
-                "is empty; name a file for each tensor, as x = \"x.npy\"",
-            )
-        };
-        let kinds = [
-            ("file", self.file.as_ref().map(|_| Ok(()))),
-            ("tensors", self.tensors.as_ref().map(tensors)),
-            ("csv", self.csv.as_ref().map(TableConfig::check)),
-            ("parquet", self.parquet.as_ref().map(TableConfig::check)),
-            ("tokens", self.tokens.as_ref().map(TokensConfig::check)),
-            ("images", self.images.as_ref().map(ImagesConfig::check)),
-            ("text", self.text.as_ref().map(TextConfig::check)),
-        ];
-        let (given, checks): (Vec<_>, Vec<_>) =
-            kinds.into_iter().filter_map(|(key, checked)| Some((key, checked?))).unzip();
+        let (given, sources): (Vec<_>, Vec<_>) = self.given().unzip();
         let problem = "needs one of file, tensors, csv, parquet, tokens, images and text";
         require(!given.is_empty(), "", problem)?;
         require(given.len() == 1, "", format!("has {}; keep one", given.join(" and ")))?;
         require(self.name.as_deref() != Some(""), "name", "is empty; give a name or remove it")?;
-        checks.into_iter().try_for_each(|checked| within(given[0], checked))
+        let no_tensors = "is empty; name a file for each tensor, as x = \"x.npy\"";
+        let checked = match sources[0] {
+            Source::File(_) => Ok(()),
+            Source::Tensors(files) => require(!files.is_empty(), "", no_tensors),
+            Source::Table(table) => table.check(),
+            Source::Tokens(tokens) => tokens.check(),
+            Source::Images(images) => images.check(),
+            Source::Text(text) => text.check(),
+        };
+        within(given[0], checked)
     }
 }
 

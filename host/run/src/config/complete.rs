@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use roundpen_core::config::{Amount, Checked, OptimizerConfig, PluginConfig, require, within};
+use roundpen_core::plugin::Kind;
+use roundpen_core::suggest;
 
-use super::{Amount, Checked, OptimizerConfig, PluginConfig, RunConfig, require, within};
-use crate::plugin::Kind;
-use crate::suggest;
+use super::RunConfig;
 
 impl RunConfig {
     /// Every plugin with its kind, and its position among those of its kind.
@@ -18,17 +19,6 @@ impl RunConfig {
         ]
         .into_iter()
         .flat_map(|(kind, list)| list.iter().enumerate().map(move |(i, p)| (kind, i, p)))
-    }
-
-    /// The position of the optimizer whose rates a scheduler sets.
-    pub fn optimizer_of(&self, scheduler: &PluginConfig) -> usize {
-        let named = |o: &OptimizerConfig| Some(&o.name) == scheduler.optimizer.as_ref();
-        self.optimizer.iter().position(named).unwrap_or(0)
-    }
-
-    /// Rows that one update covers, over all ranks.
-    pub fn rows_per_update(&self) -> u64 {
-        (self.data.batch_size as u64).saturating_mul(self.trainer.accumulate_grad_batches)
     }
 
     /// Cuts the run down to `batches` of each set.

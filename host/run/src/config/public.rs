@@ -1,19 +1,16 @@
 //! The settings as they may be stored, shown and compared: without secrets.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use roundpen_core::config::{Flat, flatten};
 use serde_json::Value;
 
 use super::RunConfig;
 
-/// Dotted keys with their values as text.
-pub type Flat = BTreeMap<String, String>;
-
 impl RunConfig {
     /// The settings, less each plugin's passwords and tokens.
-    pub fn without_secrets(&self) -> Result<toml::Table> {
+    pub(super) fn without_secrets(&self) -> Result<toml::Table> {
         let mut public = self.clone();
         for plugin in public.scheduler.iter_mut().chain(&mut public.hook).chain(&mut public.tracker)
         {
@@ -23,39 +20,13 @@ impl RunConfig {
     }
 
     /// The settings that say what a run does, wherever it runs: files go by their last name.
-    pub fn comparable(&self) -> Result<Flat> {
+    pub(super) fn comparable(&self) -> Result<Flat> {
         let mut portable = self.clone();
         portable
             .visit_files(|_, path| Ok(path.file_name().map(PathBuf::from).unwrap_or_default()))?;
-        let mut flat = Flat::new();
-        for (key, value) in portable.without_secrets()?.iter().filter(|(key, _)| *key != "out") {
-            flatten(key, value, &mut flat);
-        }
-        Ok(flat)
-    }
-}
-
-/// Each key whose value differs, with both values; one that is absent is `unset`.
-pub fn differences<'a>(old: &'a Flat, new: &'a Flat) -> Vec<(&'a str, &'a str, &'a str)> {
-    let value = |flat: &'a Flat, key: &str| flat.get(key).map_or("unset", String::as_str);
-    let keys = old.keys().chain(new.keys().filter(|key| !old.contains_key(*key)));
-    keys.map(|key| (key.as_str(), value(old, key), value(new, key)))
-        .filter(|d| d.1 != d.2)
-        .collect()
-}
-
-fn flatten(key: &str, value: &toml::Value, flat: &mut Flat) {
-    match value {
-        toml::Value::Table(table) => {
-            table.iter().for_each(|(name, inner)| flatten(&format!("{key}.{name}"), inner, flat));
-        }
-        toml::Value::Array(items) if items.iter().all(toml::Value::is_table) => {
-            items
-                .iter()
-                .enumerate()
-                .for_each(|(i, item)| flatten(&format!("{key}.{i}"), item, flat));
-        }
-        _ => drop(flat.insert(key.into(), value.to_string())),
+        let mut table = portable.without_secrets()?;
+        table.remove("out");
+        Ok(flatten(&table))
     }
 }
 

@@ -5,11 +5,10 @@
 
 use std::fmt;
 
+use roundpen_core::suggest;
 use serde::de::value::{MapAccessDeserializer, MapDeserializer, SeqDeserializer};
 use serde::de::{self, Deserializer, IntoDeserializer, Visitor};
 use toml::{Table, Value};
-
-use crate::suggest;
 
 /// What is wrong with a setting, worded to follow its key.
 #[derive(Debug)]

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Checked, require};
+use roundpen_core::config::{Checked, require};
 
 /// A metric over a whole evaluation set.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -89,7 +89,8 @@ impl MetricConfig {
         self.k.unwrap_or(5)
     }
 
-    pub(super) fn check(&self) -> Checked {
+    /// Finds a value that is wrong although its type is right.
+    pub fn check(&self) -> Checked {
         use MetricKind::{Auc, F1, Precision, Recall, TopK};
         let name = self.name();
         require(!name.is_empty(), "name", "is empty; give a name or remove it")?;

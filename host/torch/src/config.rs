@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Checked, require};
+use roundpen_core::config::{Checked, require};
 
 /// `[model]`: an exported file, or the built-in MLP.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -19,7 +19,7 @@ pub struct ModelConfig {
     /// Whether `weights` may lack trained parameters and hold tensors that the model lacks.
     pub partial_weights: bool,
     /// Patterns of the parameters that do not train.
-    #[serde(deserialize_with = "super::optimizer::one_or_many")]
+    #[serde(deserialize_with = "roundpen_core::config::one_or_many")]
     pub freeze: Vec<String>,
     /// Whether `model.safetensors` leaves out the frozen tensors.
     pub save_trained_only: bool,
@@ -27,12 +27,13 @@ pub struct ModelConfig {
 
 impl ModelConfig {
     /// Each file that it names, with its key.
-    pub(super) fn files(&mut self) -> Vec<(String, &mut PathBuf)> {
+    pub fn files(&mut self) -> Vec<(String, &mut PathBuf)> {
         let named = [("file", self.file.as_mut()), ("weights", self.weights.as_mut())];
         named.into_iter().filter_map(|(key, path)| Some((key.into(), path?))).collect()
     }
 
-    pub(super) fn check(&self) -> Checked {
+    /// Finds a value that is wrong although its type is right.
+    pub fn check(&self) -> Checked {
         require(
             self.file.is_some() != self.mlp.is_some(),
             "",

@@ -3,13 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
+use roundpen_core::config::Mistake;
 use serde_path_to_error::Segment;
 use toml::de::{DeTable, DeValue};
 use toml::{Table, Value};
 
+use super::RunConfig;
 use super::deserialize::{Problem, Setting};
 use super::overrides::{self, Override};
-use super::{Mistake, RunConfig};
 
 impl RunConfig {
     /// The settings in `text`, which may leave out the model and the data.

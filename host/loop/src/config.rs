@@ -1,0 +1,29 @@
+//! `[checkpoint]`.
+
+use roundpen_core::config::{Checked, require};
+use serde::{Deserialize, Serialize};
+
+/// `[checkpoint]`. The end of a run always saves one.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct CheckpointConfig {
+    /// Steps between checkpoints. Unset: one after each epoch.
+    pub every_n_steps: Option<u64>,
+    /// How many of the newest stay; -1 is all.
+    pub keep: i64,
+}
+
+impl Default for CheckpointConfig {
+    fn default() -> Self {
+        Self { every_n_steps: None, keep: 3 }
+    }
+}
+
+impl CheckpointConfig {
+    /// Finds a value that is wrong although its type is right.
+    pub fn check(&self) -> Checked {
+        let keep = self.keep;
+        require(self.every_n_steps != Some(0), "every_n_steps", "is 0; give 1 or more")?;
+        require(keep == -1 || keep > 0, "keep", format!("is {keep}; give 1 or more, or -1 for all"))
+    }
+}

@@ -1,0 +1,66 @@
+//! The run file, composed of the tables that the other crates define.
+
+mod complete;
+mod deserialize;
+mod load;
+mod overrides;
+mod public;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+pub use load::RunFile;
+pub use overrides::Override;
+use roundpen_core::config::{OptimizerConfig, PluginConfig, TrainerConfig, TrainingConfig};
+use roundpen_data::config::DataConfig;
+use roundpen_loop::CheckpointConfig;
+use roundpen_outputs::config::MetricConfig;
+use roundpen_torch::config::ModelConfig;
+use serde::{Deserialize, Serialize};
+
+/// The settings of a run. Once loaded, every path in it is absolute.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[allow(missing_docs)]
+pub struct RunConfig {
+    /// What trackers call the run; by default the run file's stem.
+    pub name: String,
+    /// What starting weights, sample order and dropout derive from.
+    pub seed: u64,
+    /// The run folder; by default `runs/NAME`.
+    pub out: PathBuf,
+    pub model: ModelConfig,
+    pub data: DataConfig,
+    pub trainer: TrainerConfig,
+    pub checkpoint: CheckpointConfig,
+    /// Never empty once loaded: the default is one AdamW.
+    pub optimizer: Vec<OptimizerConfig>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub scheduler: Vec<PluginConfig>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub hook: Vec<PluginConfig>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tracker: Vec<PluginConfig>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub metric: Vec<MetricConfig>,
+}
+
+impl RunConfig {
+    /// What the loop and the engine need of it.
+    pub fn training(&self) -> Result<TrainingConfig> {
+        Ok(TrainingConfig {
+            name: self.name.clone(),
+            seed: self.seed,
+            out: self.out.clone(),
+            batch_size: self.data.batch_size,
+            shuffle: self.data.shuffle,
+            drop_last: self.data.drop_last,
+            trainer: self.trainer.clone(),
+            optimizer: self.optimizer.clone(),
+            starting_weights: self.model.weights.clone(),
+            hooks_read_tensors: self.hook.iter().any(|hook| hook.grant.tensors),
+            public: self.without_secrets()?,
+            comparable: self.comparable()?,
+        })
+    }
+}
