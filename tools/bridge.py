@@ -30,9 +30,13 @@ def torch_sys_folder() -> Path:
     return Path(crate["manifest_path"]).parent
 
 
+def listed(lists: Iterable[Path]) -> set[str]:
+    return {name for file in lists for name in re.sub("#.*", "", file.read_text()).split()}
+
+
 def tch_source(lists: Iterable[Path]) -> str:
     """The listed functions of torch-sys. All of its thousands compile for one torch version only."""
-    wanted = {name for file in lists for name in re.sub("#.*", "", file.read_text()).split()}
+    wanted = listed(lists)
     folder, definitions = torch_sys_folder() / "libtch", []
     exported = "".join(header.read_text() for header in folder.glob("torch_api*.h"))
     for file in ["torch_api.cpp", "torch_api_generated.cpp"]:

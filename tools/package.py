@@ -6,6 +6,7 @@ import hashlib
 import os
 import stat
 import subprocess
+import sys
 import tempfile
 import tomllib
 import zipfile
@@ -27,6 +28,15 @@ def stripped(program: Path) -> bytes:
         return Path(folder, "out").read_bytes()
 
 
+def check_functions(binary: Path) -> None:
+    """The checkout's bridge has the tests' functions too, so linking does not show this fault."""
+    nm = [os.environ["CC"].removesuffix("gcc") + "nm", "--dynamic", "--undefined-only", str(binary)]
+    called = subprocess.run(nm, check=True, stdout=subprocess.PIPE, text=True).stdout.split()
+    for_tests = bridge.listed(bridge.WITH_TEST_FUNCTIONS) - bridge.listed(bridge.FUNCTIONS)
+    if missing := ", ".join(sorted(for_tests.intersection(called))):
+        sys.exit(f"{binary} calls {missing}; move that to {bridge.FUNCTIONS[0]}")
+
+
 def bridges(versions: Iterable[str]) -> dict[str, bytes]:
     """The wheel's bridge for each torch version, and the sources to compile one for any other."""
     files = {}
@@ -44,6 +54,7 @@ def bridges(versions: Iterable[str]) -> dict[str, bytes]:
 
 
 def build(binary: Path, versions: Iterable[str], folder: Path) -> Path:
+    check_functions(binary)
     project = tomllib.loads((PYTHON / "pyproject.toml").read_text())["project"]
     toolchain, info = Path(os.environ["LIBTORCH"]), f"roundpen-{project['version']}.dist-info"
     sources = [*PYTHON.glob("*.py"), *PYTHON.glob("roundpen/*.py"), PYTHON / "roundpen/py.typed"]
