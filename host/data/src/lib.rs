@@ -13,6 +13,7 @@ mod guard;
 mod images;
 mod progress;
 mod records;
+mod shards;
 mod spelling;
 mod table;
 mod tensors;

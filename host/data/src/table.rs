@@ -6,9 +6,9 @@ use crate::config::TableConfig;
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::bytes::{Bytes, in_file};
-use crate::cache::{self, Key, Part};
-use crate::records::{Cell, Document, FormatHints, Labels, NumberFormat, Records};
+use crate::cache::{self, Part};
+use crate::records::{Cell, Labels, NumberFormat, Records};
+use crate::shards::Shards;
 use crate::spelling::fuzzy_key;
 use crate::tensors::{ElementType, Layout, MappedTensor, Tensors};
 
@@ -22,16 +22,16 @@ pub struct Schema {
 /// Opens a table with the schema in `first`, or stores its own there if that is empty. With
 /// `to_predict`, the target column may be missing.
 pub fn open(config: &TableConfig, first: &mut Option<Schema>, to_predict: bool) -> Result<Tensors> {
-    in_file(&config.file, || {
-        let bytes = Bytes::open(&config.file)?;
-        let hints = FormatHints::new(&config.file, config.delimiter, config.encoding.as_deref());
+    let shards = Shards::open(&config.file)?;
+    shards.named(|| {
         let settings = TableConfig { file: Default::default(), ..config.clone() };
-        let key = Key::new("table", &[&bytes], &(settings, &hints, &first, to_predict))?;
+        let key = shards.key("table", &(settings, &first, to_predict))?;
         let ((schema, rows), [x, y]) = cache::get(&key, |parts| {
             let table = Table { config, first: first.as_ref() };
             let wanted = table.wanted_names();
-            let document = Document::open(&config.file, &bytes, &hints, &wanted)?;
-            table.convert(&document.into_records(&hints, &wanted)?, to_predict, parts)
+            let records =
+                Records::of_shards(&shards, config.delimiter, config.encoding.as_deref(), &wanted)?;
+            table.convert(&records, to_predict, parts)
         })?;
 
         let x = MappedTensor::new(
@@ -131,7 +131,8 @@ impl Table<'_> {
             target.map(|column| self.labels(records, column, &number_format)).transpose()?;
 
         // Only its first cell tells a row of totals from data, so read that even if it is ignored.
-        let may_have_totals = matches!(records, Records::Delimited(_)) && !columns.contains(&0);
+        let may_have_totals =
+            matches!(records.first_shard(), Records::Delimited(_)) && !columns.contains(&0);
         columns.extend(may_have_totals.then_some(0));
         let (mut rows, mut totals) = (0, None);
         records.for_each(&columns, &mut |position, cells| {

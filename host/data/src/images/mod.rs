@@ -18,6 +18,7 @@ use roundpen_core::array::{Array, DType};
 use roundpen_core::data::{Batch, Dataset, Field, RngKey};
 use roundpen_core::random::Random;
 use roundpen_core::suggest;
+use serde::{Deserialize, Serialize};
 use sha2::Digest;
 use transform::Transform;
 
@@ -32,10 +33,13 @@ const MAX_WORKERS: usize = 8;
 const MAX_NAMED_FILES: usize = 10;
 
 /// What later image datasets inherit from the run's first.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Inherited {
     config: ImagesConfig,
     classes: Vec<String>,
-    workers: Arc<ThreadPool>,
+    /// The threads that all datasets share, once the first has started them.
+    #[serde(skip)]
+    workers: Option<Arc<ThreadPool>>,
 }
 
 /// Images as `x`, and their classes as `y`.
@@ -58,16 +62,17 @@ impl Images {
     ) -> Result<Self> {
         let config = first.as_ref().map_or(config.clone(), |first| inherit(config, &first.config));
         let mut listing = in_file(&config.folder, || Listing::of(&config.folder))?;
-        let first = match first {
-            Some(first) => first,
-            None => first.insert(Inherited {
-                config: config.clone(),
-                classes: listing.classes.clone(),
-                workers: Arc::new(start_workers(workers)?),
-            }),
+        let first = first.get_or_insert_with(|| Inherited {
+            config: ImagesConfig { folder: PathBuf::new(), ..config.clone() },
+            classes: listing.classes.clone(),
+            workers: None,
+        });
+        let workers = match &mut first.workers {
+            Some(running) => Arc::clone(running),
+            none => Arc::clone(none.insert(Arc::new(start_workers(workers)?))),
         };
         in_file(&config.folder, || renumber(&mut listing, &first.classes))?;
-        let sizes = image_sizes(&listing, &config, &first.workers)?;
+        let sizes = image_sizes(&listing, &config, &workers)?;
         let intact = listing.files.into_iter().zip(sizes).filter(|(_, size)| *size != [0, 0]);
         let (files, sizes): (Vec<_>, Vec<_>) = intact.unzip();
         ensure!(!files.is_empty(), "every image in {} is damaged", config.folder.display());
@@ -79,7 +84,7 @@ impl Images {
         if !listing.classes.is_empty() {
             fields.push(Field { name: "y".into(), dtype: DType::I64, row_shape: vec![] });
         }
-        let (classes, workers) = (first.classes.clone(), Arc::clone(&first.workers));
+        let classes = first.classes.clone();
         Ok(Self { fields, files, classes, transform, size, workers })
     }
 }

@@ -53,6 +53,11 @@ pub enum Position {
         line: usize,
     },
     Line(usize),
+    /// A line, or a row of a Parquet file, in one of several shards, which count from 1.
+    Shard {
+        shard: usize,
+        line: usize,
+    },
 }
 
 impl fmt::Display for Position {
@@ -61,6 +66,7 @@ impl fmt::Display for Position {
             Self::Row { row, line } if row == line => write!(f, "row {row}"),
             Self::Row { row, line } => write!(f, "row {row} (line {line})"),
             Self::Line(line) => write!(f, "line {line}"),
+            Self::Shard { shard, line } => write!(f, "line {line} of shard {shard}"),
         }
     }
 }

@@ -8,6 +8,7 @@ mod labels;
 mod numbers;
 mod parquet;
 mod reader;
+mod sharded;
 mod split;
 
 pub use cell::{Cell, Position};

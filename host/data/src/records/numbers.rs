@@ -121,7 +121,8 @@ impl NumberFormat {
                 Ok(())
             })?;
         }
-        let presumes_point = !matches!(records, Records::Delimited(file) if file.delimiter != ',');
+        let presumes_point =
+            !matches!(records.first_shard(), Records::Delimited(file) if file.delimiter != ',');
         Ok(Self { decimal, by_column, whole_file, presumes_point })
     }
 

@@ -11,6 +11,7 @@ use super::delimited::Delimited;
 use super::encoding::Utf8;
 use super::json::Json;
 use super::parquet::{self, Parquet};
+use super::sharded::Sharded;
 use crate::bytes::Bytes;
 use crate::spelling::same_name;
 
@@ -37,6 +38,7 @@ pub enum Records {
     Delimited(Delimited),
     Json(Json),
     Parquet(Parquet),
+    Sharded(Box<Sharded>),
 }
 
 /// A file of rows, or plain text without columns.
@@ -87,6 +89,7 @@ impl Records {
             Self::Delimited(file) => &file.columns,
             Self::Json(file) => &file.columns,
             Self::Parquet(file) => &file.columns,
+            Self::Sharded(shards) => shards.first.columns(),
         }
     }
 
@@ -137,6 +140,7 @@ impl Records {
             Self::Delimited(file) => file.for_each(columns, visit),
             Self::Json(file) => file.for_each(columns, visit),
             Self::Parquet(file) => file.for_each(columns, visit),
+            Self::Sharded(shards) => shards.for_each(columns, visit),
         }
     }
 

@@ -1,9 +1,9 @@
-//! A tensor as a file holds it, and how its samples become an [`Array`].
+//! A tensor as a file holds it, and how its samples are read.
 
 use std::io::Write;
 
 use anyhow::{Context, Result, bail, ensure};
-use roundpen_core::array::{Array, DType};
+use roundpen_core::array::DType;
 use serde::{Deserialize, Serialize};
 
 use crate::bytes::Bytes;
@@ -151,16 +151,6 @@ impl MappedTensor {
     /// The sizes of the other dimensions.
     pub fn row_shape(&self) -> &[usize] {
         &self.layout.shape[1..]
-    }
-
-    /// The samples at `indices`.
-    pub fn gather(&self, indices: &[usize]) -> Result<Array> {
-        let row_size = self.row_shape().iter().product::<usize>() * self.dtype().size();
-        let mut bytes = Vec::with_capacity(indices.len() * row_size);
-        for &index in indices {
-            self.append(index, 1, &mut bytes)?;
-        }
-        Array::new(self.dtype(), [&[indices.len()], self.row_shape()].concat(), bytes)
     }
 
     /// Appends `count` samples from `first` on, as little-endian elements of [`Self::dtype`].

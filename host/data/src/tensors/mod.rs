@@ -3,31 +3,42 @@
 mod files;
 mod header;
 mod mapped;
+mod sharded;
 mod tokens;
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use files::Contents;
 pub use mapped::{ElementType, Layout, MappedTensor};
 use roundpen_core::data::{Batch, Dataset, Field, RngKey};
 use roundpen_core::suggest;
+pub use sharded::ShardedTensor;
 pub use tokens::Tokens;
 
-use crate::bytes::{Bytes, in_file};
+use crate::bytes::Bytes;
+use crate::config::Files;
+use crate::shards::Shards;
 
 /// Named tensors with the same number of samples.
 pub struct Tensors {
     fields: Vec<Field>,
-    tensors: Vec<MappedTensor>,
+    tensors: Vec<ShardedTensor>,
     classes: Option<Vec<String>>,
 }
 
 impl Tensors {
     /// Puts tensors together, in the order of their names.
-    pub fn new(
-        mut named: Vec<(String, MappedTensor)>,
+    pub fn new(named: Vec<(String, MappedTensor)>, classes: Option<Vec<String>>) -> Result<Self> {
+        Self::of_shards(
+            named.into_iter().map(|(name, tensor)| (name, tensor.into())).collect(),
+            classes,
+        )
+    }
+
+    fn of_shards(
+        mut named: Vec<(String, ShardedTensor)>,
         classes: Option<Vec<String>>,
     ) -> Result<Self> {
         named.sort_by(|a, b| a.0.cmp(&b.0));
@@ -40,6 +51,12 @@ impl Tensors {
                 "\"{name}\" has {rows} rows, but \"{next_name}\" has {next_rows}; dimension 0 of \
                  every tensor must be the rows"
             );
+            if let Some(shard) = tensor.first_unequal_shard(next) {
+                bail!(
+                    "shard {shard} of \"{name}\" and of \"{next_name}\" differ in their number of rows; \
+                     list the shards of both in the same order"
+                );
+            }
         }
         let (fields, tensors) = named
             .into_iter()
@@ -51,26 +68,48 @@ impl Tensors {
         Ok(Self { fields, tensors, classes })
     }
 
-    /// Opens one file of named tensors.
-    pub fn open_named(path: &Path) -> Result<Self> {
-        in_file(path, || {
-            let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
-            if let Some(kind @ ("csv" | "parquet")) = extension.to_str() {
-                bail!("this is a table; write {kind} = {{ file = \"…\", target = \"COLUMN\" }}");
+    /// Opens a file of named tensors, or shards that each have the same names.
+    pub fn open_named(files: &Files) -> Result<Self> {
+        let mut all: Option<Self> = None;
+        Shards::open(files)?.for_each(|path, bytes| {
+            let shard = Self::read_named(path, bytes)?;
+            match &mut all {
+                Some(all) => all.extend(shard)?,
+                None => all = Some(shard),
             }
-            match files::read(&Bytes::open(path)?)? {
-                Contents::Named(tensors) => Self::new(tensors, None),
-                Contents::One(_) => bail!(
-                    "it holds one tensor without a name; write tensors = {{ x = \"…\", y = \"…\" }}"
-                ),
-            }
-        })
+            Ok(())
+        })?;
+        all.context("it names no file")
     }
 
-    /// Opens one file for each tensor. A file of named tensors gives its only one, or that of the
-    /// same name.
-    pub fn open_each(paths: &BTreeMap<String, PathBuf>) -> Result<Self> {
-        let open = |name: &str, path| match files::read(&Bytes::open(path)?)? {
+    fn read_named(path: &Path, bytes: &Bytes) -> Result<Self> {
+        let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
+        if let Some(kind @ ("csv" | "parquet")) = extension.to_str() {
+            bail!("this is a table; write {kind} = {{ file = \"…\", target = \"COLUMN\" }}");
+        }
+        match files::read(bytes)? {
+            Contents::Named(tensors) => Self::new(tensors, None),
+            Contents::One(_) => bail!(
+                "it holds one tensor without a name; write tensors = {{ x = \"…\", y = \"…\" }}"
+            ),
+        }
+    }
+
+    fn extend(&mut self, shard: Self) -> Result<()> {
+        let names =
+            |set: &Self| set.fields.iter().map(|field| &*field.name).collect::<Vec<_>>().join(", ");
+        let (own, expected) = (names(&shard), names(self));
+        ensure!(own == expected, "it has the tensors {own}, but the first shard has {expected}");
+        for ((all, own), field) in self.tensors.iter_mut().zip(shard.tensors).zip(&self.fields) {
+            all.extend(own).with_context(|| format!("tensor \"{}\"", field.name))?;
+        }
+        Ok(())
+    }
+
+    /// Opens one file, or its shards, for each tensor. A file of named tensors gives its only one,
+    /// or that of the same name.
+    pub fn open_each(files: &BTreeMap<String, Files>) -> Result<Self> {
+        let read = |name: &str, bytes: &Bytes| match files::read(bytes)? {
             Contents::One(tensor) => Ok(tensor),
             Contents::Named(all) => {
                 let found = all.iter().find(|(own, _)| own == name || all.len() == 1);
@@ -81,10 +120,11 @@ impl Tensors {
             }
         };
         let mut tensors = Vec::new();
-        for (name, path) in paths {
-            tensors.push((name.clone(), in_file(path, || open(name, path))?));
+        for (name, files) in files {
+            let tensor = ShardedTensor::read(&Shards::open(files)?, |bytes| read(name, bytes))?;
+            tensors.push((name.clone(), tensor));
         }
-        Self::new(tensors, None)
+        Self::of_shards(tensors, None)
     }
 }
 

@@ -8,29 +8,30 @@ use roundpen_core::data::{Batch, Dataset, Field, RngKey};
 use super::files::{self, Contents};
 use super::header::NPY_MAGIC;
 use super::mapped::{ElementType, Layout, MappedTensor};
-use crate::bytes::{Bytes, in_file};
+use super::sharded::ShardedTensor;
+use crate::bytes::Bytes;
+use crate::shards::Shards;
 
 /// Samples of `length` tokens as `x`, and as `y` the token that follows each.
 pub struct Tokens {
     fields: [Field; 2],
-    ids: MappedTensor,
+    ids: ShardedTensor,
     length: usize,
 }
 
 impl Tokens {
-    /// Opens the file.
+    /// Opens the file, or its shards as one stream of ids.
     pub fn open(config: &TokensConfig) -> Result<Self> {
         let length = config.length;
-        let ids = in_file(&config.file, || {
-            let ids = read(Bytes::open(&config.file)?, config.dtype.map(element_of))?.into_ids()?;
-            let count = ids.rows();
-            ensure!(
-                count > length,
-                "it has {count} tokens, and one row needs {}; lower length",
-                length + 1
-            );
-            Ok(ids)
-        })?;
+        let (shards, element) = (Shards::open(&config.file)?, config.dtype.map(element_of));
+        let ids = ShardedTensor::read(&shards, |bytes| read(bytes.clone(), element)?.into_ids())?;
+        let count = ids.rows();
+        ensure!(
+            count > length,
+            "{}: it has {count} tokens, and one row needs {}; lower length",
+            config.file,
+            length + 1
+        );
         let field = |name: &str| Field {
             name: name.into(),
             dtype: DType::I64,

@@ -1,6 +1,7 @@
 //! Each reader gives back what was written, and answers any damage without a panic.
 
 mod images;
+mod shards;
 mod tables;
 mod tensors;
 mod texts;

@@ -1,5 +1,7 @@
 //! Tokenizes a file into the parts of a cache entry.
 
+use std::path::Path;
+
 use crate::config::{Task, TextConfig};
 use anyhow::{Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
@@ -9,6 +11,7 @@ use crate::bytes::Bytes;
 use crate::cache::Part;
 use crate::progress::Progress;
 use crate::records::{Cell, Document, FormatHints, Labels, NumberFormat, Position, Records};
+use crate::shards::Shards;
 
 /// Plain text is tokenized in chunks of at least this many bytes.
 const CHUNK_BYTES: usize = 1 << 15;
@@ -35,7 +38,7 @@ pub struct Summary {
 /// One file's conversion.
 pub struct Conversion<'a> {
     pub config: &'a TextConfig,
-    pub hints: &'a FormatHints<'a>,
+    pub shards: &'a Shards,
     /// The mode of the run's first text dataset, if this is a later one.
     pub first: Option<&'a Mode>,
     /// Whether the labels may be missing.
@@ -44,12 +47,7 @@ pub struct Conversion<'a> {
 
 impl Conversion<'_> {
     /// Writes the ids, the index of samples, and the labels.
-    pub fn run(
-        &self,
-        bytes: &Bytes,
-        mut encoder: Encoder,
-        parts: &mut [Part; 3],
-    ) -> Result<Summary> {
+    pub fn run(&self, mut encoder: Encoder, parts: &mut [Part; 3]) -> Result<Summary> {
         let config = self.config;
         let wanted = [config.column.as_deref().unwrap_or("text")];
         let needs_columns = config.delimiter.is_some()
@@ -57,16 +55,21 @@ impl Conversion<'_> {
             || config.target.is_some()
             || config.task.is_some_and(|task| task != Task::LanguageModel)
             || matches!(self.first, Some(Mode::Labelled(_)));
-        let mode = match Document::open(&config.file, bytes, self.hints, &wanted)? {
-            Document::Plain(text) if !needs_columns => {
-                self.pack_plain(text.as_str()?, &mut encoder, &mut parts[0])?
-            }
-            document => {
-                let records = document.into_records(self.hints, &wanted)?;
-                let text = records.column(wanted[0]);
-                let text = text.map_err(|error| anyhow!("{error} (column names the text)"))?;
-                self.convert_records(&records, text, &mut encoder, parts)?
-            }
+        let (path, bytes) = self.shards.first();
+        let is_plain =
+            !needs_columns && matches!(self.document(path, bytes, &wanted)?, Document::Plain(_));
+        let mode = if is_plain {
+            self.pack_plain(&wanted, &mut encoder, &mut parts[0])?
+        } else {
+            let records = Records::of_shards(
+                self.shards,
+                config.delimiter,
+                config.encoding.as_deref(),
+                &wanted,
+            )?;
+            let text = records.column(wanted[0]);
+            let text = text.map_err(|error| anyhow!("{error} (column names the text)"))?;
+            self.convert_records(&records, text, &mut encoder, parts)?
         };
         Ok(Summary { mode, length: encoder.length, pad: encoder.pad, pads_left: encoder.pads_left })
     }
@@ -174,20 +177,31 @@ impl Conversion<'_> {
         packed(writer)
     }
 
-    fn pack_plain(&self, mut rest: &str, encoder: &mut Encoder, ids: &mut Part) -> Result<Mode> {
+    fn pack_plain(&self, wanted: &[&str], encoder: &mut Encoder, ids: &mut Part) -> Result<Mode> {
         encoder.for_packing()?;
-        let progress = Progress::start("tokenizing", &self.config.file, rest.len());
-        let (mut writer, mut line) = (Writer::new(encoder, ids, None), 1);
-        while !rest.is_empty() {
-            let chunk;
-            (chunk, rest) = rest.split_at(end_of_chunk(rest));
-            let text = chunk.replace("\r\n", "\n").replace('\r', "\n");
-            let position = Position::Line(line);
-            line += text.matches('\n').count();
-            writer.push(TextChunk { position, text, pair: None, is_whole: false })?;
-            progress.add(chunk.len());
+        let mut writer = Writer::new(encoder, ids, None);
+        for (path, bytes) in self.shards.iter() {
+            let Document::Plain(text) = self.document(path, bytes, wanted)? else {
+                bail!("{} has columns, but the first shard is plain text", path.display());
+            };
+            let (mut rest, mut line) = (text.as_str()?, 1);
+            let progress = Progress::start("tokenizing", path, rest.len());
+            while !rest.is_empty() {
+                let chunk;
+                (chunk, rest) = rest.split_at(end_of_chunk(rest));
+                let text = chunk.replace("\r\n", "\n").replace('\r', "\n");
+                let position = Position::Line(line);
+                line += text.matches('\n').count();
+                writer.push(TextChunk { position, text, pair: None, is_whole: false })?;
+                progress.add(chunk.len());
+            }
         }
         packed(writer)
+    }
+
+    fn document(&self, path: &Path, bytes: &Bytes, wanted: &[&str]) -> Result<Document> {
+        let hints = FormatHints::new(path, self.config.delimiter, self.config.encoding.as_deref());
+        Document::open(path, bytes, &hints, wanted)
     }
 
     /// Counting the records first also finds a bad line before the slow work starts.
@@ -197,7 +211,7 @@ impl Conversion<'_> {
             rows += 1;
             Ok(())
         })?;
-        Ok(Progress::start("tokenizing", &self.config.file, rows))
+        Ok(Progress::start("tokenizing", self.shards.first().0, rows))
     }
 }
 

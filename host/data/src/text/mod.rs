@@ -4,26 +4,49 @@ mod convert;
 mod encoder;
 
 use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use crate::config::TextConfig;
-use anyhow::{Context, Result, ensure};
+use crate::config::{Files, TextConfig};
+use anyhow::{Context, Result, bail, ensure};
 use convert::{Conversion, Mode, Summary};
 use encoder::Encoder;
 use roundpen_core::array::{Array, DType};
 use roundpen_core::data::{Batch, Dataset, Field, RngKey};
+use serde::{Deserialize, Serialize};
 
 use crate::bytes::{Bytes, in_file};
-use crate::cache::{self, Key};
-use crate::records::FormatHints;
-use crate::tensors::{Layout, MappedTensor};
+use crate::cache;
+use crate::shards::Shards;
+use crate::tensors::{Layout, MappedTensor, ShardedTensor};
 
 /// The label that PyTorch's losses ignore.
 const IGNORED: i64 = -100;
 
-/// What later text datasets inherit from the run's first.
+/// What later text datasets inherit from the run's first. It needs no file, since it holds the
+/// whole tokenizer.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Inherited {
     config: TextConfig,
+    tokenizer: Arc<TokenizerFile>,
     mode: Mode,
+}
+
+/// A `tokenizer.json`.
+#[derive(Debug, Serialize, Deserialize)]
+struct TokenizerFile {
+    path: PathBuf,
+    json: String,
+}
+
+impl TokenizerFile {
+    fn read(path: &Path) -> Result<Self> {
+        let json = in_file(path, || {
+            String::from_utf8(Bytes::open(path)?.to_vec())
+                .context("this is no tokenizer.json that can be read")
+        })?;
+        Ok(Self { path: path.to_owned(), json })
+    }
 }
 
 /// Tokenized text.
@@ -32,7 +55,7 @@ pub struct Text {
     summary: Summary,
     ids: Bytes,
     index: Bytes,
-    labels: Option<MappedTensor>,
+    labels: Option<ShardedTensor>,
     classes: Option<Vec<String>>,
     pad_to_multiple_of: usize,
 }
@@ -45,29 +68,28 @@ impl Text {
         first: &mut Option<Inherited>,
         to_predict: bool,
     ) -> Result<Self> {
-        let config = first.as_ref().map_or(config.clone(), |first| inherit(config, &first.config));
-        let tokenizer = config.tokenizer.as_deref();
-        let tokenizer = tokenizer.context("text.tokenizer is missing; name a tokenizer.json")?;
-        let json = in_file(tokenizer, || Bytes::open(tokenizer))?;
-        let bytes = in_file(&config.file, || Bytes::open(&config.file))?;
-
-        let hints = &FormatHints::new(&config.file, config.delimiter, config.encoding.as_deref());
-        let mode = first.as_ref().map(|first| &first.mode);
-        let settings = TextConfig {
-            file: Default::default(),
-            tokenizer: None,
-            pad_to_multiple_of: None,
-            ..config.clone()
+        let tokenizer = match (&config.tokenizer, &*first) {
+            (Some(path), _) => Arc::new(TokenizerFile::read(path)?),
+            (None, Some(first)) => Arc::clone(&first.tokenizer),
+            (None, None) => bail!("text.tokenizer is missing; name a tokenizer.json"),
         };
-        let key = Key::new("text", &[&bytes, &json], &(settings, hints, mode, to_predict))?;
+        let config = first.as_ref().map_or(config.clone(), |first| inherit(config, &first.config));
+        let shards = Shards::open(&config.file)?;
+        let config = TextConfig { file: Files::default(), tokenizer: None, ..config };
+
+        let mode = first.as_ref().map(|first| &first.mode);
+        let settings = TextConfig { pad_to_multiple_of: None, ..config.clone() };
+        let key = shards.key("text", &(settings, &tokenizer.json, mode, to_predict))?;
         let (summary, [ids, index, labels]) = cache::get(&key, |parts| {
-            let encoder = in_file(tokenizer, || Encoder::new(&json, &config))?;
-            let conversion = Conversion { config: &config, hints, first: mode, to_predict };
-            in_file(&config.file, || conversion.run(&bytes, encoder, parts))
+            let encoder =
+                in_file(&tokenizer.path, || Encoder::new(tokenizer.json.as_bytes(), &config))?;
+            let conversion =
+                Conversion { config: &config, shards: &shards, first: mode, to_predict };
+            shards.named(|| conversion.run(encoder, parts))
         })?;
 
         let text = Self::new(summary, [ids, index, labels], &config)?;
-        first.get_or_insert(Inherited { config, mode: text.summary.mode.clone() });
+        first.get_or_insert(Inherited { config, tokenizer, mode: text.summary.mode.clone() });
         Ok(text)
     }
 
@@ -89,7 +111,7 @@ impl Text {
             Mode::Labelled(kind) if labels.is_empty() => (None, kind.class_names()),
             Mode::Labelled(kind) => {
                 let layout = Layout::plain(kind.element(), vec![index.len() / 16]);
-                let labels = MappedTensor::new(layout, labels)?;
+                let labels = ShardedTensor::from(MappedTensor::new(layout, labels)?);
                 fields.push(Field {
                     name: "labels".into(),
                     dtype: labels.dtype(),
@@ -143,7 +165,6 @@ impl Text {
 fn inherit(own: &TextConfig, first: &TextConfig) -> TextConfig {
     let (own, first) = (own.clone(), first.clone());
     TextConfig {
-        tokenizer: own.tokenizer.or(first.tokenizer),
         column: own.column.or(first.column),
         pair: own.pair.or(first.pair),
         target: own.target.or(first.target),

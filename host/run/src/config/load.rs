@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 use roundpen_core::config::Mistake;
+use roundpen_data::config::matching_files;
 use serde_path_to_error::Segment;
 use toml::de::{DeTable, DeValue};
 use toml::{Table, Value};
@@ -87,7 +88,7 @@ impl RunFile {
     pub fn find_files(&self, config: &mut RunConfig) -> Result<()> {
         config.visit_files(|key, path| {
             let found = self.locate(key, path)?;
-            if found.exists() {
+            if exists(key, &found) {
                 return Ok(found);
             }
             let problem = format!(
@@ -102,7 +103,9 @@ impl RunFile {
     pub fn inputs(&self) -> Result<Vec<PathBuf>> {
         let mut inputs = Vec::new();
         self.settings()?.visit_files(|key, path| {
-            inputs.push(self.locate(key, path)?);
+            let found = self.locate(key, path)?;
+            inputs.extend(matching_files(&found).unwrap_or_default());
+            inputs.push(found);
             Ok(path.into())
         })?;
         Ok(inputs)
@@ -111,7 +114,8 @@ impl RunFile {
     fn locate(&self, key: &str, path: &Path) -> Result<PathBuf> {
         let beside = self.folder()?.join(path);
         // A path in `--set` may be relative to the current folder, as a shell completes it.
-        let is_completed = !beside.exists() && self.override_of(key).is_some() && path.exists();
+        let is_completed =
+            self.override_of(key).is_some() && !exists(key, &beside) && exists(key, path);
         Ok(if is_completed { std::path::absolute(path)? } else { beside })
     }
 
@@ -166,6 +170,14 @@ impl RunFile {
         }
         start.map(|at| line_of(&self.text, at))
     }
+}
+
+/// Whether `path` is there. Where `key` names data files, it may be a pattern that matches some.
+fn exists(key: &str, path: &Path) -> bool {
+    let takes_shards =
+        key.starts_with("data.") && !key.ends_with(".folder") && !key.ends_with(".tokenizer");
+    // A pattern that cannot be expanded is reported when the data is opened.
+    path.exists() || takes_shards && !matching_files(path).is_ok_and(|files| files.is_empty())
 }
 
 fn line_of(text: &str, offset: usize) -> usize {

@@ -1,0 +1,58 @@
+//! The `text` source.
+
+use std::path::PathBuf;
+
+use roundpen_core::config::{Checked, require};
+use serde::{Deserialize, Serialize};
+
+use super::table::{check_classes, check_separators};
+use super::{Files, MAX_TOKENS, Task};
+
+/// Text to tokenize. Validation and test sets take what they leave out from the training set.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct TextConfig {
+    /// JSON Lines, Parquet, CSV or plain text.
+    pub file: Files,
+    /// A `tokenizer.json`.
+    pub tokenizer: Option<PathBuf>,
+    /// The column of text; by default `text`.
+    pub column: Option<String>,
+    /// A second column of text, for tasks on pairs.
+    pub pair: Option<String>,
+    /// The column of labels; by default `label` or `labels`, where there is one.
+    pub target: Option<String>,
+    /// By default `language-model` without a column of labels, and otherwise what they suggest.
+    pub task: Option<Task>,
+    /// The name of each class, by number; by default the training set's labels, sorted.
+    pub classes: Option<Vec<String>>,
+    /// Where a sample is truncated, or how long a packed block is.
+    pub max_length: Option<usize>,
+    /// Pads each batch's length up to a multiple of this, so that a GPU sees few different shapes.
+    pub pad_to_multiple_of: Option<usize>,
+    /// The token that pads short samples.
+    pub pad_token: Option<String>,
+    /// The token that ends each packed document; `""` for none.
+    pub eos_token: Option<String>,
+    /// What separates cells; by default detected.
+    pub delimiter: Option<char>,
+    /// The decimal mark of labels; by default detected.
+    pub decimal: Option<char>,
+    /// The file's encoding; by default detected.
+    pub encoding: Option<String>,
+}
+
+impl TextConfig {
+    pub(super) fn check(&self) -> Checked {
+        let fits = self.max_length.is_none_or(|length| (2..=MAX_TOKENS).contains(&length));
+        require(fits, "max_length", format!("must be from 2 to {MAX_TOKENS}"))?;
+        require(self.pad_to_multiple_of != Some(0), "pad_to_multiple_of", "is 0; give 1 or more")?;
+        if self.task == Some(Task::LanguageModel) {
+            for (key, value) in [("target", &self.target), ("pair", &self.pair)] {
+                require(value.is_none(), key, "has no use in a language model; remove it")?;
+            }
+        }
+        check_classes(self.classes.as_deref(), self.task)?;
+        check_separators(self.delimiter, self.decimal)
+    }
+}

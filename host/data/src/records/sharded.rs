@@ -1,0 +1,80 @@
+//! Several files of rows, read as one.
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::cell::{Position, Visit};
+use super::reader::{Document, FormatHints, Records};
+use crate::bytes::Bytes;
+use crate::shards::Shards;
+
+/// Shards whose columns are those of the first. The others have them by name, in any order.
+pub struct Sharded {
+    pub first: Records,
+    /// The others are opened one at a time, since each may hold a file or a decompressed copy.
+    shards: Shards,
+    format: Format,
+}
+
+/// What opening a shard needs to know.
+struct Format {
+    delimiter: Option<char>,
+    encoding: Option<String>,
+    wanted: Vec<String>,
+}
+
+impl Format {
+    fn open(&self, path: &Path, bytes: &Bytes) -> Result<Records> {
+        let hints = FormatHints::new(path, self.delimiter, self.encoding.as_deref());
+        let wanted: Vec<&str> = self.wanted.iter().map(String::as_str).collect();
+        Document::open(path, bytes, &hints, &wanted)?.into_records(&hints, &wanted)
+    }
+}
+
+impl Records {
+    /// The rows of all `shards`, in order. A header row has one of the `wanted` names.
+    pub fn of_shards(
+        shards: &Shards,
+        delimiter: Option<char>,
+        encoding: Option<&str>,
+        wanted: &[&str],
+    ) -> Result<Self> {
+        let wanted = wanted.iter().map(|&name| name.to_owned()).collect();
+        let format = Format { delimiter, encoding: encoding.map(String::from), wanted };
+        let (path, bytes) = shards.first();
+        let first = shards.in_shard(path, || format.open(path, bytes))?;
+        if shards.iter().len() == 1 {
+            return Ok(first);
+        }
+        Ok(Self::Sharded(Box::new(Sharded { first, shards: shards.clone(), format })))
+    }
+
+    /// The file that gives the columns.
+    pub fn first_shard(&self) -> &Self {
+        if let Self::Sharded(shards) = self { &shards.first } else { self }
+    }
+}
+
+impl Sharded {
+    /// Visits each row's cells at `columns`, which are positions in the first shard.
+    pub fn for_each(&self, columns: &[usize], visit: Visit) -> Result<()> {
+        let mut shard = 0;
+        self.shards.for_each(|path, bytes| {
+            shard += 1;
+            let later = (shard > 1).then(|| self.format.open(path, bytes)).transpose()?;
+            let records = later.as_ref().unwrap_or(&self.first);
+            let find = |&at: &usize| match (&*self.first.columns()[at], records.columns().get(at)) {
+                (name, own) if name.is_empty() || own.is_some_and(|own| own == name) => Ok(at),
+                (name, _) => records.column(name),
+            };
+            let columns: Vec<usize> = columns.iter().map(find).collect::<Result<_>>()?;
+            records.for_each(&columns, &mut |position, cells| {
+                let (Position::Row { line, .. }
+                | Position::Line(line)
+                | Position::Shard { line, .. }) = position;
+                visit(Position::Shard { shard, line }, cells)
+            })
+        })
+    }
+}
