@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import re
 import struct
 import time
@@ -12,11 +13,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from echo import seen
-from harness import BINARY, Run, assert_same_weights, wait_for
+from echo import echo_run, predict, seen
+from harness import BINARY, Run, assert_same_weights, finish, wait_for
 from numpy.testing import assert_array_equal
 from PIL import Image
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 X = (np.arange(35).reshape(7, 5) * 1.25 - 9).astype(np.float32)
 Y = np.arange(7) % 3
@@ -230,3 +231,26 @@ def test_ten_times_the_data_costs_no_more_private_memory(tmp_path, save):
         peaks.append(peak_private_memory(folder, {"file": "a.npz"}))
     more_data = 9_000 * 2048 * 4
     assert peaks[1] - peaks[0] < more_data / 3, peaks
+
+
+def test_a_file_that_is_truncated_during_a_run_is_named(tmp_path):
+    np.save(tmp_path / "x.npy", np.ones((4096, 64), np.float32))
+    np.save(tmp_path / "y.npy", np.arange(4096) % 2)
+    run = Run(tmp_path, data={"train": {"tensors": {"x": "x.npy", "y": "y.npy"}}, "val": None})
+    with run.change(trainer={"max_epochs": 100_000}).start() as process:
+        wait_for(lambda: run.values("train/loss"))
+        os.truncate(tmp_path / "x.npy", 1000)
+        assert "x.npy was truncated" in finish(process, status=1).stderr
+
+
+def test_more_compressed_shards_than_files_may_be_open(tmp_path):
+    folder = tmp_path / "data [v2]"
+    folder.mkdir()
+    x, y = np.arange(900, dtype=np.float32).reshape(300, 3), np.arange(300)
+    for row in range(300):
+        np.savez_compressed(folder / f"{row:03}.npz", x=x[row : row + 1], y=y[row : row + 1])
+    run = echo_run(folder, "table", {"file": ["000.npz"]}, {"file": "*.npz"})
+    predict(run, program=("bash", "-c", 'ulimit -n 512 && exec "$0" "$@"', BINARY))
+    batch = load_file(folder / "seen.safetensors")
+    assert_array_equal(batch["x"], x)
+    assert_array_equal(batch["y"], y)

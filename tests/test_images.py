@@ -166,3 +166,43 @@ def test_resume_is_exact_with_augmentation_for_any_number_of_workers(tmp_path):
     still = make("still")
     still.train(env=still.env)
     assert len(set(still.values("train/loss"))) == 2
+
+
+def test_sixteen_bits_keep_every_level(tmp_path):
+    levels = np.arange(4096, dtype=np.uint16).reshape(64, 64)
+    for name in ["a/12-bit.png", "a/12-bit.tif", "b/12-bit.pgm"]:
+        save(Image.fromarray(levels), tmp_path / "train" / name)
+    batch = seen(tmp_path, "images", {"images": {"folder": "train"}})
+    assert_array_equal(batch["x"], np.broadcast_to(levels / np.float32(65535), (3, 3, 64, 64)))
+
+    batch = seen(tmp_path, "images", {"images": {"folder": "train", "resize": [20, 30]}})
+    resized = Image.fromarray(levels.astype(np.float32)).resize((30, 20), Image.BILINEAR)
+    assert np.abs(batch["x"] * 65535 - np.asarray(resized)).max() <= 1.01
+
+
+def test_every_format_of_torchvision_is_read_and_no_class_is_left_out(tmp_path):
+    names = [
+        "a/0.bmp",
+        "b/0.webp",
+        "b/1.WEBP",
+        "c/0.tiff",
+        "c/1.tif",
+        "d/0.ppm",
+        "d/1.pgm",
+        "e/0.png",
+    ]
+    options = {"b/1.WEBP": {"lossless": True}, "c/1.tif": {"compression": "tiff_lzw"}}
+    files = []
+    for seed, name in enumerate(names):
+        image = picture(24, 20, seed).convert("L" if name.endswith("pgm") else "RGB")
+        files.append(save(image, tmp_path / "train" / name, **options.get(name, {})))
+    source = {"images": {"folder": "train"}}
+    batch = seen(tmp_path, "images", source)
+    assert_array_equal(batch["y"], [0, 1, 1, 2, 2, 3, 3, 4])
+    assert_array_equal(
+        (batch["x"] * 255).round(), [with_pillow(f, None, None, None) for f in files]
+    )
+
+    run = echo_run(tmp_path, "images", source)
+    save(picture(24, 20, 0), tmp_path / "train/aa/0.gif")
+    assert "aa has only images in formats that cannot" in run.train(status=2, env=run.env).stderr

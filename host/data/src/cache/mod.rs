@@ -1,7 +1,7 @@
 //! Decodes data once, into files that every later reader maps.
 //!
 //! An entry is a folder named by a hash of all that its content depends on. It holds numbered
-//! parts and a manifest, and is written under a temporary name, then renamed.
+//! parts and a manifest with their checksums. It is written under a temporary name, then renamed.
 //!
 //! Two locks let any number of processes share the folder. A process that creates or removes an
 //! entry holds its [`EntryLock`]. One that uses an entry holds a shared lock on its manifest, whose
@@ -35,6 +35,10 @@ use crate::bytes::Bytes;
 /// launcher drops its sets before its ranks open theirs, and may start the ranks again.
 static IN_USE: Mutex<BTreeMap<String, File>> = Mutex::new(BTreeMap::new());
 
+/// Each lock is an open file, and each compressed shard an entry. An entry beyond this number may be
+/// evicted while it is used, which is safe because mappings outlive their files.
+const MAX_LOCKED: usize = 256;
+
 /// One file of an entry that is being made.
 pub struct Part {
     file: BufWriter<File>,
@@ -62,7 +66,8 @@ impl Write for Part {
 
 #[derive(Serialize, Deserialize)]
 struct Manifest<T> {
-    sizes: Vec<u64>,
+    /// The size and the CRC-32 of each part.
+    parts: Vec<(usize, u32)>,
     about: T,
 }
 
@@ -81,8 +86,9 @@ pub fn get<T: Serialize + DeserializeOwned, const N: usize>(
 ) -> Result<(T, [Bytes; N])> {
     let folder = folder();
     let Entry { about, parts, manifest } = get_in(folder.as_deref(), key, make)?;
-    if folder.is_some() {
-        IN_USE.lock().unwrap_or_else(PoisonError::into_inner).insert(key.0.clone(), manifest);
+    let mut in_use = IN_USE.lock().unwrap_or_else(PoisonError::into_inner);
+    if folder.is_some() && in_use.len() < MAX_LOCKED {
+        in_use.insert(key.0.clone(), manifest);
     }
     Ok((about, parts))
 }
@@ -128,6 +134,9 @@ fn get_in<T: Serialize + DeserializeOwned, const N: usize>(
     if let Ok(found) = read(&entry) {
         return Ok(found);
     }
+    if entry.join(MANIFEST).exists() {
+        tracing::warn!("the cache entry {} is damaged, and is made again", entry.display());
+    }
     let prefix = format!("{name}.draft");
     // Some network file systems have no locks. Work may then be repeated, but no reader sees a
     // partial entry.
@@ -167,15 +176,27 @@ fn write<T: Serialize, const N: usize>(
         parts.push(Part { file, folder: temporary.parent().unwrap_or(temporary).to_owned() });
     }
     let about = make(parts.first_chunk_mut().context("a part is missing")?)?;
-    let mut sizes = Vec::new();
-    for part in &mut parts {
+    let mut written = Vec::new();
+    for (number, part) in parts.iter_mut().enumerate() {
         part.flush()?;
         if durable {
             part.file.get_ref().sync_all().map_err(|error| part.explain(error))?;
         }
-        sizes.push(part.file.get_ref().metadata()?.len());
+        written.push(checksum(&map_part(temporary, number)?));
     }
-    Ok(fs::write(temporary.join(MANIFEST), serde_json::to_vec(&Manifest { sizes, about })?)?)
+    Ok(fs::write(
+        temporary.join(MANIFEST),
+        serde_json::to_vec(&Manifest { parts: written, about })?,
+    )?)
+}
+
+fn map_part(entry: &Path, number: usize) -> Result<Bytes> {
+    Bytes::map(&File::open(entry.join(number.to_string()))?)
+}
+
+/// A crash or a failing disk can leave a part at its full size, but with zeros in it.
+fn checksum(part: &[u8]) -> (usize, u32) {
+    (part.len(), crc32fast::hash(part))
 }
 
 fn read<T: DeserializeOwned, const N: usize>(entry: &Path) -> Result<Entry<T, N>> {
@@ -185,11 +206,11 @@ fn read<T: DeserializeOwned, const N: usize>(entry: &Path) -> Result<Entry<T, N>
     let _ = manifest.lock_shared();
     let _ = manifest.set_modified(SystemTime::now());
     ensure!(is_at(&manifest, &path), "{} was removed", entry.display());
-    let Manifest { sizes, about } = serde_json::from_str(&io::read_to_string(&manifest)?)?;
+    let Manifest { parts: written, about } = serde_json::from_str(&io::read_to_string(&manifest)?)?;
     let mut parts = Vec::new();
-    for (number, size) in sizes.into_iter().enumerate() {
-        let part = Bytes::map(&File::open(entry.join(number.to_string()))?)?;
-        ensure!(part.len() as u64 == size, "a part of {} is truncated", entry.display());
+    for (number, expected) in written.into_iter().enumerate() {
+        let part = map_part(entry, number)?;
+        ensure!(checksum(&part) == expected, "a part of {} is damaged", entry.display());
         parts.push(part);
     }
     Ok(Entry { about, parts: parts.try_into().ok().context("a part is missing")?, manifest })

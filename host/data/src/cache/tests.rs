@@ -70,6 +70,20 @@ fn a_truncated_entry_is_made_again_and_old_drafts_go() {
 }
 
 #[test]
+fn an_entry_that_is_damaged_at_its_full_size_is_made_again() {
+    let cache = Cache::new();
+    cache.open(7);
+    let mut one_bit_off = vec![7; PART];
+    one_bit_off[PART / 2] = 6;
+    for damaged in [vec![0; PART], one_bit_off] {
+        fs::write(cache.path(7, "/0"), damaged).unwrap();
+        cache.open(7);
+        cache.open(7);
+    }
+    assert_eq!(cache.made.into_inner(), 3);
+}
+
+#[test]
 fn a_folder_that_cannot_be_made_only_costs_time() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let make = |[part]: &mut [Part; 1]| Ok(part.write_all(b"rows")?);

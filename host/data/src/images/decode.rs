@@ -1,4 +1,4 @@
-//! JPEG and PNG files as upright RGB pixels.
+//! Image files as upright RGB pixels.
 
 use std::io::Cursor;
 
@@ -6,15 +6,41 @@ use anyhow::{Context, Result, bail, ensure};
 use image::codecs::jpeg::JpegDecoder;
 use image::codecs::png::PngDecoder;
 use image::metadata::Orientation;
-use image::{DynamicImage, ImageDecoder, Limits, RgbImage};
+use image::{DynamicImage, ImageBuffer, ImageDecoder, ImageFormat, ImageReader, Limits, Rgb};
 
 use crate::guard;
 
 /// The most pixels that an image may have at any stage, which is Pillow's limit too.
 pub const MAX_PIXELS: u64 = 178_956_970;
 
-/// The height and width that [`decode`] would give. It finds truncation, but decodes no pixels.
+/// The formats that are read, for messages.
+pub const FORMATS: &str = "JPEG, PNG, WebP, BMP, TIFF, PPM or PGM";
+
+/// An RGB image with levels of type `L`.
+pub type Image<L> = ImageBuffer<Rgb<L>, Vec<L>>;
+
+/// A decoded image, at the depth of its file.
+pub enum Decoded {
+    Eight(Image<u8>),
+    Sixteen(Image<u16>),
+}
+
+impl Decoded {
+    /// The height and width.
+    pub fn size(&self) -> [u32; 2] {
+        match self {
+            Self::Eight(image) => [image.height(), image.width()],
+            Self::Sixteen(image) => [image.height(), image.width()],
+        }
+    }
+}
+
+/// The height and width that [`decode`] would give. It finds truncation, for which JPEG and PNG
+/// files need not be decoded.
 pub fn size(file: &[u8]) -> Result<[u32; 2]> {
+    if !matches!(file, [0xff, 0xd8, ..] | [0x89, b'P', b'N', b'G', ..]) {
+        return Ok(decode(file)?.size());
+    }
     guard::without_panic(|| {
         let (decoder, orientation) = start(file)?;
         let (width, height) = decoder.dimensions();
@@ -24,13 +50,19 @@ pub fn size(file: &[u8]) -> Result<[u32; 2]> {
     })
 }
 
-/// The pixels, as Pillow's `exif_transpose` and `convert("RGB")` give them.
-pub fn decode(file: &[u8]) -> Result<RgbImage> {
+/// The pixels, as Pillow's `exif_transpose` and `convert("RGB")` give them, except that 16 bits
+/// stay 16 bits.
+pub fn decode(file: &[u8]) -> Result<Decoded> {
     guard::without_panic(|| {
         let (decoder, orientation) = start(file)?;
-        let mut image = DynamicImage::from_decoder(decoder).context("the image is damaged")?;
+        let mut image =
+            DynamicImage::from_decoder(decoder).context("the image is damaged or truncated")?;
         image.apply_orientation(orientation);
-        Ok(image.into_rgb8())
+        match image.color().bytes_per_pixel() / image.color().channel_count() {
+            1 => Ok(Decoded::Eight(image.into_rgb8())),
+            2 => Ok(Decoded::Sixteen(image.into_rgb16())),
+            _ => bail!("its pixels are floats, which have no fixed range; save them as a tensor"),
+        }
     })
 }
 
@@ -49,7 +81,20 @@ fn start(file: &[u8]) -> Result<(Box<dyn ImageDecoder + '_>, Orientation)> {
             (Box::new(decoder.context(DAMAGED)?), 8 * 1032, is_whole)
         }
         [] => bail!("the file is empty"),
-        _ => bail!("this is no JPEG or PNG image"),
+        _ => {
+            use ImageFormat::{Bmp, Pnm, Tiff, WebP};
+            let Ok(format @ (Bmp | Pnm | Tiff | WebP)) = image::guess_format(file) else {
+                bail!("this is no {FORMATS} image");
+            };
+            let decoder = ImageReader::with_format(Cursor::new(file), format).into_decoder();
+            let decoder = decoder.context("the image is damaged, or of a kind not supported")?;
+            // The WebP decoder, too, makes up what is missing.
+            let claimed =
+                file.get(4..8).and_then(|size| size.try_into().ok()).map(u32::from_le_bytes);
+            let is_whole =
+                format != WebP || claimed.is_some_and(|size| size as usize + 8 <= file.len());
+            (Box::new(decoder), MAX_PIXELS, is_whole)
+        }
     };
     let (width, height) = decoder.dimensions();
     let pixels = u64::from(width) * u64::from(height);

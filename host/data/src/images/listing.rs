@@ -4,14 +4,17 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use sha2::{Digest, Sha256};
 
+use super::decode::FORMATS;
 use crate::spelling::canonical;
 
-const EXTENSIONS: [&str; 5] = ["jpg", "jpeg", "jpe", "jfif", "png"];
+const EXTENSIONS: [&str; 11] =
+    ["jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "tif", "tiff", "ppm", "pgm"];
 /// Images that a user would expect to count, unlike stray files.
-const OTHER_IMAGES: [&str; 9] = ["avif", "bmp", "gif", "heic", "pgm", "ppm", "tif", "tiff", "webp"];
+const OTHER_IMAGES: [&str; 12] =
+    ["avif", "dcm", "dng", "exr", "gif", "heic", "heif", "jp2", "jxl", "pbm", "svg", "tga"];
 
 /// The images of a dataset, by class and then by path.
 #[derive(Default)]
@@ -34,23 +37,43 @@ impl Listing {
         let (mut listing, mut loose) = (Self::default(), Self::default());
         let own = fs::metadata(root)?;
         listing.ancestors.push((own.dev(), own.ino()));
+        let (mut empty, mut unreadable) = (Vec::new(), None);
         for path in children(root)? {
             if !path.is_dir() {
                 loose.visit(&path, None)?;
                 continue;
             }
-            let before = listing.files.len();
+            let (before, others) = (listing.files.len(), listing.other_formats.len());
             listing.visit(&path, Some(listing.classes.len()))?;
             if listing.files.len() > before {
                 listing
                     .classes
                     .push(canonical(&path.file_name().unwrap_or_default().to_string_lossy()));
+            } else if let Some(other) = listing.other_formats.get(others) {
+                unreadable.get_or_insert((path, other.clone()));
+            } else {
+                empty.push(path);
             }
+        }
+        // Leaving out a class would change the numbers of those after it.
+        if let Some((class, file)) =
+            unreadable.filter(|_| !listing.files.is_empty() || loose.files.is_empty())
+        {
+            bail!(
+                "{} has only images in formats that cannot be read, such as {}; convert them to \
+                 {FORMATS}, or move the folder away",
+                class.display(),
+                file.display()
+            );
+        }
+        if let Some(first) = empty.first().filter(|_| !listing.files.is_empty()) {
+            let (count, first) = (empty.len(), first.display());
+            tracing::warn!("{count} folders hold no images and count as no class, such as {first}");
         }
         let others: Vec<_> = listing.other_formats.iter().chain(&loose.other_formats).collect();
         if let Some(first) = others.first() {
             let (count, first) = (others.len(), first.display());
-            tracing::warn!("left out {count} images that are not JPEG or PNG, such as {first}");
+            tracing::warn!("left out {count} images that are not {FORMATS}, such as {first}");
         }
         if listing.files.is_empty() {
             listing = loose;
@@ -60,7 +83,7 @@ impl Listing {
                 "left out {count} images that are in no class's folder, such as {first}"
             );
         }
-        ensure!(!listing.files.is_empty(), "it has no JPEG or PNG files; expected CLASS/NAME.jpg");
+        ensure!(!listing.files.is_empty(), "it has no {FORMATS} files; expected CLASS/NAME.jpg");
         Ok(listing)
     }
 

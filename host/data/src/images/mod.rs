@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 use sha2::Digest;
 use transform::Transform;
 
-use crate::bytes::in_file;
+use crate::bytes::{buffer, in_file};
 use crate::cache::{self, Key};
 use crate::progress::Progress;
 use crate::spelling::same_name;
@@ -140,7 +140,7 @@ fn image_sizes(
 ) -> Result<Vec<[u32; 2]>> {
     let skips = config.skip_damaged.unwrap_or(false);
     let measure = |file: &[u8]| match skips {
-        true => decode::decode(file).map(|image| [image.height(), image.width()]),
+        true => decode::decode(file).map(|image| image.size()),
         false => decode::size(file),
     };
     let key = Key::new("images", &[&listing.stamp.clone().finalize()], &skips)?;
@@ -209,7 +209,8 @@ impl Dataset for Images {
         ensure!(indices.iter().all(|&row| row < self.rows()), "a row is beyond the set's end");
         let (rows, [height, width]) = (indices.len(), self.size.map(|side| side as usize));
         let row_size = 3 * height * width * size_of::<f32>();
-        let mut pixels = vec![0; rows * row_size];
+        let mut pixels = buffer(rows * row_size)?;
+        pixels.resize(rows * row_size, 0);
         let load = |(out, &row): (&mut [u8], &usize)| {
             let path = &self.files[row].0;
             let image = decode::decode(&read(path)?).with_context(|| {

@@ -3,12 +3,12 @@
 use crate::config::{Chance, ImageSize, ImagesConfig, Interpolation};
 use anyhow::{Result, ensure};
 use fast_image_resize::images::{TypedCroppedImage, TypedImage, TypedImageRef};
-use fast_image_resize::pixels::U8x3;
-use fast_image_resize::{FilterType, ResizeAlg, ResizeOptions, Resizer};
-use image::RgbImage;
+use fast_image_resize::pixels::{U8x3, U16x3};
+use fast_image_resize::{FilterType, PixelTrait, ResizeAlg, ResizeOptions, Resizer};
+use image::{Pixel, Primitive, Rgb};
 use roundpen_core::random::Random;
 
-use super::decode::MAX_PIXELS;
+use super::decode::{Decoded, Image, MAX_PIXELS};
 
 /// Height and width.
 type Size = [u32; 2];
@@ -21,23 +21,43 @@ struct CropBox {
     size: Size,
 }
 
+/// The value of one channel of a pixel: 8 or 16 bits.
+trait Level: Primitive + Into<usize> + bytemuck::Pod {
+    /// Three of them, as the resizer calls it.
+    type Pixel: PixelTrait;
+}
+
+impl Level for u8 {
+    type Pixel = U8x3;
+}
+
+impl Level for u16 {
+    type Pixel = U16x3;
+}
+
+/// For each channel, the bytes of the `float32` that each level becomes.
+type Levels = [Vec<[u8; 4]>; 3];
+
 /// All that is done to a decoded image.
 pub struct Transform {
     config: ImagesConfig,
-    /// For each channel, the bytes of the `float32` that each level becomes.
-    levels: [[[u8; 4]; 256]; 3],
+    levels_of_8_bits: Levels,
+    levels_of_16_bits: Levels,
 }
 
 impl Transform {
     /// The transforms that `config` names.
     pub fn new(config: ImagesConfig) -> Self {
-        let levels = std::array::from_fn(|channel| {
-            let own = |values: &[f64]| values[channel % values.len()] as f32;
-            let normalize = config.normalize.as_ref();
-            let (mean, std) = normalize.map_or((0.0, 1.0), |n| (own(&n.mean), own(&n.std)));
-            std::array::from_fn(|level| ((level as f32 / 255.0 - mean) / std).to_le_bytes())
-        });
-        Self { config, levels }
+        let levels = |white: u16| {
+            std::array::from_fn(|channel| {
+                let own = |values: &[f64]| values[channel % values.len()] as f32;
+                let normalize = config.normalize.as_ref();
+                let (mean, std) = normalize.map_or((0.0, 1.0), |n| (own(&n.mean), own(&n.std)));
+                let value = |level| (f32::from(level) / f32::from(white) - mean) / std;
+                (0..=white).map(|level| value(level).to_le_bytes()).collect()
+            })
+        };
+        Self { levels_of_8_bits: levels(255), levels_of_16_bits: levels(65535), config }
     }
 
     /// The size that an image of `size` ends with.
@@ -62,11 +82,32 @@ impl Transform {
     /// Transforms `image` into `out`: three planes of `float32`, of the size `expected`.
     pub fn apply(
         &self,
-        mut image: RgbImage,
+        image: Decoded,
         random: &mut Random,
         expected: Size,
         out: &mut [u8],
     ) -> Result<()> {
+        match image {
+            Decoded::Eight(image) => {
+                self.apply_to(image, &self.levels_of_8_bits, random, expected, out)
+            }
+            Decoded::Sixteen(image) => {
+                self.apply_to(image, &self.levels_of_16_bits, random, expected, out)
+            }
+        }
+    }
+
+    fn apply_to<L: Level>(
+        &self,
+        mut image: Image<L>,
+        levels: &Levels,
+        random: &mut Random,
+        expected: Size,
+        out: &mut [u8],
+    ) -> Result<()>
+    where
+        Rgb<L>: Pixel<Subpixel = L>,
+    {
         let config = &self.config;
         let whole = CropBox { top: 0, left: 0, size: size_of(&image) };
         let resized = self.resized(whole.size)?;
@@ -85,11 +126,19 @@ impl Transform {
         ensure!(size_of(&image) == expected, "the image changed its size during the run");
         let mut happens = |chance: Option<Chance>| chance.is_some_and(|p| random.uniform() < p.0);
         let flips = [config.random_horizontal_flip, config.random_vertical_flip].map(&mut happens);
-        self.write_planes(&image, flips, out);
+        write_planes(&image, levels, flips, out);
         Ok(())
     }
 
-    fn resample(&self, image: &RgbImage, crop: CropBox, [height, width]: Size) -> Result<RgbImage> {
+    fn resample<L: Level>(
+        &self,
+        image: &Image<L>,
+        crop: CropBox,
+        [height, width]: Size,
+    ) -> Result<Image<L>>
+    where
+        Rgb<L>: Pixel<Subpixel = L>,
+    {
         let filter = match self.config.interpolation.unwrap_or_default() {
             Interpolation::Bilinear => FilterType::Bilinear,
             Interpolation::Bicubic => FilterType::CatmullRom,
@@ -104,38 +153,55 @@ impl Transform {
         }
         let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter));
         let CropBox { top, left, size } = crop;
-        let source = TypedImageRef::<U8x3>::from_buffer(image.width(), image.height(), image)?;
+        let source = TypedImageRef::<L::Pixel>::from_buffer(
+            image.width(),
+            image.height(),
+            bytemuck::cast_slice(image),
+        )?;
         let source = TypedCroppedImage::from_ref(&source, left, top, size[1], size[0])?;
-        let mut out = RgbImage::new(width, height);
-        let mut view = TypedImage::from_buffer(width, height, &mut out)?;
+        let mut out = Image::<L>::new(width, height);
+        let mut view = TypedImage::from_buffer(width, height, bytemuck::cast_slice_mut(&mut out))?;
         Resizer::new().resize_typed(&source, &mut view, &options)?;
         Ok(out)
     }
+}
 
-    fn write_planes(&self, image: &RgbImage, [mirrored, upside_down]: [bool; 2], out: &mut [u8]) {
-        let [height, width] = size_of(image).map(|side| side as usize);
-        let pixels = image.as_chunks::<3>().0;
-        let planes = out.as_chunks_mut::<4>().0.chunks_exact_mut(height * width);
-        for (channel, (plane, levels)) in planes.zip(&self.levels).enumerate() {
-            for (y, out) in plane.chunks_exact_mut(width).enumerate() {
-                let y = if upside_down { height - 1 - y } else { y };
-                for (out, pixel) in out.iter_mut().zip(&pixels[y * width..]) {
-                    *out = levels[usize::from(pixel[channel])];
-                }
-                if mirrored {
-                    out.reverse();
-                }
+fn write_planes<L: Level>(
+    image: &Image<L>,
+    levels: &Levels,
+    [mirrored, upside_down]: [bool; 2],
+    out: &mut [u8],
+) where
+    Rgb<L>: Pixel<Subpixel = L>,
+{
+    let [height, width] = size_of(image).map(|side| side as usize);
+    let pixels = image.as_chunks::<3>().0;
+    let planes = out.as_chunks_mut::<4>().0.chunks_exact_mut(height * width);
+    for (channel, (plane, levels)) in planes.zip(levels).enumerate() {
+        for (y, out) in plane.chunks_exact_mut(width).enumerate() {
+            let y = if upside_down { height - 1 - y } else { y };
+            for (out, pixel) in out.iter_mut().zip(&pixels[y * width..]) {
+                *out = levels[pixel[channel].into()];
+            }
+            if mirrored {
+                out.reverse();
             }
         }
     }
 }
 
-fn size_of(image: &RgbImage) -> Size {
+fn size_of<L: Level>(image: &Image<L>) -> Size
+where
+    Rgb<L>: Pixel<Subpixel = L>,
+{
     [image.height(), image.width()]
 }
 
 /// The middle of `image`, on black where it is too small.
-fn center_crop(image: &RgbImage, size: Size) -> RgbImage {
+fn center_crop<L: Level>(image: &Image<L>, size: Size) -> Image<L>
+where
+    Rgb<L>: Pixel<Subpixel = L>,
+{
     let [top, left] = [0, 1].map(|axis| {
         let spare = f64::from(size_of(image)[axis]) - f64::from(size[axis]);
         if spare < 0.0 {
@@ -144,7 +210,7 @@ fn center_crop(image: &RgbImage, size: Size) -> RgbImage {
             (spare / 2.0).round_ties_even() as i64
         }
     });
-    let mut out = RgbImage::new(size[1], size[0]);
+    let mut out = Image::<L>::new(size[1], size[0]);
     let (from, to) = (3 * left.max(0) as usize, 3 * (-left).max(0) as usize);
     let length = 3 * image.width().min(size[1]) as usize;
     let rows = image.chunks_exact(3 * image.width() as usize).skip(top.max(0) as usize);

@@ -1,6 +1,7 @@
 //! A tensor as a file holds it, and how its samples are read.
 
 use std::io::Write;
+use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
 use roundpen_core::array::DType;
@@ -153,20 +154,24 @@ impl MappedTensor {
         &self.layout.shape[1..]
     }
 
-    /// Appends `count` samples from `first` on, as little-endian elements of [`Self::dtype`].
-    pub fn append(&self, first: usize, count: usize, out: &mut Vec<u8>) -> Result<()> {
-        let rows = self.rows();
-        ensure!(first < rows && count <= rows - first, "there is no row {first} among {rows}");
-        let row_size = self.bytes.len() / rows;
-        let source = &self.bytes[first * row_size..(first + count) * row_size];
+    /// Appends the samples in `spans`, as little-endian elements of [`Self::dtype`].
+    pub fn append(&self, spans: &[Range<usize>], out: &mut Vec<u8>) -> Result<()> {
+        let row_size = self.bytes.len() / self.rows();
+        let ranges = spans.iter().map(|rows| rows.start * row_size..rows.end * row_size);
         let Layout { element, big_endian, .. } = self.layout;
         let (size, new_size) = (element.size(), self.dtype().size());
+        let needs_check = matches!(element, ElementType::Bool | ElementType::U64);
+        if size == new_size && (size == 1 || !big_endian) && !needs_check {
+            return self.bytes.copy(ranges, out);
+        }
+        let mut source = Vec::new();
+        self.bytes.copy(ranges, &mut source)?;
         if element == ElementType::Bool {
             // Any byte but 0 and 1 in a bool is undefined behaviour to libtorch.
             out.extend(source.iter().map(|&byte| u8::from(byte != 0)));
-        } else if size == new_size && (size == 1 || !big_endian) && element != ElementType::U64 {
-            out.extend_from_slice(source);
-        } else {
+            return Ok(());
+        }
+        for (row, source) in spans.iter().cloned().flatten().zip(source.chunks_exact(row_size)) {
             for stored in source.chunks_exact(size) {
                 let mut wide = [0; 8];
                 wide[..size].copy_from_slice(stored);
@@ -174,7 +179,7 @@ impl MappedTensor {
                     wide[..size].reverse();
                 }
                 if wide[size - 1] >= 0x80 {
-                    ensure!(element != ElementType::U64, "row {first} has a number beyond int64");
+                    ensure!(element != ElementType::U64, "row {row} has a number beyond int64");
                     wide[size..].fill(if element.is_signed() { 0xff } else { 0 });
                 }
                 out.extend_from_slice(&wide[..new_size]);

@@ -1,10 +1,12 @@
 //! Tensors in several files, joined along dimension 0.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result, ensure};
 use roundpen_core::array::{Array, DType};
 
 use super::mapped::MappedTensor;
-use crate::bytes::Bytes;
+use crate::bytes::{Bytes, buffer};
 use crate::shards::Shards;
 
 /// At least one tensor, all with the same type and shape of sample.
@@ -75,23 +77,33 @@ impl ShardedTensor {
 
     /// The samples at `indices`.
     pub fn gather(&self, indices: &[usize]) -> Result<Array> {
-        let row_size = self.row_shape().iter().product::<usize>() * self.dtype().size();
-        let mut bytes = Vec::with_capacity(indices.len() * row_size);
-        for &index in indices {
-            self.append(index, 1, &mut bytes)?;
-        }
+        let bytes = self.read_spans(indices.iter().map(|&row| row..row + 1))?;
         Array::new(self.dtype(), [&[indices.len()], self.row_shape()].concat(), bytes)
     }
 
-    /// Appends `count` samples from `first` on, as little-endian elements of [`Self::dtype`].
-    pub fn append(&self, first: usize, count: usize, out: &mut Vec<u8>) -> Result<()> {
-        let (rows, end) = (self.rows, first.saturating_add(count));
-        ensure!(first < rows && end <= rows, "there is no row {first} among {rows}");
-        let shard = self.shards.partition_point(|(start, _)| *start <= first) - 1;
-        for (start, tensor) in self.shards[shard..].iter().take_while(|(start, _)| *start < end) {
-            let from = first.saturating_sub(*start);
-            tensor.append(from, (end - start).min(tensor.rows()) - from, out)?;
+    /// The samples in `spans`, end to end, as little-endian elements of [`Self::dtype`].
+    pub fn read_spans(&self, spans: impl Iterator<Item = Range<usize>>) -> Result<Vec<u8>> {
+        let (mut shards, mut local) = (Vec::new(), Vec::new());
+        for Range { start: mut row, end } in spans {
+            ensure!(end <= self.rows, "there is no row {} among {}", end - 1, self.rows);
+            while row < end {
+                let shard = self.shards.partition_point(|(start, _)| *start <= row) - 1;
+                let (start, tensor) = &self.shards[shard];
+                let stop = end.min(start + tensor.rows());
+                shards.push(shard);
+                local.push(row - start..stop - start);
+                row = stop;
+            }
         }
-        Ok(())
+        let row_size = self.row_shape().iter().product::<usize>() * self.dtype().size();
+        let mut bytes =
+            buffer(local.iter().map(Range::len).sum::<usize>().saturating_mul(row_size))?;
+        // Each read of a user's file costs two system calls, so neighbours go together.
+        let mut done = 0;
+        for run in shards.chunk_by(|a, b| a == b) {
+            self.shards[run[0]].1.append(&local[done..done + run.len()], &mut bytes)?;
+            done += run.len();
+        }
+        Ok(bytes)
     }
 }

@@ -84,10 +84,8 @@ impl Dataset for Tokens {
     fn fetch(&self, indices: &[usize], _: RngKey) -> Result<Batch> {
         let mut tensors = Vec::new();
         for (shift, field) in self.fields.iter().enumerate() {
-            let mut bytes = Vec::with_capacity(indices.len() * self.length * 8);
-            for index in indices {
-                self.ids.append(index * self.length + shift, self.length, &mut bytes)?;
-            }
+            let starts = indices.iter().map(|index| index * self.length + shift);
+            let bytes = self.ids.read_spans(starts.map(|start| start..start + self.length))?;
             let array = Array::new(DType::I64, vec![indices.len(), self.length], bytes)?;
             tensors.push((field.name.clone(), array));
         }

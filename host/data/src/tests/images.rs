@@ -6,12 +6,12 @@ use serde_json::json;
 use super::*;
 
 fn files() -> impl Strategy<Value = Vec<u8>> {
-    (1..20u32, 1..20u32, any::<bool>()).prop_map(|(width, height, is_png)| {
+    use ImageFormat::{Bmp, Jpeg, Png, Pnm, Tiff, WebP};
+    let formats = prop::sample::select(vec![Png, Jpeg, Bmp, Pnm, Tiff, WebP]);
+    (1..20u32, 1..20u32, formats).prop_map(|(width, height, format)| {
         let image = RgbImage::from_pixel(width, height, Rgb([255, 0, 102]));
         let mut file = Cursor::new(Vec::new());
-        image
-            .write_to(&mut file, if is_png { ImageFormat::Png } else { ImageFormat::Jpeg })
-            .unwrap();
+        image.write_to(&mut file, format).unwrap();
         file.into_inner()
     })
 }

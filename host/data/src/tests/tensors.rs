@@ -221,3 +221,24 @@ fn other_sets_are_held_to_the_training_set() {
         assert_refused(open(&data, &files), &["data.test", cause]);
     }
 }
+
+#[test]
+fn a_file_that_shrinks_after_it_was_opened_is_named_and_one_that_is_replaced_lives_on() {
+    let file = npy("{'descr': '|u1', 'fortran_order': False, 'shape': (3000, 10)}", &[7; 30_000]);
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("x.npy");
+    let opened = || {
+        fs::write(&path, &file).unwrap();
+        open(&json!({ "train": { "tensors": { "x": path } } }), &[]).unwrap().train
+    };
+    // A cut within the last page gives zeros, and any other SIGBUS.
+    for size in [0, 10_000, file.len() as u64 - 1] {
+        let set = opened();
+        fs::File::options().write(true).open(&path).unwrap().set_len(size).unwrap();
+        assert_refused(everything(&*set), &["x.npy was truncated"]);
+    }
+    let set = opened();
+    fs::remove_file(&path).unwrap();
+    fs::write(&path, b"other").unwrap();
+    assert_eq!(values(&everything(&*set).unwrap(), "x"), [7.0; 30_000]);
+}

@@ -1,5 +1,7 @@
 //! Files mapped into memory, which cost no private memory however large they are.
 
+mod origin;
+
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
 use std::ops::{Deref, Range};
@@ -8,12 +10,15 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use memmap2::Mmap;
+use origin::Origin;
 
 /// A range of a mapped file. Clones share the mapping.
 #[derive(Clone, Debug)]
 pub struct Bytes {
     map: Arc<Mmap>,
     range: Range<usize>,
+    /// Set for a user's file, which another program may change.
+    origin: Option<Arc<Origin>>,
 }
 
 impl Bytes {
@@ -24,7 +29,9 @@ impl Bytes {
         ensure!(!metadata.is_dir(), "this is a folder; name a file");
         ensure!(metadata.is_file(), "this is a pipe or a device; save the data to a file");
         ensure!(metadata.len() > 0, "the file is empty");
-        let bytes = Self::map(&File::open(path)?)?;
+        let file = File::open(path)?;
+        let origin = Some(Arc::new(Origin::new(path, file.metadata()?)));
+        let bytes = Self { origin, ..Self::map(&file)? };
         let is_pointer = bytes.starts_with(b"version https://git-lfs");
         ensure!(!is_pointer, "this is a Git LFS pointer, not the data; run `git lfs pull`");
         Ok(bytes)
@@ -32,10 +39,10 @@ impl Bytes {
 
     /// Maps all of an open file.
     pub fn map(file: &File) -> Result<Self> {
-        // SAFETY: the mapping is read-only. Cache files never change once they have their names,
-        // and the manual tells users to leave a run's data files alone while it runs.
+        // SAFETY: the mapping is read-only. Cache files never change once they have their names.
+        // A user's file is read directly only while a dataset opens, and later through `copy`.
         let map = unsafe { Mmap::map(file) }?;
-        Ok(Self { range: 0..map.len(), map: Arc::new(map) })
+        Ok(Self { range: 0..map.len(), map: Arc::new(map), origin: None })
     }
 
     /// The `length` bytes from `start` on.
@@ -46,7 +53,22 @@ impl Bytes {
             self.len()
         );
         let start = self.range.start + start;
-        Ok(Self { map: Arc::clone(&self.map), range: start..start + length })
+        Ok(Self { range: start..start + length, ..self.clone() })
+    }
+
+    /// Appends the bytes in `ranges` to `out`. If the file has been truncated since it was mapped,
+    /// this is an error, where reading them directly would raise SIGBUS or give zeros.
+    pub fn copy(
+        &self,
+        ranges: impl Iterator<Item = Range<usize>>,
+        out: &mut Vec<u8>,
+    ) -> Result<()> {
+        let slices = ranges.map(|range| &self[range]);
+        match &self.origin {
+            Some(origin) => origin.copy(&slices.collect::<Vec<_>>(), out)?,
+            None => slices.for_each(|slice| out.extend_from_slice(slice)),
+        }
+        Ok(())
     }
 
     /// Whether the bytes start with gzip's magic number.
@@ -86,6 +108,19 @@ pub fn copy_unpacked(input: &mut impl Read, out: &mut impl Write) -> Result<usiz
             _ => error.into(),
         }),
     }
+}
+
+/// Room for `size` bytes of a batch. Data decides the size, so too much is an error and no abort.
+pub fn buffer(size: usize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let reserved = bytes.try_reserve_exact(size).ok();
+    reserved.with_context(|| {
+        format!(
+            "there is no memory for a batch of {} MiB; lower batch_size, or use smaller samples",
+            size >> 20
+        )
+    })?;
+    Ok(bytes)
 }
 
 /// Adds the path of a file to any error in reading it.
