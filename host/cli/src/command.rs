@@ -53,7 +53,7 @@ enum Command {
     Train(train::Args),
     /// Evaluate a checkpoint on the validation or test data
     Eval(eval::Args),
-    /// Write a model's outputs for each row of the validation or test data
+    /// Write a model's outputs for each row of a file, or of the validation or test data
     Predict(predict::Args),
     /// Feed a finished or running run to trackers
     Replay(roundpen_plugin::Replay),

@@ -4,11 +4,12 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context as _, Result, ensure};
 use roundpen_core::metrics::numbers;
 use roundpen_core::run::Status;
+use roundpen_data::config::matching_files;
 use roundpen_loop::Split;
-use roundpen_run::{Output, RunConfig, Weights};
+use roundpen_run::{DataRecord, DataUse, Output, RunConfig, RunFile, Weights};
 
 use crate::flags::RunFlags;
 use crate::job::{Context, Job};
@@ -16,7 +17,8 @@ use crate::job::{Context, Job};
 const EXAMPLES: &str = "\
 Examples:
   roundpen eval run.toml --checkpoint runs/spirals
-  roundpen eval run.toml --checkpoint runs/spirals/model.safetensors --split test --json";
+  roundpen eval run.toml --checkpoint runs/spirals/model.safetensors --split test --json
+  roundpen eval run.toml --checkpoint runs/spirals --input new.csv";
 
 /// Which weights to run on which data.
 #[derive(clap::Args)]
@@ -27,38 +29,71 @@ pub(crate) struct Subject {
     /// The data; by default val, or test where the run file has only that
     #[arg(long, value_parser = ["val", "test"])]
     split: Option<String>,
+    /// Other data in place of a split: a file, shards or an image folder, like the training set's
+    #[arg(long, value_name = "PATH", num_args = 1.., conflicts_with = "split")]
+    pub input: Vec<PathBuf>,
 }
 
 impl Subject {
-    /// Gives the split, and takes out of `config` what running it does not need, so that those
-    /// files may be absent. The training set stays, since it gives the columns and the classes.
-    pub fn narrow(&self, config: &mut RunConfig, keeps_plugins: bool) -> Result<Split> {
+    /// Gives the split and the run's record of its data, and finds the files that running that split
+    /// needs. It takes the rest out of `config`, so that those files may be absent.
+    pub fn narrow(
+        &self,
+        file: &RunFile,
+        config: &mut RunConfig,
+        keeps_plugins: bool,
+    ) -> Result<(Split, Option<DataRecord>)> {
+        let record = DataRecord::of_weights(&self.checkpoint, &file.settings()?.out)?;
+        if !self.input.is_empty() {
+            let train = record.as_ref().and_then(DataRecord::source).or(config.data.train.as_ref());
+            let train = train.context("--input needs the run's [data.train], for the format")?;
+            config.data.test =
+                Some(self.inputs().and_then(|own| train.with_files(&own)).context("--input")?);
+        }
         let split = self.split(config)?;
         let data = &mut config.data;
-        if let (Split::Test, Some(train), Some(test)) = (split, &data.train, &data.test) {
-            // A test set of another format than the training set's may follow a validation set.
-            let needs_val = !test.follows(train) && data.val.iter().any(|val| test.follows(val));
-            data.val.retain(|_| needs_val);
-        } else {
-            data.test = None;
+        // Without a record the training set stays, since it gives the columns and the classes.
+        record.iter().for_each(|record| record.stand_in_for_training_set(data));
+        match (split, &data.train, &data.test) {
+            (Split::Test, Some(train), Some(test)) => {
+                // A test set of another format than the training set's may follow a validation set.
+                let needs_val =
+                    !test.follows(train) && data.val.iter().any(|val| test.follows(val));
+                data.val.retain(|_| needs_val);
+            }
+            (Split::Test, ..) => data.val.clear(),
+            (Split::Validation, ..) => data.test = None,
         }
         config.scheduler.clear();
         if !keeps_plugins {
             config.hook.clear();
             config.tracker.clear();
         }
-        Ok(split)
+        file.find_files(config)?;
+        Ok((split, record))
+    }
+
+    /// The files of `--input`, with patterns expanded.
+    pub fn inputs(&self) -> Result<Vec<PathBuf>> {
+        let mut all = Vec::new();
+        for path in &self.input {
+            let found = matching_files(&std::path::absolute(path)?)?;
+            ensure!(!found.is_empty(), "{} does not exist", path.display());
+            all.extend(found);
+        }
+        Ok(all)
     }
 
     /// The split that was asked for, if the run file has it.
     fn split(&self, config: &RunConfig) -> Result<Split> {
         let (has_val, has_test) = (!config.data.val.is_empty(), config.data.test.is_some());
-        let is_test = self.split.as_deref().map_or(has_test && !has_val, |name| name == "test");
+        let by_default = has_test && (!has_val || !self.input.is_empty());
+        let is_test = self.split.as_deref().map_or(by_default, |name| name == "test");
         let (split, is_there) =
             if is_test { (Split::Test, has_test) } else { (Split::Validation, has_val) };
         ensure!(
             is_there,
-            "the run file has no [data.{}]; add it, or choose another --split",
+            "the run file has no [data.{}]; add it, choose another --split, or name a file with --input",
             split.name()
         );
         Ok(split)
@@ -82,11 +117,14 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: Args) -> Result<ExitCode> {
     let (file, mut config) = args.run.read(args.out.as_deref())?;
-    let split = args.subject.narrow(&mut config, args.out.is_some())?;
-    file.find_files(&mut config)?;
+    let (split, record) = args.subject.narrow(&file, &mut config, args.out.is_some())?;
     let output = if args.out.is_some() { Output::RunFolder } else { Output::Nowhere };
-    let job =
-        Job { output, ..Job::new(config, args.run, Weights::Loaded(args.subject.checkpoint)) };
+    let data = DataUse { record, predicts: false };
+    let job = Job {
+        output,
+        data,
+        ..Job::new(config, args.run, Weights::Loaded(args.subject.checkpoint))
+    };
     job.run(|session, Context { is_main, .. }| {
         let summary = session.evaluate(split);
         if is_main && summary.status == Status::Finished {

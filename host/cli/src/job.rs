@@ -8,9 +8,10 @@ use roundpen_core::logging;
 use roundpen_core::ranks::Refusal;
 use roundpen_core::run::Status;
 use roundpen_data::Sets;
-use roundpen_data::config::DataConfig;
 use roundpen_loop::Session;
-use roundpen_run::{Inputs, InspectedFolder, Output, Prepared, Request, RunConfig, Weights};
+use roundpen_run::{
+    DataUse, Inputs, InspectedFolder, Output, Prepared, Request, RunConfig, Weights,
+};
 use roundpen_torch::{Hardware, TorchEngine};
 
 use crate::flags::RunFlags;
@@ -27,7 +28,7 @@ pub(crate) struct Job {
     pub cluster: ClusterFlags,
     pub weights: Weights,
     pub output: Output,
-    pub open_data: fn(&DataConfig) -> Result<Sets>,
+    pub data: DataUse,
     pub max_restarts: u32,
     pub profile: bool,
 }
@@ -40,13 +41,12 @@ pub(crate) struct Context {
 
 impl Job {
     pub fn new(config: RunConfig, flags: RunFlags, weights: Weights) -> Self {
-        let (cluster, open_data) = (flags.cluster, roundpen_data::open);
         Self {
             config,
-            cluster,
+            cluster: flags.cluster,
             weights,
             output: Output::Nowhere,
-            open_data,
+            data: DataUse::default(),
             max_restarts: 0,
             profile: false,
         }
@@ -138,27 +138,26 @@ impl Job {
         locks_folder: bool,
     ) -> Result<Prepared<'_, Box<TorchEngine>>> {
         let Self { ref config, ref weights, output, profile, .. } = *self;
-        roundpen_run::prepare(
-            Request { config, weights, output, is_main, locks_folder, profile },
-            |training| {
-                let sets = (self.open_data)(&config.data)?;
-                let others: Vec<_> =
-                    sets.val.iter().chain(&sets.test).map(|set| set.as_ref()).collect();
-                let model = roundpen_torch::load_model(
-                    &config.model,
-                    training,
-                    sets.train.as_ref(),
-                    &others,
-                )?;
-                let engine = Box::new(TorchEngine::new(model, &config.model, training, device)?);
-                let class_names = sets.train.class_names().map(<[String]>::to_vec);
-                Ok(Inputs { engine, sources: sources(config, sets), class_names })
-            },
-        )
+        let request = Request { config, weights, output, is_main, locks_folder, profile };
+        roundpen_run::prepare(request, |training| {
+            let (sets, mut record) = self.data.open(&request, &config.data)?;
+            let others: Vec<_> =
+                sets.val.iter().chain(&sets.test).map(|set| set.as_ref()).collect();
+            let model = roundpen_torch::load_model(
+                &config.model,
+                training,
+                sets.train.as_ref(),
+                &others,
+                &mut record.mlp,
+            )?;
+            let engine = Box::new(TorchEngine::new(model, &config.model, training, device)?);
+            let class_names = record.class_names();
+            Ok(Inputs { engine, sources: sources(config, sets), record: Some(record), class_names })
+        })
     }
 }
 
-fn sources(config: &RunConfig, Sets { train, val, test }: Sets) -> Sources {
+fn sources(config: &RunConfig, Sets { train, val, test, .. }: Sets) -> Sources {
     let source = |set| Box::new(set) as Box<dyn Source>;
     let names = config.data.val.iter().map(|set| set.name.clone().unwrap_or_default());
     Sources {

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use roundpen_core::run::Status;
 use roundpen_outputs::Predictions;
-use roundpen_run::{RunFile, Weights};
+use roundpen_run::{DataUse, RunFile, Weights};
 
 use crate::eval::Subject;
 use crate::flags::RunFlags;
@@ -16,8 +16,9 @@ use crate::job::{self, Job};
 const EXAMPLES: &str = "\
 Examples:
   roundpen predict run.toml --checkpoint runs/spirals --output val.csv
-  roundpen predict run.toml --checkpoint runs/spirals --output new.safetensors --select logits \\
-      --split test --set data.test.csv.file=new.csv";
+  roundpen predict run.toml --checkpoint runs/spirals --input new.csv --output scores.csv
+  roundpen predict run.toml --checkpoint runs/spirals --output test.safetensors --select logits \\
+      --split test";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -36,15 +37,14 @@ pub(crate) struct Args {
 
 pub(crate) fn run(Args { run, subject, output, mut select }: Args) -> Result<ExitCode> {
     let (file, mut config) = run.read(None)?;
-    let split = subject.narrow(&mut config, false)?;
-    file.find_files(&mut config)?;
-    refuse_an_input(&output, &file, &subject.checkpoint).context("--output")?;
+    let (split, record) = subject.narrow(&file, &mut config, false)?;
+    refuse_an_input(&output, &file, &subject).context("--output")?;
     let mut predictions = Predictions::new(&output).context("--output")?;
     let mut seen = std::collections::BTreeSet::new();
     select.retain(|name| seen.insert(name.clone()));
 
-    let open_data = roundpen_data::open_to_predict;
-    let job = Job { open_data, ..Job::new(config, run, Weights::Loaded(subject.checkpoint)) };
+    let data = DataUse { record, predicts: true };
+    let job = Job { data, ..Job::new(config, run, Weights::Loaded(subject.checkpoint)) };
     job.run(|session, job::Context { is_main, class_names }| {
         let summary = session.predict(split, &select, &mut |outputs| predictions.push(&outputs));
         if is_main && summary.status == Status::Finished {
@@ -56,11 +56,13 @@ pub(crate) fn run(Args { run, subject, output, mut select }: Args) -> Result<Exi
 }
 
 /// Data and weights have the same extensions as predictions, so one slip could replace them.
-fn refuse_an_input(output: &Path, file: &RunFile, checkpoint: &Path) -> Result<()> {
+fn refuse_an_input(output: &Path, file: &RunFile, subject: &Subject) -> Result<()> {
+    let checkpoint = &subject.checkpoint;
     let identity = |path: &Path| path.metadata().ok().map(|found| (found.dev(), found.ino()));
     let Some(own) = identity(output) else { return Ok(()) };
     let weights = ["model.safetensors", "optimizer.safetensors"].map(|name| checkpoint.join(name));
-    let inputs = [&weights[..], &[checkpoint.to_owned()], &file.inputs()?].concat();
+    let inputs =
+        [&weights[..], &[checkpoint.to_owned()], &file.inputs()?, &subject.inputs()?].concat();
     ensure!(
         inputs.iter().all(|input| identity(input) != Some(own)),
         "{} is one of the run's own files; name another",

@@ -121,8 +121,9 @@ impl Trainer {
         let Self { ref config, world, ref mut engine, profile, .. } = *self;
         let is_main = world.member.rank == 0;
         let request = Request { config, weights, output, is_main, locks_folder: is_main, profile };
-        let prepared =
-            roundpen_run::prepare(request, |_| Ok(Inputs { engine, sources, class_names: None }))?;
+        let prepared = roundpen_run::prepare(request, |_| {
+            Ok(Inputs { engine, sources, record: None, class_names: None })
+        })?;
         let is_training = matches!(weights, Weights::Trained(_));
         if is_training {
             prepared.compare_ranks(&*world.ranks(), world.hardware.device)?;

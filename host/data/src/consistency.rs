@@ -6,13 +6,37 @@ use anyhow::{Result, bail, ensure};
 use roundpen_core::array::{Array, DType};
 use roundpen_core::data::{Batch, Dataset, Field, RngKey};
 
-/// The tensors that a dataset for prediction may lack.
-const TARGETS: [&str; 4] = ["y", "label", "labels", "target"];
+use crate::Targets;
 
-/// Fails unless `dataset` has the tensors of `train`. Sizes may differ, as a model may take any
+/// The tensors that a dataset for prediction may lack.
+pub const TARGETS: [&str; 4] = ["y", "label", "labels", "target"];
+
+/// Gives `dataset` the `targets` that were asked for, and checks it against `train`.
+pub fn conform(
+    dataset: Arc<dyn Dataset>,
+    train: &dyn Dataset,
+    targets: Targets,
+) -> Result<Arc<dyn Dataset>> {
+    let is_target = |field: &Field| TARGETS.contains(&field.name.as_str());
+    let is_wanted = |field: &&Field| targets != Targets::Omitted || !is_target(field);
+    let mut fields: Vec<Field> = dataset.fields().iter().filter(is_wanted).cloned().collect();
+    let own = fields.len();
+    if targets == Targets::Optional {
+        let lacks = |field: &&Field| !dataset.fields().iter().any(|own| own.name == field.name);
+        fields.extend(train.fields().iter().filter(|own| is_target(own)).filter(lacks).cloned());
+    }
+    let dataset = match fields == dataset.fields() {
+        true => dataset,
+        false => Arc::new(OtherTargets { dataset, fields, own }),
+    };
+    check(&*dataset, train, &train.fields().iter().filter(is_wanted).collect::<Vec<_>>())?;
+    Ok(dataset)
+}
+
+/// Fails unless `dataset` has these `fields` of `train`. Sizes may differ, as a model may take any
 /// length; the model's own check decides that.
-pub fn check(dataset: &dyn Dataset, train: &dyn Dataset) -> Result<()> {
-    for Field { name, dtype, row_shape } in train.fields() {
+fn check(dataset: &dyn Dataset, train: &dyn Dataset, fields: &[&Field]) -> Result<()> {
+    for Field { name, dtype, row_shape } in fields {
         let Some(own) = dataset.fields().iter().find(|own| own.name == *name) else {
             bail!(
                 "it has no \"{name}\": it gives {}, and data.train {}",
@@ -46,22 +70,15 @@ fn shape(row_shape: &[Option<usize>]) -> String {
     format!("[rows{}]", row_shape.iter().map(size).collect::<String>())
 }
 
-/// Gives `dataset` zeros for the targets that it lacks, since a model's `forward` takes them.
-pub fn with_zero_targets(dataset: Arc<dyn Dataset>, train: &dyn Dataset) -> Arc<dyn Dataset> {
-    let mut fields = dataset.fields().to_vec();
-    let lacks = |field: &&Field| !dataset.fields().iter().any(|own| own.name == field.name);
-    let targets = train.fields().iter().filter(|field| TARGETS.contains(&field.name.as_str()));
-    fields.extend(targets.filter(lacks).cloned());
-    Arc::new(ZeroTargets { dataset, fields })
-}
-
-struct ZeroTargets {
+/// A dataset less its targets, or with zeros for those that it lacks.
+struct OtherTargets {
     dataset: Arc<dyn Dataset>,
-    /// The dataset's own, then the blank ones.
     fields: Vec<Field>,
+    /// How many of the fields are the dataset's own. The blank ones follow.
+    own: usize,
 }
 
-impl Dataset for ZeroTargets {
+impl Dataset for OtherTargets {
     fn fields(&self) -> &[Field] {
         &self.fields
     }
@@ -72,7 +89,8 @@ impl Dataset for ZeroTargets {
 
     fn fetch(&self, indices: &[usize], rng_key: RngKey) -> Result<Batch> {
         let mut batch = self.dataset.fetch(indices, rng_key)?;
-        for field in &self.fields[self.dataset.fields().len()..] {
+        batch.tensors.retain(|(name, _)| self.fields.iter().any(|field| field.name == *name));
+        for field in &self.fields[self.own..] {
             let sizes = field.row_shape.iter().map(|size| size.unwrap_or(1));
             let shape: Vec<usize> = [batch.rows].into_iter().chain(sizes).collect();
             let zeros = vec![0; shape.iter().product::<usize>() * field.dtype.size()];

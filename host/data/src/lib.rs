@@ -3,16 +3,19 @@
 //! Every dataset is read from mapped files: the user's own where they can be used as they are, and
 //! otherwise a decoded copy in the cache. Order, ranks and prefetching belong to the loop.
 //!
-//! Start at [`open`] and [`open_to_predict`], which give the [`Sets`] of a run.
+//! Start at [`open`] and [`open_with`], which give the [`Sets`] of a run.
 
 mod bytes;
 mod cache;
 pub mod config;
 mod consistency;
+mod fingerprint;
 mod guard;
 mod images;
+mod notes;
 mod progress;
 mod records;
+mod schema;
 mod shards;
 mod spelling;
 mod table;
@@ -26,49 +29,100 @@ use std::sync::Arc;
 use crate::config::{DataConfig, Source, SourceConfig};
 use anyhow::{Context, Result};
 use images::Images;
+pub use notes::Note;
 use roundpen_core::data::Dataset;
+pub use schema::Schema;
+use serde::Serialize;
 use tensors::{Tensors, Tokens};
 use text::Text;
 
 /// The datasets of a run.
 pub struct Sets {
-    /// The training set.
+    /// The training set. It has no samples where a saved schema stood in for it.
     pub train: Arc<dyn Dataset>,
     /// The validation sets, in the order of the run file.
     pub val: Vec<Arc<dyn Dataset>>,
     /// The test set.
     pub test: Option<Arc<dyn Dataset>>,
+    /// What opens more datasets in the same way, without these.
+    pub schema: Schema,
+    /// What was guessed or left out. It has been logged.
+    pub notes: Vec<Note>,
+}
+
+/// How datasets are opened.
+#[derive(Default)]
+pub struct Options {
+    /// What the run saved earlier. With it nothing is guessed anew, and `data.train` may be absent.
+    pub schema: Option<Schema>,
+    /// How to guess without a schema.
+    pub guessing: Guessing,
+    /// What validation and test sets give as labels.
+    pub targets: Targets,
+}
+
+/// The rules by which columns and classes are guessed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub enum Guessing {
+    /// Today's.
+    #[default]
+    Current,
+    /// Those of release 0.1, whose runs saved no schema, and whose weights fit only what it guessed.
+    Release0_1,
+}
+
+/// What validation and test sets give as labels.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Targets {
+    /// Their own, which they must have.
+    #[default]
+    Required,
+    /// To predict: their own, or else zeros, since an exported `forward` takes them.
+    Optional,
+    /// To predict: none.
+    Omitted,
+}
+
+/// How one dataset is opened.
+#[derive(Clone, Copy, Serialize)]
+struct Reading {
+    /// Whether labels may be missing, and every row must give a sample.
+    to_predict: bool,
+    guessing: Guessing,
 }
 
 /// Opens every dataset, and checks the others against the training set. Any error is bad input.
 pub fn open(config: &DataConfig) -> Result<Sets> {
-    open_datasets(config, false)
+    open_with(config, Options::default())
 }
 
-/// As [`open`], but validation and test sets may lack their labels, which are then zeros.
-pub fn open_to_predict(config: &DataConfig) -> Result<Sets> {
-    open_datasets(config, true)
-}
-
-fn open_datasets(config: &DataConfig, to_predict: bool) -> Result<Sets> {
+/// As [`open`], for a run that resumes, evaluates or predicts.
+pub fn open_with(config: &DataConfig, options: Options) -> Result<Sets> {
     let limit = cache::SizeLimit::from_environment()?;
-    let sets = open_each(config, to_predict);
+    let sets = open_each(config, options);
     // Evict last, when all of this run's entries are locked and cannot be removed.
     cache::trim(limit);
     sets
 }
 
-fn open_each(config: &DataConfig, to_predict: bool) -> Result<Sets> {
-    let mut opener = Opener { workers: config.num_workers, ..Opener::default() };
-    let train = config.train.as_ref().context("data.train is missing")?;
-    let train = opener.open(train, false).context("data.train")?;
+fn open_each(config: &DataConfig, Options { schema, guessing, targets }: Options) -> Result<Sets> {
+    let (is_saved, schema) = (schema.is_some(), schema.unwrap_or_default());
+    let mut opener = Opener { workers: config.num_workers, schema, notes: Vec::new() };
+    let train = match &config.train {
+        None if is_saved => Arc::new(opener.schema.empty_training_set()),
+        source => {
+            let source = source.as_ref().context("data.train is missing; add it, with a file")?;
+            opener.schema.follow(source);
+            let reading = Reading { to_predict: false, guessing };
+            let train = opener.open("data.train", source, reading).context("data.train")?;
+            opener.schema.describe(&*train);
+            train
+        }
+    };
+    let reading = Reading { to_predict: targets != Targets::Required, guessing };
     let mut open_other = |key: String, source: &SourceConfig| {
-        let checked = opener.open(source, to_predict).and_then(|dataset| {
-            let dataset =
-                if to_predict { consistency::with_zero_targets(dataset, &*train) } else { dataset };
-            consistency::check(&*dataset, &*train).map(|()| dataset)
-        });
-        checked.context(key)
+        let opened = opener.open(&key, source, reading);
+        opened.and_then(|dataset| consistency::conform(dataset, &*train, targets)).context(key)
     };
     let mut val = Vec::new();
     for (index, source) in config.val.iter().enumerate() {
@@ -78,29 +132,43 @@ fn open_each(config: &DataConfig, to_predict: bool) -> Result<Sets> {
     }
     let test =
         config.test.as_ref().map(|dataset| open_other("data.test".into(), dataset)).transpose()?;
-    Ok(Sets { train, val, test })
+    Ok(Sets { train, val, test, schema: opener.schema, notes: opener.notes })
 }
 
 /// Remembers the first dataset of each kind. Later ones inherit its columns, classes and settings.
-#[derive(Default)]
 struct Opener {
     workers: Option<usize>,
-    table: Option<table::Schema>,
-    images: Option<images::Inherited>,
-    text: Option<text::Inherited>,
+    schema: Schema,
+    notes: Vec<Note>,
 }
 
 impl Opener {
-    fn open(&mut self, source: &SourceConfig, to_predict: bool) -> Result<Arc<dyn Dataset>> {
+    /// Opens the dataset of `key`, and logs its notes, even if it is refused.
+    fn open(
+        &mut self,
+        key: &str,
+        source: &SourceConfig,
+        reading: Reading,
+    ) -> Result<Arc<dyn Dataset>> {
+        let (dataset, notes) = notes::collect(|| self.read(source, reading));
+        for note in notes.iter().map(|note| note.about(key)) {
+            self.notes.push(note.clone());
+            note.say();
+        }
+        dataset
+    }
+
+    fn read(&mut self, source: &SourceConfig, reading: Reading) -> Result<Arc<dyn Dataset>> {
+        let first = &mut self.schema;
         Ok(match source.source().context("it names no source")? {
             Source::File(path) => Arc::new(Tensors::open_named(path)?),
             Source::Tensors(paths) => Arc::new(Tensors::open_each(paths)?),
             Source::Tokens(tokens) => Arc::new(Tokens::open(tokens)?),
-            Source::Table(table) => Arc::new(table::open(table, &mut self.table, to_predict)?),
+            Source::Table(table) => table::open(table, &mut first.table, reading)?,
             Source::Images(images) => {
-                Arc::new(Images::open(images, &mut self.images, self.workers)?)
+                Arc::new(Images::open(images, &mut first.images, self.workers)?)
             }
-            Source::Text(text) => Arc::new(Text::open(text, &mut self.text, to_predict)?),
+            Source::Text(text) => Arc::new(Text::open(text, &mut first.text, reading)?),
         })
     }
 }

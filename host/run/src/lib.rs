@@ -6,11 +6,13 @@
 //! This crate serves the others of its workspace, and may change in any release.
 
 mod config;
+mod data;
 mod plugins;
 mod prepare;
 mod start;
 
 pub use config::{Override, RunConfig, RunFile};
+pub use data::{DataRecord, DataUse};
 pub use plugins::LoadedPlugins;
 pub use prepare::{Inputs, Output, Prepared, Ready, Request, Weights, prepare};
 pub use start::{InspectedFolder, Resume};

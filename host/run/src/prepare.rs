@@ -17,10 +17,12 @@ use roundpen_loop::{Plugins, Session, Setup, Watcher};
 use tempfile::TempDir;
 
 use crate::config::RunConfig;
+use crate::data::DataRecord;
 use crate::plugins::LoadedPlugins;
 use crate::start::{InspectedFolder, Resume};
 
 /// What is to be run.
+#[derive(Clone, Copy)]
 pub struct Request<'a> {
     /// The settings.
     pub config: &'a RunConfig,
@@ -63,6 +65,8 @@ pub struct Inputs<E> {
     pub engine: E,
     /// The datasets.
     pub sources: Sources,
+    /// What the run folder keeps of them, if they come from files.
+    pub record: Option<DataRecord>,
     /// The name of each class, by number, where the labels were words or folders.
     pub class_names: Option<Vec<String>>,
 }
@@ -147,7 +151,13 @@ impl<'a, E: DerefMut<Target: Engine + Sized>> Prepared<'a, E> {
     pub fn compare_ranks(&self, ranks: &dyn Ranks, device: Device) -> Result<()> {
         let mut more = self.plugin_hashes.clone();
         more.insert("the device".into(), device.to_string());
-        let Inputs { engine, sources, .. } = &self.inputs;
+        let Inputs { engine, sources, record, .. } = &self.inputs;
+        if let Some(record) = record {
+            more.insert(
+                "the hash of the data's columns and classes".into(),
+                record.columns_and_classes(),
+            );
+        }
         roundpen_loop::compare_ranks(ranks, &self.training, &**engine, sources, more)
     }
 
@@ -195,7 +205,11 @@ impl<E: DerefMut<Target: Engine + Sized>> Ready<'_, E> {
             checkpoint,
             ..
         } = self.prepared;
-        let Inputs { mut engine, sources, class_names } = inputs;
+        let trains = request.is_main && matches!(request.weights, Weights::Trained(_));
+        if let (true, Some(out), Some(record)) = (trains, &out, &inputs.record) {
+            record.write(out)?;
+        }
+        let Inputs { mut engine, sources, class_names, .. } = inputs;
         if let (true, Some(out), Some(names)) = (request.is_main, &out, &class_names) {
             storage::replace(&out.join("classes.json"), &serde_json::to_vec(names)?)?;
         }

@@ -28,4 +28,5 @@ pub use engine::TorchEngine;
 pub use group::Group;
 pub use hardware::{Hardware, RankDevice};
 pub use load::load_model;
+pub use mlp::Survey as MlpSurvey;
 pub use model::{Mode, Model, NamedTensors, Role, Weight};

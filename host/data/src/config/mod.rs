@@ -2,6 +2,7 @@
 
 mod files;
 mod images;
+mod input;
 mod table;
 mod text;
 mod tokens;
@@ -13,7 +14,7 @@ pub use files::{Files, matching_files};
 pub use images::{Chance, ImageSize, ImagesConfig, Interpolation, Normalize};
 use roundpen_core::config::{Checked, require, within};
 use serde::{Deserialize, Serialize};
-pub use table::{TableConfig, Task};
+pub use table::{Missing, TableConfig, Task};
 pub use text::TextConfig;
 pub(crate) use tokens::MAX_TOKENS;
 pub use tokens::{TokenType, TokensConfig};
@@ -71,7 +72,6 @@ impl DataConfig {
     pub fn check(&self) -> Checked {
         let workers = self.num_workers.unwrap_or(0);
         require(workers <= 1024, "num_workers", format!("is {workers}; give 1024 or fewer"))?;
-        require(self.train.is_some(), "train", "is missing; add [data.train] with a file")?;
         self.train.iter().try_for_each(|dataset| within("train", dataset.check()))?;
         self.test.iter().try_for_each(|dataset| within("test", dataset.check()))?;
         for (i, dataset) in self.val.iter().enumerate() {
@@ -143,7 +143,7 @@ impl SourceConfig {
         matches!(both, Some((Table(_), Table(_)) | (Images(_), Images(_)) | (Text(_), Text(_))))
     }
 
-    fn files(&mut self) -> Vec<(String, &mut PathBuf)> {
+    pub(crate) fn files(&mut self) -> Vec<(String, &mut PathBuf)> {
         let text = self.text.as_mut().map(|text| (&mut text.file, &mut text.tokenizer));
         let (text, tokenizer) = text.unzip();
         let data = [

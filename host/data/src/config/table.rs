@@ -1,7 +1,8 @@
 //! The `csv` and `parquet` sources.
 
 use roundpen_core::config::{Checked, require};
-use serde::{Deserialize, Serialize};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::Files;
 
@@ -17,7 +18,7 @@ pub enum Task {
     LanguageModel,
 }
 
-/// A table of numbers with one column to predict. Validation and test sets take their columns and
+/// A table with one column to predict. Validation and test sets take their columns and
 /// classes from the training set.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -30,16 +31,49 @@ pub struct TableConfig {
     pub features: Option<Vec<String>>,
     /// Columns left out of `x`, such as an id.
     pub ignore: Option<Vec<String>>,
+    /// Columns of `x` that hold categories. Each gives one value for each of its categories.
+    pub categorical: Option<Vec<String>>,
+    /// What stands in for a missing number; by default one is refused.
+    pub missing: Option<Missing>,
     /// What the target is; by default its values decide.
     pub task: Option<Task>,
     /// The name of each class, by number; by default the training set's labels, sorted.
     pub classes: Option<Vec<String>>,
     /// What separates cells; by default detected.
     pub delimiter: Option<char>,
+    /// Whether quotes enclose cells; by default detected.
+    pub quoting: Option<bool>,
     /// The decimal mark; by default detected.
     pub decimal: Option<char>,
     /// The file's encoding; by default detected.
     pub encoding: Option<String>,
+}
+
+/// What stands in for a table's missing numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Missing {
+    /// The mean of the column in the training set.
+    Mean,
+    /// Its median.
+    Median,
+    /// This number.
+    #[serde(untagged)]
+    Constant(f64),
+}
+
+impl<'de> Deserialize<'de> for Missing {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match toml::Value::deserialize(deserializer)? {
+            toml::Value::String(name) if name == "mean" => Ok(Self::Mean),
+            toml::Value::String(name) if name == "median" => Ok(Self::Median),
+            toml::Value::Integer(whole) => Ok(Self::Constant(whole as f64)),
+            toml::Value::Float(number) if (number as f32).is_finite() => Ok(Self::Constant(number)),
+            value => Err(D::Error::custom(format!(
+                "{value} cannot fill a cell; write \"mean\", \"median\" or a number"
+            ))),
+        }
+    }
 }
 
 impl TableConfig {

@@ -36,6 +36,8 @@ pub struct TextConfig {
     pub eos_token: Option<String>,
     /// What separates cells; by default detected.
     pub delimiter: Option<char>,
+    /// Whether quotes enclose cells; by default detected.
+    pub quoting: Option<bool>,
     /// The decimal mark of labels; by default detected.
     pub decimal: Option<char>,
     /// The file's encoding; by default detected.

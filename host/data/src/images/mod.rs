@@ -42,6 +42,13 @@ pub struct Inherited {
     workers: Option<Arc<ThreadPool>>,
 }
 
+impl Inherited {
+    /// Takes the transforms of a resumed run's training set. The classes stay.
+    pub fn follow(&mut self, train: &ImagesConfig) {
+        self.config = ImagesConfig { folder: PathBuf::new(), ..train.clone() };
+    }
+}
+
 /// Images as `x`, and their classes as `y`.
 pub struct Images {
     fields: Vec<Field>,

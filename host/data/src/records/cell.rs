@@ -5,7 +5,9 @@ use std::fmt;
 
 use anyhow::{Result, bail};
 
-use crate::spelling::is_padding;
+use super::limits::check_name;
+use super::vocabulary::means_missing;
+use crate::spelling::{canonical, is_padding};
 
 /// One value of a row.
 #[derive(Clone, Debug, PartialEq)]
@@ -25,6 +27,22 @@ impl Cell<'_> {
             Self::Text(text) => text.chars().all(is_padding),
             other => *other == Self::Empty,
         }
+    }
+
+    /// Whether the cell is blank, NaN, or a word for a missing value, such as `NA`.
+    pub fn is_missing(&self) -> bool {
+        match self {
+            Self::Text(text) => self.is_blank() || means_missing(text),
+            Self::Float(number) => number.is_nan(),
+            other => other.is_blank(),
+        }
+    }
+
+    /// The cell as the name of a class or a category. `what` says which.
+    pub fn name(&self, what: &str) -> Result<String> {
+        let word = self.word()?;
+        check_name(what, &word)?;
+        Ok(canonical(&word))
     }
 
     /// The cell as text, without padding. An empty cell is an error.

@@ -1,63 +1,77 @@
-//! CSV and TSV: finds the delimiter and the header, and checks each row's width against it.
+//! CSV and TSV: the rows below the header, each checked against its width.
 
 use std::borrow::Cow;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::cell::{Cell, Visit, excerpt};
+use super::cell::{Cell, Position, Visit, excerpt};
 use super::encoding::Utf8;
-use super::split::Rows;
-use crate::spelling::same_name;
-
-const DELIMITERS: [char; 4] = [',', ';', '\t', '|'];
-/// How far down the header may be.
-const ROWS_SEARCHED: usize = 100;
+use super::limits::check_name;
+use super::reader::FormatHints;
+use super::split::{Rows, are_empty, filled_width};
+use super::{header, quoting};
+use crate::notes;
 
 /// A delimited file whose header was found.
 pub struct Delimited {
-    text: Utf8,
+    pub text: Utf8,
     /// What separates cells.
     pub delimiter: char,
+    /// Whether quotes enclose cells down to the header, and below it.
+    quoting: [bool; 2],
     /// How many non-blank rows come before the data, including the header.
     leading_rows: usize,
     /// The header's cells, down to the last that is not empty.
     pub columns: Vec<String>,
+    keeps_empty_rows: bool,
 }
 
 impl Delimited {
-    /// The header is the widest row that has one of the `wanted` names. Without any, it is the
-    /// first row of the commonest width. Rows above it are a title.
-    pub fn new(text: Utf8, delimiter: Option<char>, wanted: &[&str]) -> Result<Self> {
-        let whole = text.as_str()?;
-        let delimiters = delimiter.as_ref().map_or(&DELIMITERS[..], std::slice::from_ref);
-        let tops: Vec<_> = delimiters.iter().map(|&mark| (mark, top_rows(whole, mark))).collect();
-        let mut best: Option<(_, _, _, &Vec<String>)> = None;
-        for (mark, rows) in &tops {
-            for (index, row) in rows.iter().enumerate() {
-                let named = row.iter().any(|cell| wanted.iter().any(|name| same_name(cell, name)));
-                let alike = rows[index..].iter().filter(|other| other.len() == row.len()).count();
-                let score = (named, if named { row.len() } else { alike * (row.len() - 1) });
-                if best.is_none_or(|(most, ..)| score > most) {
-                    best = Some((score, *mark, index, row));
-                }
-            }
+    /// Finds the header, which has one of the `wanted` names. Rows above it are a title.
+    pub fn new(text: Utf8, hints: &FormatHints, wanted: &[&str]) -> Result<Self> {
+        let (whole, dialect) = (text.as_str()?, hints.dialect);
+        let usual =
+            if hints.extension == "tsv" { ['\t', ',', ';', '|'] } else { [',', ';', '\t', '|'] };
+        let delimiters = dialect.delimiter.as_ref().map_or(&usual[..], std::slice::from_ref);
+        let quotes_header = dialect.quoting.unwrap_or(true);
+        let (delimiter, title_rows) = header::find(whole, delimiters, quotes_header, wanted);
+
+        let (mut rows, mut cells) = (Rows::new(whole, delimiter, quotes_header), Vec::new());
+        for _ in 0..=title_rows {
+            rows.next(&mut cells)?.context("the file is empty")?;
         }
-        let Some((_, delimiter, index, columns)) = best else {
-            Rows::new(whole, delimiters[0]).next(&mut Vec::new())?;
-            bail!("the file is empty");
+        let names = cells[..filled_width(&cells)].iter().map(|cell| cell.trim());
+        names.clone().try_for_each(|name| check_name("column name", name))?;
+        let columns: Vec<String> = names.map(String::from).collect();
+        let quotes_rows = match dialect.quoting {
+            Some(given) => given,
+            None => quoting::detect(&rows, delimiter, columns.len())?,
         };
-        Ok(Self { delimiter, leading_rows: index + 1, columns: columns.clone(), text })
+        Ok(Self {
+            delimiter,
+            quoting: [quotes_header, quotes_rows],
+            leading_rows: title_rows + 1,
+            columns,
+            keeps_empty_rows: dialect.keeps_empty_rows,
+            text,
+        })
     }
 
     /// Visits the cells at `columns` of each row below the header.
     pub fn for_each(&self, columns: &[usize], visit: Visit) -> Result<()> {
-        let mut rows = Rows::new(self.text.as_str()?, self.delimiter);
-        let mut cells = Vec::new();
+        let (text, mut cells) = (self.text.as_str()?, Vec::new());
+        let mut header = Rows::new(text, self.delimiter, self.quoting[0]);
         for _ in 0..self.leading_rows {
-            rows.next(&mut cells)?;
+            header.next(&mut cells)?;
         }
-        while let Some(position) = rows.next(&mut cells)? {
-            if self.repeats_header(&cells) {
+        let mut rows = header.with_quoting(self.quoting[1]);
+        let mut gaps = self.keeps_empty_rows.then(|| Gaps::new(text, header.number(), self));
+        while let Some(position) = rows.next_even_if_empty(&mut cells)? {
+            let is_empty = are_empty(&cells);
+            if let Some(gaps) = &mut gaps {
+                gaps.pass(rows.number(), is_empty, columns.len(), visit)?;
+            }
+            if is_empty || self.repeats_header(&cells) {
                 continue;
             }
             self.check_width(&cells).with_context(|| position.to_string())?;
@@ -67,20 +81,24 @@ impl Delimited {
             };
             visit(position, &columns.iter().map(cell).collect::<Vec<_>>())?;
         }
+        gaps.inspect(Gaps::say_what_was_skipped);
         Ok(())
     }
 
     /// Concatenated files repeat their header.
     fn repeats_header(&self, cells: &[Cow<str>]) -> bool {
-        cells.len() > 1 && self.columns.iter().zip(cells).all(|(name, cell)| name == cell)
+        cells.len() > 1
+            && cells.len() >= self.columns.len()
+            && self.columns.iter().zip(cells).all(|(name, cell)| name == cell)
     }
 
     fn check_width(&self, cells: &[Cow<str>]) -> Result<()> {
         let (found, needed) = (cells.len(), self.columns.len());
         if let Some(first_lacking) = self.columns.get(found) {
             bail!(
-                "it ends before column \"{first_lacking}\", with {found} of {needed} cells, the \
-                 last {:?}; complete it or remove it",
+                "it ends before column \"{}\", with {found} of {needed} cells, the last {:?}; \
+                 complete it or remove it",
+                excerpt(first_lacking),
                 excerpt(cells.last().map_or("", |cell| cell))
             );
         }
@@ -99,12 +117,48 @@ impl Delimited {
     }
 }
 
-/// The first rows, each without its empty last cells.
-fn top_rows(text: &str, delimiter: char) -> Vec<Vec<String>> {
-    let (mut rows, mut cells, mut top) = (Rows::new(text, delimiter), Vec::new(), Vec::new());
-    while top.len() < ROWS_SEARCHED && matches!(rows.next(&mut cells), Ok(Some(_))) {
-        let width = cells.iter().rposition(|cell| !cell.trim().is_empty()).map_or(0, |at| at + 1);
-        top.push(cells[..width].iter().map(|cell| cell.trim().to_owned()).collect());
+/// Visits the empty rows among the data, so that the n-th prediction belongs to the n-th row.
+struct Gaps {
+    /// Whether a blank line is a row, as it is where a spreadsheet saves one column.
+    counts_blank_lines: bool,
+    last_row: usize,
+    /// How many empty rows came since the last that held something, and the first of them.
+    pending: Option<(usize, usize)>,
+    first_blank_line: Option<usize>,
+}
+
+impl Gaps {
+    fn new(text: &str, header_row: usize, file: &Delimited) -> Self {
+        // Python's `csv` on Windows ends lines with CR CR LF, unless it is given `newline=""`.
+        let counts_blank_lines = file.columns.len() == 1 && !text.contains("\r\r\n");
+        Self { counts_blank_lines, last_row: header_row, pending: None, first_blank_line: None }
     }
-    top
+
+    /// Takes note of row number `row`. If that holds something, visits the empty rows before it.
+    fn pass(&mut self, row: usize, is_empty: bool, width: usize, visit: Visit) -> Result<()> {
+        let (after_last, blank_lines) = (self.last_row + 1, row - self.last_row - 1);
+        self.last_row = row;
+        if blank_lines > 0 && self.counts_blank_lines {
+            self.pending.get_or_insert((0, after_last)).0 += blank_lines;
+        } else if blank_lines > 0 {
+            self.first_blank_line.get_or_insert(after_last);
+        }
+        if is_empty {
+            self.pending.get_or_insert((0, row)).0 += 1;
+        } else if let Some((count, first)) = self.pending.take() {
+            let cells = vec![Cell::Empty; width];
+            (first..first + count)
+                .try_for_each(|row| visit(Position::Row { row, line: row }, &cells))?;
+        }
+        Ok(())
+    }
+
+    fn say_what_was_skipped(&self) {
+        if let Some(row) = self.first_blank_line {
+            notes::warn(format!("blank lines, such as row {row}, are no rows and get no output"));
+        }
+        if let Some((_, row)) = self.pending {
+            notes::warn(format!("the empty rows at the end, from row {row} on, get no output"));
+        }
+    }
 }

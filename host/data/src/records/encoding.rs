@@ -1,59 +1,64 @@
 //! Decodes a text file to UTF-8.
 
-use std::io::Read;
-use std::path::Path;
-
 use anyhow::{Context, Result, bail, ensure};
 use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
 use encoding_rs::{Encoding, UTF_8};
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use flate2::bufread::MultiGzDecoder;
 
-use crate::bytes::{Bytes, copy_unpacked};
-use crate::cache::scratch_file;
+use super::reader::Dialect;
+use super::unpack::{self, spool};
+use crate::bytes::Bytes;
+use crate::notes;
 
 /// The detector is slow, so it sees only this many bytes from the first that is not ASCII.
 const DETECTOR_BYTES: usize = 1 << 20;
 
 /// Memory-mapped text without a byte-order mark.
-pub struct Utf8(Bytes);
+pub struct Utf8 {
+    bytes: Bytes,
+    /// What it was decoded from.
+    encoding: &'static Encoding,
+}
 
 impl Utf8 {
-    /// Decompresses and decodes `bytes`, the content of `path`. A byte-order mark overrides the
-    /// encoding that `label` names. Without either, the encoding is UTF-8 or else a guess.
-    pub fn decode(path: &Path, bytes: &Bytes, label: Option<&str>) -> Result<Self> {
-        let bytes = if bytes.is_gzip() { &spool(MultiGzDecoder::new(&bytes[..]))? } else { bytes };
-        let is_workbook =
-            bytes.starts_with(b"PK\x03\x04") || bytes.starts_with(b"\xd0\xcf\x11\xe0");
-        ensure!(!is_workbook, "this is a workbook or an archive, not text; save it as CSV");
-        let (encoding, bom_length) = match (Encoding::for_bom(bytes), label) {
+    /// Decompresses and decodes a file. A byte-order mark overrides the dialect's encoding. Without
+    /// either, the encoding is UTF-8, or else the training set's, or else a guess.
+    pub fn decode(bytes: &Bytes, dialect: &Dialect) -> Result<Self> {
+        let bytes = &unpack::text(bytes)?;
+        let (encoding, bom_length) = match (Encoding::for_bom(bytes), &dialect.encoding) {
             (Some(found), _) => found,
             (None, Some(label)) => (named(label)?, 0),
             (None, None) if str::from_utf8(bytes).is_ok() => (UTF_8, 0),
-            (None, None) => return Self::decode_by_guess(path, bytes),
+            (None, None) => return Self::decode_by_guess(bytes, dialect),
         };
         Self::decode_as(encoding, bytes.slice(bom_length, bytes.len() - bom_length)?)
     }
 
-    fn decode_by_guess(path: &Path, bytes: &Bytes) -> Result<Self> {
-        let end = bytes.len().min(Encoding::ascii_valid_up_to(bytes) + DETECTOR_BYTES);
-        let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
-        detector.feed(&bytes[..end], end == bytes.len());
-        // A western domain makes Windows-1252 win over similar encodings when accents are few.
-        let encoding = detector.guess(Some(b"uk"), Utf8Detection::Deny);
+    fn decode_by_guess(bytes: &Bytes, dialect: &Dialect) -> Result<Self> {
+        let inherited = dialect.training_encoding.as_deref().map(named).transpose()?;
+        let encoding = inherited.unwrap_or_else(|| guess(bytes));
         // One stray byte in a UTF-8 file must not garble all of its other accents.
         let is_partly_utf8 = bytes.utf8_chunks().any(|chunk| !chunk.valid().is_ascii());
         let name = encoding.name();
         ensure!(
-            !is_partly_utf8,
+            !is_partly_utf8 || inherited.is_some_and(|own| !own.is_single_byte()),
             "line {} is not UTF-8, unlike other parts of the file; mend it, or set encoding, such \
              as \"{name}\"",
             line_at(bytes, Encoding::utf8_valid_up_to(bytes))
         );
         let text = Self::decode_as(encoding, bytes.clone())?;
-        let path = path.display();
-        tracing::warn!("{path} is not UTF-8 and was read as {name}; set encoding if that is wrong");
+        match inherited {
+            Some(_) => notes::info(format!("it is read in the training set's encoding, {name}")),
+            None => notes::warn(format!(
+                "it is not UTF-8 and was read as {name}; set encoding if that is wrong"
+            )),
+        }
         Ok(text)
+    }
+
+    /// The name of the file's encoding, unless that is UTF-8 or UTF-16.
+    pub fn legacy_encoding(&self) -> Option<String> {
+        (self.encoding.output_encoding() != UTF_8).then(|| self.encoding.name().into())
     }
 
     fn decode_as(encoding: &'static Encoding, mut text: Bytes) -> Result<Self> {
@@ -77,14 +82,22 @@ impl Utf8 {
                 encoding.name()
             );
         }
-        Ok(Self(text))
+        Ok(Self { bytes: text, encoding })
     }
 
     /// The text, without the end-of-file mark of old Windows programs. Each call validates it.
     pub fn as_str(&self) -> Result<&str> {
-        let text = str::from_utf8(&self.0).context("the file changed while it was read")?;
+        let text = str::from_utf8(&self.bytes).context("the file changed while it was read")?;
         Ok(text.trim_end_matches('\x1a'))
     }
+}
+
+fn guess(bytes: &[u8]) -> &'static Encoding {
+    let end = bytes.len().min(Encoding::ascii_valid_up_to(bytes) + DETECTOR_BYTES);
+    let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
+    detector.feed(&bytes[..end], end == bytes.len());
+    // A western domain makes Windows-1252 win over similar encodings when accents are few.
+    detector.guess(Some(b"uk"), Utf8Detection::Deny)
 }
 
 /// How many line ends `text` holds: LF, CRLF or CR.
@@ -108,11 +121,4 @@ fn named(label: &str) -> Result<&'static Encoding> {
             "no encoding is named \"{label}\"; try \"utf-8\", \"windows-1252\" or \"shift_jis\""
         )
     })
-}
-
-/// Copies `input` to a temporary file and maps that, so that a large text needs no memory.
-fn spool(mut input: impl Read) -> Result<Bytes> {
-    let mut file = scratch_file()?;
-    copy_unpacked(&mut input, &mut file)?;
-    Bytes::map(&file)
 }

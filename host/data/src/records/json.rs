@@ -1,20 +1,26 @@
 //! JSON Lines. Objects that span lines, or that stand in one array, are read too.
 
+use std::collections::{HashMap, HashSet};
+use std::fmt;
 use std::io::{self, Read};
 
-use anyhow::{Result, bail, ensure};
-use serde_json::{Deserializer, Map, Value};
+use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
+use serde::de::{self, MapAccess, Visitor};
+use serde_json::value::RawValue;
+use serde_json::{Deserializer, Value};
 
 use super::cell::{Cell, Position, Visit, excerpt};
 use super::encoding::{Utf8, count_lines};
-use crate::spelling::{is_padding, same_name};
+use super::limits::{MAX_ROW_BYTES, check_columns, check_name};
+use crate::spelling::{fuzzy_key, is_padding};
 
 /// How many objects are searched for the names of columns.
 const OBJECTS_SEARCHED: usize = 100;
 
 /// A file of JSON objects.
 pub struct Json {
-    text: Utf8,
+    pub text: Utf8,
     /// The keys of the first objects.
     pub columns: Vec<String>,
 }
@@ -22,12 +28,14 @@ pub struct Json {
 impl Json {
     /// Finds the columns.
     pub fn new(text: Utf8) -> Result<Self> {
-        let mut columns: Vec<String> = Vec::new();
+        let (mut columns, mut known) = (Vec::new(), HashSet::new());
         for object in Objects::new(text.as_str()?).take(OBJECTS_SEARCHED) {
-            let keys = object?.1.into_iter().map(|(key, _)| key);
-            let new: Vec<_> =
-                keys.filter(|key| !columns.iter().any(|known| same_name(known, key))).collect();
-            columns.extend(new);
+            let mut keys: Vec<String> = object?.1.0.into_iter().map(|(key, _)| key).collect();
+            let mut own = HashSet::new();
+            keys.retain(|key| !known.contains(&fuzzy_key(key)) && own.insert(key.clone()));
+            known.extend(keys.iter().map(|key| fuzzy_key(key)));
+            columns.extend(keys);
+            check_columns(columns.len())?;
         }
         Ok(Self { text, columns })
     }
@@ -40,29 +48,76 @@ impl Json {
     /// Visits the values of `columns` in each object.
     pub fn for_each(&self, columns: &[usize], visit: Visit) -> Result<()> {
         for object in Objects::new(self.text.as_str()?) {
-            let (line, object) = object?;
-            let cell = |&at: &usize| {
+            let (line, Object(entries)) = object?;
+            let exact: HashMap<&str, &RawValue> =
+                entries.iter().map(|(key, value)| (&**key, &**value)).collect();
+            let mut by_fuzzy_key: Option<HashMap<String, &RawValue>> = None;
+            let mut cell = |&at: &usize| {
                 let name = &self.columns[at];
-                let alike = || object.iter().find(|(key, _)| same_name(key, name)).map(|own| own.1);
-                object.get(name).or_else(alike).map_or(Cell::Empty, cell_of)
+                let value = exact.get(&**name).copied().or_else(|| {
+                    let keyed = entries.iter().rev().map(|(key, value)| (fuzzy_key(key), &**value));
+                    by_fuzzy_key
+                        .get_or_insert_with(|| keyed.collect())
+                        .get(&fuzzy_key(name))
+                        .copied()
+                });
+                let cell = value.map_or(Ok(Cell::Empty), cell_of);
+                cell.map_err(|error| anyhow::anyhow!("{}", cause(&error))).with_context(|| {
+                    format!("line {line}, column \"{}\" is not valid JSON", excerpt(name))
+                })
             };
-            visit(Position::Line(line), &columns.iter().map(cell).collect::<Vec<_>>())?;
+            let cells = columns.iter().map(&mut cell).collect::<Result<Vec<_>>>()?;
+            visit(Position::Line(line), &cells)?;
         }
         Ok(())
     }
 }
 
-fn cell_of(value: &Value) -> Cell<'_> {
-    match value {
-        Value::Null => Cell::Empty,
+fn cell_of(value: &RawValue) -> serde_json::Result<Cell<'_>> {
+    let text = value.get();
+    if text.starts_with(['[', '{']) {
+        return Ok(Cell::Other(if text.starts_with('[') { "a list" } else { "an object" }));
+    }
+    Ok(match serde_json::from_str(text)? {
         Value::Bool(truth) => Cell::Text(truth.to_string().into()),
         Value::String(text) => Cell::Text(text.into()),
         Value::Number(number) => match number.as_i64() {
             Some(whole) => Cell::Integer(whole),
             None => number.as_f64().map_or(Cell::Empty, Cell::Float),
         },
-        Value::Array(_) => Cell::Other("a list"),
-        Value::Object(_) => Cell::Other("an object"),
+        _ => Cell::Empty,
+    })
+}
+
+/// Serde's message without its position, which counts from the value and not from the file's start.
+fn cause(error: &serde_json::Error) -> String {
+    let message = error.to_string();
+    message.rsplit_once(" at line ").map_or(&*message, |split| split.0).to_owned()
+}
+
+/// An object whose values are not parsed yet, so that it takes no more memory than its text.
+struct Object(Vec<(String, Box<RawValue>)>);
+
+impl<'de> Deserialize<'de> for Object {
+    fn deserialize<D: de::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self(Vec::new()))
+    }
+}
+
+impl<'de> Visitor<'de> for Object {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut entries: A) -> Result<Self, A::Error> {
+        while let Some((key, value)) = entries.next_entry::<String, _>()? {
+            let checked = check_name("key", &key).and(check_columns(self.0.len() + 1));
+            checked.map_err(de::Error::custom)?;
+            self.0.push((key, value));
+        }
+        Ok(self)
     }
 }
 
@@ -93,7 +148,7 @@ impl<'a> Objects<'a> {
         self.advance(self.rest.len() - self.rest.trim_start_matches(skipped).len());
     }
 
-    fn read(&mut self) -> Result<Option<(usize, Map<String, Value>)>> {
+    fn read(&mut self) -> Result<Option<(usize, Object)>> {
         self.pass(|character| is_padding(character) || character == ',');
         let line = self.line;
         if self.in_array && self.rest.trim_end() == "]" {
@@ -103,33 +158,38 @@ impl<'a> Objects<'a> {
             ensure!(!self.in_array, "line {line}: the array never closes; is it truncated?");
             return Ok(None);
         }
-        let start = || excerpt(self.rest).split(['\r', '\n']).next().unwrap_or("");
-        match first_value(self.rest) {
-            Ok((Value::Object(object), length)) => {
-                self.advance(length);
-                Ok(Some((line, object)))
+        let allowed = &self.rest[..self.rest.floor_char_boundary(MAX_ROW_BYTES)];
+        let (object, length) = match first_object(allowed) {
+            Ok(found) => found,
+            Err(error) if error.is_eof() && allowed.len() < self.rest.len() => {
+                bail!("line {line} is longer than the limit of {} MiB", MAX_ROW_BYTES >> 20)
             }
-            Ok(_) => bail!("line {line} is no JSON object, such as {{\"text\": \"…\"}}"),
+            Err(error) if error.is_data() && !allowed.starts_with('{') => {
+                bail!("line {line} is no JSON object, such as {{\"text\": \"…\"}}")
+            }
+            Err(error) if error.is_data() => bail!("line {line}: {}", cause(&error)),
             Err(error) => {
-                // The position in serde's message counts from this object, not from the file.
-                let message = error.to_string();
-                let cause = message.split(" at line ").next().unwrap_or(&message);
-                bail!("line {line} is not valid JSON: {cause}; it starts with {:?}", start())
+                let start = excerpt(self.rest).split(['\r', '\n']).next().unwrap_or("");
+                bail!("line {line} is not valid JSON: {}; it starts with {start:?}", cause(&error))
             }
-        }
+        };
+        self.advance(length);
+        Ok(Some((line, object)))
     }
 }
 
-/// The value that `text` starts with, and its length.
-fn first_value(text: &str) -> serde_json::Result<(Value, usize)> {
-    let mut values = Deserializer::from_str(text).into_iter();
-    if let Some(Ok(value)) = values.next() {
-        return Ok((value, values.byte_offset()));
+/// The object that `text` starts with, and its length.
+fn first_object(text: &str) -> serde_json::Result<(Object, usize)> {
+    let mut objects = Deserializer::from_str(text).into_iter();
+    match objects.next() {
+        Some(Ok(object)) => return Ok((object, objects.byte_offset())),
+        Some(Err(error)) if !error.is_syntax() => return Err(error),
+        _ => {}
     }
     // This is slower, so it comes second. The parser reads no further than an object's last brace.
     let mut input = NanAsNull { rest: text.as_bytes(), token: &[], in_string: false };
-    let value = Deserializer::from_reader(&mut input).into_iter().next().transpose()?;
-    Ok((value.unwrap_or_default(), text.len() - input.rest.len()))
+    let object = Object::deserialize(&mut Deserializer::from_reader(&mut input))?;
+    Ok((object, text.len() - input.rest.len()))
 }
 
 /// Gives `null` in place of `NaN` and the infinities, which Python writes although JSON lacks them.
@@ -154,7 +214,7 @@ impl Read for NanAsNull<'_> {
 }
 
 impl Iterator for Objects<'_> {
-    type Item = Result<(usize, Map<String, Value>)>;
+    type Item = Result<(usize, Object)>;
 
     fn next(&mut self) -> Option<Self::Item> {
         self.read().transpose()

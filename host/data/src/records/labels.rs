@@ -1,273 +1,234 @@
-//! The target column: whether it holds classes or quantities, and how classes are numbered.
+//! How the cells of a target column become `y`.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 
-use crate::config::Task;
 use anyhow::{Result, bail, ensure};
 use roundpen_core::suggest;
 use serde::{Deserialize, Serialize};
 
-use super::cell::{Cell, Position};
+use super::cell::{Cell, excerpt};
 use super::numbers::NumberFormat;
 use super::reader::Records;
-use crate::spelling::{canonical, fuzzy_key};
+use super::vocabulary::{Vocabulary, means_missing};
+use crate::config::Task;
+use crate::notes;
+use crate::spelling::canonical;
 use crate::tensors::ElementType;
 
-/// The most distinct labels that are counted, so that memory does not grow with the samples.
-const MAX_CLASSES: usize = 1 << 16;
-/// Up to this many distinct labels are taken as classes, however rarely each occurs.
-const FEW_CLASSES: usize = 20;
-/// Words that stand for a missing value, or mark a spreadsheet's last row.
-const NO_LABELS: [&str; 8] = ["n/a", "#n/a", "na", "<na>", "nan", "null", "?", "total"];
+/// The label that PyTorch's losses ignore.
+const IGNORE_INDEX: i64 = -100;
 
-/// How the cells of a target column become numbers.
+/// Whether `value` stands for "no label": Hugging Face's -1, or PyTorch's -100.
+pub(super) fn marks_no_label(value: f64) -> bool {
+    value == -1.0 || value == IGNORE_INDEX as f64
+}
+
+/// What a target column holds.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Labels {
-    /// Each is a quantity.
+    /// Each cell is a quantity.
     Quantities,
     /// Each is the number of a class.
     Numbers,
     /// Each is the name of a class.
     Names {
-        numbers: BTreeMap<String, usize>,
+        /// By number.
+        names: Vec<String>,
         /// Whether the run file lists them, so that a cell may also give a class's number.
         listed: bool,
     },
 }
 
 impl Labels {
-    /// Decides from the run file and, where that does not say, from the cells of `column`.
-    pub fn infer(
-        records: &Records,
-        column: usize,
-        number_format: &NumberFormat,
-        task: Option<Task>,
-        classes: Option<&[String]>,
-    ) -> Result<Self> {
-        if let Some(classes) = classes {
-            let mut seen = BTreeSet::new();
-            if let Some(name) = classes.iter().find(|name| !seen.insert(canonical(name))) {
-                bail!("classes lists {name:?} twice, but for spaces or accents; remove one");
-            }
-            return Ok(Self::names(classes.iter().map(|name| canonical(name)), true));
+    /// The classes that the run file lists.
+    pub(super) fn listed(classes: &[String]) -> Result<Self> {
+        let names: Vec<String> = classes.iter().map(|name| canonical(name)).collect();
+        let vocabulary = Vocabulary::new(&names);
+        if let Some(at) = (0..names.len()).find(|&at| vocabulary.find(&names[at]) != Some(at)) {
+            let again = &classes[vocabulary.find(&names[at]).unwrap_or(at)];
+            bail!("classes lists {again:?} twice, but for spaces or accents; remove one");
         }
-        if task == Some(Task::Regression) {
-            return Ok(Self::Quantities);
-        }
-        let mut seen = ColumnStats::default();
-        records.for_each(&[column], &mut |position, cells| {
-            records.at(position, column, seen.note(position, &cells[0], number_format, column))
-        })?;
-        let name = &records.columns()[column];
-        let classifies = task == Some(Task::Classification);
-        match &seen.first_word {
-            Some((position, word)) if seen.numbers * 2 > seen.rows && !classifies => bail!(
-                "{position}, column \"{name}\": {word:?} stands among numbers; mend it, or set \
-                 task = \"classification\""
-            ),
-            Some(_) => seen.words(name, classifies),
-            None => seen.numbers(name, classifies),
-        }
+        Ok(Self::Names { names, listed: true })
     }
 
-    fn names(names: impl IntoIterator<Item = String>, listed: bool) -> Self {
-        Self::Names { numbers: names.into_iter().zip(0..).collect(), listed }
-    }
-
-    /// Fails if another dataset's `task` or `classes` contradict these labels.
-    pub fn confirm(&self, task: Option<Task>, classes: Option<&[String]>) -> Result<()> {
+    /// The labels of a later dataset, which has its own `task` and `classes`. Those may give other
+    /// names to the classes, but no other numbers.
+    pub fn for_later_set(&self, task: Option<Task>, classes: Option<&[String]>) -> Result<Self> {
         let own = if *self == Self::Quantities { Task::Regression } else { Task::Classification };
         ensure!(
             task.is_none_or(|task| task == own),
-            "task differs from data.train's; set it there"
+            "task differs from the training set's; set it in data.train, before the run starts"
         );
-        let classes = classes.map(|names| names.iter().map(|name| canonical(name)).collect());
-        let same = classes.is_none() || classes == self.class_names();
-        ensure!(same, "classes differ from data.train's; list them there");
-        Ok(())
+        let Some(classes) = classes else { return Ok(self.clone()) };
+        let (later, first) = (Self::listed(classes)?, self.class_names().unwrap_or_default());
+        let vocabulary = Vocabulary::new(&first);
+        let stays = |(at, name): (usize, &String)| {
+            vocabulary.find(&canonical(name)).is_none_or(|number| number == at)
+        };
+        ensure!(
+            classes.len() == first.len() && classes.iter().enumerate().all(stays),
+            "classes differ in number or order from the training set's ({}); list them in \
+             data.train, before the run starts",
+            if first.is_empty() { "which have no names".into() } else { notes::list(&first) }
+        );
+        Ok(later)
     }
 
-    /// The type of what [`Self::write`] writes.
+    /// The type of what a [`LabelWriter`] writes.
     pub fn element(&self) -> ElementType {
         if *self == Self::Quantities { ElementType::F32 } else { ElementType::I64 }
     }
 
     /// The name of each class by number, where they have names.
     pub fn class_names(&self) -> Option<Vec<String>> {
-        let Self::Names { numbers, .. } = self else { return None };
-        let by_number: BTreeMap<_, _> = numbers.iter().map(|(name, at)| (at, name)).collect();
-        Some(by_number.into_values().cloned().collect())
+        let Self::Names { names, .. } = self else { return None };
+        Some(names.clone())
+    }
+}
+
+impl Records {
+    /// Whether each row leaves `column` empty or holds -1, as where labels are yet to be predicted.
+    pub fn has_no_labels(&self, column: usize) -> Result<bool> {
+        let mut has_none = true;
+        self.for_each(&[column], &mut |_, cells| {
+            let is_mark =
+                || cells[0].word().is_ok_and(|word| word.parse().is_ok_and(marks_no_label));
+            has_none = has_none && (cells[0].is_blank() || is_mark());
+            Ok(())
+        })?;
+        Ok(has_none)
+    }
+}
+
+/// What becomes of a row without a label.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Unlabelled {
+    /// One marked with -1 is left out, and an empty one is refused.
+    SkipMarked,
+    /// It is left out.
+    Skip,
+    /// It stays, as does one whose label cannot be read, since a prediction needs none.
+    Keep,
+}
+
+/// Reads the labels of one column.
+pub struct LabelWriter<'a> {
+    labels: &'a Labels,
+    vocabulary: Vocabulary,
+    /// Whether a number that is no class's name is a class's position.
+    takes_positions: bool,
+    column: usize,
+    number_format: &'a NumberFormat,
+    unlabelled: Unlabelled,
+    written: usize,
+    skipped: usize,
+}
+
+impl<'a> LabelWriter<'a> {
+    /// A writer for the cells of `column`.
+    pub fn new(
+        labels: &'a Labels,
+        column: usize,
+        number_format: &'a NumberFormat,
+        unlabelled: Unlabelled,
+    ) -> Self {
+        let names = labels.class_names().unwrap_or_default();
+        Self {
+            labels,
+            vocabulary: Vocabulary::new(&names),
+            takes_positions: matches!(labels, Labels::Names { listed: true, .. })
+                && names.iter().all(|name| name.parse::<f64>().is_err()),
+            column,
+            number_format,
+            unlabelled,
+            written: 0,
+            skipped: 0,
+        }
     }
 
-    /// Writes the label in a cell of `column`.
-    pub fn write(
-        &self,
-        column: usize,
-        cell: &Cell,
-        number_format: &NumberFormat,
-        out: &mut impl Write,
-    ) -> Result<()> {
-        let class = match self {
-            Self::Quantities => {
-                let value = number_format.number(column, cell, "the target is a quantity")? as f32;
-                return Ok(out.write_all(&value.to_le_bytes())?);
-            }
-            Self::Numbers => {
-                let value =
-                    number_format.number(column, cell, "the training set numbers its classes")?;
-                ensure!(is_class(value, 1 << 31), "{value} is no class: 0, 1, 2 and so on");
-                value as usize
-            }
-            Self::Names { numbers, listed } => {
-                look_up(numbers, *listed, &canonical(&cell.word()?), || {
-                    number_format.try_number(column, cell)
-                })?
-            }
+    /// Writes the label in `cell`, and says whether its row is a sample.
+    pub fn write(&mut self, cell: &Cell, out: &mut impl Write) -> Result<bool> {
+        let label = match (self.read(cell), self.unlabelled) {
+            (Err(_), Unlabelled::Keep) => None,
+            (Err(_), Unlabelled::Skip) if cell.is_missing() => None,
+            (label, _) => label?,
         };
-        Ok(out.write_all(&(class as i64).to_le_bytes())?)
+        if label.is_none() && self.unlabelled != Unlabelled::Keep {
+            self.skipped += 1;
+            return Ok(false);
+        }
+        match self.labels {
+            Labels::Quantities => out.write_all(&(label.unwrap_or(0.0) as f32).to_le_bytes())?,
+            _ => out.write_all(&label.map_or(IGNORE_INDEX, |class| class as i64).to_le_bytes())?,
+        }
+        self.written += 1;
+        Ok(true)
+    }
+
+    /// Says how many rows were left out, and refuses a dataset that has no others.
+    pub fn finish(self) -> Result<()> {
+        let Self { written, skipped, .. } = self;
+        let mark = if self.unlabelled == Unlabelled::Skip { "-1, or missing" } else { "-1" };
+        ensure!(
+            written > 0 || skipped == 0,
+            "no row has a label (each is {mark}), so it can serve only `roundpen predict`"
+        );
+        if skipped > 0 {
+            let rows = written + skipped;
+            notes::warn(format!(
+                "{skipped} of {rows} rows have no label ({mark}) and are left out"
+            ));
+        }
+        Ok(())
+    }
+
+    /// A quantity or the number of a class; `None` for a cell that is marked as having no label.
+    fn read(&self, cell: &Cell) -> Result<Option<f64>> {
+        let number = |fix| self.number_format.number(self.column, cell, fix);
+        match self.labels {
+            Labels::Quantities => number("the target is a quantity").map(Some),
+            Labels::Numbers => {
+                let value = number("the training set numbers its classes")?;
+                let is_valid = is_class(value, 1 << 31) || marks_no_label(value);
+                ensure!(is_valid, "{value} is no class: 0, 1, 2 and so on");
+                Ok(Some(value).filter(|&value| value >= 0.0))
+            }
+            Labels::Names { names, .. } => Ok(self.look_up(cell, names)?.map(|class| class as f64)),
+        }
+    }
+
+    fn look_up(&self, cell: &Cell, names: &[String]) -> Result<Option<usize>> {
+        let word = cell.name("label")?;
+        if let Some(class) = self.vocabulary.find(&word) {
+            return Ok(Some(class));
+        }
+        if let Some(value) = self.number_format.try_number(self.column, cell)? {
+            match self.vocabulary.find(&value.to_string()) {
+                Some(class) => return Ok(Some(class)),
+                None if marks_no_label(value) => return Ok(None),
+                None if self.takes_positions && is_class(value, names.len()) => {
+                    return Ok(Some(value as usize));
+                }
+                None => {}
+            }
+        }
+        // The search for a close name is slow, and nobody reads these messages.
+        let is_let_pass = self.unlabelled == Unlabelled::Skip && means_missing(&word);
+        if self.unlabelled == Unlabelled::Keep || is_let_pass {
+            return Ok(None);
+        }
+        let closest = suggest::closest(&word, names.iter().map(String::as_str));
+        let meant = closest.map(|name| format!("did you mean {:?}? ", excerpt(name)));
+        bail!(
+            "{:?} is no class of the training set ({}Known: {}); mend it, or list all in classes",
+            excerpt(&word),
+            meant.unwrap_or_default(),
+            notes::list(names)
+        )
     }
 }
 
 fn is_class(value: f64, classes: usize) -> bool {
     value.fract() == 0.0 && (0.0..classes as f64).contains(&value)
-}
-
-fn look_up(
-    numbers: &BTreeMap<String, usize>,
-    listed: bool,
-    word: &str,
-    as_number: impl FnOnce() -> Result<Option<f64>>,
-) -> Result<usize> {
-    if let Some(&class) = numbers.get(word) {
-        return Ok(class);
-    }
-    let own = fuzzy_key(word);
-    let mut alike = numbers.iter().filter(|(name, _)| fuzzy_key(name) == own);
-    if let (Some((_, &class)), None) = (alike.next(), alike.next()) {
-        return Ok(class);
-    }
-    if let Some(value) = as_number()? {
-        if let Some(&class) = numbers.get(&value.to_string()) {
-            return Ok(class);
-        }
-        let all_words = || numbers.keys().all(|name| name.parse::<f64>().is_err());
-        if listed && is_class(value, numbers.len()) && all_words() {
-            return Ok(value as usize);
-        }
-    }
-    let closest = suggest::closest(word, numbers.keys().map(String::as_str));
-    let others = numbers.keys().map(String::as_str).filter(|name| Some(*name) != closest);
-    let hint = suggest::hint(word, closest.into_iter().chain(others).take(FEW_CLASSES));
-    bail!("{word:?} is no class of the training set ({hint}); mend it, or list all in classes")
-}
-
-/// What the cells of a target column hold.
-#[derive(Default)]
-struct ColumnStats {
-    rows: usize,
-    /// How many cells are numbers.
-    numbers: usize,
-    /// Each spelling, with where it first stands.
-    spellings: BTreeMap<String, Position>,
-    first_word: Option<(Position, String)>,
-    first_fraction: Option<(Position, f64)>,
-    wholes: BTreeSet<i64>,
-    /// Whether a whole number is written as a float, such as `2.0`.
-    float_spelling: bool,
-}
-
-impl ColumnStats {
-    fn note(
-        &mut self,
-        position: Position,
-        cell: &Cell,
-        number_format: &NumberFormat,
-        at: usize,
-    ) -> Result<()> {
-        let word = canonical(&cell.word()?);
-        // `true` and `false` make better names than 1 and 0, and sort the same.
-        let has_digit =
-            matches!(cell, Cell::Float(_)) || word.contains(|c: char| c.is_ascii_digit());
-        self.rows += 1;
-        match number_format.try_number(at, cell)?.filter(|_| has_digit) {
-            None => drop(self.first_word.get_or_insert_with(|| (position, word.clone()))),
-            Some(value) => {
-                self.numbers += 1;
-                self.float_spelling |= matches!(cell, Cell::Float(_)) || word.contains(['.', ',']);
-                if value.fract() != 0.0 {
-                    self.first_fraction.get_or_insert((position, value));
-                } else if self.wholes.len() <= MAX_CLASSES {
-                    self.wholes.insert(value as i64);
-                }
-            }
-        }
-        if self.spellings.len() <= MAX_CLASSES {
-            self.spellings.entry(word).or_insert(position);
-        }
-        Ok(())
-    }
-
-    fn words(self, column: &str, classifies: bool) -> Result<Labels> {
-        let count = self.spellings.len();
-        ensure!(count <= MAX_CLASSES, "column \"{column}\" has too many labels; list the classes");
-        ensure!(
-            classifies || count <= FEW_CLASSES || count * 2 <= self.rows,
-            "column \"{column}\" has {count} different labels in {} rows; if they are classes, set \
-             task = \"classification\"",
-            self.rows
-        );
-        let mut by_fuzzy_key = BTreeMap::new();
-        for (word, position) in &self.spellings {
-            let own = fuzzy_key(word);
-            ensure!(
-                !NO_LABELS.contains(&&*own),
-                "{position}, column \"{column}\": {word:?} looks like no label; mend or remove the \
-                 row, or list all classes in classes"
-            );
-            if let Some((other, other_position)) = by_fuzzy_key.insert(own, (word, position)) {
-                bail!(
-                    "{position}, column \"{column}\": {word:?} is nearly the same as {other:?} \
-                     in {other_position}; spell them alike, or list the classes in classes"
-                );
-            }
-        }
-        Ok(Labels::names(self.spellings.into_keys(), false))
-    }
-
-    fn numbers(self, column: &str, classifies: bool) -> Result<Labels> {
-        if let Some((position, value)) = self.first_fraction {
-            ensure!(
-                !classifies,
-                "{position}, column \"{column}\": {value} is no class; list the classes"
-            );
-            return Ok(Labels::Quantities);
-        }
-        let (Some(&least), Some(&most)) = (self.wholes.first(), self.wholes.last()) else {
-            bail!("it has no rows below its header");
-        };
-        let count = self.wholes.len();
-        let small = least >= 0 && most <= FEW_CLASSES as i64;
-        let counted_off = matches!(least, 0 | 1) && most < 2 * count as i64;
-        let recurring = count * 4 <= self.rows && (count <= FEW_CLASSES || counted_off);
-        if !(classifies || small || recurring) {
-            ensure!(
-                self.float_spelling,
-                "column \"{column}\" holds whole numbers from {least} to {most}, which could be \
-                 classes or quantities; set task = \"classification\" or task = \"regression\""
-            );
-            return Ok(Labels::Quantities);
-        }
-        if self.float_spelling && !classifies {
-            tracing::warn!(
-                "column \"{column}\" holds whole numbers only, which are taken as classes; set \
-                 task = \"regression\" if they are quantities"
-            );
-        }
-        if least >= 0 && most < MAX_CLASSES as i64 {
-            return Ok(Labels::Numbers);
-        }
-        ensure!(count <= MAX_CLASSES, "column \"{column}\" has too many labels; list the classes");
-        Ok(Labels::names(self.wholes.iter().map(i64::to_string), false))
-    }
 }

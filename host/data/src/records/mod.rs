@@ -1,17 +1,27 @@
 //! Files of rows under named columns: CSV, JSON Lines and Parquet.
 
 mod cell;
+mod columns;
 mod delimited;
 mod encoding;
+mod header;
 mod json;
 mod labels;
+pub mod limits;
 mod numbers;
 mod parquet;
+mod quoting;
 mod reader;
 mod sharded;
 mod split;
+mod task;
+mod unpack;
+mod vocabulary;
 
-pub use cell::{Cell, Position};
-pub use labels::Labels;
+pub use cell::{Cell, Position, excerpt};
+pub use columns::ColumnIndex;
+pub use labels::{LabelWriter, Labels, Unlabelled};
 pub use numbers::NumberFormat;
-pub use reader::{Document, FormatHints, Records};
+pub use reader::{Dialect, Document, FormatHints, Records};
+pub use task::Target;
+pub use vocabulary::Vocabulary;

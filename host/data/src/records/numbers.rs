@@ -6,6 +6,7 @@
 use anyhow::{Result, bail, ensure};
 
 use super::cell::{Cell, excerpt};
+use super::limits::MAX_NAME_BYTES;
 use super::reader::Records;
 
 /// What the text of a number can mean.
@@ -19,6 +20,9 @@ struct Readings {
 
 impl Readings {
     fn of(text: &str) -> Self {
+        if text.len() > MAX_NAME_BYTES {
+            return Self { point: None, comma: None };
+        }
         if text.eq_ignore_ascii_case("true") || text.eq_ignore_ascii_case("false") {
             let value = Some(if text.len() == 4 { 1.0 } else { 0.0 });
             return Self { point: value, comma: value };
@@ -176,8 +180,9 @@ impl NumberFormat {
             (false, true) if !has_point || grouped => Ok(Some(comma)),
             (false, false) if has_point && self.presumes_point => Ok(Some(point)),
             _ => bail!(
-                "{text:?} is ambiguous; set decimal = \".\" if it is {point}, or decimal = \",\" \
-                 if it is {comma}"
+                "{:?} is ambiguous; set decimal = \".\" if it is {point}, or decimal = \",\" \
+                 if it is {comma}",
+                excerpt(text)
             ),
         }
     }

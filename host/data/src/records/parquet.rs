@@ -1,19 +1,25 @@
 //! Parquet files, read a row at a time.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
+use parquet::basic::{Compression, ConvertedType, LogicalType, Type as PhysicalType};
 use parquet::errors::ParquetError;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field;
 use parquet::schema::types::Type;
 
 use super::cell::{Cell, Position, Visit};
+use super::limits::{check_columns, check_name};
 use crate::guard;
 
 /// How a Parquet file starts and ends.
 pub const MAGIC: &[u8] = b"PAR1";
+
+/// How many values are decoded ahead, over all columns.
+const BUFFERED_VALUES: usize = 1 << 20;
 
 /// An open Parquet file.
 pub struct Parquet {
@@ -30,8 +36,58 @@ impl Parquet {
         let reader = attempt(|| SerializedFileReader::new(file))?;
         let fields = reader.metadata().file_metadata().schema().get_fields();
         let names = fields.iter().map(|field| field.name());
+        check_columns(fields.len())?;
+        names.clone().try_for_each(|name| check_name("column name", name))?;
         let columns = names.map(|name| if name.starts_with("__index_level_") { "" } else { name });
         Ok(Self { columns: columns.map(String::from).collect(), reader })
+    }
+
+    /// The positions of the columns that hold dates or times.
+    pub fn time_columns(&self) -> Vec<usize> {
+        let is_time = |field: &Type| {
+            let info = field.get_basic_info();
+            field.is_primitive() && field.get_physical_type() == PhysicalType::INT96
+                || matches!(
+                    info.logical_type_ref(),
+                    Some(LogicalType::Timestamp { .. } | LogicalType::Time { .. })
+                )
+                || matches!(
+                    info.converted_type(),
+                    ConvertedType::DATE
+                        | ConvertedType::TIMESTAMP_MILLIS
+                        | ConvertedType::TIMESTAMP_MICROS
+                )
+        };
+        let fields = self.reader.metadata().file_metadata().schema().get_fields();
+        (0..fields.len()).filter(|&at| is_time(&fields[at])).collect()
+    }
+
+    /// The names of the columns in which pandas saved a data frame's index.
+    pub fn index_columns(&self) -> Vec<String> {
+        let entries = self.reader.metadata().file_metadata().key_value_metadata();
+        let entry = entries.into_iter().flatten().find(|entry| entry.key == "pandas");
+        let about: Option<serde_json::Value> =
+            entry.and_then(|entry| serde_json::from_str(entry.value.as_ref()?).ok());
+        let indexes = about.as_ref().and_then(|about| about["index_columns"].as_array());
+        indexes.into_iter().flatten().filter_map(|name| Some(name.as_str()?.into())).collect()
+    }
+
+    /// Refuses a file in which a column of these `names` has a compression that is not built in.
+    fn check_compression(&self, names: &HashSet<&str>) -> Result<()> {
+        for chunk in self.reader.metadata().row_groups().iter().flat_map(|group| group.columns()) {
+            let codec = match chunk.compression() {
+                Compression::BROTLI(_) => "Brotli",
+                Compression::LZO => "LZO",
+                _ => continue,
+            };
+            if chunk.column_path().parts().first().is_some_and(|name| names.contains(&**name)) {
+                bail!(
+                    "it is compressed with {codec}, which is not supported; save it with \
+                     compression=\"zstd\" or \"snappy\""
+                );
+            }
+        }
+        Ok(())
     }
 
     /// Visits the values of `columns` in each row. No other column is decoded.
@@ -41,10 +97,12 @@ impl Parquet {
         read.dedup();
         let order: Vec<_> = columns.iter().map(|at| read.partition_point(|own| own < at)).collect();
         let schema = self.reader.metadata().file_metadata().schema();
-        let fields = read.iter().map(|&at| schema.get_fields()[at].clone()).collect();
+        let fields: Vec<_> = read.iter().map(|&at| schema.get_fields()[at].clone()).collect();
+        self.check_compression(&fields.iter().map(|field| field.name()).collect())?;
+        let batch_size = (BUFFERED_VALUES / fields.len().max(1)).clamp(16, 1024);
         let mut rows = attempt(|| {
             let projection = Type::group_type_builder(schema.name()).with_fields(fields).build()?;
-            self.reader.get_row_iter(Some(projection))
+            Ok(self.reader.get_row_iter(Some(projection))?.with_batch_size(batch_size))
         })?;
         let mut number = 0;
         while let Some(row) = attempt(|| rows.next().transpose())? {

@@ -3,33 +3,49 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use roundpen_core::suggest;
 use serde::Serialize;
 
-use super::cell::{Position, Visit};
+use super::cell::{Position, Visit, excerpt};
+use super::columns::ColumnIndex;
 use super::delimited::Delimited;
 use super::encoding::Utf8;
 use super::json::Json;
 use super::parquet::{self, Parquet};
 use super::sharded::Sharded;
+use super::unpack;
 use crate::bytes::Bytes;
 use crate::spelling::same_name;
 
+/// How much of a file's first line is searched for the name of a column.
+const HEADER_BYTES: usize = 1 << 16;
+
+/// How a text file is to be read. What is `None` is detected.
+#[derive(Clone, Default, Serialize)]
+pub struct Dialect {
+    pub delimiter: Option<char>,
+    /// Whether quotes enclose cells.
+    pub quoting: Option<bool>,
+    pub encoding: Option<String>,
+    /// What a file that is not UTF-8 is taken for, in place of a guess.
+    pub training_encoding: Option<String>,
+    /// Whether an empty row among the data is visited, as a prediction needs it to be.
+    pub keeps_empty_rows: bool,
+}
+
 /// What the path and the run file say about a file's format.
-#[derive(Serialize)]
 pub struct FormatHints<'a> {
-    /// In lower case, and without `.gz`.
-    extension: String,
-    delimiter: Option<char>,
-    encoding: Option<&'a str>,
+    /// In lower case, and without that of a compression.
+    pub(super) extension: String,
+    pub(super) dialect: &'a Dialect,
 }
 
 impl<'a> FormatHints<'a> {
     /// The hints for the file at `path`.
-    pub fn new(path: &Path, delimiter: Option<char>, encoding: Option<&'a str>) -> Self {
+    pub fn new(path: &Path, dialect: &'a Dialect) -> Self {
         let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-        let extension = name.trim_end_matches(".gz").rsplit_once('.').map_or("", |split| split.1);
-        Self { extension: extension.to_owned(), delimiter, encoding }
+        let extensions = name.split_once('.').map_or("", |split| split.1).rsplit('.');
+        let extension = { extensions }.find(|own| !unpack::EXTENSIONS.contains(own));
+        Self { extension: extension.unwrap_or_default().into(), dialect }
     }
 }
 
@@ -56,9 +72,10 @@ impl Document {
         if hints.extension == "parquet" {
             bail!("this is no Parquet file: it does not start with PAR1");
         }
-        let text = Utf8::decode(path, bytes, hints.encoding)?;
+        let text = Utf8::decode(bytes, hints.dialect)?;
         let whole = text.as_str()?;
-        let first_line = whole.trim_start().split(['\r', '\n']).next().unwrap_or("");
+        let start = &whole[..whole.floor_char_boundary(HEADER_BYTES)];
+        let first_line = start.trim_start().split(['\r', '\n']).next().unwrap_or("");
         let is_wanted = |cell: &str| wanted.iter().any(|w| same_name(cell.trim_matches('"'), w));
         let marks = [',', ';', '\t', '|'];
         let has_header = first_line.contains(marks) && first_line.split(marks).any(is_wanted);
@@ -75,9 +92,7 @@ impl Document {
     pub fn into_records(self, hints: &FormatHints, wanted: &[&str]) -> Result<Records> {
         match self {
             Self::Records(records) => Ok(records),
-            Self::Plain(text) => {
-                Ok(Records::Delimited(Delimited::new(text, hints.delimiter, wanted)?))
-            }
+            Self::Plain(text) => Ok(Records::Delimited(Delimited::new(text, hints, wanted)?)),
         }
     }
 }
@@ -93,45 +108,23 @@ impl Records {
         }
     }
 
-    /// The position of a column, if it is there: by its exact name, or else a similar one.
+    /// The position of a column, if it is there. For many, make a [`ColumnIndex`].
     pub fn find(&self, name: &str) -> Result<Option<usize>> {
-        let tests: [fn(&str, &str) -> bool; 2] = [|a, b| a == b, same_name];
-        for is_same in tests {
-            let columns = self.columns().iter().enumerate();
-            let mut found =
-                columns.filter(|(_, own)| !own.is_empty() && is_same(own, name)).map(|(at, _)| at);
-            match (found.next(), found.next()) {
-                (Some(first), Some(second)) => bail!(
-                    "columns {} and {} are both named \"{name}\"; rename one",
-                    first + 1,
-                    second + 1
-                ),
-                (None, _) => {}
-                (only, None) => return Ok(only),
-            }
-        }
-        Ok(None)
-    }
-
-    /// Whether no row has anything in `column`, as where labels are yet to be predicted.
-    pub fn is_blank(&self, column: usize) -> Result<bool> {
-        let mut is_blank = true;
-        self.for_each(&[column], &mut |_, cells| {
-            is_blank &= cells[0].is_blank();
-            Ok(())
-        })?;
-        Ok(is_blank)
+        ColumnIndex::new(self.columns()).find(name)
     }
 
     /// The position of a column that must be there.
     pub fn column(&self, name: &str) -> Result<usize> {
-        self.find(name)?.with_context(|| {
-            let named = self.columns().iter().filter(|own| !own.is_empty()).map(String::as_str);
-            let closest = suggest::closest(name, named.clone());
-            let others = named.filter(|own| Some(*own) != closest);
-            let hint = suggest::hint(name, closest.into_iter().chain(others).take(30));
-            format!("it has no column \"{name}\"; {hint}")
-        })
+        ColumnIndex::new(self.columns()).require(name)
+    }
+
+    /// The name of the first file's encoding, if it is text, and neither UTF-8 nor UTF-16.
+    pub fn legacy_encoding(&self) -> Option<String> {
+        match self.first_shard() {
+            Self::Delimited(file) => file.text.legacy_encoding(),
+            Self::Json(file) => file.text.legacy_encoding(),
+            _ => None,
+        }
     }
 
     /// Visits each row's cells at `columns`, in that order.
@@ -146,6 +139,6 @@ impl Records {
 
     /// Adds the row and column to any error in reading a cell.
     pub fn at<T>(&self, position: Position, column: usize, read: Result<T>) -> Result<T> {
-        read.with_context(|| format!("{position}, column \"{}\"", self.columns()[column]))
+        read.with_context(|| format!("{position}, column \"{}\"", excerpt(&self.columns()[column])))
     }
 }

@@ -5,7 +5,8 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::cell::{Position, Visit};
-use super::reader::{Document, FormatHints, Records};
+use super::columns::ColumnIndex;
+use super::reader::{Dialect, Document, FormatHints, Records};
 use crate::bytes::Bytes;
 use crate::shards::Shards;
 
@@ -19,14 +20,13 @@ pub struct Sharded {
 
 /// What opening a shard needs to know.
 struct Format {
-    delimiter: Option<char>,
-    encoding: Option<String>,
+    dialect: Dialect,
     wanted: Vec<String>,
 }
 
 impl Format {
     fn open(&self, path: &Path, bytes: &Bytes) -> Result<Records> {
-        let hints = FormatHints::new(path, self.delimiter, self.encoding.as_deref());
+        let hints = FormatHints::new(path, &self.dialect);
         let wanted: Vec<&str> = self.wanted.iter().map(String::as_str).collect();
         Document::open(path, bytes, &hints, &wanted)?.into_records(&hints, &wanted)
     }
@@ -34,19 +34,16 @@ impl Format {
 
 impl Records {
     /// The rows of all `shards`, in order. A header row has one of the `wanted` names.
-    pub fn of_shards(
-        shards: &Shards,
-        delimiter: Option<char>,
-        encoding: Option<&str>,
-        wanted: &[&str],
-    ) -> Result<Self> {
+    pub fn of_shards(shards: &Shards, dialect: &Dialect, wanted: &[&str]) -> Result<Self> {
         let wanted = wanted.iter().map(|&name| name.to_owned()).collect();
-        let format = Format { delimiter, encoding: encoding.map(String::from), wanted };
+        let mut format = Format { dialect: dialect.clone(), wanted };
         let (path, bytes) = shards.first();
         let first = shards.in_shard(path, || format.open(path, bytes))?;
         if shards.iter().len() == 1 {
             return Ok(first);
         }
+        format.dialect.training_encoding =
+            first.legacy_encoding().or(format.dialect.training_encoding);
         Ok(Self::Sharded(Box::new(Sharded { first, shards: shards.clone(), format })))
     }
 
@@ -64,9 +61,10 @@ impl Sharded {
             shard += 1;
             let later = (shard > 1).then(|| self.format.open(path, bytes)).transpose()?;
             let records = later.as_ref().unwrap_or(&self.first);
+            let index = ColumnIndex::new(records.columns());
             let find = |&at: &usize| match (&*self.first.columns()[at], records.columns().get(at)) {
                 (name, own) if name.is_empty() || own.is_some_and(|own| own == name) => Ok(at),
-                (name, _) => records.column(name),
+                (name, _) => index.require(name),
             };
             let columns: Vec<usize> = columns.iter().map(find).collect::<Result<_>>()?;
             records.for_each(&columns, &mut |position, cells| {

@@ -1,6 +1,10 @@
 //! Each reader gives back what was written, and answers any damage without a panic.
 
+mod dialects;
+mod features;
 mod images;
+mod labels;
+mod limits;
 mod shards;
 mod tables;
 mod tensors;
@@ -17,7 +21,7 @@ use proptest::test_runner::RngSeed;
 use roundpen_core::data::{Batch, Dataset, RngKey};
 use serde_json::Value;
 
-use crate::Sets;
+use crate::{Note, Options, Sets, Targets};
 
 /// The same cases on every run.
 fn seeded() -> ProptestConfig {
@@ -30,8 +34,12 @@ fn open(data: &Value, files: &[(&str, &[u8])]) -> Result<Sets> {
     open_with(crate::open, data, files)
 }
 
+fn open_to_predict(config: &DataConfig) -> Result<Sets> {
+    crate::open_with(config, Options { targets: Targets::Optional, ..Options::default() })
+}
+
 fn open_with(
-    open: fn(&DataConfig) -> Result<Sets>,
+    open: impl FnOnce(&DataConfig) -> Result<Sets>,
     data: &Value,
     files: &[(&str, &[u8])],
 ) -> Result<Sets> {
@@ -45,6 +53,32 @@ fn open_with(
     }
     let data = data.to_string().replace("\"@", &format!("\"{}/", folder.path().display()));
     open(&serde_json::from_str::<DataConfig>(&data)?)
+}
+
+/// Opens `file` as a training set whose target is `label`, with these keys too.
+fn open_table(name: &str, file: &[u8], settings: &Value) -> Result<Sets> {
+    let mut csv = serde_json::json!({ "file": format!("@{name}"), "target": "label" });
+    csv.as_object_mut().unwrap().extend(settings.as_object().unwrap().clone());
+    open(&serde_json::json!({ "train": { "csv": csv } }), &[(name, file)])
+}
+
+fn open_csv(file: &[u8], settings: &Value) -> Result<Sets> {
+    open_table("table.csv", file, settings)
+}
+
+/// All that was said while the datasets were opened.
+fn said(sets: &Sets) -> String {
+    let line = |note: &Note| match note {
+        Note::Info(text) => format!("{text}\n"),
+        Note::Warning(text) => format!("warning: {text}\n"),
+    };
+    sets.notes.iter().map(line).collect()
+}
+
+#[track_caller]
+fn assert_said(sets: &Sets, words: &[&str]) {
+    let said = said(sets);
+    assert!(words.iter().all(|word| said.contains(word)), "{said}\nlacks one of {words:?}");
 }
 
 fn everything(set: &dyn Dataset) -> Result<Batch> {

@@ -75,12 +75,6 @@ fn save(rows: &Rows, style: &Style) -> Vec<u8> {
     }
 }
 
-fn open_csv(file: &[u8], settings: &Value) -> Result<Sets> {
-    let mut csv = json!({ "file": "@table.csv", "target": "label" });
-    csv.as_object_mut().unwrap().extend(settings.as_object().unwrap().clone());
-    open(&json!({ "train": { "csv": csv } }), &[("table.csv", file)])
-}
-
 fn parquet(rows: &Rows) -> Vec<u8> {
     let schema = parse_message_type("message table { required double a; required int64 label; }");
     let (schema, mut file) = (Arc::new(schema.unwrap()), Vec::new());
@@ -225,18 +219,19 @@ fn classes_that_look_the_same_are_refused() {
 }
 
 #[test]
-fn a_set_to_predict_may_leave_all_of_its_target_empty() {
+fn a_set_to_predict_needs_no_labels() {
     let data = json!({
         "train": { "csv": { "file": "@train.csv", "target": "label" } },
         "test": { "csv": { "file": "@new.csv" } },
     });
     let with = |new: &str| {
         let files = [("train.csv", &b"a,label\n1,x\n2,y\n"[..]), ("new.csv", new.as_bytes())];
-        open_with(crate::open_to_predict, &data, &files)
+        open_with(open_to_predict, &data, &files)
     };
     let batch = everything(&*with("label,a\n,3\n ,4\n").unwrap().test.unwrap()).unwrap();
     assert_eq!((values(&batch, "x"), values(&batch, "y")), (vec![3.0, 4.0], vec![0.0, 0.0]));
-    assert_refused(with("a,label\n3,y\n4,\n"), &["row 3", "it is empty"]);
+    let batch = everything(&*with("a,label\n3,y\n4,\n5,new\n").unwrap().test.unwrap()).unwrap();
+    assert_eq!(values(&batch, "y"), [1.0, -100.0, -100.0]);
 }
 
 #[test]

@@ -98,7 +98,7 @@ fn texts_to_predict_may_leave_all_labels_empty() {
         ("b.jsonl", br#"{"text": "green", "label": null}"#),
         ("t.json", &tokenizer()),
     ];
-    let set = open_with(crate::open_to_predict, &data, &files).unwrap().test.unwrap();
+    let set = open_with(open_to_predict, &data, &files).unwrap().test.unwrap();
     let batch = everything(&*set).unwrap();
     assert_eq!((values(&batch, "input_ids"), values(&batch, "labels")), (vec![4.0], vec![0.0]));
 }

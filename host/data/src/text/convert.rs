@@ -7,10 +7,14 @@ use anyhow::{Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::encoder::{Encoder, TextChunk, Writer};
+use crate::Reading;
 use crate::bytes::Bytes;
 use crate::cache::Part;
 use crate::progress::Progress;
-use crate::records::{Cell, Document, FormatHints, Labels, NumberFormat, Position, Records};
+use crate::records::{
+    Cell, Dialect, Document, FormatHints, LabelWriter, Labels, NumberFormat, Position, Records,
+    Target, Unlabelled,
+};
 use crate::shards::Shards;
 
 /// Plain text is tokenized in chunks of at least this many bytes.
@@ -33,16 +37,18 @@ pub struct Summary {
     pub length: usize,
     pub pad: u32,
     pub pads_left: bool,
+    /// That of a file of rows, unless it is UTF-8 or UTF-16.
+    pub encoding: Option<String>,
 }
 
 /// One file's conversion.
 pub struct Conversion<'a> {
     pub config: &'a TextConfig,
     pub shards: &'a Shards,
+    pub dialect: &'a Dialect,
     /// The mode of the run's first text dataset, if this is a later one.
     pub first: Option<&'a Mode>,
-    /// Whether the labels may be missing.
-    pub to_predict: bool,
+    pub reading: Reading,
 }
 
 impl Conversion<'_> {
@@ -58,20 +64,23 @@ impl Conversion<'_> {
         let (path, bytes) = self.shards.first();
         let is_plain =
             !needs_columns && matches!(self.document(path, bytes, &wanted)?, Document::Plain(_));
+        let mut encoding = None;
         let mode = if is_plain {
             self.pack_plain(&wanted, &mut encoder, &mut parts[0])?
         } else {
-            let records = Records::of_shards(
-                self.shards,
-                config.delimiter,
-                config.encoding.as_deref(),
-                &wanted,
-            )?;
+            let records = Records::of_shards(self.shards, self.dialect, &wanted)?;
+            encoding = records.legacy_encoding();
             let text = records.column(wanted[0]);
             let text = text.map_err(|error| anyhow!("{error} (column names the text)"))?;
             self.convert_records(&records, text, &mut encoder, parts)?
         };
-        Ok(Summary { mode, length: encoder.length, pad: encoder.pad, pads_left: encoder.pads_left })
+        Ok(Summary {
+            mode,
+            length: encoder.length,
+            pad: encoder.pad,
+            pads_left: encoder.pads_left,
+            encoding,
+        })
     }
 
     fn convert_records(
@@ -103,8 +112,8 @@ impl Conversion<'_> {
             None if target.is_none() && !asks_for_labels => {
                 return self.pack_records(records, text, encoder, &mut parts[0]);
             }
-            Some(Mode::Labelled(_)) if self.to_predict => {
-                if target.map(|column| records.is_blank(column)).transpose()? == Some(true) {
+            Some(Mode::Labelled(_)) if self.reading.to_predict => {
+                if target.map(|column| records.has_no_labels(column)).transpose()? == Some(true) {
                     return self.label(records, text, None, encoder, parts);
                 }
             }
@@ -128,10 +137,12 @@ impl Conversion<'_> {
         let (task, classes) = (config.task, config.classes.as_deref());
         let number_format = NumberFormat::infer(records, target.as_slice(), config.decimal)?;
         let labels = match (self.first, target) {
-            (Some(Mode::Labelled(labels)), _) => {
-                labels.confirm(task, classes).map(|()| labels.clone())
+            (Some(Mode::Labelled(labels)), _) => labels.for_later_set(task, classes),
+            (_, Some(column)) => {
+                let guessing = self.reading.guessing;
+                Target { column, task, classes, allows_missing: false, guessing }
+                    .infer(records, &number_format)
             }
-            (_, Some(column)) => Labels::infer(records, column, &number_format, task, classes),
             _ => bail!("it has no column of labels; name it with target"),
         }?;
         let pair = config.pair.as_deref().map(|name| records.column(name)).transpose()?;
@@ -140,19 +151,22 @@ impl Conversion<'_> {
         let progress = self.progress(records, text)?;
         let mut writer = Writer::new(encoder, ids, Some(index));
         let columns: Vec<usize> = [text].into_iter().chain(pair).chain(target).collect();
+        let unlabelled =
+            if self.reading.to_predict { Unlabelled::Keep } else { Unlabelled::SkipMarked };
+        let mut label_writer =
+            target.map(|at| (at, LabelWriter::new(&labels, at, &number_format, unlabelled)));
         records.for_each(&columns, &mut |position, cells| {
-            if let (Some(column), Some(cell)) = (target, cells.last()) {
-                records.at(
-                    position,
-                    column,
-                    labels.write(column, cell, &number_format, labels_out),
-                )?;
+            progress.add(1);
+            if let (Some((column, label_writer)), Some(cell)) = (&mut label_writer, cells.last())
+                && !records.at(position, *column, label_writer.write(cell, labels_out))?
+            {
+                return Ok(());
             }
             let read = |at: usize| records.at(position, columns[at], filled(&cells[at]));
             let pair = pair.map(|_| read(1)).transpose()?;
-            progress.add(1);
             writer.push(TextChunk { position, text: read(0)?, pair, is_whole: true })
         })?;
+        label_writer.map(|(_, own)| own.finish()).transpose()?;
         ensure!(writer.finish()? > 0, "it has no rows");
         Ok(Mode::Labelled(labels))
     }
@@ -200,7 +214,7 @@ impl Conversion<'_> {
     }
 
     fn document(&self, path: &Path, bytes: &Bytes, wanted: &[&str]) -> Result<Document> {
-        let hints = FormatHints::new(path, self.config.delimiter, self.config.encoding.as_deref());
+        let hints = FormatHints::new(path, self.dialect);
         Document::open(path, bytes, &hints, wanted)
     }
 

@@ -16,9 +16,10 @@ use roundpen_core::data::{Batch, Dataset, Field, RngKey};
 use serde::{Deserialize, Serialize};
 
 use crate::bytes::{Bytes, in_file};
-use crate::cache;
+use crate::records::Dialect;
 use crate::shards::Shards;
 use crate::tensors::{Layout, MappedTensor, ShardedTensor};
+use crate::{Reading, notes};
 
 /// The label that PyTorch's losses ignore.
 const IGNORED: i64 = -100;
@@ -30,6 +31,16 @@ pub struct Inherited {
     config: TextConfig,
     tokenizer: Arc<TokenizerFile>,
     mode: Mode,
+    /// Unless it is UTF-8 or UTF-16.
+    encoding: Option<String>,
+}
+
+impl Inherited {
+    /// Takes what a resumed run's training set names, such as a length. The tokenizer stays.
+    pub fn follow(&mut self, train: &TextConfig) {
+        let config = inherit(train, &self.config);
+        self.config = TextConfig { file: Files::default(), tokenizer: None, ..config };
+    }
 }
 
 /// A `tokenizer.json`.
@@ -61,12 +72,11 @@ pub struct Text {
 }
 
 impl Text {
-    /// Opens a dataset that inherits from `first`, or fills `first` in if that is empty. With
-    /// `to_predict`, the labels may be missing.
+    /// Opens a dataset that inherits from `first`, or fills `first` in if that is empty.
     pub fn open(
         config: &TextConfig,
         first: &mut Option<Inherited>,
-        to_predict: bool,
+        reading: Reading,
     ) -> Result<Self> {
         let tokenizer = match (&config.tokenizer, &*first) {
             (Some(path), _) => Arc::new(TokenizerFile::read(path)?),
@@ -79,17 +89,25 @@ impl Text {
 
         let mode = first.as_ref().map(|first| &first.mode);
         let settings = TextConfig { pad_to_multiple_of: None, ..config.clone() };
-        let key = shards.key("text", &(settings, &tokenizer.json, mode, to_predict))?;
-        let (summary, [ids, index, labels]) = cache::get(&key, |parts| {
+        let dialect = &Dialect {
+            delimiter: config.delimiter,
+            quoting: config.quoting,
+            encoding: config.encoding.clone(),
+            training_encoding: first.as_ref().and_then(|first| first.encoding.clone()),
+            keeps_empty_rows: reading.to_predict && matches!(mode, Some(Mode::Labelled(_))),
+        };
+        let key = shards.key("text", &(settings, &tokenizer.json, mode, dialect, reading))?;
+        let (summary, [ids, index, labels]) = notes::cached(&key, |parts| {
             let encoder =
                 in_file(&tokenizer.path, || Encoder::new(tokenizer.json.as_bytes(), &config))?;
             let conversion =
-                Conversion { config: &config, shards: &shards, first: mode, to_predict };
+                Conversion { config: &config, shards: &shards, dialect, first: mode, reading };
             shards.named(|| conversion.run(encoder, parts))
         })?;
 
         let text = Self::new(summary, [ids, index, labels], &config)?;
-        first.get_or_insert(Inherited { config, tokenizer, mode: text.summary.mode.clone() });
+        let (mode, encoding) = (text.summary.mode.clone(), text.summary.encoding.clone());
+        first.get_or_insert(Inherited { config, tokenizer, mode, encoding });
         Ok(text)
     }
 

@@ -137,6 +137,13 @@ impl RunFile {
                 (Some(value), Some(typed)) if needs_string && !value.is_str() => {
                     *value = typed.into();
                 }
+                (Some(Value::Array(_)), _) if key == "data.train" || key == "data.test" => {
+                    let problem = format!(
+                        "{message}: a run has one [{key}], in single brackets. To join several \
+                         files, list them there, as file = [\"a\", \"b\"]"
+                    );
+                    return Err(Mistake { key, problem });
+                }
                 _ => return Err(Mistake { key, problem: message }),
             }
         }
@@ -243,6 +250,10 @@ mod tests {
             ("trainer = 3", "run:1: trainer is integer 3; give a table"),
             ("tracker = \"csv\"", "run:1: tracker is string \"csv\"; give a list"),
             ("[[data.train]]\nfile = \"a\"", "run:1: data.train is a list; give a table"),
+            (
+                "[[data.test]]\n[[data.test]]",
+                "run:1: data.test is a list; give a table, in { }: a run has one",
+            ),
             ("[data.val]\ncsv = {}", "run:2: data.val.0.csv needs the key file"),
             ("[optimizer]\nbetas = [0.9]", "run:2: optimizer.0.betas is a list; give a list of 2"),
             ("name = digits", "run:1: not valid TOML"),

@@ -5,7 +5,8 @@ mod survey;
 use anyhow::{Result, ensure};
 use roundpen_core::data::Dataset;
 use roundpen_core::random::Random;
-use survey::{Survey, Task};
+pub use survey::Survey;
+use survey::Task;
 use tch::{Kind, Reduction, Tensor};
 
 use crate::config::MlpConfig;
@@ -46,14 +47,23 @@ impl Layer {
 }
 
 impl Mlp {
-    /// Reads the training set once, and the labels of `others`.
+    /// Reads the labels of `others`, and the training set once, into `survey` unless that is given.
     pub fn new(
         config: &MlpConfig,
         seed: u64,
         train: &dyn Dataset,
         others: &[&dyn Dataset],
+        survey: &mut Option<Survey>,
     ) -> Result<Self> {
-        let Survey { mean, std, task } = Survey::of(train, others, seed)?;
+        let survey = match survey {
+            Some(saved) => {
+                saved.check(train, "the training set as it is now", seed).map(|()| saved)?
+            }
+            none => none.insert(Survey::of(train, seed)?),
+        };
+        others.iter().try_for_each(|set| survey.check(*set, "an evaluation set", seed))?;
+        let (mean, std) = (Tensor::f_from_slice(&survey.mean)?, Tensor::f_from_slice(&survey.std)?);
+        let task = survey.task;
         let (Task::Classes(outputs) | Task::Numbers(outputs)) = task;
         let widths = [&[mean.numel()], config.hidden.as_slice(), &[outputs]].concat();
         let mut random = Random::new("mlp", &[seed]);

@@ -2,16 +2,18 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use roundpen_core::data::{Batch, Dataset, Field, RngKey};
+use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 
-use crate::arrays::from_bytes;
+use crate::arrays::{from_bytes, to_array};
 
 /// Elements of `x` in memory at a time; few enough to stay in the processor's cache.
 const CHUNK: usize = 1 << 17;
 const MOST_CLASSES: usize = 1_000_000;
 
 /// What `y` is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Task {
     /// One of so many classes.
     Classes(usize),
@@ -19,15 +21,17 @@ pub enum Task {
     Numbers(usize),
 }
 
+/// What the built-in model takes from the training set. It is saved with the run.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Survey {
-    pub mean: Tensor,
+    pub(super) task: Task,
+    pub(super) mean: Vec<f32>,
     /// 1 for a feature that never varies.
-    pub std: Tensor,
-    pub task: Task,
+    pub(super) std: Vec<f32>,
 }
 
 impl Survey {
-    pub fn of(train: &dyn Dataset, others: &[&dyn Dataset], seed: u64) -> Result<Self> {
+    pub(super) fn of(train: &dyn Dataset, seed: u64) -> Result<Self> {
         let (features, target) = (width(field(train, "x")?)?, field(train, "y")?);
         let (targets, is_class) = (width(target)?, !target.dtype.is_float());
         ensure!(
@@ -47,32 +51,37 @@ impl Survey {
             let x = batch.get("x").context("a training batch has no x")?;
             moments.add(&from_bytes(x.dtype(), &[batch.rows, features], x.bytes())?)
         })?;
-
-        for &set in others {
-            let own = width(field(set, "x")?)?;
-            ensure!(
-                own == features,
-                "x has {features} values a row in the training set, but {own} in an evaluation set"
-            );
-            let Ok(y) = field(set, "y") else { continue };
-            ensure!(
-                y.dtype.is_float() != is_class && width(y)? == targets,
-                "y is {targets} {} a row in the training set, but {} {} in an evaluation set",
-                target.dtype,
-                width(y)?,
-                y.dtype
-            );
-            if is_class {
-                scan(set, features, seed, |start, batch| {
-                    largest_label(batch, start, classes).map(drop)
-                })
-                .context("in an evaluation set, whose labels must occur in the training set")?;
-            }
-        }
         let (mean, std) = moments.finish()?;
         let task = if is_class { Task::Classes(classes) } else { Task::Numbers(targets) };
-        Ok(Self { mean, std, task })
+        Ok(Self { task, mean: values(&mean)?, std: values(&std)? })
     }
+
+    /// Refuses a dataset that the model does not fit. `which` says what it is, for the message.
+    pub(super) fn check(&self, set: &dyn Dataset, which: &str, seed: u64) -> Result<()> {
+        let (features, own) = (self.mean.len(), width(field(set, "x")?)?);
+        ensure!(
+            own == features,
+            "x has {features} values a row in the training set, but {own} in {which}"
+        );
+        let Ok(y) = field(set, "y") else { return Ok(()) };
+        let (is_float, targets, kind) = match self.task {
+            Task::Classes(_) => (false, 1, "class"),
+            Task::Numbers(targets) => (true, targets, "float"),
+        };
+        ensure!(
+            y.dtype.is_float() == is_float && width(y)? == targets,
+            "y is {targets} {kind} a row in the training set, but {} {} in {which}",
+            width(y)?,
+            y.dtype
+        );
+        let Task::Classes(classes) = self.task else { return Ok(()) };
+        scan(set, features, seed, |start, batch| largest_label(batch, start, classes).map(drop))
+            .with_context(|| format!("in {which}, whose labels must occur in the training set"))
+    }
+}
+
+fn values(tensor: &Tensor) -> Result<Vec<f32>> {
+    Ok(to_array(tensor)?.to_f64().into_iter().map(|value| value as f32).collect())
 }
 
 fn field<'a>(set: &'a dyn Dataset, name: &str) -> Result<&'a Field> {

@@ -1,0 +1,29 @@
+//! The limits on a file of rows, which keep memory and messages small whatever it holds.
+
+use anyhow::{Result, ensure};
+
+use super::cell::excerpt;
+
+/// The most columns of a file, and the most values of `x` in a sample.
+pub const MAX_COLUMNS: usize = 1_000_000;
+/// The longest row of a CSV file, and the longest JSON object.
+pub const MAX_ROW_BYTES: usize = 128 << 20;
+/// The longest column name, label or category.
+pub const MAX_NAME_BYTES: usize = 4096;
+
+/// Refuses more than [`MAX_COLUMNS`].
+pub fn check_columns(count: usize) -> Result<()> {
+    ensure!(count <= MAX_COLUMNS, "it has more than {MAX_COLUMNS} columns, which is the limit");
+    Ok(())
+}
+
+/// Refuses a `name` of more than [`MAX_NAME_BYTES`]. `what` is its role, such as "label".
+pub fn check_name(what: &str, name: &str) -> Result<()> {
+    ensure!(
+        name.len() <= MAX_NAME_BYTES,
+        "the {what} that starts with {:?} has {} bytes, and the limit is {MAX_NAME_BYTES}",
+        excerpt(name),
+        name.len()
+    );
+    Ok(())
+}
