@@ -57,6 +57,10 @@ def test_eval_uses_the_saved_columns_and_classes(tmp_path):
         assert evaluate(run, weights)["val/loss"] == loss
     assert evaluate(run, checkpoint, "--input", tmp_path / "val.csv")["test/loss"] == loss
 
+    flags = ["--checkpoint", copy, "--ranks", 2, "--set", 'data.train.csv.ignore=["a"]']
+    stderr = roundpen("eval", run.file, *flags).stderr
+    assert stderr.count("lies in no run folder") == stderr.count("data.train has changed") == 1
+
     (run.out / "data-schema.json").write_text("{")
     stderr = roundpen("eval", run.file, "--checkpoint", run.out, status=2).stderr
     assert "data-schema.json is damaged" in stderr

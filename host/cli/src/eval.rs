@@ -9,7 +9,7 @@ use roundpen_core::metrics::numbers;
 use roundpen_core::run::Status;
 use roundpen_data::config::matching_files;
 use roundpen_loop::Split;
-use roundpen_run::{DataRecord, DataUse, Output, RunConfig, RunFile, Weights};
+use roundpen_run::{DataUse, Output, RunConfig, RunFile, Weights};
 
 use crate::flags::RunFlags;
 use crate::job::{Context, Job};
@@ -42,18 +42,17 @@ impl Subject {
         file: &RunFile,
         config: &mut RunConfig,
         keeps_plugins: bool,
-    ) -> Result<(Split, Option<DataRecord>)> {
-        let record = DataRecord::of_weights(&self.checkpoint, &file.settings()?.out)?;
+    ) -> Result<(Split, DataUse)> {
+        let mut data_use = DataUse::of_weights(&self.checkpoint, &file.settings()?.out)?;
         if !self.input.is_empty() {
-            let train = record.as_ref().and_then(DataRecord::source).or(config.data.train.as_ref());
+            let train = data_use.saved_source().or(config.data.train.clone());
             let train = train.context("--input needs the run's [data.train], for the format")?;
             config.data.test =
                 Some(self.inputs().and_then(|own| train.with_files(&own)).context("--input")?);
         }
         let split = self.split(config)?;
         let data = &mut config.data;
-        // Without a record the training set stays, since it gives the columns and the classes.
-        record.iter().for_each(|record| record.stand_in_for_training_set(data));
+        data_use.leave_out_training_set(data);
         match (split, &data.train, &data.test) {
             (Split::Test, Some(train), Some(test)) => {
                 // A test set of another format than the training set's may follow a validation set.
@@ -70,7 +69,7 @@ impl Subject {
             config.tracker.clear();
         }
         file.find_files(config)?;
-        Ok((split, record))
+        Ok((split, data_use))
     }
 
     /// The files of `--input`, with patterns expanded.
@@ -117,9 +116,8 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: Args) -> Result<ExitCode> {
     let (file, mut config) = args.run.read(args.out.as_deref())?;
-    let (split, record) = args.subject.narrow(&file, &mut config, args.out.is_some())?;
+    let (split, data) = args.subject.narrow(&file, &mut config, args.out.is_some())?;
     let output = if args.out.is_some() { Output::RunFolder } else { Output::Nowhere };
-    let data = DataUse { record, predicts: false };
     let job = Job {
         output,
         data,

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use roundpen_core::run::Status;
 use roundpen_outputs::Predictions;
-use roundpen_run::{DataUse, RunFile, Weights};
+use roundpen_run::{RunFile, Weights};
 
 use crate::eval::Subject;
 use crate::flags::RunFlags;
@@ -37,13 +37,13 @@ pub(crate) struct Args {
 
 pub(crate) fn run(Args { run, subject, output, mut select }: Args) -> Result<ExitCode> {
     let (file, mut config) = run.read(None)?;
-    let (split, record) = subject.narrow(&file, &mut config, false)?;
+    let (split, mut data) = subject.narrow(&file, &mut config, false)?;
     refuse_an_input(&output, &file, &subject).context("--output")?;
     let mut predictions = Predictions::new(&output).context("--output")?;
     let mut seen = std::collections::BTreeSet::new();
     select.retain(|name| seen.insert(name.clone()));
 
-    let data = DataUse { record, predicts: true };
+    data.predicts = true;
     let job = Job { data, ..Job::new(config, run, Weights::Loaded(subject.checkpoint)) };
     job.run(|session, job::Context { is_main, class_names }| {
         let summary = session.predict(split, &select, &mut |outputs| predictions.push(&outputs));

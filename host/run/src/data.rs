@@ -28,7 +28,7 @@ const FORMAT: u64 = 1;
 pub struct DataRecord {
     format: u64,
     /// `[data.train]`, as the latest attempt had it.
-    source: Option<SourceConfig>,
+    source: Value,
     /// A hash of the files that each key of the run file named then.
     fingerprints: BTreeMap<String, String>,
     /// What was guessed when the run started.
@@ -43,15 +43,53 @@ pub struct DataRecord {
 #[derive(Default)]
 pub struct DataUse {
     /// For `eval` and `predict`: what stands in for the training set.
-    pub record: Option<DataRecord>,
+    record: Option<DataRecord>,
+    /// They wait for [`Self::open`], since until then every rank would print them.
+    warnings: Vec<String>,
     /// Whether it only predicts, so that it needs no labels.
     pub predicts: bool,
 }
 
 impl DataUse {
+    /// Finds the record of the run that saved the weights at `path`. For weights that were copied out
+    /// of their run folder, it takes that of the run in `out`.
+    pub fn of_weights(path: &Path, out: &Path) -> Result<Self> {
+        if let Some(folder) = run_folder(path) {
+            return Ok(Self { record: DataRecord::read(&folder)?, ..Self::default() });
+        }
+        let record = if path.exists() { DataRecord::read(out)? } else { None };
+        let warning = format!(
+            "{} lies in no run folder, so it is taken to have the columns and classes of the run \
+             in {}; if it is another run's, put that run's {FILE} beside it",
+            path.display(),
+            out.display()
+        );
+        let warnings = Vec::from_iter(record.is_some().then_some(warning));
+        Ok(Self { record, warnings, predicts: false })
+    }
+
+    /// The entry of the training set that the run was trained on.
+    pub fn saved_source(&self) -> Option<SourceConfig> {
+        serde_json::from_value(self.record.as_ref()?.source.clone()).ok()
+    }
+
+    /// Takes the training set and its tokenizer out of `data`, so that their files may be absent.
+    /// Without a record they stay, since they give the columns and the classes.
+    pub fn leave_out_training_set(&mut self, data: &mut DataConfig) {
+        let Some(record) = &self.record else { return };
+        inherit_tokenizer(data);
+        let train = data.train.take();
+        if train.is_some() && settings_of(&entry(&train)) != settings_of(&record.source) {
+            let text =
+                "data.train has changed since the run was trained; the run's own settings are used";
+            self.warnings.push(text.into());
+        }
+    }
+
     /// Opens the datasets of `data`, and says which have changed if the run resumes. Gives them with
     /// the record that the run is to keep.
     pub fn open(&self, request: &Request, data: &DataConfig) -> Result<(Sets, DataRecord)> {
+        self.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         let earlier_run = earlier_run(request);
         let saved = match (request.weights, &earlier_run) {
             (Weights::Trained(_), Some(folder)) => DataRecord::read(folder)?,
@@ -81,49 +119,15 @@ impl DataUse {
         };
         let sets = roundpen_data::open_with(&data, Options { schema, guessing, targets })?;
         let (schema, notes) = (sets.schema.clone(), notes.unwrap_or_else(|| sets.notes.clone()));
-        let fingerprints = fingerprints?;
+        let (source, fingerprints) = (entry(&source), fingerprints?);
         Ok((sets, DataRecord { format: FORMAT, source, fingerprints, notes, mlp, schema }))
     }
 }
 
 impl DataRecord {
-    /// The record of the run that saved the weights at `path`. For weights that were copied out of
-    /// their run folder, that of the run in `out`.
-    pub fn of_weights(path: &Path, out: &Path) -> Result<Option<Self>> {
-        if let Some(folder) = run_folder(path) {
-            return Self::read(&folder);
-        }
-        let record = if path.exists() { Self::read(out)? } else { None };
-        if record.is_some() {
-            tracing::warn!(
-                "{} lies in no run folder, so it is taken to have the columns and classes of the \
-                 run in {}; if it is another run's, put that run's {FILE} beside it",
-                path.display(),
-                out.display()
-            );
-        }
-        Ok(record)
-    }
-
-    /// The training set's entry in the run file.
-    pub fn source(&self) -> Option<&SourceConfig> {
-        self.source.as_ref()
-    }
-
     /// The name of each class, by number, where the labels were words or folders.
     pub fn class_names(&self) -> Option<Vec<String>> {
         self.schema.class_names().map(<[String]>::to_vec)
-    }
-
-    /// Takes the training set and its tokenizer out of `data`, so that their files may be absent.
-    pub fn stand_in_for_training_set(&self, data: &mut DataConfig) {
-        inherit_tokenizer(data);
-        let train = data.train.take();
-        if train.is_some() && settings_of(&train) != settings_of(&self.source) {
-            tracing::warn!(
-                "data.train has other settings than the run was trained with; the run's are used"
-            );
-        }
     }
 
     /// A hash of what all ranks must agree on, though only some nodes may have the record.
@@ -180,8 +184,9 @@ fn earlier_run(Request { config, weights, .. }: &Request) -> Option<PathBuf> {
     let own = || checkpoint::has_any(&config.out).then(|| config.out.clone());
     match weights {
         Weights::Trained(Resume::Newest) => own(),
-        Weights::Trained(Resume::From(path)) => run_folder(path).or_else(own),
-        Weights::Loaded(path) => run_folder(path),
+        Weights::Trained(Resume::From(path)) | Weights::Loaded(path) => {
+            run_folder(path).or_else(own)
+        }
         Weights::Trained(Resume::Never) | Weights::Current => None,
     }
 }
@@ -222,16 +227,17 @@ fn inherit_tokenizer(data: &mut DataConfig) {
     }
 }
 
-/// What a dataset's entry says apart from where its files are.
-fn settings_of(source: &Option<SourceConfig>) -> Vec<Value> {
-    let source = serde_json::to_value(source).unwrap_or_default();
-    let kinds = source.as_object().into_iter().flatten();
-    let tables =
-        kinds.filter(|(kind, _)| *kind != "tensors").filter_map(|(_, own)| own.as_object());
-    let without_paths = |table: &serde_json::Map<String, Value>| {
-        let mut table = table.clone();
-        table.retain(|key, _| !["file", "folder", "tokenizer"].contains(&key.as_str()));
-        Value::Object(table)
-    };
-    tables.map(without_paths).collect()
+/// The keys that a dataset sets, less the arguments of a Python function, which may be secrets.
+fn entry(source: &Option<SourceConfig>) -> Value {
+    let table = source.as_ref().and_then(|source| toml::Table::try_from(source).ok());
+    let keys = table.into_iter().flatten().filter(|(key, _)| key != "args");
+    serde_json::to_value(keys.collect::<toml::Table>()).unwrap_or_default()
+}
+
+/// What a dataset's [`entry`] says apart from where its files are.
+fn settings_of(entry: &Value) -> BTreeMap<&str, &Value> {
+    let kinds = entry.as_object().into_iter().flatten().filter(|(kind, _)| *kind != "tensors");
+    let settings = kinds.filter_map(|(_, own)| own.as_object()).flatten();
+    let is_path = |key: &str| ["file", "folder", "tokenizer"].contains(&key);
+    settings.map(|(key, value)| (&**key, value)).filter(|(key, _)| !is_path(key)).collect()
 }

@@ -170,7 +170,7 @@ impl Conversion<'_> {
         let mut columns: Vec<usize> = reader.columns.iter().copied().chain(target).collect();
         // Only its first cell tells a row of totals from data, so read that even if it is ignored.
         let may_have_totals =
-            matches!(records.first_shard(), Records::Delimited(_)) && !columns.contains(&0);
+            matches!(records.first_shard(), Records::Delimited(_)) && target != Some(0);
         columns.extend(may_have_totals.then_some(0));
 
         let (mut rows, mut totals, mut first_empty) = (0, None, None);
@@ -182,7 +182,7 @@ impl Conversion<'_> {
             {
                 return Ok(());
             }
-            let is_empty = self.reading.to_predict && cells.iter().all(Cell::is_blank);
+            let is_empty = self.reading.to_predict && cells[..width].iter().all(Cell::is_blank);
             first_empty = first_empty.or(is_empty.then_some(position));
             for (feature, cell) in cells[..width].iter().enumerate() {
                 let value =
@@ -312,11 +312,13 @@ impl<'a> CellReader<'a> {
             advice += &format!(". Or list in categorical or in ignore each of {}", list(&words));
         }
         if !gaps.is_empty() {
-            let place = if self.is_first_table { "" } else { " in data.train" };
-            advice += &format!(
-                ". To fill in what is missing from {}, set missing = \"mean\"{place}",
-                list(&gaps)
-            );
+            let fill = if self.is_first_table {
+                "\"mean\""
+            } else {
+                "\"mean\" in data.train, or to a number here"
+            };
+            advice +=
+                &format!(". To fill in what is missing from {}, set missing = {fill}", list(&gaps));
         }
         advice
     }
@@ -334,8 +336,7 @@ impl<'a> CellReader<'a> {
         }
         if let Some((count, first)) = &self.unknown {
             notes::warn(format!(
-                "{count} cells hold a category that the training set lacks, and give zeros; the \
-                 first is {first}"
+                "a category that the training set lacks gives zeros, as does {first} ({count} in all)"
             ));
         }
     }

@@ -60,6 +60,7 @@ pub fn find_categories(
     format: &NumberFormat,
 ) -> Result<Vec<Vec<String>>> {
     let (mut found, mut total) = (vec![BTreeSet::new(); columns.len()], 0);
+    let mut has_rows = false;
     if !columns.is_empty() {
         records.for_each(columns, &mut |position, cells| {
             for ((&column, cell), names) in columns.iter().zip(cells).zip(&mut found) {
@@ -72,9 +73,11 @@ pub fn find_categories(
                     excerpt(&records.columns()[column])
                 );
             }
+            has_rows = true;
             ensure!(total <= MAX_COLUMNS, "it has more than {MAX_COLUMNS} categories in all");
             Ok(())
         })?;
+        ensure!(has_rows, "it has no rows below its header");
     }
     let sorted = |(&column, names): (&usize, BTreeSet<String>)| {
         let (name, mut names) = (excerpt(&records.columns()[column]), Vec::from_iter(names));

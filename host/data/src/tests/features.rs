@@ -43,6 +43,13 @@ fn one_refusal_names_all_that_a_table_needs() {
 }
 
 #[test]
+fn a_row_of_totals_is_no_category() {
+    let with = |file: &str| open_csv(file.as_bytes(), &json!({ "categorical": ["shop"] }));
+    assert_refused(with("shop,label\np,0.5\nq,1.5\nTotal,2\n"), &["row 4", "row of totals"]);
+    assert_refused(with("shop,label\n"), &["no rows"]);
+}
+
+#[test]
 fn categories_and_fill_values_come_from_the_training_set() {
     for (missing, age) in [(json!("mean"), 40.0), (json!("median"), 30.0), (json!(-1), -1.0)] {
         let train = json!({
@@ -66,7 +73,7 @@ fn categories_and_fill_values_come_from_the_training_set() {
             &sets,
             &[
                 "2 missing cells of \"age\" are filled in",
-                "warning: data.test: 1 cells hold a category that the training set lacks",
+                "warning: data.test: a category that the training set lacks gives zeros, as does \"Q\" in row 2",
                 "warning: data.test: 1 of 3 rows have no label",
             ],
         );
