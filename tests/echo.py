@@ -42,6 +42,15 @@ FORMS = {
     "text": ({**sequences("input_ids", "attention_mask"), "labels": integers(2)}, 1),
     "pairs": (sequences("input_ids", "token_type_ids"), 1),
     "packed": (sequences("input_ids", "attention_mask", "labels"), 1),
+    "records": (
+        {
+            **sequences("ids", "labels"),
+            "boxes": torch.zeros(2, 3, 4),
+            "flag": torch.zeros(2, dtype=torch.bool),
+            "score": torch.zeros(2),
+        },
+        {"ids": 1, "labels": 1, "boxes": 1},
+    ),
 }
 
 

@@ -3,16 +3,21 @@
 import csv
 import json
 import pydoc_data.topics
+import random
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 from echo import echo_run, seen
-from harness import assert_same_weights
+from harness import Run, assert_same_weights, roundpen
 from huggingface_hub import hf_hub_download
 from numpy.testing import assert_array_equal
-from tokenizers import Tokenizer
+from roundpen import export
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 TEXTS = [
     "A short one.",
@@ -136,3 +141,86 @@ def test_resume_is_exact_with_packing_for_any_number_of_workers(tmp_path, bert):
         run.train("--resume", "--ranks", 2, env=env)
     assert straight.values("train/loss") == resumed.values("train/loss")
     assert_same_weights(straight.weights(), resumed.weights())
+
+
+def bytewise(path, *special):
+    """A tokenizer with an id for each byte, so that ids show the text exactly."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(special))
+    tokenizer.save(str(path))
+    return tokenizer
+
+
+def write_somehow(path, rows, rng):
+    frame, kind = pd.DataFrame(rows), rng.randrange(7)
+    if kind < 2:
+        delimiter, suffix = rng.choice([(",", ".csv"), (";", ".csv"), ("\t", ".tsv")])
+        quoting = rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+        encoding = rng.choice(["utf-8", "utf-8-sig", "utf-16"])
+        with open(path.with_suffix(suffix), "w", encoding=encoding, newline="") as file:
+            names = rng.sample(["text", "label"], 2)
+            writer = csv.DictWriter(file, names, delimiter=delimiter, quoting=quoting)
+            writer.writeheader()
+            writer.writerows(rows)
+    elif kind == 2:
+        frame.to_csv(path.with_suffix(rng.choice([".csv", ".csv.gz"])), index=rng.random() < 0.5)
+    elif kind == 3:
+        lines = rng.random() < 0.5
+        frame.to_json(path.with_suffix(".json"), orient="records", lines=lines)
+    elif kind == 4:
+        text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+        path.with_suffix(".jsonl").write_text(text, encoding="utf-8")
+    elif kind == 5:
+        frame.to_parquet(path.with_suffix(".parquet"))
+    else:
+        pq.write_table(pa.Table.from_pylist(rows), path.with_suffix(".parquet"), row_group_size=2)
+
+
+def test_random_texts_come_back_from_every_format(tmp_path):
+    rng, rows = random.Random(16), []
+    bits = [*"ab ,;|\t\n\"'\\{}[]#=é東😀\u2028\xa0", '""', "NaN", "null", "text", "1,5", "e\u0301"]
+    for number in range(210):
+        shard = []
+        for _ in range(rng.randint(1, 6)):
+            # White space around a CSV cell is padding, which is dropped.
+            text = "".join(rng.choices(bits, k=rng.randint(1, 10))).strip() or "x"
+            shard.append({"text": text, "label": rng.choice(["neg", "pos"])})
+        write_somehow(tmp_path / f"part-{number:03}", shard, rng)
+        rows += shard
+    tokenizer = bytewise(tmp_path / "tokenizer.json")
+    source = {"text": {"file": "part-*", "tokenizer": "tokenizer.json"}}
+    batch = seen(tmp_path, "text", source, batch_size=len(rows))
+    masked = zip(batch["input_ids"], batch["attention_mask"] == 1, strict=True)
+    assert [tokenizer.decode(ids[mask].tolist()) for ids, mask in masked] == [
+        r["text"] for r in rows
+    ]
+    assert_array_equal(batch["labels"], [row["label"] == "pos" for row in rows])
+
+
+def test_a_decoder_classifier_is_padded_with_its_own_token(tmp_path):
+    from transformers import GPT2Config, GPT2ForSequenceClassification
+
+    tokenizer = bytewise(tmp_path / "tokenizer.json", "<pad>", "<|endoftext|>")
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 258, "n_embd": 8, "n_layer": 1, "n_head": 1, "n_positions": 32}
+    model = GPT2ForSequenceClassification(GPT2Config(**sizes, pad_token_id=257, use_cache=False))
+    example = {name: torch.ones(2, 5, dtype=torch.long) for name in ("input_ids", "attention_mask")}
+    export(model, {**example, "labels": torch.tensor([0, 1])}, tmp_path / "m.pt2", dynamic=1)
+    save_file(model.state_dict(), tmp_path / "weights.safetensors")
+
+    texts = ["a", "a longer one", "mid"]
+    file = write(tmp_path / "a.jsonl", text=texts, label=[0, 1, 0])
+    source = {"text": {"file": file, "tokenizer": "tokenizer.json"}}
+    run = Run(tmp_path, model={"file": "m.pt2"}, data={"train": source, "val": source})
+    files = [
+        "--checkpoint",
+        tmp_path / "weights.safetensors",
+        "--output",
+        tmp_path / "o.safetensors",
+    ]
+    assert "guess" not in roundpen("predict", run.file, *files).stderr
+    alone = [model.eval()(torch.tensor([tokenizer.encode(text).ids])).logits for text in texts]
+    torch.testing.assert_close(load_file(tmp_path / "o.safetensors")["logits"], torch.cat(alone))

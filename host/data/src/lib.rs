@@ -13,6 +13,7 @@ mod fingerprint;
 mod guard;
 mod images;
 mod notes;
+mod padded;
 mod progress;
 mod records;
 mod schema;
@@ -30,6 +31,7 @@ use crate::config::{DataConfig, Source, SourceConfig};
 use anyhow::{Context, Result};
 use images::Images;
 pub use notes::Note;
+use padded::Padded;
 use roundpen_core::data::Dataset;
 pub use schema::Schema;
 use serde::Serialize;
@@ -166,9 +168,12 @@ impl Opener {
             Source::Tokens(tokens) => Arc::new(Tokens::open(tokens)?),
             Source::Table(table) => table::open(table, &mut first.table, reading)?,
             Source::Images(images) => {
-                Arc::new(Images::open(images, &mut first.images, self.workers)?)
+                Arc::new(Images::open(images, &mut first.images, self.workers, reading.guessing)?)
             }
             Source::Text(text) => Arc::new(Text::open(text, &mut first.text, reading)?),
+            Source::Records(records) => {
+                Arc::new(Padded::open(records, &mut first.records, reading.to_predict)?)
+            }
         })
     }
 }

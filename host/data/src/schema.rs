@@ -6,7 +6,7 @@ use roundpen_core::data::{Batch, Dataset, Field, RngKey};
 use serde::{Deserialize, Serialize};
 
 use crate::config::SourceConfig;
-use crate::{images, table, text};
+use crate::{images, padded, table, text};
 
 /// The tensors of the training set, and what the first dataset of each kind passes on to later
 /// ones: columns, classes, the task, the tokenizer and the transforms.
@@ -19,6 +19,7 @@ pub struct Schema {
     pub(crate) table: Option<table::Inherited>,
     pub(crate) images: Option<images::Inherited>,
     pub(crate) text: Option<text::Inherited>,
+    pub(crate) records: Option<padded::Inherited>,
 }
 
 impl Schema {
@@ -45,6 +46,9 @@ impl Schema {
             saved.follow(config);
         }
         if let (Some(saved), Some(config)) = (&mut self.text, &train.text) {
+            saved.follow(config);
+        }
+        if let (Some(saved), Some(config)) = (&mut self.records, &train.records) {
             saved.follow(config);
         }
     }

@@ -31,13 +31,24 @@ def destination(path: str | os.PathLike[str]) -> Path:
     return file
 
 
-def write(path: Path, programs: Mapping[str, torch.export.ExportedProgram]) -> None:
+def special_tokens(model: torch.nn.Module) -> dict[str, int]:
+    """The ids that a `transformers` model pads and ends texts with, for the text source."""
+    configs = (getattr(module, "config", None) for module in model.modules())
+    config = next((own for own in configs if hasattr(own, "pad_token_id")), None)
+    ids = {key: getattr(config, key, None) for key in ("pad_token_id", "eos_token_id")}
+    ids = {key: own[0] if isinstance(own, list) and own else own for key, own in ids.items()}
+    return {key: own for key, own in ids.items() if isinstance(own, int) and own >= 0}
+
+
+def write(
+    path: Path, programs: Mapping[str, torch.export.ExportedProgram], tokens: Mapping[str, int]
+) -> None:
     """Writes the archive beside `path`, then gives it that name."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
         partial = Path(folder, "model.pt2")
         with PT2ArchiveWriter(str(partial)) as archive:
-            archive.write_string("extra/roundpen.json", json.dumps({"format": _FORMAT}))
+            archive.write_string("extra/roundpen.json", json.dumps({"format": _FORMAT, **tokens}))
             store = _Store(archive)
             # One program may serve both 16-bit precisions.
             graphs = {program: json.dumps(_graph(program)) for program in set(programs.values())}

@@ -68,7 +68,7 @@ def export(
         _diagnosis.check_types(programs["training"], example)
     for caveat in dict.fromkeys(call.settings.caveats):
         warnings.warn(caveat, ExportWarning, stacklevel=2)
-    _archive.write(file, programs)
+    _archive.write(file, programs, _archive.special_tokens(model))
     return file
 
 

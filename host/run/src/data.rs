@@ -100,6 +100,11 @@ impl DataUse {
             && request.output == Output::RunFolder;
         let fingerprints = if is_kept { fingerprints(data) } else { Ok(BTreeMap::new()) };
         let (source, mut data) = (data.train.clone(), data.clone());
+        if let Some(tokens) =
+            request.config.model.file.as_deref().and_then(roundpen_torch::export_notes)
+        {
+            data.set_model_tokens(tokens);
+        }
         if let Some(saved) = &saved {
             // A file that cannot be hashed cannot be opened either, which gives the better message.
             fingerprints.iter().for_each(|now| saved.say_changes(now));

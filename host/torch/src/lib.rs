@@ -30,3 +30,4 @@ pub use hardware::{Hardware, RankDevice};
 pub use load::load_model;
 pub use mlp::Survey as MlpSurvey;
 pub use model::{Mode, Model, NamedTensors, Role, Weight};
+pub use roundpen_graph::export_notes;

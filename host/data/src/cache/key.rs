@@ -1,7 +1,7 @@
 //! The names of cache entries and of the files in them.
 
 use anyhow::Result;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 /// Raise this whenever the same input would give another entry.
@@ -12,6 +12,7 @@ const DIGITS: usize = 40;
 pub const MANIFEST: &str = "manifest.json";
 
 /// The name of an entry.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Key(pub(super) String);
 
 impl Key {

@@ -4,7 +4,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
-use super::{Files, ImagesConfig, SourceConfig, TableConfig, TextConfig, TokensConfig};
+use super::{
+    Files, ImagesConfig, RecordsConfig, SourceConfig, TableConfig, TextConfig, TokensConfig,
+};
 use crate::consistency::TARGETS;
 
 impl SourceConfig {
@@ -19,6 +21,8 @@ impl SourceConfig {
             new.csv = Some(TableConfig { file, ..TableConfig::default() });
         } else if self.text.is_some() {
             new.text = Some(TextConfig { file, ..TextConfig::default() });
+        } else if self.records.is_some() {
+            new.records = Some(RecordsConfig { file, ..RecordsConfig::default() });
         } else if let Some(tokens) = &self.tokens {
             new.tokens = Some(TokensConfig { file, ..tokens.clone() });
         } else if self.images.is_some() {

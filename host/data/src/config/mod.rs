@@ -3,6 +3,7 @@
 mod files;
 mod images;
 mod input;
+mod records;
 mod table;
 mod text;
 mod tokens;
@@ -12,10 +13,11 @@ use std::path::PathBuf;
 
 pub use files::{Files, matching_files};
 pub use images::{Chance, ImageSize, ImagesConfig, Interpolation, Normalize};
+pub use records::RecordsConfig;
 use roundpen_core::config::{Checked, require, within};
 use serde::{Deserialize, Serialize};
 pub use table::{Missing, TableConfig, Task};
-pub use text::TextConfig;
+pub use text::{ModelTokens, TextConfig};
 pub(crate) use tokens::MAX_TOKENS;
 pub use tokens::{TokenType, TokensConfig};
 
@@ -68,6 +70,14 @@ impl DataConfig {
         files
     }
 
+    /// Tells each text dataset the special tokens of the model that it is for.
+    pub fn set_model_tokens(&mut self, tokens: ModelTokens) {
+        let datasets = self.train.iter_mut().chain(&mut self.val).chain(&mut self.test);
+        datasets
+            .filter_map(|dataset| dataset.text.as_mut())
+            .for_each(|text| text.model_tokens = tokens);
+    }
+
     /// Finds a value that is wrong although its type is right.
     pub fn check(&self) -> Checked {
         let workers = self.num_workers.unwrap_or(0);
@@ -104,6 +114,8 @@ pub struct SourceConfig {
     pub images: Option<ImagesConfig>,
     /// Text, and the tokenizer for it.
     pub text: Option<TextConfig>,
+    /// Rows of numbers and lists, each column a tensor.
+    pub records: Option<RecordsConfig>,
 }
 
 /// The alternatives of a [`SourceConfig`], which has a key for each.
@@ -115,6 +127,7 @@ pub(crate) enum Source<'a> {
     Tokens(&'a TokensConfig),
     Images(&'a ImagesConfig),
     Text(&'a TextConfig),
+    Records(&'a RecordsConfig),
 }
 
 impl SourceConfig {
@@ -132,15 +145,24 @@ impl SourceConfig {
             ("tokens", self.tokens.as_ref().map(Source::Tokens)),
             ("images", self.images.as_ref().map(Source::Images)),
             ("text", self.text.as_ref().map(Source::Text)),
+            ("records", self.records.as_ref().map(Source::Records)),
         ];
         all.into_iter().filter_map(|(key, source)| Some((key, source?)))
     }
 
     /// Whether it inherits columns, classes and other settings from `first`, when opened after it.
     pub fn follows(&self, first: &Self) -> bool {
-        use Source::{Images, Table, Text};
+        use Source::{Images, Records, Table, Text};
         let both = self.source().zip(first.source());
-        matches!(both, Some((Table(_), Table(_)) | (Images(_), Images(_)) | (Text(_), Text(_))))
+        matches!(
+            both,
+            Some(
+                (Table(_), Table(_))
+                    | (Images(_), Images(_))
+                    | (Text(_), Text(_))
+                    | (Records(_), Records(_))
+            )
+        )
     }
 
     pub(crate) fn files(&mut self) -> Vec<(String, &mut PathBuf)> {
@@ -152,6 +174,7 @@ impl SourceConfig {
             ("parquet.file", self.parquet.as_mut().map(|table| &mut table.file)),
             ("tokens.file", self.tokens.as_mut().map(|tokens| &mut tokens.file)),
             ("text.file", text),
+            ("records.file", self.records.as_mut().map(|records| &mut records.file)),
         ];
         let mut paths = Vec::new();
         for (key, files) in data {
@@ -170,7 +193,7 @@ impl SourceConfig {
 
     fn check(&self) -> Checked {
         let (given, sources): (Vec<_>, Vec<_>) = self.given().unzip();
-        let problem = "needs one of file, tensors, csv, parquet, tokens, images and text";
+        let problem = "needs one of file, tensors, csv, parquet, tokens, images, text and records";
         require(!given.is_empty(), "", problem)?;
         require(given.len() == 1, "", format!("has {}; keep one", given.join(" and ")))?;
         require(self.name.as_deref() != Some(""), "name", "is empty; give a name or remove it")?;
@@ -182,6 +205,7 @@ impl SourceConfig {
             Source::Tokens(tokens) => tokens.check(),
             Source::Images(images) => images.check(),
             Source::Text(text) => text.check(),
+            Source::Records(records) => records.check(),
         };
         within(given[0], checked)
     }

@@ -42,6 +42,19 @@ pub struct TextConfig {
     pub decimal: Option<char>,
     /// The file's encoding; by default detected.
     pub encoding: Option<String>,
+    /// Whether the file is running text, whatever its first line looks like.
+    pub plain: Option<bool>,
+    /// Not a setting: whoever knows the model fills it in.
+    #[serde(skip)]
+    pub model_tokens: ModelTokens,
+}
+
+/// The ids of special tokens in a `transformers` model's config.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct ModelTokens {
+    pub pad_token_id: Option<u32>,
+    pub eos_token_id: Option<u32>,
 }
 
 impl TextConfig {
@@ -53,6 +66,18 @@ impl TextConfig {
             for (key, value) in [("target", &self.target), ("pair", &self.pair)] {
                 require(value.is_none(), key, "has no use in a language model; remove it")?;
             }
+        }
+        if self.plain == Some(true) {
+            let columns = [&self.column, &self.pair, &self.target];
+            let has_labels =
+                self.classes.is_some() || self.task.is_some_and(|task| task != Task::LanguageModel);
+            let has_columns =
+                has_labels || self.delimiter.is_some() || columns.iter().any(|name| name.is_some());
+            require(
+                !has_columns,
+                "plain",
+                "means that there are no columns or labels; remove it, or the keys for them",
+            )?;
         }
         check_classes(self.classes.as_deref(), self.task)?;
         check_separators(self.delimiter, self.decimal)

@@ -12,6 +12,8 @@ use crate::spelling::canonical;
 
 const EXTENSIONS: [&str; 11] =
     ["jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "tif", "tiff", "ppm", "pgm"];
+/// Release 0.1 read only this many of them, JPEG and PNG.
+const EXTENSIONS_OF_0_1: usize = 5;
 /// Images that a user would expect to count, unlike stray files.
 const OTHER_IMAGES: [&str; 12] =
     ["avif", "dcm", "dng", "exr", "gif", "heic", "heif", "jp2", "jxl", "pbm", "svg", "tga"];
@@ -25,6 +27,8 @@ pub struct Listing {
     pub files: Vec<(PathBuf, Option<usize>)>,
     /// A hash of each file's path, size and change time, which detects edits without reading it.
     pub stamp: Sha256,
+    /// Those of the files that count.
+    extensions: &'static [&'static str],
     other_formats: Vec<PathBuf>,
     /// The folders being walked, by device and inode, since links can make a loop.
     ancestors: Vec<(u64, u64)>,
@@ -32,9 +36,11 @@ pub struct Listing {
 
 impl Listing {
     /// Lists `root`. Images that lie in it directly count only if it has no classes.
-    pub fn of(root: &Path) -> Result<Self> {
+    pub fn of(root: &Path, only_jpeg_and_png: bool) -> Result<Self> {
         ensure!(!root.is_file(), "this is a file; name a folder with a folder for each class");
-        let (mut listing, mut loose) = (Self::default(), Self::default());
+        let extensions =
+            if only_jpeg_and_png { &EXTENSIONS[..EXTENSIONS_OF_0_1] } else { &EXTENSIONS };
+        let [mut listing, mut loose] = [(); 2].map(|()| Self { extensions, ..Self::default() });
         let own = fs::metadata(root)?;
         listing.ancestors.push((own.dev(), own.ino()));
         let (mut empty, mut unreadable) = (Vec::new(), None);
@@ -49,7 +55,9 @@ impl Listing {
                 listing
                     .classes
                     .push(canonical(&path.file_name().unwrap_or_default().to_string_lossy()));
-            } else if let Some(other) = listing.other_formats.get(others) {
+            } else if let Some(other) =
+                listing.other_formats.get(others).filter(|_| !only_jpeg_and_png)
+            {
                 unreadable.get_or_insert((path, other.clone()));
             } else {
                 empty.push(path);
@@ -73,7 +81,7 @@ impl Listing {
         let others: Vec<_> = listing.other_formats.iter().chain(&loose.other_formats).collect();
         if let Some(first) = others.first() {
             let (count, first) = (others.len(), first.display());
-            tracing::warn!("left out {count} images that are not {FORMATS}, such as {first}");
+            tracing::warn!("left out {count} images in formats that are not read, such as {first}");
         }
         if listing.files.is_empty() {
             listing = loose;
@@ -89,7 +97,7 @@ impl Listing {
 
     fn visit(&mut self, path: &Path, class: Option<usize>) -> Result<()> {
         let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-        let is_image = EXTENSIONS.contains(&&*extension);
+        let is_image = self.extensions.contains(&&*extension);
         let metadata = match fs::metadata(path) {
             Err(_) if !is_image => return Ok(()),
             found => found.with_context(|| format!("cannot read {}", path.display()))?,
@@ -103,7 +111,7 @@ impl Listing {
             let state = (path, metadata.len(), metadata.ctime(), metadata.ctime_nsec());
             self.stamp.update(format!("{state:?}"));
             self.files.push((path.to_owned(), class));
-        } else if OTHER_IMAGES.contains(&&*extension) {
+        } else if OTHER_IMAGES.contains(&&*extension) || EXTENSIONS.contains(&&*extension) {
             self.other_formats.push(path.to_owned());
         }
         Ok(())

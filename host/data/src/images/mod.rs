@@ -22,6 +22,7 @@ use serde::{Deserialize, Serialize};
 use sha2::Digest;
 use transform::Transform;
 
+use crate::Guessing;
 use crate::bytes::{buffer, in_file};
 use crate::cache::{self, Key};
 use crate::progress::Progress;
@@ -37,6 +38,8 @@ const MAX_NAMED_FILES: usize = 10;
 pub struct Inherited {
     config: ImagesConfig,
     classes: Vec<String>,
+    /// For a run of release 0.1, whose classes and samples other formats would change.
+    only_jpeg_and_png: bool,
     /// The threads that all datasets share, once the first has started them.
     #[serde(skip)]
     workers: Option<Arc<ThreadPool>>,
@@ -66,12 +69,18 @@ impl Images {
         config: &ImagesConfig,
         first: &mut Option<Inherited>,
         workers: Option<usize>,
+        guessing: Guessing,
     ) -> Result<Self> {
+        let only_jpeg_and_png = first
+            .as_ref()
+            .map_or(guessing == Guessing::Release0_1, |first| first.only_jpeg_and_png);
         let config = first.as_ref().map_or(config.clone(), |first| inherit(config, &first.config));
-        let mut listing = in_file(&config.folder, || Listing::of(&config.folder))?;
+        let mut listing =
+            in_file(&config.folder, || Listing::of(&config.folder, only_jpeg_and_png))?;
         let first = first.get_or_insert_with(|| Inherited {
             config: ImagesConfig { folder: PathBuf::new(), ..config.clone() },
             classes: listing.classes.clone(),
+            only_jpeg_and_png,
             workers: None,
         });
         let workers = match &mut first.workers {

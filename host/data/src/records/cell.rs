@@ -16,7 +16,8 @@ pub enum Cell<'a> {
     Text(Cow<'a, str>),
     Integer(i64),
     Float(f64),
-    /// A value of an unsupported type, such as "a list".
+    List(Vec<Cell<'a>>),
+    /// A value of an unsupported type, such as "an object".
     Other(&'static str),
 }
 
@@ -52,6 +53,7 @@ impl Cell<'_> {
             Self::Integer(whole) => whole.to_string().into(),
             Self::Float(number) => number.to_string().into(),
             Self::Empty | Self::Text(_) => bail!("it is empty; fill it in, or remove the row"),
+            Self::List(_) => bail!("it holds a list, which only the records source reads"),
             Self::Other(what) => bail!("it holds {what}, which cannot be used"),
         })
     }

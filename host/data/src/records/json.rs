@@ -12,6 +12,7 @@ use serde_json::{Deserializer, Value};
 
 use super::cell::{Cell, Position, Visit, excerpt};
 use super::encoding::{Utf8, count_lines};
+use super::json_list;
 use super::limits::{MAX_ROW_BYTES, check_columns, check_name};
 use crate::spelling::{fuzzy_key, is_padding};
 
@@ -63,7 +64,7 @@ impl Json {
                 });
                 let cell = value.map_or(Ok(Cell::Empty), cell_of);
                 cell.map_err(|error| anyhow::anyhow!("{}", cause(&error))).with_context(|| {
-                    format!("line {line}, column \"{}\" is not valid JSON", excerpt(name))
+                    format!("line {line}, column \"{}\" cannot be read", excerpt(name))
                 })
             };
             let cells = columns.iter().map(&mut cell).collect::<Result<Vec<_>>>()?;
@@ -75,8 +76,11 @@ impl Json {
 
 fn cell_of(value: &RawValue) -> serde_json::Result<Cell<'_>> {
     let text = value.get();
-    if text.starts_with(['[', '{']) {
-        return Ok(Cell::Other(if text.starts_with('[') { "a list" } else { "an object" }));
+    if text.starts_with('[') {
+        return json_list::parse(text);
+    }
+    if text.starts_with('{') {
+        return Ok(Cell::Other("an object"));
     }
     Ok(match serde_json::from_str(text)? {
         Value::Bool(truth) => Cell::Text(truth.to_string().into()),

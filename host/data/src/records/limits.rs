@@ -8,6 +8,8 @@ use super::cell::excerpt;
 pub const MAX_COLUMNS: usize = 1_000_000;
 /// The longest row of a CSV file, and the longest JSON object.
 pub const MAX_ROW_BYTES: usize = 128 << 20;
+/// The most items of a cell's lists, at all depths together.
+pub const MAX_LIST_ITEMS: usize = 1 << 24;
 /// The longest column name, label or category.
 pub const MAX_NAME_BYTES: usize = 4096;
 

@@ -6,6 +6,7 @@ mod delimited;
 mod encoding;
 mod header;
 mod json;
+mod json_list;
 mod labels;
 pub mod limits;
 mod numbers;
@@ -20,6 +21,7 @@ mod vocabulary;
 
 pub use cell::{Cell, Position, excerpt};
 pub use columns::ColumnIndex;
+pub use encoding::Utf8;
 pub use labels::{LabelWriter, Labels, Unlabelled};
 pub use numbers::NumberFormat;
 pub use reader::{Dialect, Document, FormatHints, Records};

@@ -12,7 +12,7 @@ use parquet::record::Field;
 use parquet::schema::types::Type;
 
 use super::cell::{Cell, Position, Visit};
-use super::limits::{check_columns, check_name};
+use super::limits::{MAX_LIST_ITEMS, check_columns, check_name};
 use crate::guard;
 
 /// How a Parquet file starts and ends.
@@ -90,6 +90,26 @@ impl Parquet {
         Ok(())
     }
 
+    /// How many values the columns of these `names` hold in an average row of the densest row group.
+    fn values_in_a_row(&self, names: &HashSet<&str>) -> Result<usize> {
+        let mut most = 1;
+        for group in self.reader.metadata().row_groups() {
+            let mut values = 0;
+            for chunk in group.columns() {
+                let name = chunk.column_path().parts().first();
+                let Some(name) = name.filter(|name| names.contains(&***name)) else { continue };
+                let items = (chunk.num_values() / group.num_rows().max(1)).max(0) as usize;
+                ensure!(
+                    items <= MAX_LIST_ITEMS,
+                    "the lists of column \"{name}\" have more than {MAX_LIST_ITEMS} items, which is the limit"
+                );
+                values += items;
+            }
+            most = most.max(values);
+        }
+        Ok(most)
+    }
+
     /// Visits the values of `columns` in each row. No other column is decoded.
     pub fn for_each(&self, columns: &[usize], visit: Visit) -> Result<()> {
         let mut read = columns.to_vec();
@@ -98,8 +118,9 @@ impl Parquet {
         let order: Vec<_> = columns.iter().map(|at| read.partition_point(|own| own < at)).collect();
         let schema = self.reader.metadata().file_metadata().schema();
         let fields: Vec<_> = read.iter().map(|&at| schema.get_fields()[at].clone()).collect();
-        self.check_compression(&fields.iter().map(|field| field.name()).collect())?;
-        let batch_size = (BUFFERED_VALUES / fields.len().max(1)).clamp(16, 1024);
+        let names = fields.iter().map(|field| field.name()).collect();
+        self.check_compression(&names)?;
+        let batch_size = (BUFFERED_VALUES / self.values_in_a_row(&names)?).clamp(1, 1024);
         let mut rows = attempt(|| {
             let projection = Type::group_type_builder(schema.name()).with_fields(fields).build()?;
             Ok(self.reader.get_row_iter(Some(projection))?.with_batch_size(batch_size))
@@ -144,7 +165,8 @@ fn cell_of(field: &Field) -> Cell<'_> {
         Field::Bytes(ref bytes) => {
             bytes.as_utf8().map_or(Cell::Other("raw bytes"), |text| Cell::Text(text.into()))
         }
-        Field::Group(_) | Field::ListInternal(_) | Field::MapInternal(_) => Cell::Other("a list"),
+        Field::ListInternal(ref list) => Cell::List(list.elements().iter().map(cell_of).collect()),
+        Field::Group(_) | Field::MapInternal(_) => Cell::Other("an object"),
         _ => Cell::Other("a date or a time"),
     }
 }

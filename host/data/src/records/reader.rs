@@ -14,10 +14,6 @@ use super::parquet::{self, Parquet};
 use super::sharded::Sharded;
 use super::unpack;
 use crate::bytes::Bytes;
-use crate::spelling::same_name;
-
-/// How much of a file's first line is searched for the name of a column.
-const HEADER_BYTES: usize = 1 << 16;
 
 /// How a text file is to be read. What is `None` is detected.
 #[derive(Clone, Default, Serialize)]
@@ -74,16 +70,10 @@ impl Document {
         }
         let text = Utf8::decode(bytes, hints.dialect)?;
         let whole = text.as_str()?;
-        let start = &whole[..whole.floor_char_boundary(HEADER_BYTES)];
-        let first_line = start.trim_start().split(['\r', '\n']).next().unwrap_or("");
-        let is_wanted = |cell: &str| wanted.iter().any(|w| same_name(cell.trim_matches('"'), w));
-        let marks = [',', ';', '\t', '|'];
-        let has_header = first_line.contains(marks) && first_line.split(marks).any(is_wanted);
         Ok(match &*hints.extension {
             "json" | "jsonl" | "ndjson" => Self::Records(Records::Json(Json::new(text)?)),
             _ if Json::fits(whole) => Self::Records(Records::Json(Json::new(text)?)),
             "csv" | "tsv" => Self::Records(Self::Plain(text).into_records(hints, wanted)?),
-            _ if has_header => Self::Records(Self::Plain(text).into_records(hints, wanted)?),
             _ => Self::Plain(text),
         })
     }

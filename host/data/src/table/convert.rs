@@ -297,7 +297,7 @@ impl<'a> CellReader<'a> {
                 if cell.is_missing() {
                     gaps.insert(column);
                 } else if matches!(self.format.try_number(column, cell), Ok(None))
-                    || matches!(cell, Cell::Other(_))
+                    || matches!(cell, Cell::List(_) | Cell::Other(_))
                 {
                     words.insert(column);
                 }

@@ -121,3 +121,52 @@ fn a_bad_line_is_named_by_number() {
         assert_refused(open_text("a.jsonl", file.as_bytes(), 4), &["a.jsonl", cause]);
     }
 }
+
+#[test]
+fn prose_that_starts_like_a_header_is_plain_text() {
+    let tokens = |sets: &Sets| {
+        values(&everything(&*sets.train).unwrap(), "attention_mask").iter().sum::<f64>()
+    };
+    for first_line in ["Text, images and audio", "text; images and audio", "Text | Home Page"] {
+        let file = format!("{first_line}\n{}", "red, green and blue\n".repeat(4));
+        let sets = open_text("a.txt", file.as_bytes(), 32).unwrap();
+        assert_eq!((tokens(&sets), said(&sets)), (20.0, String::new()));
+    }
+    // Without spaces the line is likelier a header, which is said, with the way out.
+    let file = b"id,text\n1,red green\n";
+    let sets = open_text("a.txt", file, 32).unwrap();
+    assert_eq!(values(&everything(&*sets.train).unwrap(), "input_ids")[..3], [3.0, 4.0, 2.0]);
+    assert_said(&sets, &["warning", "plain = true"]);
+    let text = json!({ "file": "@a.txt", "tokenizer": "@t.json", "plain": true });
+    let files = [("a.txt", &file[..]), ("t.json", &tokenizer())];
+    let sets = open(&json!({ "train": { "text": text } }), &files).unwrap();
+    assert_eq!(values(&everything(&*sets.train).unwrap(), "input_ids")[..4], [0.0, 0.0, 4.0, 1.0]);
+}
+
+#[test]
+fn a_text_labelled_minus_one_is_unlabelled_and_shifts_no_class() {
+    let data = json!({
+        "train": { "text": { "file": "@a.jsonl", "tokenizer": "@t.json" } },
+        "test": { "text": { "file": "@b.csv" } },
+    });
+    let train = br#"{"text": "red", "label": 0} {"text": "red", "label": -1}
+        {"text": "green", "label": 1} {"text": "blue", "label": 2}"#;
+    let files: [(&str, &[u8]); 3] =
+        [("a.jsonl", train), ("b.csv", b"text,label\nblue,-1\nred,-1\n"), ("t.json", &tokenizer())];
+    let sets = open_with(open_to_predict, &data, &files).unwrap();
+    let batch = everything(&*sets.train).unwrap();
+    assert_eq!(
+        [values(&batch, "input_ids"), values(&batch, "labels")],
+        [[3.0, 4.0, 5.0], [0.0, 1.0, 2.0]]
+    );
+    assert_said(&sets, &["1 of 4 rows have no label"]);
+    assert_eq!(values(&everything(&*sets.test.unwrap()).unwrap(), "input_ids"), [5.0, 3.0]);
+}
+
+#[test]
+fn shards_of_plain_text_are_joined() {
+    let text = json!({ "file": "@*.txt", "tokenizer": "@t.json", "max_length": 3 });
+    let files = [("1.txt", &b"red green\n"[..]), ("2.txt", b"blue"), ("t.json", &tokenizer())];
+    let set = open(&json!({ "train": { "text": text } }), &files).unwrap().train;
+    assert_eq!(values(&everything(&*set).unwrap(), "input_ids"), [3.0, 4.0, 5.0]);
+}

@@ -1,24 +1,20 @@
 //! Tokenizes a file into the parts of a cache entry.
 
-use std::path::Path;
-
-use crate::config::{Task, TextConfig};
 use anyhow::{Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::encoder::{Encoder, TextChunk, Writer};
+use super::encoder::Encoder;
+use super::format::Format;
+use super::special::{Arrangement, SpecialIds};
+use super::writers::{PackWriter, SampleWriter};
 use crate::Reading;
-use crate::bytes::Bytes;
 use crate::cache::Part;
+use crate::config::{Task, TextConfig};
 use crate::progress::Progress;
 use crate::records::{
-    Cell, Dialect, Document, FormatHints, LabelWriter, Labels, NumberFormat, Position, Records,
-    Target, Unlabelled,
+    Cell, Dialect, LabelWriter, Labels, NumberFormat, Records, Target, Unlabelled,
 };
 use crate::shards::Shards;
-
-/// Plain text is tokenized in chunks of at least this many bytes.
-const CHUNK_BYTES: usize = 1 << 15;
 
 /// What the samples of a text dataset are.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,12 +26,12 @@ pub enum Mode {
 }
 
 /// The metadata of a cache entry.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Summary {
     pub mode: Mode,
     /// The longest sample.
     pub length: usize,
-    pub pad: u32,
+    pub special: SpecialIds,
     pub pads_left: bool,
     /// That of a file of rows, unless it is UTF-8 or UTF-16.
     pub encoding: Option<String>,
@@ -48,6 +44,8 @@ pub struct Conversion<'a> {
     pub dialect: &'a Dialect,
     /// The mode of the run's first text dataset, if this is a later one.
     pub first: Option<&'a Mode>,
+    /// That dataset's special tokens, if it has the same tokenizer.
+    pub special: Option<SpecialIds>,
     pub reading: Reading,
 }
 
@@ -56,28 +54,36 @@ impl Conversion<'_> {
     pub fn run(&self, mut encoder: Encoder, parts: &mut [Part; 3]) -> Result<Summary> {
         let config = self.config;
         let wanted = [config.column.as_deref().unwrap_or("text")];
-        let needs_columns = config.delimiter.is_some()
+        let needs_columns = config.plain == Some(false)
+            || config.delimiter.is_some()
             || (config.column.is_some() && self.first.is_none())
             || config.target.is_some()
             || config.task.is_some_and(|task| task != Task::LanguageModel)
             || matches!(self.first, Some(Mode::Labelled(_)));
+        let format = Format { config, dialect: self.dialect };
         let (path, bytes) = self.shards.first();
-        let is_plain =
-            !needs_columns && matches!(self.document(path, bytes, &wanted)?, Document::Plain(_));
+        let is_plain = !needs_columns
+            && self.shards.in_shard(path, || format.plain_text(path, bytes))?.is_some();
+        ensure!(
+            is_plain || config.plain != Some(true),
+            "plain text has no labels, and data.train has them"
+        );
         let mut encoding = None;
-        let mode = if is_plain {
-            self.pack_plain(&wanted, &mut encoder, &mut parts[0])?
+        let (mode, special) = if is_plain {
+            self.pack_plain(&format, &encoder, &mut parts[0])?
         } else {
             let records = Records::of_shards(self.shards, self.dialect, &wanted)?;
             encoding = records.legacy_encoding();
             let text = records.column(wanted[0]);
-            let text = text.map_err(|error| anyhow!("{error} (column names the text)"))?;
+            let text = text.map_err(|error| {
+                anyhow!("{error} (column names the text; for running text, set plain = true)")
+            })?;
             self.convert_records(&records, text, &mut encoder, parts)?
         };
         Ok(Summary {
             mode,
             length: encoder.length,
-            pad: encoder.pad,
+            special,
             pads_left: encoder.pads_left,
             encoding,
         })
@@ -89,7 +95,7 @@ impl Conversion<'_> {
         text: usize,
         encoder: &mut Encoder,
         parts: &mut [Part; 3],
-    ) -> Result<Mode> {
+    ) -> Result<(Mode, SpecialIds)> {
         let config = self.config;
         let usual = || Ok::<_, anyhow::Error>(records.find("label")?.or(records.find("labels")?));
         let target = match config.target.as_deref() {
@@ -132,7 +138,7 @@ impl Conversion<'_> {
         target: Option<usize>,
         encoder: &mut Encoder,
         [ids, index, labels_out]: &mut [Part; 3],
-    ) -> Result<Mode> {
+    ) -> Result<(Mode, SpecialIds)> {
         let config = self.config;
         let (task, classes) = (config.task, config.classes.as_deref());
         let number_format = NumberFormat::infer(records, target.as_slice(), config.decimal)?;
@@ -146,10 +152,11 @@ impl Conversion<'_> {
             _ => bail!("it has no column of labels; name it with target"),
         }?;
         let pair = config.pair.as_deref().map(|name| records.column(name)).transpose()?;
-        encoder.for_rows(pair.is_some())?;
+        encoder.for_samples(pair.is_some())?;
+        let special = encoder.special_ids(Arrangement::Samples, self.special)?;
 
         let progress = self.progress(records, text)?;
-        let mut writer = Writer::new(encoder, ids, Some(index));
+        let mut writer = SampleWriter::new(encoder, ids, index);
         let columns: Vec<usize> = [text].into_iter().chain(pair).chain(target).collect();
         let unlabelled =
             if self.reading.to_predict { Unlabelled::Keep } else { Unlabelled::SkipMarked };
@@ -164,58 +171,54 @@ impl Conversion<'_> {
             }
             let read = |at: usize| records.at(position, columns[at], filled(&cells[at]));
             let pair = pair.map(|_| read(1)).transpose()?;
-            writer.push(TextChunk { position, text: read(0)?, pair, is_whole: true })
+            writer.push(position, read(0)?, pair)
         })?;
         label_writer.map(|(_, own)| own.finish()).transpose()?;
         ensure!(writer.finish()? > 0, "it has no rows");
-        Ok(Mode::Labelled(labels))
+        Ok((Mode::Labelled(labels), special))
     }
 
     fn pack_records(
         &self,
         records: &Records,
         column: usize,
-        encoder: &mut Encoder,
+        encoder: &Encoder,
         ids: &mut Part,
-    ) -> Result<Mode> {
-        encoder.for_packing()?;
+    ) -> Result<(Mode, SpecialIds)> {
+        let special = encoder.special_ids(Arrangement::Documents, self.special)?;
         let progress = self.progress(records, column)?;
-        let mut writer = Writer::new(encoder, ids, None);
+        let mut writer = PackWriter::new(encoder, special.eos, ids)?;
         records.for_each(&[column], &mut |position, cells| {
             progress.add(1);
             match records.at(position, column, text_of(&cells[0]))? {
                 text if text.is_empty() => Ok(()),
-                text => writer.push(TextChunk { position, text, pair: None, is_whole: true }),
+                text => writer.push_document(position, &text),
             }
         })?;
-        packed(writer)
+        Ok((packed(writer)?, special))
     }
 
-    fn pack_plain(&self, wanted: &[&str], encoder: &mut Encoder, ids: &mut Part) -> Result<Mode> {
-        encoder.for_packing()?;
-        let mut writer = Writer::new(encoder, ids, None);
+    fn pack_plain(
+        &self,
+        format: &Format,
+        encoder: &Encoder,
+        ids: &mut Part,
+    ) -> Result<(Mode, SpecialIds)> {
+        let special = encoder.special_ids(Arrangement::Plain, self.special)?;
+        let mut writer = PackWriter::new(encoder, None, ids)?;
+        let sizes = self.shards.iter().map(|(_, bytes)| bytes.len());
+        let progress = Progress::start("tokenizing", self.shards.first().0, sizes.sum());
         for (path, bytes) in self.shards.iter() {
-            let Document::Plain(text) = self.document(path, bytes, wanted)? else {
-                bail!("{} has columns, but the first shard is plain text", path.display());
-            };
-            let (mut rest, mut line) = (text.as_str()?, 1);
-            let progress = Progress::start("tokenizing", path, rest.len());
-            while !rest.is_empty() {
-                let chunk;
-                (chunk, rest) = rest.split_at(end_of_chunk(rest));
-                let text = chunk.replace("\r\n", "\n").replace('\r', "\n");
-                let position = Position::Line(line);
-                line += text.matches('\n').count();
-                writer.push(TextChunk { position, text, pair: None, is_whole: false })?;
-                progress.add(chunk.len());
-            }
+            self.shards.in_shard(path, || {
+                let Some(text) = format.plain_text(path, bytes)? else {
+                    bail!("it has columns, but the first shard is plain text; if this is too, set plain = true");
+                };
+                // Progress counts the bytes of files, which may be compressed.
+                let text = text.as_str()?;
+                writer.push_plain(text, |done| progress.add(done * bytes.len() / text.len()))
+            })?;
         }
-        packed(writer)
-    }
-
-    fn document(&self, path: &Path, bytes: &Bytes, wanted: &[&str]) -> Result<Document> {
-        let hints = FormatHints::new(path, self.dialect);
-        Document::open(path, bytes, &hints, wanted)
+        Ok((packed(writer)?, special))
     }
 
     /// Counting the records first also finds a bad line before the slow work starts.
@@ -229,28 +232,9 @@ impl Conversion<'_> {
     }
 }
 
-fn packed(writer: Writer) -> Result<Mode> {
+fn packed(writer: PackWriter) -> Result<Mode> {
     ensure!(writer.finish()? > 1, "it gives fewer than two tokens");
     Ok(Mode::Packed)
-}
-
-/// Where to cut plain text so that the ids equal those of the whole: before a single space
-/// between two letters, since every usual tokenizer starts a word there. Text without one is cut
-/// before a line end, or at last anywhere.
-fn end_of_chunk(text: &str) -> usize {
-    if text.len() <= 8 * CHUNK_BYTES {
-        return text.len();
-    }
-    let window = &text.as_bytes()[CHUNK_BYTES..8 * CHUNK_BYTES];
-    let is_letter = |byte: u8| byte.is_ascii_alphabetic() || !byte.is_ascii();
-    let cut = |gaps: &[u8]| {
-        let is_gap = |w: &[u8]| is_letter(w[0]) && gaps.contains(&w[1]) && w[2] != b' ';
-        window.windows(3).position(is_gap).map(|at| CHUNK_BYTES + at + 1)
-    };
-    cut(b" ").or_else(|| cut(b"\r\n")).unwrap_or_else(|| {
-        let at = text.floor_char_boundary(8 * CHUNK_BYTES);
-        at - usize::from(text[..at].ends_with('\r'))
-    })
 }
 
 fn text_of(cell: &Cell) -> Result<String> {
@@ -259,6 +243,7 @@ fn text_of(cell: &Cell) -> Result<String> {
         Cell::Integer(whole) => whole.to_string(),
         Cell::Float(number) => number.to_string(),
         Cell::Empty => bail!("it is empty or missing; fill it in, or remove the row"),
+        Cell::List(_) => bail!("it holds a list, not text; for token ids, use the records source"),
         Cell::Other(what) => bail!("it holds {what}, not text"),
     })
 }

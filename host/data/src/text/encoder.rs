@@ -1,160 +1,174 @@
-//! Tokenizes texts in batches, on all cores.
+//! Turns texts of any length into ids, in bounded memory.
 
-use std::io::Write;
+use anyhow::{Result, ensure};
+use tokenizers::utils::truncation::truncate_encodings;
+use tokenizers::{
+    Encoding, PaddingDirection, PostProcessor, Token, Tokenizer, TruncationDirection,
+    TruncationParams,
+};
 
-use crate::config::TextConfig;
-use anyhow::{Context, Result, anyhow, ensure};
-use rayon::prelude::*;
-use tokenizers::{PaddingDirection, PostProcessor, Tokenizer, TruncationParams};
-
-use crate::cache::Part;
+use super::pieces::Pieces;
+use super::special::{Arrangement, SpecialIds, SpecialTokens};
+use super::tokenizer::{TokenizerFiles, plain};
+use crate::bytes::in_file;
+use crate::config::{MAX_TOKENS, TextConfig};
 use crate::guard;
-use crate::records::Position;
 
 /// The length of a sample where neither the run file nor the tokenizer gives one.
 const DEFAULT_LENGTH: usize = 512;
-const PAD_TOKENS: [&str; 4] = ["[PAD]", "<pad>", "<|pad|>", "<|padding|>"];
-const EOS_TOKENS: [&str; 6] =
-    ["<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]"];
-/// How much text is tokenized at once. Tokenizing takes about a hundred times as much memory.
-const PENDING_BYTES: usize = 1 << 20;
-const PENDING_TEXTS: usize = 4096;
 
 /// A tokenizer with the run's settings.
-pub struct Encoder {
+pub struct Encoder<'a> {
+    /// Without padding and truncation, which are done here.
     tokenizer: Tokenizer,
+    /// The id that the `tokenizer.json` pads with.
+    own_pad: Option<u32>,
+    truncation: TruncationParams,
+    files: &'a TokenizerFiles,
+    config: &'a TextConfig,
     /// The longest sample.
     pub length: usize,
-    /// The id that pads.
-    pub pad: u32,
     /// Whether padding goes before the tokens.
     pub pads_left: bool,
-    /// The id that ends a document.
-    eos: Option<u32>,
 }
 
-impl Encoder {
-    /// Reads a `tokenizer.json`.
-    pub fn new(json: &[u8], config: &TextConfig) -> Result<Self> {
-        let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
-        let mut tokenizer = guard::without_panic(|| Tokenizer::from_bytes(json).map_err(plain))
-            .context("this is no tokenizer.json that can be read")?;
-        let named = |key: &str, token: &str| {
-            tokenizer.token_to_id(token).with_context(|| format!("it has no {key} {token:?}"))
-        };
-        let usual = |tokens: &[&str]| tokens.iter().find_map(|token| tokenizer.token_to_id(token));
-        let eos = match config.eos_token.as_deref() {
-            Some("") => None,
-            Some(token) => Some(named("eos_token", token)?),
-            None => usual(&EOS_TOKENS),
-        };
-        let padding = tokenizer.get_padding();
-        let pad = match config.pad_token.as_deref() {
-            Some(token) => named("pad_token", token)?,
-            None => padding.map(|own| own.pad_id).or(usual(&PAD_TOKENS)).or(eos).unwrap_or(0),
-        };
-        let pads_left = padding.is_some_and(|own| matches!(own.direction, PaddingDirection::Left));
-        let own_length = tokenizer.get_truncation().map(|own| own.max_length);
-        let length = config.max_length.or(own_length).unwrap_or(DEFAULT_LENGTH);
-        ensure!((2..=1 << 24).contains(&length), "it truncates to {length} tokens; set max_length");
-        tokenizer.with_padding(None);
-        Ok(Self { tokenizer, length, pad, pads_left, eos })
+/// The ids of one sample.
+pub struct Sample {
+    pub ids: Vec<u32>,
+    /// Where its second segment starts.
+    pub second: usize,
+    /// Whether its text was cut where the ids may depend on the cut.
+    pub is_forced: bool,
+}
+
+/// The end of a text that truncation may keep.
+#[derive(Default)]
+struct Kept {
+    ids: Vec<u32>,
+    /// How many ids were seen, which decides the longer of a pair.
+    seen: usize,
+    is_forced: bool,
+}
+
+impl<'a> Encoder<'a> {
+    pub fn new(files: &'a TokenizerFiles, config: &'a TextConfig) -> Result<Self> {
+        in_file(&files.path, || {
+            let mut tokenizer = files.load()?;
+            let own = tokenizer.get_truncation().cloned();
+            let own_length = own.as_ref().map(|own| own.max_length);
+            let length = config.max_length.or(own_length).unwrap_or(DEFAULT_LENGTH);
+            ensure!(
+                (2..=MAX_TOKENS).contains(&length),
+                "it truncates to {length} tokens; set max_length"
+            );
+            let mut truncation = TruncationParams { stride: 0, ..own.unwrap_or_default() };
+            if let Some(left) = files.declared.truncates_left {
+                truncation.direction =
+                    if left { TruncationDirection::Left } else { TruncationDirection::Right };
+            }
+            let own_padding = tokenizer.get_padding();
+            let own_pad = own_padding.map(|own| own.pad_id);
+            let own_side =
+                own_padding.is_some_and(|own| matches!(own.direction, PaddingDirection::Left));
+            let pads_left = files.declared.pads_left.unwrap_or(own_side);
+            tokenizer.with_padding(None).with_truncation(None).map_err(plain)?;
+            Ok(Self { tokenizer, own_pad, truncation, files, config, length, pads_left })
+        })
     }
 
-    /// Makes each text one sample, truncated.
-    pub fn for_rows(&mut self, is_pair: bool) -> Result<()> {
+    /// Finds the tokens that pad and that end a document.
+    pub fn special_ids(
+        &self,
+        arrangement: Arrangement,
+        inherited: Option<SpecialIds>,
+    ) -> Result<SpecialIds> {
+        let Self { ref tokenizer, own_pad, files, config, .. } = *self;
+        let tokens =
+            SpecialTokens { tokenizer, own_pad, declared: &files.declared, config, inherited };
+        in_file(&files.path, || tokens.ids(arrangement, self.frame()?.1.last().copied()))
+    }
+
+    /// Leaves room for the special tokens of a sample.
+    pub fn for_samples(&mut self, is_pair: bool) -> Result<()> {
         let processor = self.tokenizer.get_post_processor();
         let special = processor.map_or(0, |processor| processor.added_tokens(is_pair));
         ensure!(self.length > special, "max_length leaves no room beside {special} special tokens");
-        let own = self.tokenizer.get_truncation().cloned().unwrap_or_default();
-        let truncation = TruncationParams { max_length: self.length, stride: 0, ..own };
-        self.tokenizer.with_truncation(Some(truncation)).map_err(plain)?;
-        self.eos = None;
+        self.truncation.max_length = self.length - special;
         Ok(())
     }
 
-    /// Keeps each text whole, for packing.
-    pub fn for_packing(&mut self) -> Result<()> {
-        self.tokenizer.with_truncation(None).map_err(plain)?;
-        Ok(())
+    /// The ids of `text`, without special tokens.
+    pub fn ids(&self, text: &str) -> Result<Vec<u32>> {
+        guard::without_panic(|| {
+            Ok(self.tokenizer.encode_fast(text, false).map_err(plain)?.get_ids().to_vec())
+        })
     }
 
-    /// The ids of a text, and where its second segment starts.
-    fn encode(&self, chunk: &TextChunk) -> Result<(Vec<u32>, usize)> {
-        let TextChunk { text, pair, is_whole, .. } = chunk;
-        let encoding = guard::without_panic(|| match pair {
-            Some(pair) => self.tokenizer.encode_fast((&**text, &**pair), *is_whole).map_err(plain),
-            None => self.tokenizer.encode_fast(&**text, *is_whole).map_err(plain),
+    /// The special tokens that the tokenizer puts before and after a text.
+    pub fn frame(&self) -> Result<(Vec<u32>, Vec<u32>)> {
+        let framed = self.add_special_tokens(encoding_of(&[u32::MAX], 0), None)?;
+        let mut sides = framed.get_ids().split(|&id| id == u32::MAX).map(<[u32]>::to_vec);
+        Ok((sides.next().unwrap_or_default(), sides.next_back().unwrap_or_default()))
+    }
+
+    /// One text or a pair, truncated and with special tokens.
+    pub fn sample(&self, text: &str, pair: Option<&str>) -> Result<Sample> {
+        let first = self.keep(text, pair.is_some())?;
+        let second = pair.map(|pair| self.keep(pair, true)).transpose()?;
+        // The library turns all that it truncates into further samples, so it gets no more ids
+        // than it needs to choose.
+        let encode = |own: &Kept, other: Option<&Kept>, segment| {
+            let is_longer = other.is_none_or(|other| own.seen > other.seen);
+            let count = own.ids.len().min(self.truncation.max_length + usize::from(is_longer));
+            let start = if self.truncates_left() { own.ids.len() - count } else { 0 };
+            encoding_of(&own.ids[start..start + count], segment)
+        };
+        let pair = second.as_ref().map(|second| encode(second, Some(&first), 1));
+        let (mut text, mut pair) = guard::without_panic(|| {
+            truncate_encodings(encode(&first, second.as_ref(), 0), pair, &self.truncation)
+                .map_err(plain)
         })?;
-        let mut ids = encoding.get_ids().to_vec();
-        if *is_whole && ids.last() != self.eos.as_ref() {
-            ids.extend(self.eos);
-        }
-        Ok((ids, encoding.get_type_ids().iter().take_while(|&&kind| kind == 0).count()))
-    }
-}
-
-fn plain(error: tokenizers::Error) -> anyhow::Error {
-    anyhow!("{error}")
-}
-
-/// A text to encode.
-pub struct TextChunk {
-    pub position: Position,
-    pub text: String,
-    pub pair: Option<String>,
-    /// Whether it is a document, which gets special tokens, and not a chunk of one.
-    pub is_whole: bool,
-}
-
-/// Writes the ids of texts in the order that they come.
-pub struct Writer<'a> {
-    encoder: &'a Encoder,
-    /// Every id, as `u32`.
-    ids: &'a mut Part,
-    /// For each sample two `u64`: where its ids end, and where its second segment starts.
-    index: Option<&'a mut Part>,
-    pending: Vec<TextChunk>,
-    pending_bytes: usize,
-    tokens: usize,
-}
-
-impl<'a> Writer<'a> {
-    /// Without `index`, the texts are concatenated.
-    pub fn new(encoder: &'a Encoder, ids: &'a mut Part, index: Option<&'a mut Part>) -> Self {
-        Self { encoder, ids, index, pending: Vec::new(), pending_bytes: 0, tokens: 0 }
+        pair.iter_mut().chain([&mut text]).for_each(|side| drop(side.take_overflowing()));
+        let encoding = self.add_special_tokens(text, pair)?;
+        Ok(Sample {
+            ids: encoding.get_ids().to_vec(),
+            second: encoding.get_type_ids().iter().take_while(|&&segment| segment == 0).count(),
+            is_forced: first.is_forced || second.is_some_and(|second| second.is_forced),
+        })
     }
 
-    /// Adds a text.
-    pub fn push(&mut self, chunk: TextChunk) -> Result<()> {
-        self.pending_bytes += chunk.text.len() + chunk.pair.as_ref().map_or(0, String::len);
-        self.pending.push(chunk);
-        if self.pending_bytes >= PENDING_BYTES || self.pending.len() >= PENDING_TEXTS {
-            self.flush()?;
-        }
-        Ok(())
+    fn truncates_left(&self) -> bool {
+        matches!(self.truncation.direction, TruncationDirection::Left)
     }
 
-    /// Writes what is left, and gives the number of all ids.
-    pub fn finish(mut self) -> Result<usize> {
-        self.flush().map(|()| self.tokens)
-    }
-
-    fn flush(&mut self) -> Result<()> {
-        let encoder = self.encoder;
-        let encoded: Vec<_> = self.pending.par_iter().map(|chunk| encoder.encode(chunk)).collect();
-        for (TextChunk { position, .. }, encoded) in self.pending.drain(..).zip(encoded) {
-            let (ids, second) =
-                encoded.with_context(|| format!("{position} cannot be tokenized"))?;
-            self.tokens += ids.len();
-            ids.iter().try_for_each(|id| self.ids.write_all(&id.to_le_bytes()))?;
-            if let Some(index) = &mut self.index {
-                ensure!(!ids.is_empty(), "{position} gives no tokens; mend it or remove it");
-                index.write_all(&(self.tokens as u64).to_le_bytes())?;
-                index.write_all(&(second as u64).to_le_bytes())?;
+    /// Tokenizes no more of `text` than is needed, unless it `counts_all` ids.
+    fn keep(&self, text: &str, counts_all: bool) -> Result<Kept> {
+        let (most, mut kept) = (self.truncation.max_length + 1, Kept::default());
+        for piece in Pieces::new(text, |text| self.ids(text)) {
+            let piece = piece?;
+            let ids = self.ids(piece.text)?.into_iter().skip(piece.context_ids);
+            kept.seen += ids.len();
+            if self.truncates_left() || kept.ids.len() < most {
+                kept.is_forced |= piece.is_forced;
+                kept.ids.extend(ids);
+            }
+            if self.truncates_left() {
+                kept.ids.drain(..kept.ids.len().saturating_sub(most));
+            } else if kept.seen >= most && !counts_all {
+                break;
             }
         }
-        self.pending_bytes = 0;
-        Ok(())
+        Ok(kept)
     }
+
+    fn add_special_tokens(&self, text: Encoding, pair: Option<Encoding>) -> Result<Encoding> {
+        guard::without_panic(|| self.tokenizer.post_process(text, pair, true).map_err(plain))
+    }
+}
+
+fn encoding_of(ids: &[u32], segment: u32) -> Encoding {
+    Encoding::from_tokens(
+        ids.iter().map(|&id| Token::new(id, String::new(), (0, 0))).collect(),
+        segment,
+    )
 }

@@ -2,24 +2,31 @@
 
 mod convert;
 mod encoder;
+mod format;
+mod pieces;
+mod special;
+mod tokenizer;
+mod writers;
 
 use std::ops::Range;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::config::{Files, TextConfig};
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use convert::{Conversion, Mode, Summary};
 use encoder::Encoder;
 use roundpen_core::array::{Array, DType};
 use roundpen_core::data::{Batch, Dataset, Field, RngKey};
 use serde::{Deserialize, Serialize};
+use special::SpecialIds;
+use tokenizer::{Declared, TokenizerFiles};
 
-use crate::bytes::{Bytes, in_file};
+use crate::bytes::Bytes;
+use crate::cache::Key;
 use crate::records::Dialect;
 use crate::shards::Shards;
 use crate::tensors::{Layout, MappedTensor, ShardedTensor};
-use crate::{Reading, notes};
+use crate::{Guessing, Reading, notes};
 
 /// The label that PyTorch's losses ignore.
 const IGNORED: i64 = -100;
@@ -28,11 +35,14 @@ const IGNORED: i64 = -100;
 /// whole tokenizer.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Inherited {
+    /// Of its files and settings.
+    key: Key,
     config: TextConfig,
-    tokenizer: Arc<TokenizerFile>,
     mode: Mode,
+    special: SpecialIds,
     /// Unless it is UTF-8 or UTF-16.
     encoding: Option<String>,
+    tokenizer: Arc<TokenizerFiles>,
 }
 
 impl Inherited {
@@ -40,23 +50,6 @@ impl Inherited {
     pub fn follow(&mut self, train: &TextConfig) {
         let config = inherit(train, &self.config);
         self.config = TextConfig { file: Files::default(), tokenizer: None, ..config };
-    }
-}
-
-/// A `tokenizer.json`.
-#[derive(Debug, Serialize, Deserialize)]
-struct TokenizerFile {
-    path: PathBuf,
-    json: String,
-}
-
-impl TokenizerFile {
-    fn read(path: &Path) -> Result<Self> {
-        let json = in_file(path, || {
-            String::from_utf8(Bytes::open(path)?.to_vec())
-                .context("this is no tokenizer.json that can be read")
-        })?;
-        Ok(Self { path: path.to_owned(), json })
     }
 }
 
@@ -78,36 +71,52 @@ impl Text {
         first: &mut Option<Inherited>,
         reading: Reading,
     ) -> Result<Self> {
-        let tokenizer = match (&config.tokenizer, &*first) {
-            (Some(path), _) => Arc::new(TokenizerFile::read(path)?),
-            (None, Some(first)) => Arc::clone(&first.tokenizer),
-            (None, None) => bail!("text.tokenizer is missing; name a tokenizer.json"),
-        };
-        let config = first.as_ref().map_or(config.clone(), |first| inherit(config, &first.config));
+        let tokenizer = choose_tokenizer(config, first.as_ref(), reading.guessing)?;
+        let mut config =
+            first.as_ref().map_or(config.clone(), |first| inherit(config, &first.config));
+        if reading.guessing == Guessing::Release0_1 {
+            config.model_tokens.eos_token_id = None;
+        }
         let shards = Shards::open(&config.file)?;
         let config = TextConfig { file: Files::default(), tokenizer: None, ..config };
 
-        let mode = first.as_ref().map(|first| &first.mode);
         let settings = TextConfig { pad_to_multiple_of: None, ..config.clone() };
+        let about_tokens = (&tokenizer.json, &tokenizer.declared, config.model_tokens);
+        let own_key = shards.key("text", &(settings, about_tokens, reading))?;
+        // The training set of a resumed run is found under the key that it had at the start.
+        let later = first.as_ref().filter(|first| first.key != own_key);
+        let mode = later.map(|first| &first.mode);
+        let special = later
+            .filter(|first| Arc::ptr_eq(&first.tokenizer, &tokenizer))
+            .map(|first| first.special);
         let dialect = &Dialect {
             delimiter: config.delimiter,
             quoting: config.quoting,
             encoding: config.encoding.clone(),
-            training_encoding: first.as_ref().and_then(|first| first.encoding.clone()),
+            training_encoding: later.and_then(|first| first.encoding.clone()),
             keeps_empty_rows: reading.to_predict && matches!(mode, Some(Mode::Labelled(_))),
         };
-        let key = shards.key("text", &(settings, &tokenizer.json, mode, dialect, reading))?;
-        let (summary, [ids, index, labels]) = notes::cached(&key, |parts| {
-            let encoder =
-                in_file(&tokenizer.path, || Encoder::new(tokenizer.json.as_bytes(), &config))?;
-            let conversion =
-                Conversion { config: &config, shards: &shards, dialect, first: mode, reading };
-            shards.named(|| conversion.run(encoder, parts))
-        })?;
+        let key = Key::new("text", &[], &(&own_key, mode, special, dialect))?;
+        let convert = || {
+            notes::cached(&key, |parts| {
+                let encoder = Encoder::new(&tokenizer, &config)?;
+                let conversion = Conversion {
+                    config: &config,
+                    shards: &shards,
+                    dialect,
+                    first: mode,
+                    special,
+                    reading,
+                };
+                shards.named(|| conversion.run(encoder, parts))
+            })
+        };
+        let was_said = first.is_some() && later.is_none();
+        let (summary, parts) = if was_said { notes::collect(convert).0 } else { convert() }?;
 
-        let text = Self::new(summary, [ids, index, labels], &config)?;
-        let (mode, encoding) = (text.summary.mode.clone(), text.summary.encoding.clone());
-        first.get_or_insert(Inherited { config, tokenizer, mode, encoding });
+        let text = Self::new(summary, parts, &config)?;
+        let Summary { mode, special, encoding, .. } = text.summary.clone();
+        first.get_or_insert(Inherited { key: own_key, config, mode, special, encoding, tokenizer });
         Ok(text)
     }
 
@@ -179,6 +188,31 @@ impl Text {
     }
 }
 
+/// The tokenizer that `config` names, unless that is the one of `first`, or it names none.
+fn choose_tokenizer(
+    config: &TextConfig,
+    first: Option<&Inherited>,
+    guessing: Guessing,
+) -> Result<Arc<TokenizerFiles>> {
+    let own = config.tokenizer.as_deref().map(TokenizerFiles::read).transpose()?;
+    let of_first = first.map(|first| &first.tokenizer);
+    let Some(mut own) = own else {
+        return of_first.cloned().context("text.tokenizer is missing; name a tokenizer.json");
+    };
+    match of_first {
+        Some(first) if first.json == own.json => return Ok(Arc::clone(first)),
+        Some(_) => notes::warn(
+            "its tokenizer differs from the training set's; remove the key to use that one".into(),
+        ),
+        None => {}
+    }
+    if guessing == Guessing::Release0_1 {
+        // The run was trained without what the other files say, such as the side to pad.
+        own.declared = Declared::default();
+    }
+    Ok(Arc::new(own))
+}
+
 /// Fills in what `own` leaves out, apart from the keys for one file's format.
 fn inherit(own: &TextConfig, first: &TextConfig) -> TextConfig {
     let (own, first) = (own.clone(), first.clone());
@@ -214,7 +248,7 @@ impl Dataset for Text {
         for Field { name, .. } in &self.fields {
             let array = match (name.as_str(), &self.labels) {
                 ("input_ids", _) => {
-                    self.sequences(indices, self.summary.pad.into(), |_, _, id| id.into())
+                    self.sequences(indices, self.summary.special.pad.into(), |_, _, id| id.into())
                 }
                 ("attention_mask", _) => self.sequences(indices, 0, |_, _, _| 1),
                 ("token_type_ids", _) => {

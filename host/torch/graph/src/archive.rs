@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{BufReader, Read};
+use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
@@ -15,6 +16,13 @@ use crate::schema::{ExportedProgram, MAJOR_VERSION, Versioned};
 /// The newest version of what `roundpen.export` adds to the format.
 const FORMAT: u64 = 1;
 const EXPORT_AGAIN: &str = "write it with roundpen.export(model, batch, path)";
+
+/// What `roundpen.export` noted about the model at `path`, such as its special tokens. `None` for
+/// any other file, since loading it says what is wrong.
+pub fn export_notes<T: DeserializeOwned>(path: &Path) -> Option<T> {
+    let file = path.is_file().then(|| File::open(path))?.ok()?;
+    Archive::open(file).ok()?.json("extra/roundpen.json").ok()
+}
 
 pub struct Archive {
     zip: ZipArchive<BufReader<File>>,

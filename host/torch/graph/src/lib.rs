@@ -21,6 +21,7 @@ mod signature;
 mod value;
 mod weights;
 
+pub use archive::export_notes;
 pub use mode::Mode;
 pub use module::Module;
 pub use signature::{Input, Size};
