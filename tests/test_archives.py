@@ -118,10 +118,71 @@ def test_data_that_does_not_fit_is_refused_before_training(tmp_path, archive, ch
     assert cause in stderr and "net.pt2" in stderr
 
 
-def test_batch_norm_over_one_value_is_an_error_with_the_source_line(tmp_path, archive):
-    stderr = run_of(tmp_path, archive, batch_size=47).train(status=1).stderr
-    assert "more than one value per channel" in stderr and "drop_last" in stderr
+@pytest.mark.parametrize(
+    ("batch_size", "ranks", "fix"),
+    [(47, 1, "drop_last"), (15, 2, "drop_last"), (3, 2, "data.batch_size to 4 or more")],
+)
+def test_batch_norm_over_one_sample_is_refused_at_the_start(
+    tmp_path, archive, batch_size, ranks, fix
+):
+    run = run_of(tmp_path, archive, batch_size=batch_size).change(trainer={"ranks": ranks})
+    stderr = refusal(run)
+    assert "more than one value per channel" in stderr and fix in stderr
     assert "test_archives.py" in stderr and "logits = self.layers(x)" in stderr
+    if fix == "drop_last":
+        run.change(data={"drop_last": True}).train()
+
+
+def test_batch_norm_over_one_value_that_no_size_foretells_fails_its_step(tmp_path):
+    class Trimmed(Net):
+        def forward(self, x, y):
+            return super().forward(x[1:], y[1:])
+
+    file = roundpen.export(Trimmed(), example(), tmp_path / "trimmed.pt2")
+    stderr = run_of(tmp_path, file, batch_size=46).train(status=1).stderr
+    assert "more than one value per channel" in stderr and "logits = self.layers(x)" in stderr
+
+
+class Branching(nn.Linear):
+    """Takes data of any width, and one path or another by its size."""
+
+    def __init__(self, condition):
+        super().__init__(1, 3)
+        self.condition = condition
+
+    def forward(self, x, y):
+        pooled = x.mean(1, keepdim=True) if self.condition(x) else x.amax(1, keepdim=True)
+        return F.cross_entropy(super().forward(pooled), y)
+
+
+WIDE = {"x": torch.zeros(12, 21), "y": torch.zeros(12, dtype=torch.long)}
+ANY = torch.export.Dim.DYNAMIC
+
+
+@pytest.mark.parametrize(
+    ("condition", "width", "status", "cause"),
+    [
+        (lambda x: x.shape[1] > 16, ANY, 2, "where x.shape[1] > 16, but x.shape[1] is 8"),
+        (lambda x: x.shape[1] > 16, torch.export.Dim("w", min=17), 2, "where x.shape[1] >= 17"),
+        (lambda x: x.shape[1] % 2 == 0, ANY, 2, "x.shape[1] % 2"),
+        (lambda x: x.shape[0] > 10, ANY, 1, "where x.shape[0] > 10, but x.shape[0] is 8"),
+        (lambda x: x.shape[1] > 4, ANY, 0, ""),
+    ],
+)
+def test_a_plain_export_takes_no_size_for_which_python_takes_another_path(
+    tmp_path, condition, width, status, cause
+):
+    sizes = {"x": {0: ANY, 1: width}, "y": {0: ANY}}
+    program = torch.export.export(Branching(condition), (), WIDE, dynamic_shapes=sizes)
+    torch.export.save(program, tmp_path / "plain.pt2")
+    assert cause in run_of(tmp_path, "plain.pt2").train(status=status).stderr
+
+
+def test_a_run_warns_when_it_leaves_the_sizes_that_export_warned_of(tmp_path):
+    model = Branching(lambda x: x.shape[1] > 16)
+    with pytest.warns(roundpen.ExportWarning, match=r"(?s)x.shape\[1\] > 16.*test_archives.py"):
+        file = roundpen.export(model, WIDE, tmp_path / "model.pt2", dynamic={"x": 1})
+    assert run_of(tmp_path, file).train().stderr.count("but x.shape[1] is 8") == 1
 
 
 def test_an_operator_defined_in_python_is_refused_with_the_source_line(tmp_path):

@@ -32,11 +32,10 @@ def graphs(path):
 
 
 def test_pytorch_reads_a_graph_for_each_mode_over_one_copy_of_the_weights(tmp_path):
-    model = Module()
-    model.dropout.eval()
+    model = Module().eval()
     batch = {"x": X.numpy()[:0:-1], "scale": 3.0, "names": np.array(["a"]), "epoch": X[0, 0]}
     path = roundpen.export(model, batch, tmp_path / "new" / "model.pt2")
-    assert (model.training, model.dropout.training) == (True, False)
+    assert (model.training, model.dropout.training) == (False, False)
     assert sum("/weight_" in name for name in zipfile.ZipFile(path).namelist()) == 2
     read, x, expected = graphs(path), X.repeat(20, 1), model(X.repeat(20, 1), 3.0)["h"]
     torch.testing.assert_close(read["evaluation"]({"x": x})["h"], expected)

@@ -3,6 +3,7 @@
 import functools
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import dtype_models
 import pytest
@@ -125,10 +126,10 @@ def test_only_graphs_that_differ_are_stored(tmp_path, function, suffixes):
 
 
 def test_a_model_that_reads_no_activations_dtype_is_traced_once_for_each_mode(tmp_path):
-    calls = []
-    model = Function(lambda x, h: calls.append(None) or h.to(x.tanh().dtype))
-    roundpen.export(model, {"x": X}, tmp_path / "model.pt2")
-    assert len(calls) == 2
+    model = Function(lambda x, h: h.to(x.tanh().dtype))
+    with mock.patch.object(torch.export, "export", wraps=torch.export.export) as trace:
+        roundpen.export(model, {"x": X}, tmp_path / "model.pt2")
+    assert trace.call_count == 2
 
 
 def test_graphs_for_mixed_precision_export_to_the_same_bytes_again(exported, tmp_path):

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use roundpen_core::data::{Source, Sources};
+use roundpen_core::data::{Dataset, Source, Sources};
 use roundpen_core::logging;
 use roundpen_core::ranks::Refusal;
 use roundpen_core::run::Status;
@@ -85,7 +85,7 @@ impl Job {
     fn launch(&self, cluster: &Cluster, hardware: &Hardware) -> Result<u8> {
         hardware.check(&self.config.trainer, cluster.local_ranks)?;
         let is_main = cluster.node == 0;
-        let folder = self.prepare(tch::Device::Cpu, is_main, is_main)?.into_folder();
+        let folder = self.prepare(tch::Device::Cpu, cluster.ranks, is_main, is_main)?.into_folder();
         let port = cluster.listen()?;
         self.catch_signals()?;
         let lock = folder.map(InspectedFolder::claim).transpose()?;
@@ -101,7 +101,8 @@ impl Job {
         let (trainer, is_main) = (&self.config.trainer, member.rank == 0);
         let device =
             hardware.claim(trainer, member.local_rank, member.local_ranks, member.own_cores)?;
-        let prepared = self.prepare(device.device, is_main, is_main && !member.is_ours)?;
+        let prepared =
+            self.prepare(device.device, member.ranks, is_main, is_main && !member.is_ours)?;
         logging::set_quiet(false);
 
         let world = match World::join(&member, hardware, &device, trainer) {
@@ -134,6 +135,7 @@ impl Job {
     fn prepare(
         &self,
         device: tch::Device,
+        ranks: usize,
         is_main: bool,
         locks_folder: bool,
     ) -> Result<Prepared<'_, Box<TorchEngine>>> {
@@ -143,13 +145,16 @@ impl Job {
             let (sets, mut record) = self.data.open(&request, &config.data)?;
             let others: Vec<_> =
                 sets.val.iter().chain(&sets.test).map(|set| set.as_ref()).collect();
-            let model = roundpen_torch::load_model(
+            let mut model = roundpen_torch::load_model(
                 &config.model,
                 training,
                 sets.train.as_ref(),
                 &others,
                 &mut record.mlp,
             )?;
+            if matches!(weights, Weights::Trained(_)) {
+                model.check_shares(training, Dataset::rows(&*sets.train), ranks)?;
+            }
             let engine = Box::new(TorchEngine::new(model, &config.model, training, device)?);
             let class_names = record.class_names();
             Ok(Inputs { engine, sources: sources(config, sets), record: Some(record), class_names })

@@ -60,6 +60,12 @@ def write(
         partial.replace(path)
 
 
+def check_tensors(program: torch.export.ExportedProgram) -> None:
+    """Refuses weights and constants that an archive cannot hold."""
+    for name, tensor in (program.state_dict | program.constants).items():
+        _check_plain(name.removeprefix(PREFIX), tensor)
+
+
 def _graph(program: torch.export.ExportedProgram) -> dict[str, Any]:
     """The program's JSON, with weights under the names that the user's model gives them."""
     # PyTorch would also pickle every weight, and 2.11 has no argument that turns this off.

@@ -13,6 +13,8 @@ from unittest import mock
 
 import torch
 
+from roundpen import _source
+from roundpen._caveats import Caveats
 from roundpen._dtypes import is_model_code
 from roundpen._stand_ins import Usage, real
 
@@ -24,7 +26,7 @@ _exit = torch.autocast.__exit__
 
 
 @contextmanager
-def redirected(device: str, usage: Usage, caveats: list[str]) -> Iterator[None]:
+def redirected(device: str, usage: Usage, caveats: Caveats) -> Iterator[None]:
     """Applies autocast regions to `device`, and answers questions about autocast for it."""
     regions = _Regions(device, usage, caveats)
     with ExitStack() as stack:
@@ -62,7 +64,7 @@ def _query(
 
 
 class _Regions:
-    def __init__(self, device: str, usage: Usage, caveats: list[str]) -> None:
+    def __init__(self, device: str, usage: Usage, caveats: Caveats) -> None:
         self.device = device
         self.usage = usage
         self.caveats = caveats
@@ -117,10 +119,11 @@ class _Regions:
         position = 0 if isinstance(region, torch.cuda.amp.autocast) else 2
         enabled = _enabled_in_source(decorator.get("func"), position)
         if enabled is None:
-            self.caveats.append(
+            self.caveats.add(
                 'a torch.autocast("cuda") that was made before the export is exported as disabled, '
                 "because PyTorch disables it where there is no GPU. If it should be on, write "
-                '`with torch.autocast("cuda"):` inside forward'
+                '`with torch.autocast("cuda"):` inside forward',
+                _source.running(),
             )
         return bool(enabled)
 

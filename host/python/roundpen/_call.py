@@ -8,41 +8,79 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from roundpen import _tracing, _transformers
+from roundpen import _observer, _transformers
+from roundpen._batch import Example
+from roundpen._caveats import Caveats
 from roundpen._errors import ExportError
+from roundpen._means import IGNORED_LABEL, Means
+from roundpen._updates import Buffers
 
 PREFIX = "model."
 """What tracing puts before the names of the user's weights."""
+
+
+class ModelFailure(Exception):
+    """Carries the model's error through `torch.export`, which prints the whole graph for some."""
 
 
 class Call(torch.nn.Module):
     """Takes a dict of tensors and returns a flat dict of tensors, whatever the model's own form."""
 
     def __init__(
-        self, model: torch.nn.Module, constants: Mapping[str, Any], outputs: Iterable[str] | None
+        self, model: torch.nn.Module, example: Example, outputs: Iterable[str] | None
     ) -> None:
         super().__init__()
         self.model = model
-        arguments = {**_transformers.default_arguments(model), **constants}
         kept = [outputs] if isinstance(outputs, str) else outputs
-        # Weights that were made in inference mode train well, but show no gradient while traced.
-        learns = any(w.requires_grad and not w.is_inference() for w in model.parameters())
+        labels = [t for t in example.tensors.values() if t.dtype == torch.int64]
+        caveats = Caveats()
         # Tracing copies and restores a module's containers, but leaves other objects alone.
-        self.settings = _Settings(arguments, None if kept is None else list(kept), learns)
+        self.settings = _Settings(
+            arguments={**_transformers.default_arguments(model), **example.constants},
+            outputs=None if kept is None else list(kept),
+            # Weights that were made in inference mode train well, but show no gradient while traced.
+            learns=any(w.requires_grad and not w.is_inference() for w in model.parameters()),
+            example_ignores_labels=any(bool((t == IGNORED_LABEL).any()) for t in labels),
+            caveats=caveats,
+            buffers=Buffers(caveats),
+        )
 
     def forward(self, batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        # Entered here, the recorder sees the model's calls before PyTorch's own modes do.
-        with self.settings.recorder:
-            result = self.model(**batch, **self.settings.arguments)
+        settings = self.settings
+        means = Means(batch, settings.example_ignores_labels)
+        result = self._traced_result(batch, means)
         tensors = _tensors(result, self.training)
         if (weight := _transformers.loss_weight(result, batch)) is not None:
             tensors.setdefault("weight", weight)
         _check_scalars(tensors)
-        kept = _selected(tensors, self.settings.outputs, self.training)
+        kept = _selected(tensors, settings.outputs, self.training)
         if self.training:
-            _check_loss(tensors, kept, self.settings.learns)
-            self.settings.caveats += _tracing.custom_gradients(tensors.values())
+            _check_loss(tensors, kept, settings.learns)
+            _observer.report_custom_gradients(tensors.values(), settings.caveats)
+        if "weight" not in kept:
+            weight = means.weight(kept, settings.caveats if self.training else None)
+            kept |= {} if weight is None else {"weight": weight}
         return kept
+
+    def _traced_result(self, batch: dict[str, torch.Tensor], means: Means) -> Any:
+        settings = self.settings
+        try:
+            with (
+                settings.buffers.kept(self.model, batch.values()),
+                _observer.checkpointing_noted(settings.caveats if self.training else Caveats()),
+                _observer.ranks_noted(settings.caveats),
+                _observer.Observer(self.model, means, settings.caveats),
+                # Entered last, the recorder sees the model's calls before any other mode does.
+                settings.recorder,
+            ):
+                return self.model(**batch, **settings.arguments)
+        except Exception as error:
+            raise ModelFailure from error
+
+    def eager(self, batch: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """The outputs of the model as it is written."""
+        tensors = _tensors(self.model(**batch, **self.settings.arguments), self.training)
+        return _selected(tensors, self.settings.outputs, self.training)
 
 
 @dataclasses.dataclass
@@ -50,7 +88,9 @@ class _Settings:
     arguments: dict[str, Any]
     outputs: list[str] | None
     learns: bool
-    caveats: list[str] = dataclasses.field(default_factory=list)
+    example_ignores_labels: bool
+    caveats: Caveats
+    buffers: Buffers
     recorder: AbstractContextManager[Any] = dataclasses.field(default_factory=nullcontext)
 
 

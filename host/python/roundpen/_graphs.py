@@ -14,6 +14,24 @@ def node_of(tensor: torch.Tensor) -> Node | None:
     return slot.proxy.node if slot else None
 
 
+def sources(node: Node | None, through_sizes: bool = False) -> set[Node | None]:
+    """A node and all whose values go into it; with `through_sizes`, also those whose sizes do."""
+    found: set[Node | None] = set()
+    waiting = [node] if node else []
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found.add(node)
+            waiting += node.all_input_nodes if through_sizes else _operands(node)
+    return found
+
+
+def _operands(node: Node) -> list[Node]:
+    name = getattr(node.target, "__name__", "").partition(".")[0]
+    if name.startswith(("sym_", "new_")) or name.endswith("_like"):
+        return []
+    return node.all_input_nodes[: 1 if name.endswith("_as") else None]
+
+
 def untraced_alias(tensor: torch.Tensor) -> torch.Tensor:
     """Another Python object for the same node.
 

@@ -7,7 +7,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
-from roundpen import _graphs
+from roundpen import _diagnosis, _graphs, _source
+from roundpen._caveats import Caveats
 from roundpen._stand_ins import Usage
 
 Trace = tuple[ExportedProgram, Usage]
@@ -16,7 +17,7 @@ _PRECISIONS = {"bf16": (torch.bfloat16, "bf16-mixed"), "f16": (torch.float16, "1
 
 
 def variants(
-    plain: Trace, trace: Callable[[torch.dtype], Trace], caveats: list[str]
+    plain: Trace, trace: Callable[[torch.dtype], Trace], caveats: Caveats
 ) -> dict[str, ExportedProgram]:
     """The graphs that differ from the plain one, by the suffix of their names in the archive."""
     program, usage = plain
@@ -33,10 +34,11 @@ def variants(
             if _interface(variant) != _interface(program):
                 raise ValueError("it has other inputs or outputs than in full precision")
         except Exception as error:  # noqa: BLE001 (the model's own code may raise anything)
-            cause = f"{type(error).__name__}: {error}".strip().splitlines()[0]
-            caveats.append(
+            caveats.add(
                 f'the model cannot be traced under autocast, so with precision = "{precision}" the '
-                f"dtypes that it reads are those of full precision. {cause}"
+                "dtypes that it reads are those of full precision",
+                _source.raising(error),
+                _diagnosis.first_line(error),
             )
             continue
         if not (usage.inspected or branches or _names(variant, dtype)):

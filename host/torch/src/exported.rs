@@ -1,6 +1,8 @@
 //! A user's own model, from a `torch.export` archive.
 
 mod feed;
+mod guards;
+mod shares;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -11,6 +13,8 @@ use roundpen_core::data::{Batch, Dataset};
 use roundpen_graph::{self as graph, Module, Size};
 use tch::{Device, Kind};
 
+use self::guards::GuardCheck;
+use self::shares::WeightWarning;
 use crate::model::{Mode, Model, NamedTensors, Role, Weight};
 
 /// Loads the archive at `path` on the CPU, and checks `sets` against it: the training set first,
@@ -24,11 +28,13 @@ pub fn load(path: &Path, config: &TrainingConfig, sets: &[&dyn Dataset]) -> Resu
     };
     let module = Module::load_for_autocast(path, autocast)
         .with_context(|| format!("cannot load the model {file}"))?;
+    let mut guards = GuardCheck::default();
     for (index, set) in sets.iter().enumerate() {
         let mode = if index == 0 { graph::Mode::Training } else { graph::Mode::Evaluation };
         let which = if index == 0 { "the training set" } else { "a validation or test set" };
         let whole_batches = index == 0 && config.drop_last;
         feed::check_fields(module.inputs(mode), set.fields())
+            .and_then(|shapes| guards.check(&module, mode, shapes))
             .and_then(|()| check_rows(module.inputs(mode), config.batch_size, *set, whole_batches))
             .with_context(|| format!("{which} does not fit the model {file}"))?;
     }
@@ -42,7 +48,7 @@ pub fn load(path: &Path, config: &TrainingConfig, sets: &[&dyn Dataset]) -> Resu
              roundpen.export writes a graph for each mode"
         );
     }
-    Ok(Box::new(Exported(module)))
+    Ok(Box::new(Exported { module, guards, weight_warning: WeightWarning::default() }))
 }
 
 /// A graph of `torch.export.save` may hold for one number of rows alone.
@@ -73,12 +79,17 @@ fn graph_mode(mode: Mode) -> graph::Mode {
     }
 }
 
-struct Exported(Module);
+struct Exported {
+    module: Module,
+    guards: GuardCheck,
+    weight_warning: WeightWarning,
+}
 
 impl Model for Exported {
     fn weights(&self) -> Vec<Weight> {
         // Tables that never change and are never saved, such as rotary frequencies, are no state.
-        let state = self.0.weights().iter().filter(|weight| weight.persistent || weight.written);
+        let state =
+            self.module.weights().iter().filter(|weight| weight.persistent || weight.written);
         let weight = |weight: &graph::Weight| {
             let (name, aliases) = weight.names.split_first()?;
             let role = match weight {
@@ -95,12 +106,34 @@ impl Model for Exported {
 
     fn forward(&mut self, batch: &NamedTensors, mode: Mode) -> Result<NamedTensors> {
         let mode = graph_mode(mode);
-        let inputs = feed::tensors(self.0.inputs(mode), batch)?;
-        Ok(NamedTensors(self.0.run(mode, &inputs)?))
+        let inputs = feed::tensors(self.module.inputs(mode), batch)?;
+        if !self.module.guards(mode).is_empty() {
+            let shapes = inputs.iter().map(|input| input.size().into_iter().map(Some).collect());
+            self.guards.check(&self.module, mode, shapes.collect())?;
+        }
+        Ok(NamedTensors(self.module.run(mode, &inputs)?))
     }
 
     fn check_batch(&self, batch: &Batch, mode: Mode) -> Result<()> {
-        feed::check_values(self.0.inputs(graph_mode(mode)), batch)
+        if mode == Mode::Training {
+            self.weight_warning.check(&self.module, batch);
+        }
+        feed::check_values(self.module.inputs(graph_mode(mode)), batch)
+    }
+
+    fn check_shares(
+        &mut self,
+        config: &TrainingConfig,
+        samples: usize,
+        ranks: usize,
+    ) -> Result<()> {
+        if ranks > 1 {
+            shares::warn_of_written_parameters(&self.module);
+        }
+        if ranks > 1 || config.trainer.accumulate_grad_batches > 1 {
+            self.weight_warning = WeightWarning::for_combined_batches(&self.module);
+        }
+        shares::check_batch_norm(&self.module, config, samples, ranks)
     }
 
     fn checks_batch_norm(&self) -> bool {
@@ -108,18 +141,18 @@ impl Model for Exported {
     }
 
     fn move_to(&mut self, device: Device) -> Result<()> {
-        self.0.move_to(device)
+        self.module.move_to(device)
     }
 
     fn identity(&self) -> BTreeMap<String, String> {
-        BTreeMap::from([("model.graph".into(), self.0.graph_hash()[..16].into())])
+        BTreeMap::from([("model.graph".into(), self.module.graph_hash()[..16].into())])
     }
 
     fn file_hash(&self) -> Result<Option<String>> {
-        self.0.file_hash().map(Some)
+        self.module.file_hash().map(Some)
     }
 
     fn output_names(&self) -> Option<Vec<String>> {
-        Some(self.0.output_names(graph::Mode::Training).map(Into::into).collect())
+        Some(self.module.output_names(graph::Mode::Training).map(Into::into).collect())
     }
 }

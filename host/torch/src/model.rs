@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, anyhow};
+use roundpen_core::config::TrainingConfig;
 use roundpen_core::data::Batch;
 use roundpen_core::suggest::hint;
 use tch::nn::VarStore;
@@ -76,6 +77,12 @@ pub trait Model {
     /// Checks a batch's values while they are in host memory, where reading them waits for no GPU.
     #[doc(hidden)]
     fn check_batch(&self, _batch: &Batch, _mode: Mode) -> Result<()> {
+        Ok(())
+    }
+
+    /// Checks, before training, that the model can take each rank's share of every batch.
+    #[doc(hidden)]
+    fn check_shares(&mut self, _: &TrainingConfig, _samples: usize, _ranks: usize) -> Result<()> {
         Ok(())
     }
 

@@ -10,11 +10,14 @@ use crate::Mode;
 use crate::block::{Action, Block, Scope, Step};
 use crate::bridge::{Autocast, Operator};
 use crate::call::Call;
+use crate::label_mean::LabelMean;
 use crate::names::{Names, Origins};
 use crate::normalization::Normalization;
 use crate::number::Function;
 use crate::schema::{Argument, Graph, Node};
 use crate::value::Operand;
+
+const OR_IN_PYTHON: &str = "or train the model as it is under roundpen.Trainer";
 
 /// Compiles one graph with its regions, and gathers what they do besides computing outputs.
 #[derive(Default)]
@@ -24,6 +27,10 @@ pub struct Compiler {
     pub written: Origins,
     /// An operator that depends on the mode, with the mode that it was traced in.
     pub modal: Option<(String, Mode)>,
+    /// Each batch norm that sees one value a sample and channel: the formula of its number of
+    /// samples, and its call site.
+    pub flat_batch_norms: Vec<(String, String)>,
+    pub label_means: Vec<LabelMean>,
     /// Of the operators' names, in order.
     pub digest: Sha256,
 }
@@ -49,6 +56,10 @@ impl Compiler {
         // These assert the type and device seen at export, which precision and device now decide.
         let binding = |node: &&Node| node.operator() != "aten._assert_tensor_metadata.default";
         for node in graph.nodes.iter().filter(binding) {
+            if let Some(samples) = Normalization::flat_batch_size(node, graph) {
+                self.flat_batch_norms.push((samples.into(), node.call_site()));
+            }
+            self.label_means.extend(LabelMean::of(node, &names));
             let step = self.step(node, &mut names);
             steps.push(step.with_context(|| format!("cannot run {}", node.call_site()))?);
             names.step += 1;
@@ -100,7 +111,9 @@ impl Compiler {
         }
         let parts: Vec<&str> = target.split('.').collect();
         let ["torch", "ops", namespace, name, overload] = parts[..] else {
-            bail!("it is a Python function; write this step with tensor operations");
+            bail!(
+                "it is a Python function; write this step with tensor operations, {OR_IN_PYTHON}"
+            );
         };
         let overload = if overload == "default" { "" } else { overload };
         let Some(operator) = Operator::find(&format!("{namespace}::{name}"), overload)? else {
@@ -108,7 +121,10 @@ impl Compiler {
                 namespace != "aten",
                 "this libtorch lacks it; export with the PyTorch version that trains"
             );
-            bail!("it is not part of libtorch; write this step with PyTorch's own operators");
+            bail!(
+                "it is not part of libtorch; write this step with PyTorch's own operators, \
+                 {OR_IN_PYTHON}"
+            );
         };
         Ok(self.operators.entry(target.to_owned()).or_insert(Rc::new(operator)).clone())
     }
@@ -137,7 +153,8 @@ impl Compiler {
             if parameter.written || statistics {
                 self.written.extend(names.origins_in(argument));
             }
-            if parameter.aliased {
+            // `Tensor.data` shares its argument's memory, though its schema does not say so.
+            if parameter.aliased || node.operator() == "aten.data.default" {
                 origins.extend(names.origins_in(argument));
             }
         }
@@ -178,7 +195,10 @@ impl Compiler {
                 let action = Action::Branch { test, yes: yes.block, no: no.block, operands };
                 return Ok((action, &yes.origins | &no.origins));
             }
-            _ => bail!("the only nested graphs that run are torch.no_grad, autocast and cond"),
+            _ => bail!(
+                "the only nested graphs that run are torch.no_grad, autocast and cond; write this \
+                 step with those, {OR_IN_PYTHON}"
+            ),
         };
         let operands = operands(rest.iter().copied(), names)?;
         let Compiled { block, origins, .. } = self.inner(graph, &operands, names)?;

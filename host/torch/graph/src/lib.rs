@@ -9,6 +9,9 @@ mod block;
 mod bridge;
 mod call;
 mod compile;
+mod expression;
+mod guard;
+mod label_mean;
 mod mode;
 mod module;
 mod names;
@@ -22,6 +25,8 @@ mod value;
 mod weights;
 
 pub use archive::export_notes;
+pub use guard::Guard;
+pub use label_mean::LabelMean;
 pub use mode::Mode;
 pub use module::Module;
 pub use signature::{Input, Size};

@@ -9,6 +9,8 @@ use sha2::{Digest, Sha256};
 use tch::{Device, Kind, Tensor};
 
 use crate::archive::Archive;
+use crate::guard::Guard;
+use crate::label_mean::LabelMean;
 use crate::mode::Mode;
 use crate::program::Program;
 use crate::signature::Input;
@@ -83,11 +85,30 @@ impl Module {
         self.program(mode).output_names()
     }
 
+    /// The conditions on the inputs' sizes under which a graph was traced.
+    pub fn guards(&self, mode: Mode) -> &[Guard] {
+        &self.program(mode).guards
+    }
+
+    /// The training graph's means of cross-entropy.
+    pub fn label_means(&self) -> &[LabelMean] {
+        &self.training.label_means
+    }
+
+    /// The call site of a batch norm that cannot train on a single sample, if there is one.
+    pub fn batch_norm_over_samples(&self) -> Option<&str> {
+        self.training.batch_norm_over_samples.as_deref()
+    }
+
+    /// Whether one graph serves both modes, as in a file of `torch.export.save`.
+    pub fn has_one_graph(&self) -> bool {
+        self.evaluation.is_none()
+    }
+
     /// If one graph serves both modes although the mode matters: an operator such as dropout that
     /// depends on it, and the mode that it is fixed in.
     pub fn fixed_mode(&self) -> Option<(&str, Mode)> {
-        let (operator, mode) =
-            self.training.modal.as_ref().filter(|_| self.evaluation.is_none())?;
+        let (operator, mode) = self.training.modal.as_ref().filter(|_| self.has_one_graph())?;
         Some((operator, *mode))
     }
 

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 
 use crate::names::Names;
-use crate::schema::{Argument, Node};
+use crate::schema::{Argument, Graph, Node, SymInt};
 use crate::value::{Operand, Value};
 
 /// A normalization that takes its statistics from its input.
@@ -21,6 +21,18 @@ impl Normalization {
         let off = |flag| matches!(node.input(flag), Some(Argument::Bool(false)));
         let measures = !(off("training") || off("use_input_stats") || operator.contains("_no_"));
         (operator.contains("batch_norm") || operator.contains("instance_norm")).then_some(measures)
+    }
+
+    /// If `node` is a batch norm that measures an input with no size but samples and channels: the
+    /// formula of the samples.
+    pub fn flat_batch_size<'a>(node: &Node, graph: &'a Graph) -> Option<&'a str> {
+        let measures = Self::is_measuring(node)? && node.operator().contains("batch_norm");
+        let Argument::Tensor(input) = node.input("input")? else { return None };
+        let sizes = &graph.tensor_values.get(input)?.sizes;
+        let [SymInt::Expression { expr_str }, _channels, rest @ ..] = &sizes[..] else {
+            return None;
+        };
+        (measures && rest.iter().all(|size| matches!(size, SymInt::Int(1)))).then_some(expr_str)
     }
 
     pub fn of(node: &Node, names: &mut Names) -> Result<Option<Self>> {

@@ -71,6 +71,8 @@ impl Function {
             "_operator.neg" => Unary(|a| either(a, Int(-1), i64::checked_mul, |x, y| x * y)),
             "_operator.pos" => Unary(Some),
             "math.trunc" | "torch.sym_int" => Unary(truncate),
+            "math.floor" => Unary(|a| truncate(a.int().map_or(Float(a.float().floor()), Int))),
+            "math.ceil" => Unary(|a| truncate(a.int().map_or(Float(a.float().ceil()), Int))),
             "torch.sym_float" => Unary(|a| Some(Float(a.float()))),
             "torch.sym_not" => Unary(|a| Some(Bool(!a.is_true()))),
             "torch.sym_sqrt" | "torch._sym_sqrt" => Unary(|a| Some(Float(a.float().sqrt()))),

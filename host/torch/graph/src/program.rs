@@ -8,10 +8,12 @@ use crate::Mode;
 use crate::archive::Archive;
 use crate::block::Block;
 use crate::compile::{Compiled, Compiler};
+use crate::guard::Guard;
+use crate::label_mean::LabelMean;
 use crate::names::Origins;
 use crate::placement::{Recurrent, is_fill_value};
 use crate::schema::{Argument, CallSignature, ExportedProgram, InputSpec, OutputSpec};
-use crate::signature::{Input, input_names, output_names};
+use crate::signature::{Input, Size, input_names, output_names};
 use crate::value::Value;
 use crate::weights::{Store, Weight};
 
@@ -24,6 +26,10 @@ pub struct Program {
     pub modal: Option<(String, Mode)>,
     pub digest: String,
     pub recurrent: Vec<Recurrent>,
+    pub guards: Vec<Guard>,
+    pub label_means: Vec<LabelMean>,
+    /// The call site of a batch norm that needs two samples or more.
+    pub batch_norm_over_samples: Option<String>,
 }
 
 /// What fills one of the graph's inputs.
@@ -73,10 +79,40 @@ impl Program {
         }
         let digest = format!("{:x}", compiler.digest.finalize());
         let recurrent = Recurrent::all_in(&module.graph, |input| weights[input]);
-        let (sources, inputs, modal) = (vec![], vec![], compiler.modal);
-        let mut program = Self { block, sources, sinks, inputs, modal, digest, recurrent };
+        let mut program = Self {
+            block,
+            sources: vec![],
+            sinks,
+            inputs: vec![],
+            modal: compiler.modal,
+            digest,
+            recurrent,
+            guards: vec![],
+            label_means: compiler.label_means,
+            batch_norm_over_samples: None,
+        };
         program.bind(&exported, call, &weights, &used, store)?;
+        program.relate_to_inputs(&exported, compiler.flat_batch_norms);
         Ok(program)
+    }
+
+    /// Finds what the graph asks of its inputs, once they have names.
+    fn relate_to_inputs(&mut self, exported: &ExportedProgram, batch_norms: Vec<(String, String)>) {
+        let Self { inputs, sources, .. } = self;
+        self.guards = Guard::all(&exported.guards_code, inputs, &exported.range_constraints);
+        let is_samples = |size: &str| {
+            let mut first = inputs.iter().filter_map(|input| input.shape.first());
+            first.any(|first| matches!(first, Size::Varying { formula, .. } if formula == size))
+        };
+        self.batch_norm_over_samples =
+            batch_norms.into_iter().find(|(size, _)| is_samples(size)).map(|(_, site)| site);
+        for mean in &mut self.label_means {
+            let name = |&origin: &usize| match sources[origin] {
+                Source::Input(index) => Some(inputs[index].name.clone()),
+                _ => None,
+            };
+            mean.labels = mean.origins.iter().filter_map(name).collect();
+        }
     }
 
     /// Finds the source of each of the graph's inputs.

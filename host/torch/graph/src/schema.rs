@@ -25,11 +25,22 @@ pub struct ExportedProgram {
     pub schema_version: SchemaVersion,
     pub graph_module: GraphModule,
     pub range_constraints: HashMap<String, Range>,
+    /// Python expressions such as `L['x'].size()[1] > 16`.
+    #[serde(default)]
+    pub guards_code: Vec<String>,
 }
 
 #[derive(Debug, Deserialize)]
 pub struct Range {
+    pub min_val: Option<i64>,
     pub max_val: Option<i64>,
+}
+
+impl Range {
+    /// The range of a size, if its formula is a lone symbol.
+    pub fn of<'a>(formula: &str, ranges: &'a HashMap<String, Self>) -> Option<&'a Self> {
+        ranges.get(formula.strip_prefix("Symbol('")?.split('\'').next()?)
+    }
 }
 
 #[derive(Debug, Deserialize)]

@@ -25,8 +25,7 @@ pub struct Input {
 pub enum Size {
     /// This one alone.
     Fixed(i64),
-    /// Any up to a bound. The least size that an archive records is ignored: it comes from
-    /// tracing's assumption that no size is 1.
+    /// Any up to a bound. A lower bound is a [`Guard`](crate::Guard).
     Varying {
         /// Dimensions with the same formula must be equal.
         formula: String,
@@ -64,8 +63,7 @@ impl Input {
         let size = |size: &SymInt| match size {
             SymInt::Int(size) => Size::Fixed(*size),
             SymInt::Expression { expr_str } => {
-                let symbol = expr_str.strip_prefix("Symbol('").and_then(|s| s.split('\'').next());
-                let max = symbol.and_then(|symbol| ranges.get(symbol)?.max_val);
+                let max = Range::of(expr_str, ranges).and_then(|range| range.max_val);
                 Size::Varying { formula: expr_str.clone(), max }
             }
         };

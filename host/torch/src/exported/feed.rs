@@ -9,12 +9,14 @@ use roundpen_core::suggest::hint;
 use roundpen_graph::{Input, Size};
 use tch::Tensor;
 
+use super::guards::Shapes;
 use crate::arrays::dtype_of;
 use crate::model::NamedTensors;
 
-/// Finds, before training, all that the fields show will not fit.
-pub fn check_fields(inputs: &[Input], fields: &[Field]) -> Result<()> {
+/// Finds, before training, all that the fields show will not fit, and gives the inputs' shapes.
+pub fn check_fields(inputs: &[Input], fields: &[Field]) -> Result<Shapes> {
     let mut equal = EqualSizes::default();
+    let mut shapes = Vec::new();
     for input @ Input { name, .. } in inputs {
         let Some(field) = fields.iter().find(|field| field.name == *name) else {
             let hint = hint(name, fields.iter().map(|field| field.name.as_str()));
@@ -41,8 +43,9 @@ pub fn check_fields(inputs: &[Input], fields: &[Field]) -> Result<()> {
             );
         }
         equal.add(input, &fitted)?;
+        shapes.push(fitted);
     }
-    Ok(())
+    Ok(shapes)
 }
 
 /// The batch's tensor for each input, in the type and shape that the graph takes.
