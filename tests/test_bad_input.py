@@ -2,7 +2,7 @@
 
 import pytest
 from cues import cue, scripted, wait_at_gate
-from harness import Run, finish, roundpen
+from harness import BINARY, Run, finish, roundpen
 
 CASES = {
     "unknown key": (
@@ -77,6 +77,26 @@ def test_bad_flags(tmp_path, flags, env, expected):
     run = Run(tmp_path)
     stderr = run.train(*flags, env=env, status=2).stderr
     assert all(part in stderr for part in expected), stderr
+    assert not run.out.exists()
+
+
+@pytest.mark.parametrize(
+    ("padding", "flags", "expected"),
+    [
+        (0, ["--set", "model.mlp.hidden=[60000, 60000]"], "the limit is 1000000000"),
+        (0, ["--set", "model.mlp.hidden=[200000000]"], "the limit is 1000000000"),
+        (0, ["--set", "model.mlp.hidden=[31000, 31000]"], "no memory for a layer"),
+        (0, ["--set", "a." * 50_000 + "a=1"], "the limit is 64"),
+        (0, ["--ranks", 1000], "the limit of 128"),
+        (40_000_000, [], "limit of 4.0 MiB"),
+    ],
+    ids=["wide", "wide input", "no memory", "dots", "ranks", "large file"],
+)
+def test_input_past_a_limit_is_refused_briefly_within_4_gib(tmp_path, padding, flags, expected):
+    run = Run(tmp_path)
+    run.file.write_text(run.file.read_text() + "#" * padding)
+    stderr = run.train(*flags, status=2, program=("prlimit", f"--as={4 << 30}", BINARY)).stderr
+    assert expected in stderr and len(stderr) < 1000, stderr[:2000]
     assert not run.out.exists()
 
 

@@ -98,6 +98,29 @@ def test_perplexity_shifts_labels_and_leaves_out_padding(tmp_path):
     run = train_on(tmp_path, model, tensors, [{"kind": "perplexity"}], ranks=2)
     loss = torch.nn.functional.cross_entropy(x[:, :-1].double().transpose(1, 2), labels[:, 1:])
     assert run.values("val/perplexity") == [pytest.approx(loss.exp().item(), rel=1e-10)]
+    assert "shift = true is a guess" in (run.out / "logs/rank-0.log").read_text()
+
+
+@pytest.mark.parametrize("shift", [False, True])
+def test_perplexity_shifts_as_the_models_loss_does(tmp_path, shift):
+    def cross_entropy(x, labels):
+        x, labels = (x[:, :-1], labels[:, 1:]) if shift else (x, labels)
+        return torch.nn.functional.cross_entropy(x.transpose(1, 2), labels)
+
+    class Tokens(Given):
+        def forward(self, x, labels):
+            return {"loss": cross_entropy(x, labels) + self.idle**2, "logits": x.clone()}
+
+    x = torch.randn(13, 6, 9, generator=torch.Generator().manual_seed(0))
+    labels = torch.arange(78).reshape(13, 6) % 9
+    labels[::2, 3:] = -100
+    model = export(Tokens(), {"x": x, "labels": labels}, tmp_path / "model.pt2")
+    tensors = {"x": x.numpy(), "labels": labels.numpy()}
+    run = train_on(tmp_path, model, tensors, [{"kind": "perplexity"}], ranks=2)
+    expected = cross_entropy(x.double(), labels).exp().item()
+    assert run.values("val/perplexity") == [pytest.approx(expected, rel=1e-10)]
+    said = f"shift = {str(shift).lower()}, as the model's loss shows"
+    assert (run.out / "logs/rank-0.log").read_text().count(said) == 1
 
 
 def test_hooks_and_schedulers_monitor_a_metric(tmp_path):

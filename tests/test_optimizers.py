@@ -1,9 +1,13 @@
 """Optimizers, groups, freezing, clipping and sharding on the built-in MLP, against PyTorch."""
 
+import re
+import tomllib
+
 import numpy as np
 import pytest
 import torch
-from harness import Run, assert_same_weights
+from harness import ROOT, Run, assert_same_weights
+from roundpen import export
 from safetensors.numpy import load_file, save_file
 from torch.nn import functional as F
 
@@ -234,3 +238,71 @@ def test_the_mlp_refuses_a_label_out_of_range(tmp_path, split, label):
     save_file(data, tmp_path / "bad.safetensors")
     run.change(data={split: {"file": "bad.safetensors"}})
     assert f"y is {label} in row 5" in run.train(status=2).stderr
+
+
+def test_the_manuals_no_decay_group_fits_llama_bert_and_distilbert(tmp_path):
+    import transformers as hf
+
+    manual = (ROOT / "docs/optimizers.md").read_text()
+    optimizer = tomllib.loads(re.search(r"```toml\n(.*?)```", manual, re.DOTALL)[1])["optimizer"]
+    sizes = {"vocab_size": 4, "hidden_size": 4, "num_attention_heads": 2, "num_hidden_layers": 1}
+    sizes["intermediate_size"] = 4
+
+    class Idle(torch.nn.Module):
+        """Has a model's parameters with no gradient, so that weight decay alone moves them."""
+
+        def __init__(self, model):
+            super().__init__()
+            self.model = model
+            for parameter in model.parameters():
+                torch.nn.init.ones_(parameter)
+
+        def forward(self, x, y):
+            return {"loss": 0 * sum(parameter.sum() for parameter in self.parameters())}
+
+    for config in [hf.LlamaConfig(**sizes), hf.BertConfig(**sizes), hf.DistilBertConfig(**sizes)]:
+        model = Idle(hf.AutoModel.from_config(config))
+        batch = {"x": torch.zeros(2, 8), "y": torch.zeros(2, dtype=torch.long)}
+        file = export(model, batch, tmp_path / f"{config.model_type}.pt2")
+        run = Run(tmp_path / config.model_type, model={"file": file}, optimizer=optimizer)
+        stderr, weights = run.train().stderr, run.weights()
+        vectors = {name for name, parameter in model.named_parameters() if parameter.ndim == 1}
+        assert {
+            name for name, _ in model.named_parameters() if (weights[name] == 1).all()
+        } == vectors
+        assert f'group "no-decay" has {len(vectors)} tensors' in stderr
+
+
+class TwoLayers(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = torch.nn.Linear(8, 8), torch.nn.Linear(8, 3)
+
+    def forward(self, x, y):
+        return {"loss": F.cross_entropy(self.head(self.body(x).tanh()), y)}
+
+
+def test_layers_are_unfrozen_and_frozen_on_resume_as_in_pytorch(tmp_path):
+    model, run = TwoLayers(), Run(tmp_path, data={"shuffle": False, "val": None})
+    data = {k: torch.tensor(v) for k, v in load_file(tmp_path / "blobs-train.safetensors").items()}
+    file = export(model, data, tmp_path / "model.pt2")
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    for epochs, (frozen, ranks, said) in enumerate(
+        [
+            ("body", 1, "no checkpoint"),
+            (None, 2, "2 parameters were frozen and now train"),
+            ("head", 1, "2 parameters trained and are now frozen: head.bias, head.weight"),
+        ],
+        1,
+    ):
+        settings = {"file": file, "freeze": [f"{frozen}.*"] if frozen else []}
+        run.change(model=settings, trainer={"max_epochs": epochs, "ranks": ranks})
+        assert said in run.train("--resume").stderr
+        for name, layer in model.named_children():
+            layer.requires_grad_(name != frozen)
+        for x, y in zip(data["x"].split(12), data["y"].split(12), strict=True):
+            optimizer.zero_grad()
+            model(x, y)["loss"].backward()
+            optimizer.step()
+        for name, weight in model.state_dict().items():
+            np.testing.assert_allclose(run.weights()[name], weight, atol=1e-5, err_msg=name)

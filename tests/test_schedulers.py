@@ -81,6 +81,8 @@ def test_cycled_momentum_trains_as_in_pytorch(tmp_path, algorithm, kind, argumen
         [("CosineAnnealingLR", {"T_max": 9, "eta_min": 0.001})],
         [("CosineAnnealingWarmRestarts", {"T_0": 3, "T_mult": 2, "eta_min": 0.001})],
         [("ConstantLR", {}), ("ExponentialLR", {"gamma": 0.95}), ("LinearLR", {"total_iters": 9})],
+        [("LinearLR", {"start_factor": 0.01}), ("CosineAnnealingWarmRestarts", {"T_0": 7})],
+        [("LinearLR", {"start_factor": 0.01}), ("CosineAnnealingLR", {"T_max": 9})],
     ],
 )
 def test_restarts_and_chains_match_pytorch(tmp_path, chain):
@@ -89,6 +91,40 @@ def test_restarts_and_chains_match_pytorch(tmp_path, chain):
     chained = kinds.ChainedScheduler([getattr(kinds, k)(optimizer, **given) for k, given in chain])
     expected = rates(optimizer, chained)
     assert run.values("lr") == pytest.approx(expected, rel=1e-9)
+
+
+def test_warm_restarts_after_a_warm_up_from_zero_start_from_the_optimizers_rate(tmp_path):
+    from transformers.optimization import get_wsd_schedule
+
+    chain = [{"use": "warmup-decay"}, torch_lr("CosineAnnealingWarmRestarts", T_0=7)]
+    optimizer, kinds = sgd(0.05), torch.optim.lr_scheduler
+    both = [get_wsd_schedule(optimizer, 2, 38, num_stable_steps=0)]
+    both.append(kinds.CosineAnnealingWarmRestarts(optimizer, 7))
+    expected = rates(optimizer, kinds.ChainedScheduler(both))
+    assert train(tmp_path, chain, {"lr": 0.05}).values("lr") == pytest.approx(expected, rel=1e-9)
+
+
+@pytest.mark.parametrize(("eta_min", "with_plateau"), [(0.001, False), (0, True)])
+def test_an_extended_chain_goes_on_as_the_longer_one_in_pytorch(tmp_path, eta_min, with_plateau):
+    warm_up = {"start_factor": 0.01, "total_iters": 15}
+    chain = [torch_lr("LinearLR", **warm_up), torch_lr("CosineAnnealingLR", eta_min=eta_min)]
+    # With one that follows a metric, the host cannot repeat the moves, and the cosine moves itself.
+    chain += [torch_lr("ReduceLROnPlateau", patience=99)] * with_plateau
+    run = train(tmp_path, chain, {"lr": 0.05}, trainer={"max_steps": 10})
+    run.train("--resume", "--set", f"trainer.max_steps={STEPS}")
+    optimizer, kinds = sgd(0.05), torch.optim.lr_scheduler
+    both = [
+        kinds.LinearLR(optimizer, **warm_up),
+        kinds.CosineAnnealingLR(optimizer, STEPS, eta_min),
+    ]
+    expected = rates(optimizer, kinds.ChainedScheduler(both))
+    assert run.values("lr")[10:] == pytest.approx(expected[10:], rel=1e-9)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_two_warm_ups_that_would_distort_each_other_are_refused(tmp_path, order):
+    run = Run(tmp_path, scheduler=[{"use": "warmup-decay"}, torch_lr("LinearLR")][::order])
+    assert "use one warm-up" in run.train(status=1).stderr
 
 
 @pytest.mark.parametrize("decay", ["cosine", "linear"])

@@ -73,6 +73,13 @@ def test_a_batch_without_labels_moves_no_scheduler(tmp_path, exported, ranks, lo
         np.testing.assert_allclose(run.weights()[name], weight, atol=1e-5, err_msg=name)
 
 
+def test_a_dataset_without_any_label_is_an_error(tmp_path, exported):
+    data = {**masked_data(), "y": torch.full([32], -1.0)}
+    run = run_of(tmp_path, exported["plain"][1], data, trainer={"max_epochs": 1000})
+    assert "all labels are masked" in run.train(status=1).stderr
+    assert run.summary()["step"] == 8 and not (run.out / "model.safetensors").exists()
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_no_logging_interval_or_subscriber_changes_a_weight_or_a_rate(tmp_path, exported, seed):
     choose, data = random.Random(seed), masked_data()

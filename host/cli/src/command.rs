@@ -2,14 +2,16 @@
 
 use std::io::Write;
 use std::process::ExitCode;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Result, bail};
 use clap::{CommandFactory, Parser, Subcommand};
+use roundpen_core::logging;
 use roundpen_plugin::LogFlags;
 
 use crate::flags::RunFlags;
-use crate::output::BAD_INPUT;
-use crate::{doctor, eval, init, predict, train};
+use crate::output::{BAD_INPUT, INTERRUPTED};
+use crate::{doctor, eval, init, predict, signals, train};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -90,13 +92,15 @@ pub fn run_command_line() -> ExitCode {
     let CommandLine { log, command } = CommandLine::parse();
     let run_flags = command.run_flags().cloned();
     // What can go wrong once work has begun is reported as a status, so an error is bad input.
-    log.install().and_then(|()| run(command)).unwrap_or_else(|error| {
+    let status = log.install().and_then(|()| run(command)).unwrap_or_else(|error| {
         tracing::error!("{error:#}");
         if let Some(flags) = run_flags {
             flags.tell_other_ranks(&error);
         }
         BAD_INPUT.into()
-    })
+    });
+    logging::flush(|| status == INTERRUPTED.into() || signals::interrupt().load(Relaxed));
+    status
 }
 
 fn run(command: Command) -> Result<ExitCode> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Error, Result};
 use roundpen_core::config::{Seconds, TrainerConfig};
-use roundpen_run::{Override, RunConfig, RunFile};
+use roundpen_run::{RunConfig, RunFile};
 
 use crate::launch::flags::ClusterFlags;
 use crate::launch::refusal;
@@ -20,7 +20,7 @@ pub(crate) struct RunFlags {
     file: PathBuf,
     /// Change a key of the run file: `trainer.max_steps=100`, `optimizer.lr=3e-4`
     #[arg(long, value_name = "KEY=VALUE")]
-    set: Vec<Override>,
+    set: Vec<String>,
     /// Ranks on all nodes together, in place of the run file's `trainer.ranks`
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     ranks: Option<u16>,
@@ -32,7 +32,8 @@ impl RunFlags {
     /// The run file, and its settings under these flags. Its input files are yet to be found.
     pub fn read(&self, out: Option<&Path>) -> Result<(RunFile, RunConfig)> {
         let mut file = RunFile::read(&self.file)?;
-        file.overrides.clone_from(&self.set);
+        // Parsed here, since clap's message would repeat the whole of a long flag.
+        file.overrides = self.set.iter().map(|set| set.parse()).collect::<Result<_>>()?;
         let mut config = file.settings()?;
         file.check_inputs(&config)?;
         config.trainer.ranks = self.ranks.map(usize::from).or(config.trainer.ranks);

@@ -27,6 +27,11 @@ pub trait Engine {
     /// such as each parameter's shape.
     fn identity(&self) -> BTreeMap<String, String>;
 
+    /// The SHA-256 of the model's file, if it has one. That may take seconds.
+    fn model_file_hash(&self) -> Result<Option<String>> {
+        Ok(None)
+    }
+
     /// What copies batches to the device ahead of their step, if they need copying.
     fn uploader(&self) -> Option<Uploader> {
         None
@@ -192,6 +197,8 @@ pub trait Tensors {
 pub enum Selection {
     /// All that the model's file cannot supply again.
     Checkpoint,
+    /// Those to which `model.weights` gave other values than the model came with.
+    Replaced,
     /// Those of `model.safetensors`.
     Final,
 }

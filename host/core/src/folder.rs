@@ -1,8 +1,11 @@
-//! The run folder: who may use it, and its summary.
+//! The run folder: who may use it, where replaced results go, and its summary.
 
 use std::fs::{self, File, TryLockError};
+use std::io::ErrorKind;
 use std::os::fd::{AsRawFd, RawFd};
-use std::path::Path;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -16,12 +19,15 @@ use crate::tracking::{Delivery, Mark};
 const LOCK: &str = ".lock";
 const SUMMARY: &str = "summary.json";
 
+/// The file that holds a run's final weights.
+pub const FINAL_WEIGHTS: &str = "model.safetensors";
+
 /// What a run would overwrite.
-const OURS: [&str; 5] = ["journal.jsonl", "checkpoints", SUMMARY, "run.toml", "model.safetensors"];
+const OURS: [&str; 5] = ["journal.jsonl", "checkpoints", SUMMARY, "run.toml", FINAL_WEIGHTS];
 
 /// Sole use of a run folder. It ends when every process that holds it has ended.
 #[derive(Debug)]
-pub struct FolderLock(File);
+pub struct FolderLock(File, FolderGuard);
 
 impl FolderLock {
     /// Takes the lock of a folder that has one, and changes nothing.
@@ -35,11 +41,12 @@ impl FolderLock {
         let file = fs::create_dir_all(out).and_then(|()| open()).with_context(|| {
             format!("cannot write to the run folder {}; choose another with --out", out.display())
         })?;
+        let guard = FolderGuard::new(out);
         // A run that was killed a moment ago may still be letting go.
         let patience = Instant::now() + Duration::from_secs(2);
         loop {
             match file.try_lock() {
-                Ok(()) => return Ok(Self(file)),
+                Ok(()) => return Ok(Self(file, guard)),
                 Err(TryLockError::WouldBlock) if Instant::now() < patience => {
                     std::thread::sleep(Duration::from_millis(20));
                 }
@@ -52,11 +59,62 @@ impl FolderLock {
                         "cannot lock {} ({error}); start no second run there",
                         out.display()
                     );
-                    return Ok(Self(file));
+                    return Ok(Self(file, guard));
                 }
             }
         }
     }
+
+    /// See [`FolderGuard::check`].
+    pub fn check(&self) -> Result<()> {
+        self.1.check()
+    }
+}
+
+/// Notices that a run folder has been removed or moved, after which its path may be another run's.
+/// Whatever writes there by path checks one first.
+#[derive(Clone, Debug, Default)]
+pub struct FolderGuard(Option<Arc<(PathBuf, File)>>);
+
+impl FolderGuard {
+    /// Remembers the folder by its lock file, which stays open so that no other file gets its inode.
+    /// A folder without one belongs to no run, and passes every check.
+    pub fn new(out: &Path) -> Self {
+        Self(File::open(out.join(LOCK)).ok().map(|lock| Arc::new((out.into(), lock))))
+    }
+
+    /// Fails if the path no longer leads to the same folder.
+    pub fn check(&self) -> Result<()> {
+        let Some((out, lock)) = self.0.as_deref() else { return Ok(()) };
+        let is_gone = match (fs::metadata(out.join(LOCK)), lock.metadata()) {
+            (Ok(there), Ok(own)) => (there.dev(), there.ino()) != (own.dev(), own.ino()),
+            (Ok(_), Err(error)) => error.kind() == ErrorKind::StaleNetworkFileHandle,
+            // A file system that fails for a moment is left for the write itself to report.
+            (Err(error), _) => error.kind() == ErrorKind::NotFound,
+        };
+        ensure!(
+            !is_gone,
+            "the run folder {}, or its {LOCK}, was removed or moved during the run. Another run may \
+             have that path now, so nothing more is written there",
+            out.display()
+        );
+        Ok(())
+    }
+}
+
+/// A free path for a result called `name` that is about to be replaced: `OUT/earlier/1-NAME`, or the
+/// next number.
+pub fn earlier_path(out: &Path, name: &str) -> Result<PathBuf> {
+    let folder = out.join("earlier");
+    fs::create_dir_all(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
+    let mut paths = (1..).map(|number| folder.join(format!("{number}-{name}")));
+    paths.find(|path| !path.exists()).context("no free name")
+}
+
+/// The folder in which one rank's instance of a plugin writes.
+pub fn plugin_folder(out: &Path, name: &str, rank: usize) -> PathBuf {
+    let folder = out.join("plugins").join(name);
+    if rank == 0 { folder } else { folder.join(format!("rank-{rank}")) }
 }
 
 impl AsRawFd for FolderLock {
@@ -124,7 +182,7 @@ impl Summary {
     pub fn remove(out: &Path) -> Result<()> {
         let path = out.join(SUMMARY);
         match fs::remove_file(&path) {
-            Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
+            Err(error) if error.kind() != ErrorKind::NotFound => {
                 Err(error).with_context(|| format!("cannot remove {}", path.display()))
             }
             _ => Ok(()),

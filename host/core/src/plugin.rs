@@ -170,6 +170,9 @@ pub struct Details<'a> {
     pub optimizer: Option<(usize, &'a str)>,
     /// The checkpoint saved or loaded. Where `keep` is allowed: the name of this very moment.
     pub checkpoint: Option<&'a str>,
+    /// At `checkpoint-loaded`: the checkpoints that hooks had pinned and that are gone, with spaces
+    /// between them.
+    pub missing_checkpoints: Option<&'a str>,
     /// Why the run failed.
     pub error: Option<&'a str>,
 }
@@ -268,3 +271,6 @@ pub trait Scheduler {
         Ok(())
     }
 }
+
+/// What a scheduler that starts after another finds in each group: the run file's learning rate.
+pub const INITIAL_LR: &str = "initial_lr";

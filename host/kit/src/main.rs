@@ -25,6 +25,7 @@ fn main() -> ExitCode {
         Cli::Plugin(command) => command.run(),
         Cli::Replay { replay, log } => log.install().and_then(|()| replay.run()),
     };
+    roundpen_core::logging::flush(|| false);
     result.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");
         ExitCode::from(2)

@@ -7,6 +7,7 @@ use roundpen_core::config::{Amount, Interval, TrainerConfig, TrainingConfig};
 use roundpen_core::data::Sources;
 use roundpen_core::plugin::Plan;
 use roundpen_core::progress::Progress;
+use serde::{Deserialize, Serialize};
 
 pub(crate) fn training_batching(config: &TrainingConfig) -> Batching {
     let TrainingConfig { batch_size, shuffle, drop_last, .. } = *config;
@@ -90,7 +91,7 @@ fn validation_period(trainer: &TrainerConfig, epoch_length: Option<u64>) -> Opti
 }
 
 /// Where an epoch stands after a batch, or after a hook has ended it.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct InEpoch {
     /// The batches made in it.
     pub batches: u64,
@@ -104,6 +105,20 @@ pub(crate) fn validation_is_due(trainer: &TrainerConfig, progress: &Progress, at
     let period = validation_period(trainer, at.length);
     is_validation_epoch(trainer, progress.epoch)
         && period.map_or(at.ends, |period| batches > 0 && batches.is_multiple_of(period))
+}
+
+/// Whether a validation falls between two batches of the step that begins after the epoch's first
+/// `batches`.
+pub(crate) fn validates_inside_step(
+    trainer: &TrainerConfig,
+    progress: &Progress,
+    (batches, length): (u64, Option<u64>),
+) -> bool {
+    let across_epochs = trainer.check_val_every_n_epoch == 0;
+    let batches = if across_epochs { progress.batches.total.completed } else { batches };
+    is_validation_epoch(trainer, progress.epoch)
+        && validation_period(trainer, length)
+            .is_some_and(|period| period - batches % period < trainer.accumulate_grad_batches)
 }
 
 /// The length of a run, as far as it is known beforehand.

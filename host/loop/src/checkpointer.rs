@@ -1,16 +1,23 @@
 //! When checkpoints are due, which ones stay, and the thread that writes them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use roundpen_core::engine::EngineState;
+use roundpen_core::folder::{self, FINAL_WEIGHTS, FolderGuard};
+use roundpen_core::storage;
 use roundpen_core::tracking::Tracking;
 use roundpen_core::weights::{self, TensorSource};
 
 use crate::checkpoint::{self, Checkpoint, Saved};
 use crate::config::CheckpointConfig;
+
+/// How soon a run that writes nothing notices that its folder is gone.
+const FOLDER_CHECK_PERIOD: Duration = Duration::from_secs(1);
 
 /// The checkpoints that each hook has pinned, by the hook's name. `checkpoint.keep` removes none of them.
 pub(crate) type Pins = BTreeMap<String, Vec<String>>;
@@ -18,6 +25,9 @@ pub(crate) type Pins = BTreeMap<String, Vec<String>>;
 pub(crate) struct Checkpointer {
     /// This node's run folder. Without one, nothing is saved.
     out: Option<PathBuf>,
+    pub guard: FolderGuard,
+    /// When [`Self::check`] last looked at the folder.
+    checked: Instant,
     is_main: bool,
     every_n_steps: Option<u64>,
     keep: usize,
@@ -39,6 +49,8 @@ impl Checkpointer {
         resume_from: Option<Checkpoint>,
     ) -> Self {
         Self {
+            guard: out.as_deref().map(FolderGuard::new).unwrap_or_default(),
+            checked: Instant::now(),
             out,
             is_main,
             every_n_steps: config.every_n_steps,
@@ -55,9 +67,11 @@ impl Checkpointer {
         self.out.is_some()
     }
 
-    /// The run folder, on the rank that writes its checkpoints, weights and summary.
-    pub fn main_folder(&self) -> Option<&Path> {
-        self.out.as_deref().filter(|_| self.is_main)
+    /// The run folder, on the rank that writes its checkpoints, weights and summary. It is an error if
+    /// the folder is no longer this run's.
+    pub fn main_folder(&self) -> Result<Option<&Path>> {
+        self.guard.check()?;
+        Ok(self.out.as_deref().filter(|_| self.is_main))
     }
 
     pub fn after_step(&mut self, step: u64) {
@@ -85,18 +99,21 @@ impl Checkpointer {
     ) -> Result<()> {
         let EngineState { weights, optimizer, extra } = state;
         let optimizer = optimizer.unwrap_or_else(|| Box::new(weights::InMemory::new()));
-        let Some(out) = self.main_folder().map(Path::to_owned) else {
+        let Some(out) = self.main_folder()?.map(Path::to_owned) else {
             // Sharded tensors reach the main rank only while the others read them too.
             return weights::write(&*optimizer, &mut std::io::sink());
         };
         // Waiting first keeps one copy of the weights in memory, not two.
         self.wait()?;
-        saved.engine = extra;
+        if saved.engine.is_null() {
+            saved.engine = extra;
+        }
+        let guard = self.guard.clone();
         let (sync_journal, keep, pinned) = (journal.syncer(), self.keep, self.pinned());
         let write = move |weights: &dyn TensorSource, optimizer: &dyn TensorSource| {
             // The journal must reach the disk before the checkpoint that points into it.
             sync_journal()?;
-            checkpoint::write(&out, &name, weights, Some((optimizer, &saved)))?;
+            checkpoint::write(&out, &name, weights, Some((optimizer, &saved)), &guard)?;
             // Delete only checkpoints that this one does not list as pinned. A resumed run assumes that
             // all listed ones exist.
             checkpoint::prune(&out, keep, &pinned)
@@ -115,11 +132,12 @@ impl Checkpointer {
         weights: &dyn TensorSource,
         journal: &Tracking,
     ) -> Result<()> {
-        let Some(out) = self.main_folder().map(Path::to_owned) else { return Ok(()) };
+        let Some(out) = self.main_folder()?.map(Path::to_owned) else { return Ok(()) };
         self.wait()?;
         let (weights, sync_journal) = (weights.read_all()?, journal.syncer());
+        let guard = self.guard.clone();
         self.in_background(move || {
-            sync_journal().and_then(|()| checkpoint::write(&out, &name, &weights, None))
+            sync_journal().and_then(|()| checkpoint::write(&out, &name, &weights, None, &guard))
         })
     }
 
@@ -131,13 +149,22 @@ impl Checkpointer {
         pinned_by_last_checkpoint: &BTreeSet<String>,
     ) -> Result<()> {
         self.wait()?;
-        let Some(out) = self.main_folder() else { return Ok(()) };
+        let Some(out) = self.main_folder()? else { return Ok(()) };
         checkpoint::prune(out, self.keep, &(&self.pinned() | pinned_by_last_checkpoint))?;
-        weights::save(weights, &out.join("model.safetensors"))
+        let draft = out.join(format!("{}{FINAL_WEIGHTS}", storage::TEMPORARY_PREFIX));
+        weights::save(weights, &draft)?;
+        let target = out.join(FINAL_WEIGHTS);
+        keep_if_different(out, &target, &draft)
+            .and_then(|()| Ok(fs::rename(&draft, &target)?))
+            .with_context(|| format!("cannot write {}", target.display()))
     }
 
-    /// Reports a write that has failed, without waiting for one that runs.
+    /// Reports a write that has failed, without waiting for one that runs, and a folder that is gone.
     pub fn check(&mut self) -> Result<()> {
+        if self.checked.elapsed() >= FOLDER_CHECK_PERIOD {
+            self.checked = Instant::now();
+            self.guard.check()?;
+        }
         if self.writer.as_ref().is_some_and(JoinHandle::is_finished) { self.wait() } else { Ok(()) }
     }
 
@@ -151,4 +178,15 @@ impl Checkpointer {
         self.writer = Some(std::thread::Builder::new().name("checkpoint".into()).spawn(write)?);
         Ok(())
     }
+}
+
+/// Moves the final weights of an earlier attempt out of the way, unless the `new` ones equal them.
+fn keep_if_different(out: &Path, old: &Path, new: &Path) -> Result<()> {
+    let hash = |path| File::open(path).and_then(storage::sha256_of).ok();
+    if old.exists() && hash(old) != hash(new) {
+        let kept = folder::earlier_path(out, FINAL_WEIGHTS)?;
+        fs::rename(old, &kept)?;
+        tracing::info!("the earlier {FINAL_WEIGHTS} is now {}", kept.display());
+    }
+    Ok(())
 }

@@ -12,6 +12,7 @@ use roundpen_core::tracking::Delivery;
 use roundpen_core::{logging, weights};
 
 use crate::evaluator::Split;
+use crate::interruption::CutShort;
 use crate::session::Session;
 
 /// After a signal or a failure someone is waiting, often with a SIGKILL at hand.
@@ -20,7 +21,10 @@ const HURRIED_WAIT: Duration = Duration::from_secs(5);
 impl Session<'_> {
     /// Trains to the end, then evaluates the test set. A failure is logged, and is in the summary.
     pub fn fit(mut self) -> Summary {
-        let status = self.train();
+        let status = match self.train() {
+            Err(error) if error.is::<CutShort>() => self.fall_back().map(|()| Status::Interrupted),
+            status => status,
+        };
         self.conclude(status)
     }
 
@@ -51,6 +55,8 @@ impl Session<'_> {
             self.peers.barrier()?;
             Ok(status)
         });
+        // A folder that is gone is the cause of whatever else has failed.
+        let status = self.checkpointer.guard.check().and(status);
         let (id, progress) = (&self.trackers().run().id, self.progress);
         let mut summary = Summary::new(
             *status.as_ref().unwrap_or(&Status::Failed),
@@ -62,7 +68,10 @@ impl Session<'_> {
         if let Err(error) = status {
             self.fail(&error, &mut summary);
         }
-        if let Err(error) = self.finish(&mut summary) {
+        // The journal and the summary went with a folder that is gone.
+        if self.checkpointer.guard.check().is_ok()
+            && let Err(error) = self.finish(&mut summary)
+        {
             tracing::error!("{error:#}");
             summary.status = Status::Failed;
             summary.error.get_or_insert(format!("{error:#}"));
@@ -85,17 +94,21 @@ impl Session<'_> {
         self.log.journal.set_position(self.progress.step, self.progress.epoch);
 
         // Written early, it tells a launcher that this rank is winding down by itself.
-        let early = self.checkpointer.main_folder().map_or(Ok(()), |out| summary.write(out));
+        let early =
+            self.checkpointer.main_folder().ok().flatten().map_or(Ok(()), |out| summary.write(out));
         let hooks =
             self.emit(EventKind::Failure, Details { error: Some(&cause), ..Details::default() });
         let has_trained = self.progress.batches.total.ready > 0;
         let weights =
-            self.checkpointer.main_folder().filter(|_| has_trained).map_or(Ok(()), |out| {
-                weights::save(
-                    &*self.engine.weights(Selection::Checkpoint),
-                    &out.join("failed.safetensors"),
-                )
-            });
+            self.checkpointer.main_folder().ok().flatten().filter(|_| has_trained).map_or(
+                Ok(()),
+                |out| {
+                    weights::save(
+                        &*self.engine.weights(Selection::Checkpoint),
+                        &out.join("failed.safetensors"),
+                    )
+                },
+            );
         for error in
             [early, hooks, weights, self.checkpointer.wait()].into_iter().filter_map(Result::err)
         {
@@ -112,7 +125,7 @@ impl Session<'_> {
         let delivered =
             self.log.finish(summary.status, if is_patient { wait } else { wait.min(HURRIED_WAIT) });
         summary.trackers = delivered.as_ref().cloned().unwrap_or_default();
-        if let Some(out) = self.checkpointer.main_folder() {
+        if let Some(out) = self.checkpointer.main_folder()? {
             summary.write(out)?;
         }
         let time =

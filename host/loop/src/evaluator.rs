@@ -17,6 +17,7 @@ use roundpen_core::weights::{self, InMemory};
 use crate::batches::{BatchIterator, EmptyBatchWarning, IndexedBatch, Position};
 use crate::cadence;
 use crate::hooks::Events;
+use crate::interruption::{CutShort, SignalPoll};
 
 /// The datasets that are evaluated together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,10 +108,12 @@ impl Evaluator {
     }
 
     /// Collective: the metrics of each dataset in `split`, with the hooks' events up to the last batch.
+    /// If it `may_be_cut_short`, a signal ends it with the error [`CutShort`].
     pub fn measure(
         &mut self,
         split: Split,
         sanity: bool,
+        may_be_cut_short: bool,
         engine: &mut dyn Engine,
         events: &mut Events<'_>,
     ) -> Result<Metrics> {
@@ -121,7 +124,7 @@ impl Evaluator {
         ranks.note_place(split.activity(), events.progress.step);
         events.emit(start, Details { sanity, ..Details::default() }, &*engine.tensors())?;
         let mut evaluation = engine.evaluation()?;
-        let mut results = Metrics::new();
+        let (mut results, mut poll) = (Metrics::new(), SignalPoll::new());
         for (number, position) in self.positions(split).into_iter().enumerate() {
             let (name, limit) = (self.datasets[position].name.clone(), self.limit(split));
             let mut batches =
@@ -129,6 +132,10 @@ impl Evaluator {
             while let Some(IndexedBatch { data, index, .. }) =
                 batches.next(&*ranks, &self.profiler)?
             {
+                if may_be_cut_short && poll.is_interrupted(events.peers)? {
+                    evaluation.finish()?;
+                    return Err(CutShort.into());
+                }
                 self.empty_batches.check(&batches);
                 self.run_batch(&mut *evaluation, data, [number as u64, index, ranks.rank() as u64])
                     .with_context(|| format!("{}, batch {index}", split.activity()))?;

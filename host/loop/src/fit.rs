@@ -1,7 +1,7 @@
 //! The training loop.
 
 use anyhow::{Context, Result};
-use roundpen_core::config::Interval;
+use roundpen_core::config::{Amount, Interval};
 use roundpen_core::data::{RngKey, Staged};
 use roundpen_core::engine::{MicroBatch, Reduction, Selection};
 use roundpen_core::plugin::{Details, EventKind, Requests};
@@ -14,6 +14,7 @@ use crate::cadence::{self, InEpoch};
 use crate::checkpoint;
 use crate::evaluator::Split;
 use crate::hooks::{Answers, Events};
+use crate::interruption::{Fallback, PendingValidation};
 use crate::session::Session;
 
 /// Borrows what hooks can see, and leaves the engine and the other parts free.
@@ -32,11 +33,15 @@ macro_rules! events {
 impl Session<'_> {
     /// Trains to the end, then evaluates the test set.
     pub(crate) fn train(&mut self) -> Result<Status> {
+        let start = self.checkpointer.resume_from.as_ref();
+        let pending = start.and_then(|start| start.saved.state.pending_validation.clone());
+        let missing = self.bring_pinned_checkpoints()?;
         let resumed_from = self.start_plugins()?;
         if let Some(name) = &resumed_from {
+            let (checkpoint, missing_checkpoints) = (Some(name.as_str()), missing.as_deref());
             self.emit(
                 EventKind::CheckpointLoaded,
-                Details { checkpoint: Some(name), ..Details::default() },
+                Details { checkpoint, missing_checkpoints, ..Details::default() },
             )?;
         }
         self.emit(EventKind::FitStart, Details::default())?;
@@ -46,6 +51,9 @@ impl Session<'_> {
         self.peers.barrier()?;
         self.stop.start_clock();
         self.log.start_clock();
+        if let Some(pending) = pending {
+            self.take_up_validation(pending)?;
+        }
         let status = loop {
             if let Some(status) = self.between_steps()? {
                 break status;
@@ -55,6 +63,9 @@ impl Session<'_> {
             }
         };
         self.synchronize()?;
+        if status != Status::Interrupted {
+            self.results.check_learning(self.schedulers.has_updated())?;
+        }
         // Saved before the closing events, so that extending the run equals never having stopped.
         if self.checkpointer.has_unsaved_work {
             self.checkpoint(false)?;
@@ -63,6 +74,19 @@ impl Session<'_> {
             self.end_training(status)?;
         }
         Ok(status)
+    }
+
+    /// Makes the validation that a signal cut short, and what follows it in [`Self::train_epoch`].
+    fn take_up_validation(&mut self, pending: PendingValidation) -> Result<()> {
+        self.requests |= pending.requests | Requests::VALIDATE;
+        self.schedulers.set_waiting_steps(&pending.waiting_steps);
+        // A checkpoint may have been due, and the one that the run resumed from is now out of date.
+        self.checkpointer.is_due = true;
+        self.after_batch(pending.at)?;
+        if pending.at.ends || self.requests.contains(Requests::END_EPOCH) {
+            self.end_epoch()?;
+        }
+        Ok(())
     }
 
     /// Runs the rest of the current epoch, or gives the reason why the run ends inside it.
@@ -79,10 +103,11 @@ impl Session<'_> {
             self.start_epoch()?;
         }
         while !batches.is_over() {
-            if self.accumulation.is_empty()
-                && let Some(status) = self.between_steps()?
-            {
-                return Ok(Some(status));
+            if self.accumulation.is_empty() {
+                if let Some(status) = self.between_steps()? {
+                    return Ok(Some(status));
+                }
+                self.prepare_for_step(batches.next_index, batches.length)?;
             }
             let Some(batch) = batches.next(&*self.peers.ranks, &self.profiler)? else { break };
             self.data.position = batches.position;
@@ -208,7 +233,7 @@ impl Session<'_> {
 
     /// Collective: waits for the latest step's result, so that the metrics and the learning rates are
     /// up to date. Whatever reads them comes after a call of this.
-    fn synchronize(&mut self) -> Result<()> {
+    pub(crate) fn synchronize(&mut self) -> Result<()> {
         self.results.read(&mut self.progress, &mut self.peers, &mut self.stop, &mut self.log)?;
         let Some(step) = self.results.take_summary() else { return Ok(()) };
         self.log.record_step(&self.progress, &step.scalars, self.schedulers.groups());
@@ -239,6 +264,7 @@ impl Session<'_> {
             if !(is_due && self.evaluator.can_validate(&self.progress)) {
                 return self.schedulers.after_batch(&mut self.progress, self.log.latest());
             }
+            self.prepare_for_validation(at)?;
             self.validate()?;
             if !ends {
                 self.log.show(&self.progress);
@@ -261,9 +287,13 @@ impl Session<'_> {
     fn checkpoint(&mut self, goes_on: bool) -> Result<()> {
         self.synchronize()?;
         let Some(name) = self.save(goes_on)? else { return Ok(()) };
+        self.announce_checkpoint(&name)
+    }
+
+    pub(crate) fn announce_checkpoint(&mut self, name: &str) -> Result<()> {
         self.emit(
             EventKind::CheckpointSaved,
-            Details { checkpoint: Some(&name), ..Details::default() },
+            Details { checkpoint: Some(name), ..Details::default() },
         )
     }
 
@@ -295,6 +325,10 @@ impl Session<'_> {
     fn end_epoch(&mut self) -> Result<()> {
         self.requests.take(Requests::END_EPOCH);
         self.announce_epoch_end()?;
+        // Where an epoch leaves samples out, the next one may have others.
+        if self.config.trainer.limit_train_batches == Amount::ALL {
+            self.results.check_learning(self.schedulers.has_updated())?;
+        }
         let epochs = self.progress.epoch + 1;
         self.schedulers.after(Interval::Epoch, epochs, &mut self.progress, self.log.latest())?;
         (self.progress.epoch, self.data.in_epoch, self.data.position) =
@@ -313,6 +347,7 @@ impl Session<'_> {
 
     /// The events after the last checkpoint, which a resume takes back.
     fn end_training(&mut self, status: Status) -> Result<()> {
+        self.fallback = Fallback::Disk;
         let pinned_by_last_checkpoint = self.checkpointer.pinned();
         if self.data.in_epoch {
             if self.evaluator.can_validate(&self.progress) && self.validates_on_stop() {
@@ -348,8 +383,11 @@ impl Session<'_> {
         let (details, before) =
             (Details { sanity: true, ..Details::default() }, self.log.latest().clone());
         self.emit(EventKind::SanityStart, details)?;
+        // A short pass is left to end, so that the run goes on to save its first checkpoint.
+        let is_long = !(1..=2).contains(&self.config.trainer.num_sanity_val_steps);
+        let events = &mut events!(self);
         let results =
-            self.evaluator.measure(Split::Validation, true, self.engine, &mut events!(self))?;
+            self.evaluator.measure(Split::Validation, true, is_long, self.engine, events)?;
         self.log.set_latest(before.clone().into_iter().chain(results).collect());
         self.emit(EventKind::ValidationEnd, details)?;
         self.emit(EventKind::SanityEnd, details)?;
@@ -368,7 +406,8 @@ impl Session<'_> {
 
     pub(crate) fn evaluate_split(&mut self, split: Split) -> Result<()> {
         self.log.journal.set_position(self.progress.step, self.progress.epoch);
-        let results = self.evaluator.measure(split, false, self.engine, &mut events!(self))?;
+        let (has_fallback, events) = (!matches!(self.fallback, Fallback::None), &mut events!(self));
+        let results = self.evaluator.measure(split, false, has_fallback, self.engine, events)?;
         self.log.write_results(results)?;
         self.emit(split.events()[2], Details::default())
     }

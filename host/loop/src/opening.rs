@@ -24,6 +24,7 @@ use crate::checkpointer::Checkpointer;
 use crate::config::CheckpointConfig;
 use crate::evaluator::Evaluator;
 use crate::hooks::Hooks;
+use crate::interruption::Fallback;
 use crate::metric_log::{MetricLog, Watcher};
 use crate::peers::Peers;
 use crate::schedulers::Schedulers;
@@ -117,7 +118,8 @@ impl<'a> Session<'a> {
     pub fn open(setup: Setup<'a>) -> Result<Self> {
         let Setup { config, out, engine, ranks, sources, plugins, .. } = setup;
         let (rank, is_main) = (ranks.rank(), ranks.rank() == 0);
-        let proposal = is_main.then(|| identify(config, out.as_deref())).transpose()?;
+        let start = setup.checkpoint.as_ref();
+        let proposal = is_main.then(|| identify(config, out.as_deref(), start)).transpose()?;
         let run = serde_json::from_slice(&ranks.broadcast(serde_json::to_vec(&proposal)?)?)?;
         let run = RunInfo { rank, ranks: ranks.count(), ..run };
         let checkpoint = Checkpoint::share(setup.checkpoint, &*ranks)?;
@@ -158,6 +160,7 @@ impl<'a> Session<'a> {
                 profiler.clone(),
             ),
             checkpointer: Checkpointer::new(out, is_main, setup.checkpoint_config, checkpoint),
+            fallback: Fallback::None,
             stop: StopPolicy::new(trainer),
             engine,
             profiler,
@@ -199,9 +202,15 @@ fn open_journal(
     Ok(journal)
 }
 
-/// The run in `out` keeps its id; any other gets a new one.
-fn identify(config: &TrainingConfig, out: Option<&Path>) -> Result<RunInfo> {
-    let id = match out.map(tracking::run_id).transpose()?.flatten() {
+/// The run in `out` keeps its id, from its journal or else its own checkpoint; any other gets a new one.
+fn identify(
+    config: &TrainingConfig,
+    out: Option<&Path>,
+    start: Option<&Checkpoint>,
+) -> Result<RunInfo> {
+    let own = start.filter(|start| out.is_some_and(|out| checkpoint::holds(out, start)));
+    let saved = own.map(|start| start.saved.run_id.clone());
+    let id = match out.map(tracking::run_id).transpose()?.flatten().or(saved) {
         Some(id) => id,
         None => {
             let mut bytes = [0; 16];

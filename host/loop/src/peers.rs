@@ -77,6 +77,15 @@ impl Peers {
         self.agree(Response::default()).map(drop)
     }
 
+    /// Collective: learns whether any rank has had a signal, and says whether any `is_late`.
+    pub fn poll(&mut self, is_late: bool) -> Result<bool> {
+        let own = [self.signal.load(Ordering::Relaxed), is_late].map(u8::from);
+        let all = self.ranks.all_gather(&own)?;
+        let any = |position: usize| all.iter().any(|flags| flags.get(position) == Some(&1));
+        self.note_interrupt(any(0));
+        Ok(any(1))
+    }
+
     /// What this rank sends with a step's gradients. The main rank's clock alone counts.
     pub fn own_signals(&self, clock_has_run_out: bool) -> Signals {
         Signals {

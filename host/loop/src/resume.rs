@@ -11,6 +11,7 @@ use roundpen_core::tracking;
 use crate::batches::Position;
 use crate::cadence::{self, Length};
 use crate::checkpoint::{self, Checkpoint, LoopState, PluginStates, RankState, Saved, has_any};
+use crate::model_changes::ModelChanges;
 use crate::session::Session;
 
 /// Refuses a checkpoint that the run could not go on from, naming the key and both values.
@@ -60,8 +61,8 @@ pub fn check_resume(
             &fix,
         );
     }
-    if let Some((key, old, new)) = differences(&saved.model, &engine.identity()).first() {
-        return refuse(&format!("the model's {key}"), old, new, afresh);
+    if let Some((key, old, new)) = ModelChanges::since(&saved.model, engine)?.misfit {
+        return refuse(&format!("the model's {key}"), &old, &new, afresh);
     }
     if let (Some(old), Some(new)) =
         (saved.training_rows, sources.train.as_ref().and_then(|set| set.rows()))
@@ -82,7 +83,7 @@ fn check_starting_weights(
     engine: &dyn Engine,
 ) -> Result<()> {
     let Some(file) = &config.starting_weights else { return Ok(()) };
-    let needed = engine.weights(Selection::Checkpoint).names();
+    let needed = engine.weights(Selection::Replaced).names();
     if let Some(name) = needed.iter().find(|name| !checkpoint.has_weight(name)) {
         bail!(
             "cannot resume from {}: the run took the frozen tensor {name} from model.file, but \
@@ -97,7 +98,9 @@ fn check_starting_weights(
 fn check_same_run(checkpoint: &Checkpoint, out: &Path) -> Result<()> {
     // A new run that failed before its own first checkpoint starts from the other's again.
     ensure!(
-        !has_any(out) || tracking::run_id(out)?.is_none_or(|id| id == checkpoint.saved.run_id),
+        !has_any(out)
+            || checkpoint::holds(out, checkpoint)
+            || tracking::run_id(out)?.is_none_or(|id| id == checkpoint.saved.run_id),
         "{} belongs to another run than the one in {}; go on from it in a new folder, with --out",
         checkpoint.path.display(),
         out.display()
@@ -112,6 +115,12 @@ impl Session<'_> {
         if !self.checkpointer.is_enabled() {
             return Ok(None);
         }
+        let saved = self.gather()?;
+        self.write_checkpoint(saved, goes_on).map(Some)
+    }
+
+    /// Collective, between steps: all of a checkpoint but the engine's state.
+    pub(crate) fn gather(&mut self) -> Result<Saved> {
         let (step, _span) = (self.progress.step, self.profiler.span("checkpoint"));
         self.log.journal.set_position(step, self.progress.epoch);
         self.peers.ranks.note_place("saving a checkpoint", step);
@@ -137,6 +146,7 @@ impl Session<'_> {
                 stop: self.stop.save(),
                 log: self.log.state.clone(),
                 pins: self.checkpointer.pins.clone(),
+                pending_validation: None,
                 unused_names: Vec::new(),
             },
             engine: serde_json::Value::Null,
@@ -146,7 +156,13 @@ impl Session<'_> {
                 .map(|bytes| serde_json::from_slice(bytes))
                 .collect::<Result<_, _>>()?,
         };
-        let name = checkpoint::name_at(step, 0);
+        Ok(saved)
+    }
+
+    /// Collective: saves `saved` with the engine's state, and gives the checkpoint's name.
+    pub(crate) fn write_checkpoint(&mut self, saved: Saved, goes_on: bool) -> Result<String> {
+        let _span = self.profiler.span("checkpoint");
+        let name = checkpoint::name_at(saved.state.progress.step, 0);
         self.checkpointer.save(
             name.clone(),
             self.engine.state()?,
@@ -154,7 +170,21 @@ impl Session<'_> {
             &self.log.journal,
             goes_on,
         )?;
-        Ok(Some(name))
+        Ok(name)
+    }
+
+    /// Collective: sees to it that the run folder has the checkpoints that hooks had pinned. Gives the
+    /// names of those that are gone, with spaces between them.
+    pub(crate) fn bring_pinned_checkpoints(&mut self) -> Result<Option<String>> {
+        let Some(start) = &self.checkpointer.resume_from else { return Ok(None) };
+        let out = self.checkpointer.main_folder()?;
+        let missing = out.map(|out| checkpoint::bring_pinned(out, start)).transpose()?;
+        let missing = self.peers.ranks.broadcast(missing.unwrap_or_default().join(" ").into())?;
+        let missing = Some(String::from_utf8(missing)?).filter(|names| !names.is_empty());
+        if let Some(names) = &missing {
+            tracing::warn!("these checkpoints, which a hook had asked to keep, are gone: {names}");
+        }
+        Ok(missing)
     }
 
     /// Readies hooks and schedulers for training. If the run resumes, gives the checkpoint's name.
@@ -183,6 +213,7 @@ impl Session<'_> {
         for (key, old, new) in &changes {
             tracing::info!("changed since the checkpoint: {key} was {old} and is now {new}");
         }
+        ModelChanges::since(&saved.model, &*self.engine)?.log();
         if saved.ranks.len() != ranks.count() {
             let (old, new) = (saved.ranks.len(), ranks.count());
             tracing::info!(
@@ -199,7 +230,9 @@ impl Session<'_> {
         self.checkpointer.pins = state.pins.clone();
         self.stop.restore(&state.stop, has_changed("hook.") || has_changed("trainer.max_"));
         let schedulers = (&state.schedule, &saved.schedulers.0);
-        self.schedulers.restore(schedulers, has_changed("scheduler."), &self.progress)?;
+        let have_changed = has_changed("scheduler.")
+            || has_changed("trainer.max_") && self.schedulers.form_a_repeatable_chain();
+        self.schedulers.restore(schedulers, have_changed, &self.progress)?;
         // A rank that is new takes the main rank's state.
         if let Some(own) = saved.ranks.get(ranks.rank()).or(saved.ranks.first()) {
             self.hooks.restore(&own.hooks.0, step)?;

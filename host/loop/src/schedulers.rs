@@ -7,7 +7,7 @@ use roundpen_core::config::{Interval, PluginConfig, TrainingConfig};
 use roundpen_core::engine::ParameterGroup;
 use roundpen_core::logging::LogMemory;
 use roundpen_core::metrics::Metrics;
-use roundpen_core::plugin::Scheduler;
+use roundpen_core::plugin::{INITIAL_LR, Scheduler};
 use roundpen_core::profile::Profiler;
 use roundpen_core::progress::Progress;
 use roundpen_core::suggest;
@@ -59,8 +59,37 @@ impl Schedulers {
             let steps =
                 config.optimizer[optimizer].frequency.filter(|_| interval == Interval::Step);
             let plan = length.plan(interval, frequency.saturating_mul(steps.unwrap_or(1)));
-            self.call(position, 0, |scheduler, groups| scheduler.start(plan, groups))
+            let is_chained = self.follows_another(position);
+            let initial = self.state.initial_groups.clone();
+            self.call(position, 0, |scheduler, groups| {
+                let initial = initial.iter().filter(|group| group.optimizer == optimizer);
+                for (group, initial) in groups.iter_mut().zip(initial).filter(|_| is_chained) {
+                    group
+                        .values
+                        .extend(initial.values.get("lr").map(|&lr| (INITIAL_LR.into(), lr)));
+                }
+                let started = scheduler.start(plan, groups);
+                for group in groups {
+                    group.values.remove(INITIAL_LR);
+                }
+                started
+            })
         })
+    }
+
+    /// Whether any optimizer has applied an update, in any attempt.
+    pub fn has_updated(&self) -> bool {
+        self.state.updates.iter().any(|&count| count > 0)
+    }
+
+    /// For each scheduler, the steps that wait for [`Self::after_batch`].
+    pub fn waiting_steps(&self) -> Vec<u64> {
+        self.slots.iter().map(|slot| slot.waiting).collect()
+    }
+
+    pub fn set_waiting_steps(&mut self, counts: &[u64]) {
+        let slots = self.slots.iter_mut().zip(counts).filter(|(slot, _)| slot.monitor.is_some());
+        slots.for_each(|(slot, &count)| slot.waiting = count);
     }
 
     /// Whether one of them follows a metric from step to step.
@@ -142,27 +171,49 @@ impl Schedulers {
             tracing::info!("rates follow the new settings, as if they had held from the start");
             self.state.updates.clone_from(&saved.updates);
         }
-        (0..self.slots.len()).try_for_each(|position| {
+        let mut new = Vec::new();
+        for position in 0..self.slots.len() {
             match states.get(&self.slots[position].name).filter(|_| go_on) {
                 Some(state) => {
-                    self.call(position, progress.step, |own, groups| own.restore(state, groups))
+                    self.call(position, progress.step, |own, groups| own.restore(state, groups))?;
                 }
-                None => self.catch_up(position, progress),
+                None => new.push(position),
             }
-        })
+        }
+        self.catch_up(&new, progress)
     }
 
-    /// Brings a new scheduler to where it would be had it run from the start. One that follows a
-    /// metric begins here, since the metric's history is gone.
-    fn catch_up(&mut self, position: usize, progress: &Progress) -> Result<()> {
-        let slot = &self.slots[position];
-        let count = match slot.interval {
-            _ if slot.monitor.is_some() => 0,
-            Interval::Step => self.state.updates[slot.optimizer],
-            Interval::Epoch => progress.epoch,
-            Interval::Validation => progress.validations,
-        };
-        (0..count / slot.frequency).try_for_each(|_| {
+    /// Whether an optimizer has several schedulers, and [`Self::catch_up`] would repeat all moves
+    /// exactly. One of a chain cannot move to the curve of another length by itself, since it does not
+    /// know what the others did to the learning rate.
+    pub fn form_a_repeatable_chain(&self) -> bool {
+        let is_chained = |position: usize| self.follows_another(position);
+        let is_alike =
+            |slot: &Slot| slot.monitor.is_none() && slot.interval == self.slots[0].interval;
+        (0..self.slots.len()).any(is_chained) && self.slots.iter().all(is_alike)
+    }
+
+    fn follows_another(&self, position: usize) -> bool {
+        self.slots[..position].iter().any(|other| other.optimizer == self.slots[position].optimizer)
+    }
+
+    /// Brings new schedulers to where they would be had they run from the start, taking turns as they
+    /// would have. One that follows a metric begins here, since the metric's history is gone.
+    fn catch_up(&mut self, positions: &[usize], progress: &Progress) -> Result<()> {
+        // Each move, after the share of its optimizer's updates at which it falls.
+        let mut moves = Vec::new();
+        for &position in positions.iter().filter(|&&i| self.slots[i].monitor.is_none()) {
+            let Slot { interval, frequency, optimizer, .. } = self.slots[position];
+            let (count, turn) = match interval {
+                Interval::Step => (self.state.updates[optimizer], 0),
+                Interval::Validation => (progress.validations, 1),
+                Interval::Epoch => (progress.epoch, 2),
+            };
+            let share = |n: u64| (n * frequency) as f64 / count as f64;
+            moves.extend((1..=count / frequency).map(|n| (share(n), turn, position)));
+        }
+        moves.sort_by(|a, b| a.0.total_cmp(&b.0).then((a.1, a.2).cmp(&(b.1, b.2))));
+        moves.into_iter().try_for_each(|(.., position)| {
             self.call(position, progress.step, |scheduler, groups| scheduler.step(None, groups))
         })
     }

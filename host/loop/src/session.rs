@@ -12,6 +12,7 @@ use crate::batches::{EmptyBatchWarning, Position};
 use crate::checkpointer::Checkpointer;
 use crate::evaluator::Evaluator;
 use crate::hooks::Hooks;
+use crate::interruption::Fallback;
 use crate::metric_log::MetricLog;
 use crate::peers::Peers;
 use crate::schedulers::Schedulers;
@@ -34,6 +35,7 @@ pub struct Session<'a> {
     pub(crate) log: MetricLog,
     pub(crate) evaluator: Evaluator,
     pub(crate) checkpointer: Checkpointer,
+    pub(crate) fallback: Fallback,
     pub(crate) stop: StopPolicy,
     pub(crate) profiler: Profiler,
 }

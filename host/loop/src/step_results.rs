@@ -30,6 +30,14 @@ struct Unread {
     progress: Progress,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum AllDropped {
+    NoStepYet,
+    ForNoWeight,
+    ForNotFinite,
+    No,
+}
+
 pub(crate) struct StepResults {
     policy: OnNonFinite,
     unread: Option<Unread>,
@@ -38,13 +46,23 @@ pub(crate) struct StepResults {
     step_has_ended: bool,
     /// The updates that were dropped because their gradients were not finite.
     pub non_finite_updates: u64,
+    /// Why every step of this attempt has been dropped, as long as that is so.
+    all_dropped: AllDropped,
     warned: LogMemory,
 }
 
 impl StepResults {
     pub fn new(policy: OnNonFinite) -> Self {
         let (summary, warned) = Default::default();
-        Self { policy, unread: None, summary, step_has_ended: false, non_finite_updates: 0, warned }
+        Self {
+            policy,
+            unread: None,
+            summary,
+            step_has_ended: false,
+            non_finite_updates: 0,
+            all_dropped: AllDropped::NoStepYet,
+            warned,
+        }
     }
 
     pub fn expect(&mut self, optimizer: usize, result: PendingResult, progress: Progress) {
@@ -68,6 +86,11 @@ impl StepResults {
         self.summary.scalars.merge(&scalars);
         log.set_step_scalars(&self.summary.scalars);
 
+        self.all_dropped = self.all_dropped.max(match outcome {
+            Outcome::NoSamples => AllDropped::ForNoWeight,
+            Outcome::NonFinite => AllDropped::ForNotFinite,
+            Outcome::Finite | Outcome::Overflow => AllDropped::No,
+        });
         let step = unread.progress.step + 1;
         match outcome {
             Outcome::Finite => self.summary.updated.push(unread.optimizer),
@@ -89,6 +112,22 @@ impl StepResults {
             Outcome::NoSamples => self.warn_once(step, "no rank has any rows or weight"),
         }
         Ok(outcome == Outcome::Finite)
+    }
+
+    /// Fails a run that has taken steps, and could learn from none of them. `has_updated` covers its
+    /// earlier attempts too.
+    pub fn check_learning(&self, has_updated: bool) -> Result<()> {
+        match self.all_dropped {
+            AllDropped::ForNoWeight if !has_updated => bail!(
+                "no update was made: the model's weight output is 0 for every training batch, as when \
+                 all labels are masked. Check the labels, and that truncation has not cut them off"
+            ),
+            AllDropped::ForNotFinite if !has_updated => bail!(
+                "no update was made: no step had a finite loss and gradient. Check the data for NaN, \
+                 and that not all labels are masked"
+            ),
+            _ => Ok(()),
+        }
     }
 
     /// Notes that the gradients which were just read are discarded after all.

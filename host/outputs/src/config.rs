@@ -25,7 +25,7 @@ pub struct MetricConfig {
     /// Whether the output holds probabilities, not logits; by default, whether its name has `prob`.
     pub probabilities: Option<bool>,
     /// Whether each position's output is scored against the next position's target; by default,
-    /// for perplexity against `labels`.
+    /// only for the perplexity of a model whose loss is so.
     pub shift: Option<bool>,
     /// The target that is left out; by default -100.
     pub ignore_index: Option<i64>,

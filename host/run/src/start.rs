@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use roundpen_core::config::TrainingConfig;
 use roundpen_core::data::Sources;
 use roundpen_core::engine::Engine;
@@ -21,7 +21,8 @@ pub enum Resume {
     /// At the beginning; a run folder that is used is refused.
     #[default]
     Never,
-    /// At the newest whole checkpoint in the run folder, or at the beginning if there is none.
+    /// At the newest whole checkpoint in the run folder, or at the beginning if there is none. A
+    /// finished run without one is refused.
     Newest,
     /// At this checkpoint.
     From(PathBuf),
@@ -55,6 +56,14 @@ impl Resume {
         match &found {
             Some(checkpoint) => roundpen_loop::check_resume(checkpoint, config, engine, sources)?,
             None if *self == Self::Newest => {
+                ensure!(
+                    !config.out.join(folder::FINAL_WEIGHTS).exists(),
+                    "{} holds a finished run, but no whole checkpoint to resume from. To train anew, \
+                     choose another folder with --out; to go on from its weights, also set \
+                     model.weights to its {}",
+                    config.out.display(),
+                    folder::FINAL_WEIGHTS
+                );
                 tracing::info!(
                     "no checkpoint in {}; starting from the beginning",
                     config.out.display()
@@ -85,6 +94,8 @@ impl<'a> InspectedFolder<'a> {
     /// Takes the folder, once all input is known to be good.
     pub fn claim(self) -> Result<FolderLock> {
         let Self { out, resuming, held } = self;
+        // The folder may have been removed while the input was read.
+        let held = held.filter(|lock| lock.check().is_ok());
         let lock = held.map_or_else(|| FolderLock::take(out), Ok)?;
         // Another run may have come and gone since the inspection.
         folder::check_usable(out, resuming)?;

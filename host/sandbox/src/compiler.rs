@@ -64,7 +64,7 @@ impl Compiler {
         let depend_on_parent = || {
             set_parent_process_death_signal(Some(Signal::KILL)).ok();
             // What a signal to the whole job means is for the parent to decide.
-            for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGUSR1] {
+            for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGTERM, libc::SIGUSR1] {
                 // SAFETY: ignoring a signal installs no handler.
                 unsafe { libc::signal(signal, libc::SIG_IGN) };
             }

@@ -49,6 +49,10 @@ impl Grants {
         }
     }
 
+    pub fn has_http(&self) -> bool {
+        !self.origins.is_empty()
+    }
+
     pub fn check_origin(&self, url: &Url) -> Result<(), String> {
         let origin = url.origin();
         if self.origins.contains(&origin) {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use roundpen_core::config::Size;
+use roundpen_core::folder::{FolderGuard, plugin_folder};
 use roundpen_core::plugin::Kind;
 use roundpen_core::run::RunInfo;
 use wasmtime::component::{self, InstancePre, ResourceTableError};
@@ -114,21 +115,18 @@ impl Instance {
     /// Lets the plugin use files and HTTP from now on, and gives the run as the contract has it.
     pub fn enter_run(&mut self, run: &RunInfo, out: &Path) -> Result<types::RunInfo> {
         let plugin_name = self.host().profile.name.clone();
-        let mut path = out.join("plugins").join(&plugin_name);
-        if let (Some(cache), Ok(real)) =
-            (self.component.runtime().cache.folder(), path.canonicalize())
-        {
+        if let (Some(cache), Ok(real)) = (
+            self.component.runtime().cache.folder(),
+            plugin_folder(out, &plugin_name, 0).canonicalize(),
+        ) {
             ensure!(
                 !cache.starts_with(real),
                 "its folder holds the cache of compiled plugins, {}; set ROUNDPEN_CACHE elsewhere",
                 cache.display()
             );
         }
-        if run.rank > 0 {
-            path.push(format!("rank-{}", run.rank));
-        }
-        let host = self.host();
-        host.dir = Some(PluginDir::new(path, host.profile.budget.disk));
+        let (host, path) = (self.host(), plugin_folder(out, &plugin_name, run.rank));
+        host.dir = Some(PluginDir::new(path, host.profile.budget.disk, FolderGuard::new(out)));
         Ok(types::RunInfo {
             id: run.id.clone(),
             name: run.name.clone(),

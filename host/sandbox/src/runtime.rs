@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::thread;
 
 use anyhow::{Context, Result};
+use rustix::process::{Resource, getrlimit};
 use wasmtime::component::Linker;
 use wasmtime::{Config, Engine};
 
@@ -26,6 +27,12 @@ pub fn engine() -> Result<Engine> {
     config.relaxed_simd_deterministic(true);
     // A trap needs function names alone, and code without these tables loads faster.
     config.generate_address_map(false).native_unwind_info(false);
+    // By default each memory reserves over 4 GiB of addresses, which spares the code its bounds checks.
+    // A limit such as `ulimit -v` has no room for that.
+    if getrlimit(Resource::As).current.is_some() {
+        config.memory_reservation(0).memory_reservation_for_growth(16 << 20);
+        config.memory_guard_size(64 << 10);
+    }
     Ok(Engine::new(&config)?)
 }
 

@@ -101,6 +101,12 @@ impl Group {
         self.get("lr").unwrap_or(f64::NAN)
     }
 
+    /// During `start`: the run file's learning rate, which an earlier scheduler of the same optimizer
+    /// may have changed by then. It is torch's `initial_lr`.
+    pub fn initial_lr(&self) -> f64 {
+        self.get("initial_lr").unwrap_or(self.lr())
+    }
+
     /// Sets the learning rate.
     pub fn set_lr(&mut self, lr: f64) {
         self.set("lr", lr);

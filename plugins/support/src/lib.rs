@@ -19,6 +19,9 @@ pub use output_dir::OutputDir;
 use roundpen_sdk::prelude::*;
 pub use scan::Scan;
 
+/// The kind of the record that stands for those which a damaged journal has lost.
+pub const GAP: &str = "gap";
+
 /// Says, once for each kind, that the tracker leaves out records like this one.
 pub fn notice_dropped(body: &Body) {
     let kind = match body {
@@ -27,7 +30,7 @@ pub fn notice_dropped(body: &Body) {
         Body::Histogram(_) => "histogram",
         Body::Table(_) => "table",
         Body::Artifact(_) => "artifact",
-        Body::Other { kind, .. } => kind,
+        Body::Other { kind, .. } if kind != GAP => kind,
         _ => return,
     };
     log::INFO.once(format!("has no place for {kind} records; they stay in the journal alone"));

@@ -27,6 +27,9 @@ const TRACKER_WAIT: Duration = Duration::from_secs(4);
 /// Between attempts, so that the other nodes' ranks have gone before new ones meet.
 const PAUSE_BETWEEN_NODES: Duration = Duration::from_secs(5);
 
+/// More than any machine has GPUs, and few enough that a slip of the hand cannot bring one down.
+const MOST_LOCAL_RANKS: usize = 128;
+
 /// The ranks of a run, and this node's part of them.
 pub(crate) struct Cluster {
     pub ranks: usize,
@@ -52,6 +55,12 @@ impl Cluster {
         ensure!(
             ranks.is_multiple_of(nodes),
             "{ranks} ranks do not divide between {nodes} nodes; --ranks counts the ranks of all nodes together"
+        );
+        ensure!(
+            ranks / nodes <= MOST_LOCAL_RANKS,
+            "{} ranks on one node are more than the limit of {MOST_LOCAL_RANKS}: each is a process \
+             with its own copy of the model. Lower --ranks, or share them between --nodes",
+            ranks / nodes
         );
         let (master, timeout) = (flags.master.clone(), trainer.timeout.0);
         Ok(Self { ranks, local_ranks: ranks / nodes, node, master, timeout })
@@ -125,6 +134,9 @@ impl Cluster {
             });
             if ending.status != FAILED {
                 return ending.status;
+            }
+            if folder.is_some_and(|(_, lock)| lock.check().is_err()) {
+                return FAILED;
             }
             if restarts == max_restarts || signals::interrupt().load(Ordering::Relaxed) {
                 if let Some(Err(error)) =

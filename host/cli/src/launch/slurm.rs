@@ -56,21 +56,22 @@ fn first_and_count(list: &str) -> Option<(String, usize)> {
 }
 
 /// The same for one pattern, which may have several ranges: `rack[1-2]n[01-04]`.
-fn expand(pattern: &str) -> Option<(String, usize)> {
-    let Some((before, rest)) = pattern.split_once('[') else { return Some((pattern.into(), 1)) };
-    let (ranges, after) = rest.split_once(']')?;
-    let mut count = 0usize;
-    for range in ranges.split(',') {
-        let (low, high) = range.split_once('-').unwrap_or((range, range));
-        count = count
-            .checked_add(high.parse::<usize>().ok()?.checked_sub(low.parse().ok()?)?)?
-            .checked_add(1)?;
+fn expand(mut pattern: &str) -> Option<(String, usize)> {
+    let (mut first, mut hosts) = (String::new(), 1usize);
+    while let Some((before, rest)) = pattern.split_once('[') {
+        let (ranges, after) = rest.split_once(']')?;
+        let mut count = 0usize;
+        for range in ranges.split(',') {
+            let (low, high) = range.split_once('-').unwrap_or((range, range));
+            count = count
+                .checked_add(high.parse::<usize>().ok()?.checked_sub(low.parse().ok()?)?)?
+                .checked_add(1)?;
+        }
+        first.extend([before, ranges.split([',', '-']).next()?]);
+        (pattern, hosts) = (after, hosts.checked_mul(count)?);
     }
-    let (ending, endings) = expand(after)?;
-    Some((
-        format!("{before}{}{ending}", ranges.split([',', '-']).next()?),
-        count.checked_mul(endings)?,
-    ))
+    first.push_str(pattern);
+    (!first.is_empty() && !first.contains(']')).then_some((first, hosts))
 }
 
 /// The tasks on one node, from counts such as `2(x3),1`.
@@ -87,6 +88,8 @@ fn tasks_on(counts: &str, mut node: usize) -> Option<usize> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::test_runner::{Config, RngSeed};
+
     use super::super::detect::read;
     use super::super::flags::ClusterFlags;
     use super::*;
@@ -108,6 +111,21 @@ mod tests {
                 expected.map(|(host, count)| (host.into(), count)),
                 "{list}"
             );
+        }
+    }
+
+    proptest::proptest! {
+        #![proptest_config(Config { rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..Config::default() })]
+
+        #[test]
+        fn any_list_is_refused_or_begins_with_a_plain_host(
+            list in r"(n|é|[0-9]{1,2}|18446744073709551615|[\[\],()x+-]|\[1-2\]|\(x[0-9]\)){0,10}",
+            node in 0..4usize,
+        ) {
+            tasks_on(&list, node);
+            if let Some((host, count)) = first_and_count(&list) {
+                assert!(count > 0 && !host.is_empty() && !host.contains(['[', ']', ',']), "{host}");
+            }
         }
     }
 

@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Amount, Checked, Seconds, require};
 
+/// More than any machine has cores.
+const MOST_THREADS: usize = 1024;
+
 /// `[trainer]`: Lightning's names and meanings, and a few of our own.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -145,6 +148,12 @@ impl TrainerConfig {
         ] {
             require(!is_zero, key, "is 0; give 1 or more")?;
         }
+        let threads = self.threads.unwrap_or(1);
+        require(
+            threads <= MOST_THREADS,
+            "threads",
+            format!("is {threads}; the limit is {MOST_THREADS}"),
+        )?;
         require(
             !matches!(self.val_check_interval, Amount::Count(0) | Amount::Fraction(0.0)),
             "val_check_interval",

@@ -7,13 +7,15 @@
 mod filter;
 mod memory;
 mod output;
+mod stderr;
 
 pub use filter::Filter;
 pub use memory::LogMemory;
 pub use output::{
-    close_file, has_ordered, install, open_file, print, set_quiet, set_rank, set_terminal, show,
+    close_file, has_ordered, install, open_file, set_quiet, set_rank, set_terminal, show,
     take_ordered,
 };
+pub use stderr::{flush, print};
 use tracing::Level;
 
 /// Which ranks' records reach the terminal. Each rank's own log file gets them all.

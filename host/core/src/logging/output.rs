@@ -13,7 +13,7 @@ use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Metadata, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
-use super::{Audience, Filter};
+use super::{Audience, Filter, print};
 
 /// Lines held for a file that is not open yet, or until the ranks next exchange them.
 const HELD_LINES: usize = 10_000;
@@ -91,12 +91,6 @@ pub fn take_ordered() -> Vec<String> {
 pub fn show(lines: &[String]) {
     let output = output();
     lines.iter().for_each(|line| output.show(line));
-}
-
-/// Writes a line to standard error in one piece, which keeps it whole among other ranks' lines.
-pub fn print(line: &str) {
-    // A closed pipe must not end a run.
-    std::io::stderr().write_all(format!("{line}\n").as_bytes()).ok();
 }
 
 impl Output {

@@ -1,11 +1,13 @@
 //! One attempt at a run as its trackers see it: the journal and the feeds, from opening to finish.
 
 use std::cell::Cell;
+use std::fs;
+use std::ops::RangeInclusive;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::feeds::{Delivery, Feeds, saved_position};
 use super::handle::{Sink, TrackerHandle};
@@ -14,6 +16,7 @@ use super::reader::{Reader, journal_path};
 use super::record::Body;
 use super::tracker::TrackerEntry;
 use crate::run::{RunInfo, Status};
+use crate::{folder, storage};
 
 /// One rank's journal and trackers. Off the main rank there are none, unless a tracker has
 /// `all_ranks`.
@@ -43,7 +46,8 @@ impl Tracking {
         if run.rank == 0 || !entries.is_empty() {
             let positions = entries.iter().map(|entry| saved_position(out, &entry.name, run.rank));
             let seen = positions.map(|position| position.newest_seq()).max();
-            let journal = Arc::new(Journal::open(out, run, from, seen.unwrap_or(0))?);
+            let on_loss = |steps: &[_]| keep_copies(out, run.rank, &entries, steps);
+            let journal = Arc::new(Journal::open(out, run, from, seen.unwrap_or(0), on_loss)?);
             active = Some((journal, Feeds::start(out, run, entries)?));
         }
         let sink = active.as_ref().map(|(journal, _)| Arc::clone(journal) as Arc<dyn Sink>);
@@ -91,6 +95,38 @@ impl Tracking {
         let deliveries = feeds.finish_within(wait);
         written.and(deliveries)
     }
+}
+
+/// Warns that the journal lacks records of these `steps`. Trackers that write their files anew from
+/// the journal would drop them, so those files are copied first, as is the damaged journal.
+fn keep_copies(
+    out: &Path,
+    rank: usize,
+    trackers: &[TrackerEntry],
+    steps: &[RangeInclusive<u64>],
+) -> Result<()> {
+    let journal = journal_path(out, rank);
+    let name = if rank == 0 { "history".into() } else { format!("history-rank-{rank}") };
+    let copies = folder::earlier_path(out, &name)?;
+    let copy = || {
+        fs::create_dir(&copies)?;
+        fs::copy(&journal, journal_path(&copies, rank))?;
+        trackers.iter().try_for_each(|TrackerEntry { name, .. }| {
+            let (own, copy) = (folder::plugin_folder(out, name, rank), copies.join(name));
+            if own.is_dir() { storage::copy_folder(&own, &copy) } else { Ok(()) }
+        })
+    };
+    copy().with_context(|| format!("cannot copy the trackers' files to {}", copies.display()))?;
+    let first = steps.first().map_or(0, |steps| *steps.start());
+    let last = steps.last().map_or(0, |steps| *steps.end());
+    tracing::warn!(
+        audience = "all",
+        "{} is damaged or cut short: it lacks records between steps {first} and {last}. Training is \
+         not affected. The journal and the trackers' files, as they were, are copied to {}",
+        journal.display(),
+        copies.display()
+    );
+    Ok(())
 }
 
 /// Ends the journal of a rank that died with a `failed` record, and delivers it to that rank's

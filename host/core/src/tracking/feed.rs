@@ -14,6 +14,7 @@ use super::record::Record;
 use super::replay::ReplayRequest;
 use super::status::{Mode, SharedStatus};
 use super::tracker::{Tracker, TrackerEntry, TrackerError};
+use crate::folder::{FolderGuard, plugin_folder};
 use crate::run::RunInfo;
 
 /// How often an idle feed polls for records. Polling means that the training thread wakes nobody.
@@ -31,6 +32,7 @@ pub(super) struct Feed {
     entry: TrackerEntry,
     run: RunInfo,
     out: PathBuf,
+    guard: FolderGuard,
     shared: Arc<SharedStatus>,
     file: PositionFile,
     position: Position,
@@ -67,7 +69,13 @@ enum Progress {
 }
 
 impl Feed {
-    pub fn new(entry: TrackerEntry, run: RunInfo, out: PathBuf, shared: Arc<SharedStatus>) -> Self {
+    pub fn new(
+        entry: TrackerEntry,
+        run: RunInfo,
+        out: PathBuf,
+        guard: FolderGuard,
+        shared: Arc<SharedStatus>,
+    ) -> Self {
         Self {
             file: PositionFile::new(&out, &entry.name, run.rank),
             position: Position::default(),
@@ -82,6 +90,7 @@ impl Feed {
             entry,
             run,
             out,
+            guard,
             shared,
         }
     }
@@ -93,6 +102,11 @@ impl Feed {
         loop {
             let mode = self.shared.lock().mode;
             if mode == Mode::Quit {
+                break;
+            }
+            if let Err(error) = self.guard.check() {
+                let mut status = self.shared.lock();
+                (status.last_error, status.disabled) = (Some(error.to_string()), true);
                 break;
             }
             match self.guarded_advance(mode) {
@@ -196,6 +210,13 @@ impl Feed {
             let Some(lock) = self.file.lock()? else { return self.watch_other_feed(mode) };
             self.position = self.file.read()?;
             self.lock = Some(lock);
+            if self.position.has_folder
+                && self.entry.factory.writes_only_files()
+                && !self.has_folder()
+            {
+                tracing::info!("tracker \"{}\" writes its deleted files anew", self.entry.name);
+                self.position = Position::default();
+            }
         }
         if self.pending.is_none() {
             self.pending = self.read()?;
@@ -260,7 +281,13 @@ impl Feed {
         Err(TrackerError::Retry { cause: "another process is feeding it".into(), after: None })
     }
 
-    fn store(&mut self, position: Position) -> anyhow::Result<()> {
+    fn has_folder(&self) -> bool {
+        plugin_folder(&self.out, &self.entry.name, self.run.rank).try_exists().unwrap_or(true)
+    }
+
+    fn store(&mut self, mut position: Position) -> anyhow::Result<()> {
+        self.guard.check()?;
+        position.has_folder = position.has_folder || self.has_folder();
         self.file.write(&position)?;
         self.position = position;
         Ok(())

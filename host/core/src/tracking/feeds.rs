@@ -13,6 +13,7 @@ use super::position::{Position, PositionFile};
 use super::reader::{Reader, journal_path, last_seq};
 use super::status::{Mode, SharedStatus};
 use super::tracker::TrackerEntry;
+use crate::folder::FolderGuard;
 use crate::run::RunInfo;
 
 /// What became of one tracker's records.
@@ -62,14 +63,14 @@ impl Feeds {
             let (name, shared) = (entry.name.clone(), Arc::<SharedStatus>::default());
             shared.lock().seq = saved_position(out, &name, run.rank).seq;
             feeds.feeds.push((name.clone(), Arc::clone(&shared)));
-            let (run, out) = (run.clone(), out.to_owned());
+            let (run, out, guard) = (run.clone(), out.to_owned(), FolderGuard::new(out));
             let log = tracing::dispatcher::get_default(Clone::clone);
             // Never joined, so that a tracker that does not return cannot hold up the exit.
             thread::Builder::new()
                 .name("tracker".into())
                 .stack_size(8 << 20)
                 .spawn(move || {
-                    let feed = Feed::new(entry, run, out, shared);
+                    let feed = Feed::new(entry, run, out, guard, shared);
                     tracing::dispatcher::with_default(&log, || feed.run());
                 })
                 .with_context(|| format!("cannot start a thread for tracker \"{name}\""))?;

@@ -1,7 +1,8 @@
-//! Writes a journal: starting it, appending to it, and cutting it on resume.
+//! Writes a journal: starting it, and appending to it.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::io::{self, Read, Write};
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -10,6 +11,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
+use super::cut::cut;
 use super::handle::Sink;
 use super::media::Media;
 use super::reader::{FORMAT, Reader, identity, journal_path};
@@ -56,19 +58,30 @@ struct End {
 impl Journal {
     /// Starts this rank's journal, or cuts the one there at `from`. New records get a `seq` above
     /// `seen_seq`: after a power cut, a tracker may have taken records that the file lost.
-    pub fn open(out: &Path, run: &RunInfo, from: Mark, seen_seq: u64) -> Result<Self> {
+    ///
+    /// If the file lacks records from before `from`, `on_loss` is told their steps before it changes.
+    pub fn open(
+        out: &Path,
+        run: &RunInfo,
+        from: Mark,
+        seen_seq: u64,
+        on_loss: impl FnOnce(&[RangeInclusive<u64>]) -> Result<()>,
+    ) -> Result<Self> {
         let path = journal_path(out, run.rank);
         let seen_seq = if from.seq == u64::MAX { seen_seq } else { seen_seq.max(from.seq) };
-        match identity(&path)? {
-            Some(start) => cut(&path, start.seq, from, seen_seq)?,
-            None => {
-                fs::create_dir_all(out)
-                    .with_context(|| format!("cannot make {}", out.display()))?;
-                let (run_id, name) = (run.id.clone(), run.name.clone());
-                let start = Body::Start { format: FORMAT, run_id, name };
-                let at = Mark { seq: seen_seq + 1, ..from };
-                write_whole(&path, &path, |file| write_line(file, at, start, None))?;
-            }
+        let mut start_seq = identity(&path)?.map(|start| start.seq);
+        if start_seq.is_none() {
+            fs::create_dir_all(out).with_context(|| format!("cannot make {}", out.display()))?;
+            let (run_id, name) = (run.id.clone(), run.name.clone());
+            let start = Body::Start { format: FORMAT, run_id, name };
+            // A journal that was there and is gone is one that has lost all its records.
+            let was_there = seen_seq > 0;
+            let at = Mark { seq: 1, ..if was_there { Mark::default() } else { from } };
+            write_whole(&path, &path, |file| write_line(file, at, start, None))?;
+            start_seq = was_there.then_some(at.seq);
+        }
+        if let Some(start_seq) = start_seq {
+            cut(&path, start_seq, from, seen_seq, on_loss)?;
         }
         File::open(out).and_then(|folder| folder.sync_all()).ok();
         Self::reopen(out, run.rank)
@@ -149,7 +162,7 @@ impl Sink for Journal {
     }
 }
 
-fn write_line(
+pub(super) fn write_line(
     mut to: impl Write,
     Mark { seq, step, epoch }: Mark,
     body: Body,
@@ -164,7 +177,7 @@ fn write_line(
 
 /// Replaces `target` atomically. `storage::replace` will not do: the main rank deletes its temporary
 /// files at start-up, while the other ranks are opening their journals in the same folder.
-fn write_whole(
+pub(super) fn write_whole(
     journal: &Path,
     target: &Path,
     fill: impl FnOnce(&mut File) -> Result<()>,
@@ -179,34 +192,4 @@ fn write_whole(
     write()
         .inspect_err(|_| drop(fs::remove_file(&temporary)))
         .with_context(|| format!("cannot write {}", target.display()))
-}
-
-/// Moves the records after `from` to a side file, and puts a `rewind` record in their place.
-///
-/// The journal is replaced, not truncated, so that a crash leaves the old one or the new one, and
-/// either holds the highest `seq` ever used.
-fn cut(path: &Path, start_seq: u64, from: Mark, seen_seq: u64) -> Result<()> {
-    let mut reader = Reader::open(path)?;
-    let last_seq = reader.skip_while(|_| true)?.map_or(0, |head| head.seq);
-    let whole = reader.offset();
-    let kept = reader.skip_while(|head| {
-        head.seq <= start_seq || (head.seq <= from.seq && head.step <= from.step)
-    })?;
-    let kept_seq = kept.map_or(start_seq, |head| head.seq);
-    let kept_bytes = reader.offset();
-    let seq = last_seq.max(seen_seq) + 1;
-
-    let mut old = File::open(path)?;
-    if kept_bytes < whole {
-        old.seek(SeekFrom::Start(kept_bytes))?;
-        write_whole(path, &path.with_extension(format!("cut-{seq:08}.jsonl")), |side| {
-            io::copy(&mut (&old).take(whole - kept_bytes), side)?;
-            Ok(())
-        })?;
-    }
-    old.rewind()?;
-    write_whole(path, path, |new| {
-        io::copy(&mut old.take(kept_bytes), new)?;
-        write_line(new, Mark { seq, ..from }, Body::Rewind { kept_seq }, None)
-    })
 }

@@ -9,22 +9,26 @@ use std::sync::{Mutex, PoisonError};
 use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
+use crate::folder::FolderGuard;
+
 const FOLDER: &str = "media";
 
 /// The `media` folder of a run.
 pub(super) struct Media {
     folder: PathBuf,
+    guard: FolderGuard,
     /// Files that may not be on the disk yet. A checkpoint waits for them; a step does not.
     unsynced: Mutex<Vec<PathBuf>>,
 }
 
 impl Media {
     pub fn new(out: &Path) -> Self {
-        Self { folder: out.join(FOLDER), unsynced: Mutex::default() }
+        Self { folder: out.join(FOLDER), guard: FolderGuard::new(out), unsynced: Mutex::default() }
     }
 
     /// Stores `content`; gives its path in the run folder, and its size.
     pub fn store(&self, file_name: &str, content: &mut dyn Read) -> Result<(String, u64)> {
+        self.guard.check()?;
         let mut store = || -> io::Result<(String, u64)> {
             fs::create_dir_all(&self.folder)?;
             let mut temporary = tempfile::Builder::new()

@@ -1,6 +1,7 @@
 //! Trackers: the records they read, the journal that holds them, and the handle that writes them.
 
 mod attempt;
+mod cut;
 mod feed;
 mod feeds;
 mod handle;

@@ -9,6 +9,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde::{Deserialize, Serialize};
 
+use crate::folder::plugin_folder;
 use crate::storage;
 
 const FORMAT: u32 = 2;
@@ -22,6 +23,9 @@ pub(super) struct Position {
     newest_seq: u64,
     /// Whether the tracker was closed after it.
     pub closed: bool,
+    /// Whether the tracker had made its folder by then.
+    #[serde(default)]
+    pub has_folder: bool,
     /// In Base64; `None` until a record is taken.
     state: Option<String>,
 }
@@ -30,7 +34,7 @@ impl Position {
     /// The position after a batch that ended at `seq`; with `replay`, the journal's beginning.
     pub fn after(&self, seq: u64, state: &[u8], replay: bool) -> Self {
         let (newest_seq, state) = (self.newest_seq().max(seq), Some(STANDARD.encode(state)));
-        Self { seq: if replay { 0 } else { seq }, newest_seq, closed: false, state }
+        Self { seq: if replay { 0 } else { seq }, newest_seq, closed: false, state, ..*self }
     }
 
     pub fn newest_seq(&self) -> u64 {
@@ -99,8 +103,7 @@ pub fn forget(out: &Path, name: &str, rank: usize) -> Result<()> {
             "tracker \"{name}\" is being fed by another process; wait for it, or use another name"
         )
     })?;
-    let folder = out.join("plugins").join(name);
-    let folder = if rank == 0 { folder } else { folder.join(format!("rank-{rank}")) };
+    let folder = plugin_folder(out, name, rank);
     // Only a tracker that has run here owns the folder: a hook of the same name does not lose its own.
     if file.0.exists() {
         fs::remove_file(&file.0).with_context(|| format!("cannot delete {}", file.0.display()))?;

@@ -15,6 +15,9 @@ pub const FORMAT: u32 = 1;
 /// A batch ends once its lines reach this many bytes.
 const BATCH_BYTES: u64 = 4 << 20;
 
+/// No run comes near it, so a line with a higher `seq` is damaged.
+const HIGHEST_SEQ: u64 = 1 << 62;
+
 /// The journal of one rank.
 pub fn journal_path(out: &Path, rank: usize) -> PathBuf {
     match rank {
@@ -30,6 +33,13 @@ pub(super) struct Head {
     pub step: u64,
     pub epoch: u64,
     pub tracker: Option<String>,
+}
+
+impl Head {
+    /// `None` for a damaged line.
+    pub fn of(line: &[u8]) -> Option<Self> {
+        serde_json::from_slice(line).ok().filter(|head: &Self| head.seq <= HIGHEST_SEQ)
+    }
 }
 
 /// The next records of a journal.
@@ -85,10 +95,15 @@ impl Reader {
         Ok(whole)
     }
 
+    /// The next line, damaged or not, with its line end.
+    pub fn read_line(&mut self) -> io::Result<Option<&[u8]>> {
+        Ok(self.next_line()?.then_some(&self.line))
+    }
+
     /// The head of the next record; damaged lines are passed over.
     pub fn next_head(&mut self) -> io::Result<Option<Head>> {
         while self.next_line()? {
-            if let Ok(head) = serde_json::from_slice(&self.line) {
+            if let Some(head) = Head::of(&self.line) {
                 return Ok(Some(head));
             }
         }
@@ -118,13 +133,16 @@ impl Reader {
         self.skip_while(|head| head.seq <= seq)?;
         let (mut batch, mut bytes) = (Batch::default(), 0);
         while batch.records.len() < most && bytes < BATCH_BYTES && self.next_line()? {
-            if let Ok(record) = serde_json::from_slice::<Record>(&self.line) {
+            // A `seq` that went back would have a feed read the same lines for ever.
+            let expected = batch.last_seq.unwrap_or(seq).saturating_add(1)..=HIGHEST_SEQ;
+            let record = serde_json::from_slice::<Record>(&self.line).ok();
+            if let Some(record) = record.filter(|record| expected.contains(&record.seq)) {
                 bytes += self.line.len() as u64;
                 batch.last_seq = Some(record.seq);
                 batch.records.push(record);
                 continue;
             }
-            if let Ok(head) = serde_json::from_slice::<Head>(&self.line) {
+            if let Some(head) = Head::of(&self.line).filter(|head| expected.contains(&head.seq)) {
                 batch.last_seq = Some(head.seq);
             } else if batch.last_seq.is_some() {
                 // A writer that ran out of space may be replacing this line: look again next time.
@@ -173,9 +191,9 @@ pub fn identity(path: &Path) -> Result<Option<Identity>> {
         );
     }
     match serde_json::from_slice(&reader.line) {
-        Ok(Record { seq, body: Body::Start { run_id, name, .. }, .. }) => {
-            Ok(Some(Identity { id: run_id, name, seq }))
-        }
+        Ok(Record {
+            seq: seq @ ..=HIGHEST_SEQ, body: Body::Start { run_id, name, .. }, ..
+        }) => Ok(Some(Identity { id: run_id, name, seq })),
         _ => bail!(
             "{}, line 1: this is not the start record of a journal; restore the file or move it away",
             path.display()

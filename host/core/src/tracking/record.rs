@@ -55,6 +55,9 @@ pub enum Body {
     Rewind {
         kept_seq: u64,
     },
+    /// Stands for records that the file has lost: those since the record before, up to this one's
+    /// `seq` and step. They are not void, so a tracker that has them keeps them.
+    Gap,
     /// This attempt at the run ended.
     Finish {
         status: Status,

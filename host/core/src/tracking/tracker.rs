@@ -56,6 +56,12 @@ pub trait TrackerFactory: Send {
         state: Option<&[u8]>,
         replay: &ReplayRequest,
     ) -> Result<Box<dyn Tracker>, TrackerError>;
+
+    /// Whether its folder is all the output that it can have. If the folder is then deleted, the
+    /// tracker can start afresh without repeating anything elsewhere.
+    fn writes_only_files(&self) -> bool {
+        false
+    }
 }
 
 /// One of a run's trackers.

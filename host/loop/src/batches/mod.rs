@@ -76,7 +76,7 @@ pub(crate) struct IndexedBatch {
 
 pub(crate) struct BatchIterator {
     reader: Reader,
-    next_index: u64,
+    pub next_index: u64,
     /// The batches of the whole pass, where that is known.
     pub length: Option<u64>,
     pub position: Position,

@@ -2,11 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
 use roundpen_core::engine::EngineState;
+use roundpen_core::folder::FolderGuard;
+use roundpen_core::storage;
 use roundpen_core::weights::{TensorFile, TensorSource};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
@@ -36,7 +39,11 @@ fn directory(out: &Path) -> PathBuf {
 }
 
 /// What the directory holds, newest first.
-fn list(out: &Path) -> Vec<Entry> {
+fn list(out: &Path) -> Result<Vec<Entry>> {
+    list_in(&directory(out))
+}
+
+fn list_in(folder: &Path) -> Result<Vec<Entry>> {
     let parse = |name: String| {
         let (step, resumable) = match name.split('-').collect::<Vec<_>>()[..] {
             ["step", step] => (step.parse().ok()?, true),
@@ -45,25 +52,59 @@ fn list(out: &Path) -> Vec<Entry> {
         };
         Some(Entry { step, name, resumable })
     };
-    let names = fs::read_dir(directory(out)).into_iter().flatten().flatten();
+    let found = match fs::read_dir(folder).and_then(Iterator::collect::<io::Result<Vec<_>>>) {
+        Err(e) if e.kind() == ErrorKind::NotFound && !format::is_broken_link(folder) => Vec::new(),
+        found => found.with_context(|| format!("cannot read {}", folder.display()))?,
+    };
     let mut entries: Vec<_> =
-        names.filter_map(|e| parse(e.file_name().into_string().ok()?)).collect();
+        found.iter().filter_map(|e| parse(e.file_name().into_string().ok()?)).collect();
     entries.sort_by_key(|entry| std::cmp::Reverse(entry.step));
-    entries
+    Ok(entries)
 }
 
-/// Whether the run in `out` has saved a checkpoint, whole or not.
+/// Whether the run in `out` may have saved a checkpoint, whole or not.
 pub fn has_any(out: &Path) -> bool {
-    list(out).iter().any(|entry| entry.resumable)
+    list(out).map_or(true, |entries| entries.iter().any(|entry| entry.resumable))
+}
+
+/// Whether `checkpoint`, or a copy of it, is among those of the run in `out`.
+pub(crate) fn holds(out: &Path, checkpoint: &Checkpoint) -> bool {
+    format::are_equal(&checkpoint.path, &directory(out).join(name_at(checkpoint.step(), 0)))
+}
+
+/// Copies into `out` the checkpoints that `start` pins and that lie beside it in another folder. Gives
+/// the names of those that are in neither place.
+pub(crate) fn bring_pinned(out: &Path, start: &Checkpoint) -> Result<Vec<String>> {
+    let own_name = name_at(start.step(), 0);
+    let beside = start.path.canonicalize()?.parent().map(Path::to_owned).unwrap_or_default();
+    // Hooks choose the names, so only those that a listing has become paths.
+    let has = |entries: &[Entry], name: &str| entries.iter().any(|entry| entry.name == name);
+    let (here, there) = (list(out)?, list_in(&beside).unwrap_or_default());
+    let pinned: BTreeSet<&String> = start.saved.state.pins.values().flatten().collect();
+    let (mut wanted, missing): (Vec<_>, Vec<_>) = (pinned.into_iter().cloned())
+        .filter(|name| !has(&here, name))
+        .partition(|name| *name == own_name || has(&there, name));
+    // `start` goes first, so that the newest checkpoint in `out` is never an earlier one.
+    if !wanted.is_empty() && !has(&here, &own_name) {
+        wanted.retain(|name| *name != own_name);
+        wanted.insert(0, own_name.clone());
+    }
+    for name in wanted {
+        let source = if name == own_name { start.path.clone() } else { beside.join(&name) };
+        let copy = |folder: &Path| Ok(storage::copy_folder(&source, folder)?);
+        place(out, &name, &FolderGuard::new(out), copy)?;
+        tracing::info!("copied checkpoint {} to {}", source.display(), directory(out).display());
+    }
+    Ok(missing)
 }
 
 /// The newest whole checkpoint of the run in `out`. Each damaged one before it is named.
 pub fn newest(out: &Path) -> Result<Option<Checkpoint>> {
-    for entry in list(out).iter().filter(|entry| entry.resumable) {
+    for entry in list(out)?.iter().filter(|entry| entry.resumable) {
         match Checkpoint::read(&directory(out).join(&entry.name)) {
             Ok(checkpoint) => return Ok(Some(checkpoint)),
             Err(Unreadable::Damaged(error)) => tracing::warn!("{error:#}; trying the one before"),
-            Err(Unreadable::TooNew(error)) => return Err(error),
+            Err(Unreadable::NotNow(error)) => return Err(error),
         }
     }
     Ok(None)
@@ -95,7 +136,7 @@ pub(crate) fn set_aside_after(out: &Path, step: Option<u64>) -> Result<()> {
     let later =
         |entry: &Entry| step.is_none_or(|step| (entry.step, !entry.resumable) > (step, false));
     let aside = directory(out).join("set-aside");
-    for entry in list(out).into_iter().filter(later) {
+    for entry in list(out)?.into_iter().filter(later) {
         let names = (1..).map(|n| aside.join(format!("{}.{n}", entry.name)));
         let target = names.into_iter().find(|path| !path.exists()).context("no free name")?;
         fs::create_dir_all(&aside)
@@ -112,12 +153,25 @@ pub(crate) fn write(
     name: &str,
     weights: &dyn TensorSource,
     rest: Option<(&dyn TensorSource, &Saved)>,
+    guard: &FolderGuard,
 ) -> Result<()> {
+    place(out, name, guard, |folder| format::write(folder, weights, rest))
+}
+
+/// Has `fill` write a checkpoint under another name, and then gives it its own.
+fn place(
+    out: &Path,
+    name: &str,
+    guard: &FolderGuard,
+    fill: impl FnOnce(&Path) -> Result<()>,
+) -> Result<()> {
+    guard.check()?;
     let (temporary, target) = (directory(out).join(TEMPORARY), directory(out).join(name));
     let write = || {
         fs::remove_dir_all(&temporary).ok();
         fs::create_dir_all(&temporary)?;
-        format::write(&temporary, weights, rest)?;
+        fill(&temporary)?;
+        guard.check()?;
         // An older one of that name is swapped out in one step, where the file system can.
         if renameat_with(CWD, &temporary, CWD, &target, RenameFlags::EXCHANGE).is_err() {
             fs::remove_dir_all(&target).ok();
@@ -126,13 +180,14 @@ pub(crate) fn write(
         anyhow::Ok(File::open(directory(out))?.sync_all()?)
     };
     let written = write().with_context(|| format!("cannot save checkpoint {}", target.display()));
+    guard.check()?;
     fs::remove_dir_all(&temporary).ok();
     written
 }
 
 /// Removes all but the newest `keep` checkpoints and those that are `pinned`.
 pub(crate) fn prune(out: &Path, keep: usize, pinned: &BTreeSet<String>) -> Result<()> {
-    let (resumable, weights): (Vec<_>, Vec<_>) = list(out).into_iter().partition(|e| e.resumable);
+    let (resumable, weights): (Vec<_>, Vec<_>) = list(out)?.into_iter().partition(|e| e.resumable);
     let temporary = directory(out).join(TEMPORARY);
     // An attempt that was killed may have left one.
     fs::remove_dir_all(&temporary).ok();

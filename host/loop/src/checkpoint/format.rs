@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, BufReader, BufWriter, Seek, Write};
+use std::io::{self, BufWriter, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -12,6 +12,7 @@ use sha2::{Digest, Sha256};
 use roundpen_core::array::{Array, DType};
 use roundpen_core::engine::EngineState;
 use roundpen_core::ranks::Ranks;
+use roundpen_core::storage;
 use roundpen_core::weights::{self, TensorFile, TensorSource};
 
 use super::saved::Saved;
@@ -33,12 +34,44 @@ struct Manifest {
 pub(super) enum Unreadable {
     /// An older one may do.
     Damaged(anyhow::Error),
-    /// It is whole, and must not be passed over.
-    TooNew(anyhow::Error),
+    /// It may be whole, and must not be passed over: it is too new, or the file system has failed.
+    NotNow(anyhow::Error),
+}
+
+impl Unreadable {
+    /// A file that is missing is damage. Any other failure of the system may pass.
+    fn new(folder: &Path, error: anyhow::Error, if_damaged: String) -> Self {
+        let causes = || error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
+        let is_missing = causes().any(|cause| cause.kind() == io::ErrorKind::NotFound);
+        let may_pass = if is_missing {
+            let mut files = fs::read_dir(folder).into_iter().flatten().flatten();
+            is_broken_link(folder) || files.any(|file| is_broken_link(&file.path()))
+        } else {
+            causes().any(|cause| cause.raw_os_error().is_some())
+        };
+        if !may_pass {
+            return Self::Damaged(error.context(if_damaged));
+        }
+        Self::NotNow(anyhow!(
+            "cannot read checkpoint {}: {error:#}. Try again once it can be read, or name an earlier one",
+            folder.display()
+        ))
+    }
+}
+
+/// Whether `path` is a link to nowhere, as to a disk that is not mounted.
+pub(super) fn is_broken_link(path: &Path) -> bool {
+    path.is_symlink() && !path.exists()
+}
+
+/// Whether two folders hold the same checkpoint.
+pub(super) fn are_equal(one: &Path, other: &Path) -> bool {
+    let manifest = |folder: &Path| fs::read(folder.join(MANIFEST)).ok();
+    manifest(one).is_some_and(|own| Some(own) == manifest(other))
 }
 
 impl From<Unreadable> for anyhow::Error {
-    fn from((Unreadable::Damaged(error) | Unreadable::TooNew(error)): Unreadable) -> Self {
+    fn from((Unreadable::Damaged(error) | Unreadable::NotNow(error)): Unreadable) -> Self {
         error
     }
 }
@@ -52,21 +85,19 @@ pub(super) fn read_weights(folder: &Path) -> Result<EngineState<'static>> {
 }
 
 fn read_state(file: File) -> Result<Saved> {
-    serde_json::from_reader(BufReader::new(file)).context(STATE)
+    serde_json::from_str(&io::read_to_string(file).context(STATE)?).context(STATE)
 }
 
 /// Each file that a checkpoint's manifest lists, open and checked against its checksum.
 fn open_files(folder: &Path) -> Result<BTreeMap<String, File>, Unreadable> {
     let shown = folder.display();
-    let damaged = |error: anyhow::Error| {
-        Unreadable::Damaged(error.context(format!("checkpoint {shown} is damaged")))
-    };
+    let damaged = |error| Unreadable::new(folder, error, format!("checkpoint {shown} is damaged"));
     let manifest: serde_json::Value = fs::read(folder.join(MANIFEST))
         .with_context(|| format!("cannot read {MANIFEST}"))
         .and_then(|bytes| serde_json::from_slice(&bytes).context(MANIFEST))
         .map_err(damaged)?;
     if let Some(format) = manifest["format"].as_u64().filter(|&format| format > FORMAT.into()) {
-        return Err(Unreadable::TooNew(anyhow!(
+        return Err(Unreadable::NotNow(anyhow!(
             "checkpoint {shown} has format {format}, and this roundpen reads up to {FORMAT}; upgrade roundpen"
         )));
     }
@@ -75,10 +106,10 @@ fn open_files(folder: &Path) -> Result<BTreeMap<String, File>, Unreadable> {
         ensure!(files.contains_key(MODEL), "{MANIFEST} does not list {MODEL}");
         let open = |(name, checksum): (String, String)| {
             let read = || -> io::Result<_> {
-                let (mut file, mut digest) = (File::open(folder.join(&name))?, Sha256::new());
-                io::copy(&mut BufReader::with_capacity(1 << 20, &file), &mut digest)?;
+                let mut file = File::open(folder.join(&name))?;
+                let found = storage::sha256_of(&file)?;
                 file.rewind()?;
-                Ok((file, format!("{:x}", digest.finalize())))
+                Ok((file, found))
             };
             ensure!(!name.contains('/'), "{MANIFEST} lists {name}, which is outside the folder");
             let (file, found) = read().with_context(|| format!("cannot read {name}"))?;
@@ -163,9 +194,8 @@ impl Checkpoint {
                 (Tensors::new(take(MODEL)?)?, Tensors::new(take(OPTIMIZER)?)?);
             anyhow::Ok(Self { path: folder.into(), saved, weights, optimizer })
         };
-        parse()
-            .with_context(|| format!("cannot resume from {}", folder.display()))
-            .map_err(Unreadable::Damaged)
+        let refusal = format!("cannot resume from {}", folder.display());
+        parse().map_err(|error| Unreadable::new(folder, error, refusal))
     }
 
     /// The updates made before it.

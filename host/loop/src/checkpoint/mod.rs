@@ -4,7 +4,7 @@ mod directory;
 mod format;
 mod saved;
 
+pub(crate) use directory::{bring_pinned, holds, name_at, prune, set_aside_after, write};
 pub use directory::{has_any, load_weights, newest};
-pub(crate) use directory::{name_at, prune, set_aside_after, write};
 pub use format::Checkpoint;
 pub(crate) use saved::{LoopState, PluginStates, RankState, Saved};

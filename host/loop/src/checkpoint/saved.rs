@@ -11,6 +11,7 @@ use roundpen_core::progress::Progress;
 use roundpen_core::tracking::Mark;
 
 use crate::batches::Position;
+use crate::interruption::PendingValidation;
 use crate::metric_log::LogState;
 use crate::schedulers::ScheduleState;
 use crate::stop::StopState;
@@ -49,6 +50,9 @@ pub(crate) struct LoopState {
     pub log: LogState,
     #[serde(rename = "kept")]
     pub pins: BTreeMap<String, Vec<String>>,
+    /// The validation that a signal cut short. A resumed run begins with it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pending_validation: Option<PendingValidation>,
     /// Format 1 requires this list. It is written empty, and never used.
     #[serde(rename = "rider_names")]
     pub unused_names: Vec<String>,

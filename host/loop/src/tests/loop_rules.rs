@@ -209,3 +209,21 @@ fn a_request_that_an_event_does_not_allow_fails_the_run() {
         "{error}"
     );
 }
+
+#[test]
+fn a_run_that_can_learn_from_no_step_fails() {
+    for (settings, first_weighted_row, poisoned_row, step, cause) in [
+        ("max_epochs = 5", 99, None, 4, "all labels are masked"),
+        ("max_steps = 2", 99, None, 2, "all labels are masked"),
+        ("max_steps = 1, on_non_finite = 'skip'", 0, Some(0), 1, "finite loss"),
+    ] {
+        let settings =
+            format!("data = {{ batch_size = 2, shuffle = false }}\ntrainer = {{ {settings} }}");
+        let rig = Rig { first_weighted_row, poisoned_row, ..Rig::new(&settings, 2, 8) };
+        let summary = rig.run().remove(0).summary;
+        assert_eq!((summary.status, summary.step), (Status::Failed, step));
+        assert!(summary.error.unwrap().contains(cause));
+    }
+    let rig = Rig::new("data = { batch_size = 2, shuffle = false }\ntrainer.max_epochs = 2", 2, 8);
+    assert_eq!(Rig { first_weighted_row: 7, ..rig }.agreed().engine.updates.len(), 2);
+}

@@ -66,7 +66,11 @@ proptest! {
 
         prop_assert_eq!(second.engine.weight.to_bits(), straight.engine.weight.to_bits());
         prop_assert_eq!([first.rates(), second.rates()].concat(), straight.rates());
-        prop_assert_eq!([first.engine.seen, second.engine.seen].concat(), straight.engine.seen);
+        // A step is taken again if a validation inside it was cut short.
+        let (early, late) = (&first.engine.seen, &second.engine.seen);
+        let repeated = (early.len() + late.len()).checked_sub(straight.engine.seen.len()).unwrap();
+        prop_assert!(repeated == 0 || settings.contains("val_check_interval"));
+        prop_assert_eq!([&early[..], &late[repeated..]].concat(), straight.engine.seen);
         prop_assert_eq!(scalars(other.path()), scalars(one.path()));
         prop_assert_eq!((second.summary.status, second.summary.metrics), (straight.summary.status, straight.summary.metrics));
     }
@@ -175,4 +179,80 @@ fn what_a_hook_pins_stays_even_from_inside_a_step() {
         checkpoint_names(out.path()),
         ["step-00000001", "step-00000004", "weights-00000002-1"]
     );
+}
+
+#[test]
+fn a_signal_cuts_a_validation_short_and_the_resumed_run_makes_it_in_full() {
+    for (ranks, accumulate) in [(1, 1), (2, 1), (2, 3)] {
+        let settings = format!(
+            "data.batch_size = 2\nscheduler = {{ use = 'halve', monitor = 'val/error', strict = false }}\n\
+             [trainer]\nmax_epochs = 2\nval_check_interval = 4\nnum_sanity_val_steps = 0\n\
+             log_every_n_steps = 1\naccumulate_grad_batches = {accumulate}"
+        );
+        let subscribed = vec![EventKind::ValidationBatch];
+        let rig = Rig { val_rows: vec![400], subscribed, ..Rig::new(&settings, ranks, 16) };
+        let [one, other] = [(); 2].map(|()| scratch());
+        let straight = rig.writing_to(one.path()).agreed();
+        let first = Rig { signal_at: Some(5), ..rig.writing_to(other.path()) }.agreed();
+        assert_eq!(first.summary.status, Status::Interrupted);
+        assert!(first.events.len() < 10, "{} batches were validated", first.events.len());
+        let second = rig.writing_to(other.path()).agreed();
+        assert_eq!(
+            (second.engine.weight, second.events),
+            (straight.engine.weight, straight.events)
+        );
+        assert_eq!(scalars(other.path()), scalars(one.path()));
+    }
+}
+
+#[test]
+fn a_checkpoint_that_cannot_be_read_just_now_is_not_taken_for_damaged() {
+    for spoilt in
+        ["checkpoints", "checkpoints/step-00000004", "checkpoints/step-00000004/state.json"]
+    {
+        // A link to itself fails as a disk does, and one to nowhere stands for a disk that is not mounted.
+        for target in [Path::new(spoilt).file_name().unwrap(), "/nowhere".as_ref()] {
+            let out = scratch();
+            let rig = Rig::new("trainer.max_steps = 4\ncheckpoint.every_n_steps = 2", 1, 640)
+                .writing_to(out.path());
+            rig.agreed();
+            let (path, away) = (out.path().join(spoilt), out.path().join("away"));
+            std::fs::rename(&path, &away).unwrap();
+            std::os::unix::fs::symlink(target, &path).unwrap();
+            let error = format!("{:#}", rig.run_rank(Arc::new(Alone)).err().unwrap());
+            assert!(error.starts_with("cannot read") && !error.contains("damaged"), "{error}");
+            std::fs::remove_file(&path).unwrap();
+            std::fs::rename(&away, &path).unwrap();
+            assert!(rig.agreed().engine.updates.is_empty());
+        }
+    }
+}
+
+#[test]
+fn final_weights_are_kept_when_others_replace_them() {
+    let out = scratch();
+    let weights_after = |steps| {
+        Rig::new(&format!("trainer.max_steps = {steps}"), 1, 640).writing_to(out.path()).agreed();
+        std::fs::read(out.path().join("model.safetensors")).unwrap()
+    };
+    let first = weights_after(2);
+    assert_eq!(weights_after(2), first);
+    assert!(!out.path().join("earlier").exists());
+    assert_ne!(weights_after(4), first);
+    assert_eq!(std::fs::read(out.path().join("earlier/1-model.safetensors")).unwrap(), first);
+}
+
+#[test]
+fn a_run_keeps_its_id_when_its_journal_is_moved_away() {
+    let out = scratch();
+    let rig =
+        |steps| Rig::new(&format!("trainer.max_steps = {steps}"), 1, 640).writing_to(out.path());
+    let id = rig(2).agreed().summary.run_id;
+    std::fs::remove_file(out.path().join("journal.jsonl")).unwrap();
+    // It fails before it has saved a checkpoint of its own.
+    let failing = rig(4).with_script(|e, _| asking(Requests::KEEP, e.kind == EventKind::BatchEnd));
+    let failed = failing.run().remove(0).summary;
+    let resumed = rig(4).agreed();
+    assert_eq!((failed.status, &failed.run_id), (Status::Failed, &id));
+    assert_eq!((resumed.summary.run_id, resumed.engine.updates.len()), (id, 2));
 }

@@ -35,7 +35,7 @@ pub fn score(metric: &Metric, tally: &Tally, class_names: &[String]) -> Score {
 fn average(
     metric: &Metric,
     tally: &Tally,
-    rows: BTreeMap<usize, u64>,
+    mut rows: BTreeMap<usize, u64>,
     score: impl Fn(usize) -> f64,
 ) -> f64 {
     let binary = tally.classes <= 2 || metric.positive.is_some();
@@ -45,6 +45,8 @@ fn average(
         Average::Macro => false,
         Average::Weighted => true,
     };
+    // The ignored class has no true samples, but may have been predicted.
+    rows.retain(|&class, _| metric.config.ignore_index != Some(class as i64));
     let weight = |count: u64| if weighted { count as f64 } else { 1.0 };
     let total: f64 = rows.iter().map(|(&class, &count)| score(class) * weight(count)).sum();
     total / rows.into_values().map(weight).sum::<f64>()

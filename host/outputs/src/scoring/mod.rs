@@ -1,11 +1,14 @@
 //! `[[metric]]`: metrics that are exact over a whole set, however ranks and batches divide it.
 //!
-//! Each rank keeps a [`Tally`] for each metric. Tallies add up, and only their sum is scored.
+//! Each rank keeps a [`Tally`](tally::Tally) for each metric. Tallies add up, and only their sum is scored.
 
 mod formulas;
 mod metric;
 mod samples;
+mod shift;
 mod tally;
+
+use std::sync::Once;
 
 use crate::config::{Class, MetricConfig};
 use anyhow::{Context, Result, ensure};
@@ -14,7 +17,7 @@ use roundpen_core::data::{Batch, Outputs, Score, Scorer};
 use roundpen_core::suggest;
 #[cfg(test)]
 pub(crate) use samples::summarize;
-use tally::Tally;
+use shift::Readings;
 
 /// Makes the scorer of `metrics`. `class_names` label the confusion table, and name `positive`.
 pub fn scorer(metrics: &[MetricConfig], class_names: Option<&[String]>) -> Result<Box<dyn Scorer>> {
@@ -34,15 +37,22 @@ pub fn scorer(metrics: &[MetricConfig], class_names: Option<&[String]>) -> Resul
                 })?)
             }
         };
-        resolved.push(Metric { name, positive, config: config.clone() });
+        let [shift_is_logged, guess_is_logged] = [(); 2].map(|()| Once::new());
+        resolved.push(Metric {
+            name,
+            positive,
+            config: config.clone(),
+            shift_is_logged,
+            guess_is_logged,
+        });
     }
-    let tallies = vec![Tally::default(); resolved.len()];
+    let tallies = vec![Readings::default(); resolved.len()];
     Ok(Box::new(Metrics { metrics: resolved, tallies, class_names: class_names.to_vec() }))
 }
 
 struct Metrics {
     metrics: Vec<Metric>,
-    tallies: Vec<Tally>,
+    tallies: Vec<Readings>,
     class_names: Vec<String>,
 }
 
@@ -52,9 +62,8 @@ impl Scorer for Metrics {
             return Ok(());
         }
         for (metric, tally) in self.metrics.iter().zip(&mut self.tallies) {
-            let samples = metric.samples(outputs, batch);
-            samples
-                .and_then(|samples| tally.add(metric, &samples))
+            tally
+                .add(metric, outputs, batch)
                 .with_context(|| format!("metric \"{}\"", metric.name))?;
         }
         Ok(())
@@ -69,14 +78,16 @@ impl Scorer for Metrics {
     }
 
     fn score(&self, parts: &[Vec<u8>]) -> Result<Vec<(String, Score)>> {
-        let mut totals = vec![Tally::default(); self.metrics.len()];
+        let mut totals = vec![Readings::default(); self.metrics.len()];
         for part in parts {
             let mut rest = &part[..];
             for total in &mut totals {
                 total.merge_from(&mut rest).context("a rank's share of the metrics is damaged")?;
             }
         }
-        let scored = self.metrics.iter().zip(totals).filter(|(_, total)| total.count > 0);
+        let chosen =
+            self.metrics.iter().zip(totals).map(|(metric, all)| (metric, all.choose(metric)));
+        let scored = chosen.filter(|(_, total)| total.count > 0);
         let score = |metric, total| formulas::score(metric, &total, &self.class_names);
         Ok(scored.map(|(metric, total)| (metric.name.clone(), score(metric, total))).collect())
     }

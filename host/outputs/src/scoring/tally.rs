@@ -112,7 +112,12 @@ impl Tally {
 
     /// The mean negative log-likelihood.
     pub fn mean_loss(&self) -> f64 {
-        self.loss as f64 / LOSS_UNIT / self.count as f64
+        self.mean_loss_since(&Self::default())
+    }
+
+    /// The same, over the samples that it has taken since it was `earlier`.
+    pub fn mean_loss_since(&self, earlier: &Self) -> f64 {
+        (self.loss - earlier.loss) as f64 / LOSS_UNIT / (self.count - earlier.count) as f64
     }
 
     /// Appends the tally, for [`Self::merge_from`] on another rank.

@@ -102,6 +102,17 @@ fn outputs_are_read_by_their_shape() {
 }
 
 #[test]
+fn the_ignored_class_is_in_no_mean() {
+    let logits = [0, 0, 0, 1, 1, 1, 2, 2].map(|guess| [0, 1, 2].map(|c| f32::from(c == guess)));
+    let rows = share(&[8, 3], logits.as_flattened(), &[8], &[0, 0, 1, 1, 1, 1, 2, 2]);
+    let metrics =
+        ["recall", "precision", "f1"].map(|kind| json!({ "kind": kind, "ignore_index": 0 }));
+    // From scikit-learn, with labels = [1, 2].
+    let expected = [0.875, 1.0, (6.0 / 7.0 + 1.0) / 2.0].map(Score::Scalar);
+    assert_eq!(score(json!(metrics), &[rows]).unwrap(), expected);
+}
+
+#[test]
 fn a_nan_output_is_no_lucky_guess() {
     let scores = score(json!([{ "kind": "f1" }]), &[share(&[1, 2], &[f32::NAN; 2], &[1], &[0])]);
     assert!(matches!(scores.unwrap()[..], [Score::Scalar(value)] if value.is_nan()));

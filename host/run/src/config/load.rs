@@ -1,8 +1,10 @@
 //! Reads a run file, and says where its mistakes are.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use roundpen_core::config::Mistake;
 use roundpen_data::config::matching_files;
 use serde_path_to_error::Segment;
@@ -11,6 +13,7 @@ use toml::{Table, Value};
 
 use super::RunConfig;
 use super::deserialize::{Problem, Setting};
+use super::limits::{self, DEEPEST, LARGEST_FILE, shortened};
 use super::overrides::{self, Override};
 
 impl RunConfig {
@@ -40,8 +43,15 @@ impl RunFile {
 
     /// Reads the text at `path`.
     pub fn read(path: &Path) -> Result<Self> {
-        let bytes = std::fs::read(path)
+        let mut bytes = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(LARGEST_FILE.0 + 1).read_to_end(&mut bytes))
             .with_context(|| format!("cannot read the run file {}", path.display()))?;
+        ensure!(
+            bytes.len() as u64 <= LARGEST_FILE.0,
+            "{} is larger than a run file's limit of {LARGEST_FILE}; is it the right file?",
+            path.display()
+        );
         // TOML is UTF-8, but Windows editors add a byte-order mark or save as UTF-16.
         let (text, _, damaged) = encoding_rs::UTF_8.decode(&bytes);
         if let Some(at) = text.find('\u{FFFD}').filter(|_| damaged) {
@@ -53,18 +63,25 @@ impl RunFile {
 
     /// The checked settings. Input files are named as written until [`RunFile::find_files`].
     pub fn settings(&self) -> Result<RunConfig> {
+        let parsed = DeTable::parse(&self.text).map(|table| DeValue::Table(table.into_inner()));
+        ensure!(
+            !parsed.is_ok_and(|root| limits::is_deeper(&root, DEEPEST)),
+            "{}: its tables and lists are nested deeper than the limit of {DEEPEST}",
+            self.path.display()
+        );
         let table: Table = self.text.parse().map_err(|error: toml::de::Error| {
             let line = line_of(&self.text, error.span().map_or(0, |span| span.start));
             let text = self.text.lines().nth(line - 1).unwrap_or_default().trim_ascii();
             let hint = hint_for(text).map(|hint| format!(" ({hint})")).unwrap_or_default();
             let text: String = text.chars().take(120).collect();
-            let (path, message) = (self.path.display(), error.message());
+            let (path, message) = (self.path.display(), shortened(error.message(), 200));
             anyhow!("{path}:{line}: not valid TOML: {message}{hint}, in: {text}")
         })?;
         let mut root = Value::Table(table);
         for change in &self.overrides {
             change.apply(&mut root)?;
         }
+        limits::check(&root, 0).map_err(|mistake| self.explain(&mistake))?;
         stringify_for_json(&mut root, false);
         let mut config = self.deserialize(root).map_err(|mistake| self.explain(&mistake))?;
         config.fill_in(&self.path.file_stem().unwrap_or_default().to_string_lossy());
@@ -159,7 +176,7 @@ impl RunFile {
             (None, Some(line)) => format!("{}:{line}", self.path.display()),
             (None, None) => self.path.display().to_string(),
         };
-        anyhow!("{place}: {key} {problem}")
+        anyhow!("{place}: {} {}", shortened(key, 120), shortened(problem, 1000))
     }
 
     /// The line of `key`, or of the nearest table around it.

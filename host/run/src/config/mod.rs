@@ -2,9 +2,12 @@
 
 mod complete;
 mod deserialize;
+mod limits;
 mod load;
 mod overrides;
 mod public;
+#[cfg(test)]
+mod tests;
 
 use std::path::PathBuf;
 

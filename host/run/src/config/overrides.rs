@@ -4,7 +4,10 @@ use std::fmt;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
+use toml::de::DeValue;
 use toml::{Table, Value};
+
+use super::limits::{DEEPEST, is_deeper, shortened};
 
 /// One change to a run file. The key is dotted, and picks from a list by position or name:
 /// `optimizer.0.lr`, `hook.early-stopping.config.patience`, or `optimizer.lr` where there is one.
@@ -20,9 +23,20 @@ impl FromStr for Override {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let (key, value) = text.split_once('=').context("write KEY=VALUE, as in seed=1")?;
+        let (key, value) = text.split_once('=').with_context(|| {
+            format!("--set {}: write KEY=VALUE, as in seed=1", shortened(text, 80))
+        })?;
         let (key, value) = (key.trim(), value.trim());
-        ensure!(key.split('.').all(|part| !part.is_empty()), "\"{key}\" is no key");
+        let (shown, parts) = (shortened(key, 80), key.split('.').count());
+        ensure!(
+            parts <= DEEPEST,
+            "--set {shown}: the key has {parts} parts; the limit is {DEEPEST}"
+        );
+        ensure!(key.split('.').all(|part| !part.is_empty()), "--set: \"{shown}\" is no key");
+        ensure!(
+            !DeValue::parse(value).is_ok_and(|value| is_deeper(value.get_ref(), DEEPEST)),
+            "--set {shown}: the value is nested deeper than the limit of {DEEPEST}"
+        );
         // A shell takes the quotes off a string, so text that is not valid TOML is a string.
         let (text, value) = (value.into(), value.parse().unwrap_or_else(|_| value.into()));
         Ok(Self { key: key.into(), value, text })
@@ -31,7 +45,7 @@ impl FromStr for Override {
 
 impl fmt::Display for Override {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "--set {}", self.key)
+        write!(f, "--set {}", shortened(&self.key, 120))
     }
 }
 
@@ -68,7 +82,7 @@ impl Override {
 
 /// The child `part` of `value`, which is created if it is missing.
 fn enter<'a>(value: &'a mut Value, part: &str) -> Result<&'a mut Value> {
-    let position = part.parse::<usize>().ok();
+    let (position, shown) = (part.parse::<usize>().ok(), shortened(part, 80));
     if value.is_table() && (position.is_some() || is_called(value, part)) {
         *value = Value::Array(vec![value.clone()]);
     }
@@ -83,11 +97,14 @@ fn enter<'a>(value: &'a mut Value, part: &str) -> Result<&'a mut Value> {
                 }
                 None if count == 1 => enter(&mut items[0], part),
                 _ => bail!(
-                    "\"{part}\" picks none of the list's {count}; give a name, or a position from 0"
+                    "\"{shown}\" picks none of the list's {count}; give a name, or a position from 0"
                 ),
             }
         }
-        other => bail!("{other} is no table, and so has no key \"{part}\""),
+        other => bail!(
+            "{} is no table, and so has no key \"{shown}\"",
+            shortened(&other.to_string(), 80)
+        ),
     }
 }
 

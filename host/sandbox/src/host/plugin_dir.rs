@@ -11,6 +11,7 @@ use std::path::{Component, Path, PathBuf};
 use cap_std::ambient_authority;
 use cap_std::fs::{Dir, OpenOptions};
 use roundpen_core::config::Size;
+use roundpen_core::folder::FolderGuard;
 
 /// What a file or a folder costs beyond its bytes, so that empty ones cannot fill the disk either.
 const ENTRY: u64 = 4096;
@@ -39,6 +40,7 @@ impl From<io::Error> for FileError {
 pub struct PluginDir {
     path: PathBuf,
     limit: Size,
+    guard: FolderGuard,
     /// Opened on first use, so that a plugin without files leaves no folder.
     dir: Option<Dir>,
     used: u64,
@@ -47,8 +49,8 @@ pub struct PluginDir {
 }
 
 impl PluginDir {
-    pub fn new(path: PathBuf, limit: Size) -> Self {
-        Self { path, limit, dir: None, used: 0, unsynced: HashSet::new() }
+    pub fn new(path: PathBuf, limit: Size, guard: FolderGuard) -> Self {
+        Self { path, limit, guard, dir: None, used: 0, unsynced: HashSet::new() }
     }
 
     /// What the folder holds, as the limit counts it.
@@ -164,6 +166,7 @@ impl PluginDir {
         let dir = match self.dir.take() {
             Some(dir) => dir,
             None => {
+                self.guard.check().map_err(io::Error::other)?;
                 fs::create_dir_all(&self.path)?;
                 let dir = Dir::open_ambient_dir(&self.path, ambient_authority())?;
                 self.used = measure(&dir, true)?;
@@ -272,7 +275,7 @@ mod tests {
 
     fn folder(limit: u64) -> (tempfile::TempDir, PluginDir) {
         let root = tempfile::tempdir().unwrap();
-        let folder = PluginDir::new(root.path().join("own"), Size(limit));
+        let folder = PluginDir::new(root.path().join("own"), Size(limit), FolderGuard::default());
         (root, folder)
     }
 
@@ -329,7 +332,8 @@ mod tests {
         let (root, mut first) = folder(3 * ENTRY);
         first.append("a", b"").unwrap();
         first.append("b", b"").unwrap();
-        let mut second = PluginDir::new(root.path().join("own"), Size(3 * ENTRY));
+        let mut second =
+            PluginDir::new(root.path().join("own"), Size(3 * ENTRY), FolderGuard::default());
         second.append("c", b"").unwrap();
         assert!(matches!(second.append("d", b""), Err(FileError::Full(_))));
         fs::remove_file(root.path().join("own/a")).unwrap();

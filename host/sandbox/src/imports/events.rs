@@ -91,6 +91,7 @@ impl events::HostEvent for Host {
             "set" => details.set.map(|(_, name)| name),
             "optimizer" => details.optimizer.map(|(_, name)| name),
             "checkpoint" => details.checkpoint,
+            "missing-checkpoints" => details.missing_checkpoints,
             "error" => details.error,
             _ => None,
         };

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use roundpen_core::engine::ParameterGroup;
-use roundpen_core::plugin::{Plan, Scheduler};
+use roundpen_core::plugin::{INITIAL_LR, Plan, Scheduler};
 use roundpen_core::suggest;
 use wasmtime::Store;
 
@@ -105,6 +105,8 @@ fn refresh(shown: &mut Vec<Group>, groups: &[ParameterGroup]) {
             shown_key.clone_from(key);
             *shown_value = *value;
         }
+        // A plugin may take `lr` to be the first value.
+        shown.values.sort_by_key(|(key, _)| key == INITIAL_LR);
     }
 }
 

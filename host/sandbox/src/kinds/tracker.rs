@@ -44,6 +44,10 @@ impl TrackerFactory for Factory {
         tracker.call("start", Phase::Start, |api, store| api.call_start(store, &run))?;
         Ok(Box::new(tracker))
     }
+
+    fn writes_only_files(&self) -> bool {
+        !self.1.grants.has_http()
+    }
 }
 
 struct WasmTracker {

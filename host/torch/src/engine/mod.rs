@@ -42,7 +42,7 @@ use crate::arrays::upload;
 use crate::config::ModelConfig;
 use crate::errors::{attempt, readable};
 use crate::group::Group;
-use crate::model::{Mode, Model, NamedTensors};
+use crate::model::{Mode, Model, NamedTensors, Role};
 
 const MIB: f64 = (1 << 20) as f64;
 
@@ -221,6 +221,13 @@ impl Engine for TorchEngine {
         identity
     }
 
+    fn model_file_hash(&self) -> Result<Option<String>> {
+        self.weights
+            .file_hash
+            .clone()
+            .map_or_else(|| self.runner.model.file_hash(), |h| Ok(Some(h)))
+    }
+
     fn uploader(&self) -> Option<Uploader> {
         let device = Some(self.runner.device).filter(|&device| device != Device::Cpu)?;
         Some(Arc::new(move |batch| Ok(Box::new(attempt(|| upload(batch, device))?))))
@@ -254,6 +261,7 @@ impl Engine for TorchEngine {
     fn weights(&self, selection: Selection) -> Box<dyn TensorSource + '_> {
         Box::new(match selection {
             Selection::Checkpoint => self.weights.for_checkpoint(),
+            Selection::Replaced => self.weights.replaced(),
             Selection::Final => self.weights.state_dict(self.saves_trained_only),
         })
     }
@@ -281,14 +289,18 @@ impl Engine for TorchEngine {
     ) -> Result<()> {
         self.synchronize()?;
         let extra: Extra = serde_json::from_value::<Option<_>>(extra)?.unwrap_or_default();
-        if let (Some(old), Some(new)) = (&extra.model_file_sha256, &self.weights.file_hash) {
+        let mut has_its_file = false;
+        if let Some(old) = &extra.model_file_sha256
+            && let Some(new) = &self.model_file_hash()?
+        {
+            has_its_file = true;
             ensure!(
                 old == new,
                 "the checkpoint leaves its frozen tensors to a model file with SHA-256 {old}, \
                  but model.file has {new}; use the file that the run started with"
             );
         }
-        attempt(|| self.weights.restore(&*weights))?;
+        attempt(|| self.weights.restore(&*weights, has_its_file))?;
         let scalers = self.accumulators.iter_mut().filter_map(|own| own.scaler.as_mut());
         scalers.zip(extra.loss_scalers).for_each(|(own, saved)| *own = saved);
         let Some(saved) = optimizer else { return Ok(()) };
@@ -296,7 +308,10 @@ impl Engine for TorchEngine {
         for Accumulator { optimizer, .. } in &mut self.accumulators {
             attempt(|| optimizer.restore(&*saved, &mut unused))?;
         }
-        if let Some(name) = unused.first() {
+        // A parameter that has been frozen since needs its state no more.
+        let owner = |name: &str| self.weights.find(name.rsplit_once('.')?.0);
+        let is_frozen = |name: &str| owner(name).is_some_and(|weight| weight.role == Role::Frozen);
+        if let Some(name) = unused.iter().find(|name| !is_frozen(name)) {
             bail!("the checkpoint's optimizer state has {name}, which this run cannot use");
         }
         Ok(())

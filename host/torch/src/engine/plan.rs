@@ -54,7 +54,36 @@ pub fn plan(
         }
         planned.push(groups);
     }
+    if names.len() > 1 {
+        planned.iter().flatten().for_each(|group| log_group(group, weights));
+    }
     Ok(planned)
+}
+
+/// Says what a group holds, with one name for the like tensors of all layers.
+fn log_group(PlannedGroup { name, settings, members }: &PlannedGroup, weights: &[Weight]) {
+    const SHOWN: usize = 24;
+    let mut patterns: Vec<String> = Vec::new();
+    for &i in members {
+        let parts = weights[i].name.split('.');
+        let parts: Vec<_> =
+            parts.map(|p| if p.parse::<usize>().is_ok() { "*" } else { p }).collect();
+        let pattern = parts.join(".");
+        patterns.extend((!patterns.contains(&pattern)).then_some(pattern));
+    }
+    let (shown, rest) = patterns.split_at(patterns.len().min(SHOWN));
+    tracing::info!(
+        "group \"{name}\" has {} tensors of {} values, with lr {} and weight_decay {}: {}{}",
+        members.len(),
+        members.iter().map(|&i| weights[i].tensor.numel()).sum::<usize>(),
+        settings.lr,
+        settings.weight_decay,
+        shown.join(", "),
+        if rest.is_empty() { "" } else { ", …" }
+    );
+    for &i in members {
+        tracing::debug!("group \"{name}\" has {}", weights[i].name);
+    }
 }
 
 fn name_of(optimizer: &OptimizerConfig) -> &str {
@@ -107,7 +136,7 @@ fn group(
     let mut groups = Vec::new();
     for (n, config) in optimizer.group.iter().enumerate() {
         let name = config.name.clone().unwrap_or_else(|| format!("{own}-{}", n + 1));
-        let mut members = select(&config.params, &share, weights)
+        let mut members = select_for_group(&name, &config.params, &share, weights)
             .with_context(|| format!("params of group \"{name}\""))?;
         members.retain(|i| rest.contains(i));
         ensure!(
@@ -127,19 +156,63 @@ fn group(
 /// Those of `candidates` that a pattern matches, unless a later one with `!` before it does too.
 /// A pattern that matches nothing is an error.
 fn select(patterns: &[String], candidates: &[usize], weights: &[Weight]) -> Result<Vec<usize>> {
+    let (chosen, unmatched) = matching(patterns, candidates, weights, false);
+    if let Some(pattern) = unmatched.first() {
+        bail!(no_match(pattern, candidates, weights));
+    }
+    let (in_any_case, _) = matching(patterns, candidates, weights, true);
+    if let Some(&i) = in_any_case.iter().find(|i| !chosen.contains(i)) {
+        let name = &weights[i].name;
+        tracing::warn!("the patterns {patterns:?} leave out {name}, for its letter case alone");
+    }
+    Ok(chosen)
+}
+
+/// As [`select`], but so that one list serves models that name their layers differently: a pattern in
+/// lower case matches either case, and only one of the patterns has to match.
+fn select_for_group(
+    group: &str,
+    patterns: &[String],
+    candidates: &[usize],
+    weights: &[Weight],
+) -> Result<Vec<usize>> {
+    let (chosen, unmatched) = matching(patterns, candidates, weights, true);
+    for pattern in &unmatched {
+        let is_of_use = unmatched.len() < patterns.len() && !chosen.is_empty();
+        ensure!(is_of_use, no_match(pattern, candidates, weights));
+        tracing::warn!("group \"{group}\": \"{pattern}\" matches no parameter of this model");
+    }
+    Ok(chosen)
+}
+
+/// The candidates that the patterns choose, and the patterns that match none.
+fn matching<'a>(
+    patterns: &'a [String],
+    candidates: &[usize],
+    weights: &[Weight],
+    lower_matches_upper: bool,
+) -> (Vec<usize>, Vec<&'a str>) {
     let mut chosen = vec![patterns.first().is_some_and(|p| p.starts_with('!')); weights.len()];
+    let mut unmatched = Vec::new();
     for pattern in patterns {
         let text = pattern.strip_prefix('!').unwrap_or(pattern);
-        let matcher = WildMatch::new(text);
+        let matcher = if lower_matches_upper && !text.contains(char::is_uppercase) {
+            WildMatch::new_case_insensitive(text)
+        } else {
+            WildMatch::new(text)
+        };
         let matches = |&&i: &&usize| weights[i].names().any(|name| matcher.matches(name));
         let matched: Vec<_> = candidates.iter().filter(matches).collect();
-        if matched.is_empty() {
-            let names: Vec<_> = candidates.iter().map(|&i| weights[i].name.as_str()).collect();
-            bail!("\"{pattern}\" matches no parameter here; {}", advice(text, &names));
-        }
+        unmatched.extend(matched.is_empty().then_some(pattern.as_str()));
         matched.into_iter().for_each(|&i| chosen[i] = !pattern.starts_with('!'));
     }
-    Ok(candidates.iter().copied().filter(|&i| chosen[i]).collect())
+    (candidates.iter().copied().filter(|&i| chosen[i]).collect(), unmatched)
+}
+
+fn no_match(pattern: &str, candidates: &[usize], weights: &[Weight]) -> String {
+    let names: Vec<_> = candidates.iter().map(|&i| weights[i].name.as_str()).collect();
+    let advice = advice(pattern.strip_prefix('!').unwrap_or(pattern), &names);
+    format!("\"{pattern}\" matches no parameter here; {advice}")
 }
 
 /// What to write instead of `pattern`.

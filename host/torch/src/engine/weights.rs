@@ -82,6 +82,11 @@ impl Weights {
         Selected::of((0..self.all.len()).filter(|&i| !self.is_in_file(i)).map(|i| &self.all[i]))
     }
 
+    /// Those that no longer have the values that the model was loaded with, training apart.
+    pub fn replaced(&self) -> Selected<'_> {
+        Selected::of(self.all.iter().zip(&self.replaced).filter(|(_, is)| **is).map(|(own, _)| own))
+    }
+
     /// PyTorch's `state_dict`, or the part of it that training changes.
     pub fn state_dict(&self, trained_only: bool) -> Selected<'_> {
         Selected::of(
@@ -91,10 +96,12 @@ impl Weights {
         )
     }
 
-    /// Takes up what [`Weights::for_checkpoint`] or [`Weights::state_dict`] gave.
-    pub fn restore(&mut self, saved: &dyn TensorSource) -> Result<()> {
+    /// Takes up what [`Weights::for_checkpoint`] or [`Weights::state_dict`] gave. If that
+    /// `left_some_to_file`, the model's own values stand for the weights that were frozen then.
+    pub fn restore(&mut self, saved: &dyn TensorSource, left_some_to_file: bool) -> Result<()> {
         let names = saved.names();
-        let (unknown, missing) = self.compare(names.iter().map(String::as_str));
+        let (unknown, mut missing) = self.compare(names.iter().map(String::as_str));
+        missing.retain(|&name| !left_some_to_file || self.replaced[self.positions[name]]);
         ensure!(unknown.is_empty(), "the model has no {}", some_of(&unknown));
         ensure!(missing.is_empty(), "the checkpoint lacks {}", some_of(&missing));
         names.iter().try_for_each(|name| self.assign(name, &to_tensor(saved.read(name)?)?))
@@ -144,7 +151,7 @@ impl Weights {
         let (found, needed) = (dtype_of(value.kind())?, dtype_of(tensor.kind())?);
         let converts = found.is_float() == needed.is_float() || !changes(&self.all[i]);
         ensure!(converts, "{name} is {found}, but {needed} in the model");
-        if self.is_in_file(i) {
+        if !self.replaced[i] {
             let value = value.f_to_device(tensor.device())?.f_to_kind(tensor.kind())?;
             self.replaced[i] = !value.f_equal(&tensor)?;
         }

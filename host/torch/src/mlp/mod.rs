@@ -2,18 +2,15 @@
 
 mod survey;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use roundpen_core::data::Dataset;
 use roundpen_core::random::Random;
 pub use survey::Survey;
 use survey::Task;
 use tch::{Kind, Reduction, Tensor};
 
-use crate::config::MlpConfig;
+use crate::config::{MlpConfig, check_size};
 use crate::model::{Mode, Model, NamedTensors, Role, Weight};
-
-/// More than fit in any machine's memory with their optimizer state.
-const MOST_WEIGHTS: usize = 1 << 32;
 
 /// Flattens and standardises `x`, then applies linear layers with ReLU and dropout between them.
 pub struct Mlp {
@@ -32,14 +29,16 @@ struct Layer {
 impl Layer {
     /// Draws from the distribution of `torch.nn.Linear`.
     fn new(inputs: usize, outputs: usize, random: &mut Random) -> Result<Self> {
-        ensure!(
-            inputs.saturating_mul(outputs) < MOST_WEIGHTS,
-            "model.mlp.hidden makes a layer of {inputs} by {outputs} weights; give fewer units"
-        );
         let bound = (inputs as f64).sqrt().recip();
         let mut draw = |count| {
             let one = |_| ((2.0 * random.uniform() - 1.0) * bound) as f32;
-            Tensor::f_from_slice(&(0..count).map(one).collect::<Vec<_>>())
+            let mut values = Vec::new();
+            ensure!(
+                values.try_reserve_exact(count).is_ok(),
+                "no memory for a layer of {inputs} by {outputs} weights; lower model.mlp.hidden"
+            );
+            values.extend((0..count).map(one));
+            Ok(Tensor::f_from_slice(&values)?)
         };
         let weight = draw(outputs * inputs)?.f_view([outputs as i64, inputs as i64])?.f_detach()?;
         Ok(Self { weight, bias: draw(outputs)? })
@@ -66,6 +65,7 @@ impl Mlp {
         let task = survey.task;
         let (Task::Classes(outputs) | Task::Numbers(outputs)) = task;
         let widths = [&[mean.numel()], config.hidden.as_slice(), &[outputs]].concat();
+        check_size(&widths).map_err(|mistake| anyhow!("model.mlp.hidden {}", mistake.problem))?;
         let mut random = Random::new("mlp", &[seed]);
         let layers = widths.windows(2).map(|pair| Layer::new(pair[0], pair[1], &mut random));
         Ok(Self {

@@ -89,11 +89,22 @@ impl Hook for BestCheckpoint {
 
     fn subscriptions(&self) -> Vec<Subscription> {
         let moment = moment_to_check(&self.monitor, self.check_on_train_epoch_end);
-        vec![On::FitStart.into(), moment.may([Request::Keep]), On::FitEnd.into()]
+        vec![
+            On::CheckpointLoaded.into(),
+            On::FitStart.into(),
+            moment.may([Request::Keep]),
+            On::FitEnd.into(),
+        ]
     }
 
     fn on_event(&mut self, event: &Event) -> Result {
         match (event.kind(), event.checkpoint()) {
+            (On::CheckpointLoaded, _) => {
+                let missing = event.text("missing-checkpoints").unwrap_or_default();
+                self.ranking
+                    .best
+                    .retain(|old| missing.split(' ').all(|name| name != old.checkpoint));
+            }
             // After a resume, the file may name checkpoints from beyond the one resumed.
             (On::FitStart, _) => self.write_ranking()?,
             (On::FitEnd, _) => {

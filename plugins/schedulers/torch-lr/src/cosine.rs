@@ -26,11 +26,12 @@ impl Schedule for Annealing {
 
     fn start(&mut self, plan: Plan, groups: &[Group]) -> Result {
         self.length = length_or_plan("T_max", self.t_max, plan)?;
-        self.base_lrs = groups.iter().map(Group::lr).collect();
+        self.base_lrs = groups.iter().map(Group::initial_lr).collect();
         Ok(())
     }
 
     fn apply(&self, now: &mut Position, _: Option<f64>, groups: &mut [Group]) -> Result {
+        self.note_changes_by_others(now, groups);
         let Some(before) = now.step.checked_sub(1) else { return Ok(()) };
         let height = |step: u64| 1.0 + (PI * step as f64 / self.length as f64).cos();
         let leaves_the_bottom = before.is_multiple_of(self.length) && before / self.length % 2 == 1;
@@ -44,6 +45,7 @@ impl Schedule for Annealing {
             };
             group.set_lr(lr);
         }
+        now.last_lrs = groups.iter().map(Group::lr).collect();
         Ok(())
     }
 
@@ -52,10 +54,28 @@ impl Schedule for Annealing {
     }
 
     fn jump(&self, now: &mut Position, groups: &mut [Group]) -> Result {
-        for (group, &base_lr) in groups.iter_mut().zip(&self.base_lrs) {
-            group.set_lr(cosine(base_lr, self.eta_min, now.step as f64 / self.length as f64));
+        self.note_changes_by_others(now, groups);
+        let share = now.step as f64 / self.length as f64;
+        for ((group, base_lr), scale) in groups.iter_mut().zip(&self.base_lrs).zip(&now.scales) {
+            group.set_lr(cosine(base_lr * scale, self.eta_min, share));
         }
+        now.last_lrs = groups.iter().map(Group::lr).collect();
         Ok(())
+    }
+}
+
+impl Annealing {
+    /// Keeps count of what other schedulers do to the rates, so that a jump does not undo it.
+    fn note_changes_by_others(&self, now: &mut Position, groups: &[Group]) {
+        if now.step == 0 && now.last_lrs.is_empty() {
+            now.last_lrs.clone_from(&self.base_lrs);
+        }
+        now.scales.resize(groups.len(), 1.0);
+        for ((scale, &last), group) in now.scales.iter_mut().zip(&now.last_lrs).zip(groups) {
+            let changed = *scale * (group.lr() / last);
+            *scale = if changed.is_normal() { changed } else { *scale };
+        }
+        now.last_lrs = groups.iter().map(Group::lr).collect();
     }
 }
 
@@ -93,7 +113,7 @@ impl Schedule for WarmRestarts {
     }
 
     fn start(&mut self, _: Plan, groups: &[Group]) -> Result {
-        self.base_lrs = groups.iter().map(Group::lr).collect();
+        self.base_lrs = groups.iter().map(Group::initial_lr).collect();
         Ok(())
     }
 

@@ -2,7 +2,9 @@
 
 use roundpen_sdk::prelude::*;
 
-use crate::schedule::{Position, Schedule, fraction, not_negative, not_zero, positive, scale};
+use crate::schedule::{
+    Position, Schedule, can_lower, fraction, not_negative, not_zero, positive, scale,
+};
 
 const TENTH: f64 = 0.1;
 const THIRD: f64 = 1.0 / 3.0;
@@ -80,7 +82,7 @@ impl Schedule for Constant {
 
     fn apply(&self, now: &mut Position, _: Option<f64>, groups: &mut [Group]) -> Result {
         match now.step {
-            0 => scale(groups, self.factor),
+            0 => can_lower(groups).and_then(|()| scale(groups, self.factor)),
             step if step == self.total_iters => scale(groups, 1.0 / self.factor),
             _ => Ok(()),
         }
@@ -112,7 +114,8 @@ impl Schedule for Linear {
     fn apply(&self, now: &mut Position, _: Option<f64>, groups: &mut [Group]) -> Result {
         let rise = self.end_factor - self.start_factor;
         match now.step {
-            0 => scale(groups, self.start_factor),
+            0 if self.start_factor == 1.0 => Ok(()),
+            0 => can_lower(groups).and_then(|()| scale(groups, self.start_factor)),
             step if step <= self.total_iters => {
                 let before = self.total_iters as f64 * self.start_factor + (step - 1) as f64 * rise;
                 // Rounding can take the last factor of a fall to zero just below it.

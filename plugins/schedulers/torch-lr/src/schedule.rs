@@ -40,6 +40,9 @@ pub struct Position {
     pub best: Option<f64>,
     pub bad_steps: u64,
     pub cooldown_left: u64,
+    /// For each group: the rate as this scheduler left it, and the product of others' changes.
+    pub last_lrs: Vec<f64>,
+    pub scales: Vec<f64>,
 }
 
 /// An argument that is one number for all parameter groups, or a list with one for each.
@@ -109,6 +112,17 @@ pub fn length_or_plan(key: &str, length: Option<u64>, plan: Plan) -> Result<u64>
 /// Multiplies the current rates, as torch does, so that schedulers on one optimizer combine.
 pub fn scale(groups: &mut [Group], factor: f64) -> Result {
     groups.iter_mut().for_each(|group| group.set_lr(group.lr() * factor));
+    Ok(())
+}
+
+/// Refuses to lower a first rate that an earlier scheduler has set to 0. That would have no effect,
+/// and the later steps would then raise the rate far above the optimizer's.
+pub fn can_lower(groups: &[Group]) -> Result {
+    ensure!(
+        groups.iter().all(|group| group.lr() > 0.0 || group.initial_lr() == 0.0),
+        "an earlier scheduler starts the learning rate at 0, so this one cannot scale it; use one \
+         warm-up, or set the other's warmup to 0"
+    );
     Ok(())
 }
 

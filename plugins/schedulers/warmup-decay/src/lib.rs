@@ -146,6 +146,12 @@ impl Scheduler for WarmupDecay {
             let length = self.length;
             log::WARN.once(format!("warmup and hold take {before_decay} steps of {length} in all"));
         }
+        // While the rate is 0, another scheduler's rise cannot be seen, so its low start would last.
+        ensure!(
+            self.factor(0) > 0.0 || groups.iter().all(|group| group.lr() == group.initial_lr()),
+            "an earlier scheduler has changed the first learning rate, which this one would set to 0; \
+             use one warm-up, or set warmup = 0"
+        );
         let rates = groups.iter().map(|group| Rate { peak: group.lr(), last: group.lr() });
         self.position.rates = rates.collect();
         self.apply(groups)

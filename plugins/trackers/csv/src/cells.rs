@@ -1,6 +1,7 @@
 //! Cells that any reader takes as they were meant.
 
 use roundpen_sdk::prelude::*;
+use roundpen_support::Scan;
 
 /// A text as a cell.
 pub fn quoted(text: &str) -> String {
@@ -35,4 +36,26 @@ pub fn line(cells: impl IntoIterator<Item = String>) -> String {
     let line = cells.into_iter().collect::<Vec<_>>().join(",");
     // Readers pass over a blank line.
     if line.is_empty() { "\"\"\n".into() } else { line + "\n" }
+}
+
+/// The cells of the next whole line that [`line`] wrote.
+pub fn read_row(scan: &mut Scan<'_>) -> Result<Option<Vec<String>>> {
+    let (mut cells, mut cell, mut in_quotes, mut previous) = (Vec::new(), Vec::new(), false, 0);
+    while let Some(&[byte]) = scan.take(1)? {
+        match byte {
+            b'"' => {
+                cell.extend((previous == b'"' && !in_quotes).then_some(byte));
+                in_quotes = !in_quotes;
+            }
+            b',' | b'\n' if !in_quotes => {
+                cells.push(String::from_utf8_lossy(&std::mem::take(&mut cell)).into());
+                if byte == b'\n' {
+                    return Ok(Some(cells));
+                }
+            }
+            _ => cell.push(byte),
+        }
+        previous = byte;
+    }
+    Ok(None)
 }

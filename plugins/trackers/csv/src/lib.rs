@@ -8,7 +8,7 @@ mod tests;
 use cells::{line, quoted, value_cell};
 use metrics::Metrics;
 use roundpen_sdk::prelude::*;
-use roundpen_support::{ExactlyOnce, OutputDir, Writer, safe_path, values};
+use roundpen_support::{ExactlyOnce, GAP, OutputDir, Writer, safe_path, values};
 
 const TEXTS: &str = "text.csv";
 
@@ -51,7 +51,10 @@ struct Sheets {
 
 impl Writer for Sheets {
     fn drops(&self, body: &Body) -> bool {
-        matches!(body, Body::Image(_) | Body::Histogram(_) | Body::Artifact(_) | Body::Other { .. })
+        match body {
+            Body::Other { kind, .. } => kind != GAP,
+            _ => matches!(body, Body::Image(_) | Body::Histogram(_) | Body::Artifact(_)),
+        }
     }
 
     fn is_intact(&self) -> Result<bool> {
@@ -66,6 +69,7 @@ impl Writer for Sheets {
     fn take(&mut self, Record { at, body }: &Record, dir: &mut OutputDir) -> Result {
         match body {
             Body::Scalars(values) => self.metrics.add(*at, values)?,
+            Body::Other { kind, .. } if kind == GAP => self.metrics.take_from_old_file(*at)?,
             Body::Config(more) => {
                 values::merge(&mut self.config, more);
                 let rows = values::flatten(&self.config);

@@ -4,10 +4,11 @@ use std::io::Write;
 
 use roundpen_sdk::prelude::*;
 use roundpen_support::values::push_number;
-use roundpen_support::{NameIndex, Names, Output};
+use roundpen_support::{NameIndex, Names, Output, Scan};
 
-use crate::cells::{disarmed, escaped, line};
+use crate::cells::{disarmed, escaped, line, read_row};
 
+const FILE: &str = "metrics.csv";
 const OWN_COLUMNS: [&str; 3] = ["step", "epoch", "time"];
 
 #[derive(Default, Serialize, Deserialize)]
@@ -23,7 +24,7 @@ pub struct Metrics {
 
 impl Metrics {
     pub fn anew() -> Result<Self> {
-        let mut output = Output::anew("metrics.csv")?;
+        let mut output = Output::anew(FILE)?;
         output.pending = header(&[]);
         Ok(Self { output, ..Self::default() })
     }
@@ -44,6 +45,30 @@ impl Metrics {
             self.cells[column] = Some(*value);
         }
         self.output.spill()
+    }
+
+    /// For records that the journal has lost, up to `end`: takes their rows from the file that this
+    /// one is about to replace.
+    pub fn take_from_old_file(&mut self, end: At) -> Result {
+        if files::size(FILE)?.is_none() {
+            return Ok(());
+        }
+        let (mut scan, first_step) = (Scan::new(FILE), self.open.map_or(0, |open| open.step));
+        let header = read_row(&mut scan)?.unwrap_or_default();
+        let names: Vec<_> = header.iter().skip(OWN_COLUMNS.len()).map(|c| name_of(c)).collect();
+        while let Some(row) = read_row(&mut scan)? {
+            let [step, epoch, time, cells @ ..] = &row[..] else { continue };
+            let mut at = end;
+            let Ok(step) = step.parse() else { continue };
+            (at.step, at.epoch) = (step, epoch.parse().unwrap_or(end.epoch));
+            at.time = time.parse().unwrap_or(end.time);
+            if (first_step..=end.step).contains(&at.step) {
+                let value =
+                    |(name, cell): (&String, &String)| Some((name.clone(), cell.parse().ok()?));
+                self.add(at, &names.iter().zip(cells).filter_map(value).collect::<Vec<_>>())?;
+            }
+        }
+        Ok(())
     }
 
     pub fn flush(&mut self) -> Result {
@@ -85,6 +110,13 @@ fn header(names: &[String]) -> Vec<u8> {
     let mut columns = Names::without(&OWN_COLUMNS);
     let names = names.iter().map(|name| escaped(columns.get(name, disarmed)));
     line(OWN_COLUMNS.map(String::from).into_iter().chain(names)).into()
+}
+
+/// The metric that [`header`] gives this column to.
+fn name_of(column: &str) -> String {
+    let armed = column.strip_prefix('\'').filter(|name| disarmed(name) == column);
+    let moved = column.strip_suffix("_2").filter(|name| OWN_COLUMNS.contains(name));
+    armed.or(moved).unwrap_or(column).into()
 }
 
 fn push_row(to: &mut Vec<u8>, at: At, cells: &[Option<f64>]) -> Result {

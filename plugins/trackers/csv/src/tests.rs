@@ -83,3 +83,22 @@ fn names_that_would_give_one_header_stay_apart_inside_their_quotes() {
     let header = "step,epoch,time,\"'=a,b\",\"'=a,b_2\"\n";
     assert!(files::read_text("metrics.csv").unwrap().starts_with(header));
 }
+
+#[test]
+fn rows_that_the_journal_has_lost_come_from_the_old_sheet() {
+    let names = ["a", "=b,\"c\"", "step"];
+    let values = |step: u64| names.map(|name| (name, step as f64 / 3.0));
+    let mut whole = start();
+    (1..=5).for_each(|step| whole.scalars(step, &values(step)).unwrap());
+    let (old, expected) = (files::read_text("metrics.csv").unwrap(), sheet()[..5].to_vec());
+
+    let mut csv = start();
+    csv.scalars(1, &values(1)[..1]).unwrap();
+    csv.write(4, [Body::Other { kind: GAP.into(), details: json!({}) }]).unwrap();
+    files::replace("metrics.csv", old).unwrap();
+    for _ in 0..2 {
+        files::remove(".last-seq").unwrap();
+        csv.restart().unwrap();
+        assert_eq!(sheet(), expected);
+    }
+}

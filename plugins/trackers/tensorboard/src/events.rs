@@ -32,6 +32,12 @@ pub struct EventFiles {
 }
 
 impl EventFiles {
+    /// Whether the files hold all that this state has written.
+    pub fn is_intact(&self) -> Result<bool> {
+        let sizes = self.names.iter().map(|name| files::size(name)).collect::<Result<Vec<_>>>()?;
+        Ok(!sizes.contains(&None) && sizes.last().is_none_or(|&last| last >= Some(self.length)))
+    }
+
     /// Cuts the files back to this state. The same records then give the same bytes, so a running
     /// TensorBoard notices nothing.
     pub fn drop_unsaved(&mut self) -> Result {

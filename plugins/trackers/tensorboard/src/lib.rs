@@ -38,6 +38,9 @@ impl Tracker for TensorBoard {
     }
 
     fn start(&mut self, _: &Run) -> Result {
+        if !self.state.files.is_intact()? && request_replay().is_some() {
+            self.state = Saved::default();
+        }
         self.state.files.drop_unsaved()
     }
 
@@ -87,6 +90,17 @@ mod tests {
     use roundpen_sdk::fake::FakeTracker;
 
     use super::*;
+
+    #[test]
+    fn deleted_event_files_are_written_anew() -> Result {
+        let mut board = FakeTracker::<TensorBoard>::start(json!({}))?;
+        board.scalars(1, &[("early", 1.0)])?;
+        files::list("")?.iter().try_for_each(|name| files::remove(name))?;
+        board.restart()?;
+        let all = files::read(files::list("")?.last().context("there is no file")?)?;
+        assert!(String::from_utf8_lossy(&all).contains("early"));
+        Ok(())
+    }
 
     #[test]
     fn a_rewind_takes_back_settings() -> Result {

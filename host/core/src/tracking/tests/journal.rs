@@ -48,12 +48,40 @@ fn a_mark_by_step_keeps_all_of_that_step() {
 }
 
 #[test]
-fn a_journal_begun_from_a_checkpoint_goes_on_from_its_seq() {
+fn a_journal_that_is_gone_goes_on_from_the_checkpoints_seq() {
     let out = tempdir().unwrap();
     let checkpoint = Mark { seq: 40, step: 9, epoch: 1 };
     log_steps(&open(out.path(), checkpoint), [9, 10]);
     open(out.path(), checkpoint);
-    assert_eq!(journal(out.path()), "41:start@9 44:rewind@9");
+    assert_eq!(journal(out.path()), "1:start@0 40:gap@9 44:rewind@9");
+}
+
+#[test]
+fn lost_records_become_a_gap_and_are_not_made_void() {
+    let (half, spoilt): (&[usize], &[usize]) = (&[0, 1], &[0, 1, 9, 3, 4, 5]);
+    for (lines, expected) in [
+        (half, "1:start@0 2:scalars@1 5:gap@4"),
+        (spoilt, "1:start@0 2:scalars@1 3:gap@3 4:scalars@3 5:scalars@4"),
+    ] {
+        let out = tempdir().unwrap();
+        let first = open(out.path(), Mark::default());
+        log_steps(&first, 1..=4);
+        let (checkpoint, path) = (first.mark(), journal_path(out.path(), 0));
+        log_steps(&first, [5]);
+        let text = fs::read_to_string(&path).unwrap();
+        let line = |&number: &usize| text.split_inclusive('\n').nth(number).unwrap_or("\0\0\n");
+        let damaged: String = lines.iter().map(line).collect();
+        fs::write(&path, &damaged).unwrap();
+        for _ in 0..2 {
+            open(out.path(), checkpoint);
+            let mut records = read(&path);
+            assert_eq!(records.pop().unwrap().body, Body::Rewind { kept_seq: 5 });
+            assert_eq!(outline(&records), expected);
+        }
+        let copies = out.path().join("earlier");
+        assert_eq!(fs::read_to_string(copies.join("1-history/journal.jsonl")).unwrap(), damaged);
+        assert!(!copies.join("2-history").exists());
+    }
 }
 
 #[test]
@@ -174,5 +202,58 @@ proptest! {
             position = seq;
         }
         prop_assert_eq!(found, expected);
+    }
+}
+
+/// A line of a journal that has been through an editor or a bad disk.
+fn any_line() -> impl Strategy<Value = Vec<u8>> {
+    let number = || prop_oneof![8 => 0..12u64, 1 => Just(u64::MAX), 1 => Just(1 << 52)];
+    let kinds = prop::sample::select(vec!["scalars", "rewind", "gap", "finish", "start", "new"]);
+    let record = (number(), kinds, number(), number()).prop_map(|(seq, kind, step, kept)| {
+        let rest = r#""values":{"a":1},"status":"failed","epoch":0,"time":0"#;
+        format!(
+            "{{\"seq\":{seq},\"kind\":\"{kind}\",\"step\":{step},\"kept_seq\":{kept},{rest}}}\n"
+        )
+    });
+    let spoil = |(line, place, byte): (String, usize, Option<u8>)| {
+        let mut line = line.into_bytes();
+        match byte {
+            _ if place >= line.len() => {}
+            Some(byte) => line[place] = byte,
+            None => line.truncate(place),
+        }
+        line
+    };
+    (record, 0..400usize, any::<Option<u8>>()).prop_map(spoil)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: prop::test_runner::RngSeed::Fixed(0),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn any_journal_is_read_to_its_end_and_is_in_order_after_a_resume(
+        lines in prop::collection::vec(any_line(), 0..14),
+        (seq, step) in (0..12u64, 0..12u64),
+    ) {
+        let out = tempfile::tempdir_in("/dev/shm").or_else(|_| tempdir()).unwrap();
+        open(out.path(), Mark::default());
+        append_raw(out.path(), &lines.concat());
+        let (path, mut position) = (journal_path(out.path(), 0), 0);
+        while let Some(next) = Reader::open(&path).unwrap().batch_after(position, 3).unwrap().last_seq {
+            prop_assert!(next > position);
+            position = next;
+        }
+
+        log_steps(&open(out.path(), Mark { seq, step, epoch: 0 }), [step + 1]);
+        let (mut reader, mut heads) = (Reader::open(&path).unwrap(), Vec::new());
+        while let Some(head) = reader.next_head().unwrap() {
+            heads.push((head.seq, head.step));
+        }
+        prop_assert!(heads.is_sorted_by(|a, b| a.0 < b.0), "{:?}", heads);
+        prop_assert_eq!(heads.last().unwrap().1, step + 1);
     }
 }
