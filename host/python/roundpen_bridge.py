@@ -86,6 +86,7 @@ def compile_bridge(torch: Torch, sources: Path, folder: Path) -> Path:
     if not (include / "ATen").is_dir():
         raise BridgeError(f"torch {torch.version} has no C++ headers in {include}; reinstall it")
     includes = [f"-I{path}" for path in [sources, include, include / "torch/csrc/api/include"]]
+    includes += ["-include", "old_runtime.h"]
 
     def run(*arguments: str | Path) -> None:
         done = subprocess.run([*compiler, *arguments], capture_output=True, text=True, check=False)

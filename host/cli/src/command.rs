@@ -1,5 +1,6 @@
 //! The command line.
 
+use std::ffi::OsString;
 use std::io::Write;
 use std::process::ExitCode;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,8 +11,9 @@ use roundpen_core::logging;
 use roundpen_plugin::LogFlags;
 
 use crate::flags::RunFlags;
-use crate::output::{BAD_INPUT, INTERRUPTED};
-use crate::{doctor, eval, init, predict, signals, train};
+use crate::inputs::Supplier;
+use crate::output::{BAD_INPUT, FAILED, INTERRUPTED};
+use crate::{doctor, eval, init, predict, python, signals, train};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -89,7 +91,21 @@ impl Command {
 
 /// Runs the `roundpen` command.
 pub fn run_command_line() -> ExitCode {
-    let CommandLine { log, command } = CommandLine::parse();
+    run_arguments(std::env::args_os())
+}
+
+/// Runs the command in Python, which owns no more of the process than its entry.
+pub fn run_with_supplier(
+    arguments: Vec<OsString>,
+    supplier: Box<dyn Supplier + Send + Sync>,
+) -> u8 {
+    python::set_supplier(supplier);
+    let status = run_arguments(arguments);
+    (0..=u8::MAX).find(|&number| status == number.into()).unwrap_or(FAILED)
+}
+
+fn run_arguments(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
+    let CommandLine { log, command } = CommandLine::parse_from(arguments);
     let run_flags = command.run_flags().cloned();
     // What can go wrong once work has begun is reported as a status, so an error is bad input.
     let status = log.install().and_then(|()| run(command)).unwrap_or_else(|error| {

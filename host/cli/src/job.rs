@@ -3,25 +3,22 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use roundpen_core::data::{Dataset, Source, Sources};
 use roundpen_core::logging;
 use roundpen_core::ranks::Refusal;
 use roundpen_core::run::Status;
-use roundpen_data::Sets;
 use roundpen_loop::Session;
-use roundpen_run::{
-    DataUse, Inputs, InspectedFolder, Output, Prepared, Request, RunConfig, Weights,
-};
-use roundpen_torch::{Hardware, TorchEngine};
+use roundpen_run::{DataUse, InspectedFolder, Output, Prepared, Request, RunConfig, Weights};
+use roundpen_torch::{Hardware, RankDevice, TorchEngine};
 
 use crate::flags::RunFlags;
+use crate::inputs::{self, Supplied, Supplier};
 use crate::launch::cluster::Cluster;
 use crate::launch::flags::ClusterFlags;
 use crate::launch::member::Member;
 use crate::launch::{self, Role, detect};
 use crate::output::{FAILED, exit_status};
-use crate::world::World;
-use crate::{progress, signals};
+use crate::world::{Seat, World};
+use crate::{progress, python, signals};
 
 pub(crate) struct Job {
     pub config: RunConfig,
@@ -58,6 +55,7 @@ impl Job {
         mut self,
         work: impl FnOnce(Session<'_>, Context) -> Result<Status>,
     ) -> Result<ExitCode> {
+        let python = python::supplier_for(&self.config)?;
         let member = detect::member(&self.cluster)?;
         if let Some(member) = &member {
             // Another launcher ends ranks with a signal when one refuses its input, so until they
@@ -76,16 +74,23 @@ impl Job {
         let (trainer, hardware) = (&self.config.trainer, Hardware::choose(&self.config.trainer)?);
         let status =
             match launch::role(member, &self.cluster, self.max_restarts, trainer, &hardware)? {
-                Role::Launcher(cluster) => self.launch(&cluster, &hardware)?,
-                Role::Rank(member) => self.take_part(member, hardware, work)?,
+                Role::Launcher(cluster) => self.launch(&cluster, &hardware, python)?,
+                Role::Rank(member) => self.take_part(member, hardware, python, work)?,
             };
         Ok(status.into())
     }
 
-    fn launch(&self, cluster: &Cluster, hardware: &Hardware) -> Result<u8> {
+    fn launch(
+        &mut self,
+        cluster: &Cluster,
+        hardware: &Hardware,
+        python: Option<&dyn Supplier>,
+    ) -> Result<u8> {
         hardware.check(&self.config.trainer, cluster.local_ranks)?;
         let is_main = cluster.node == 0;
-        let folder = self.prepare(tch::Device::Cpu, cluster.ranks, is_main, is_main)?.into_folder();
+        let first = Member { ranks: cluster.ranks, ..Member::alone() };
+        let supplied = self.supply(python, &Seat::new(&first, &RankDevice::CPU))?;
+        let folder = self.prepare(supplied, (tch::Device::Cpu, cluster.ranks), is_main, is_main)?.into_folder();
         let port = cluster.listen()?;
         self.catch_signals()?;
         let lock = folder.map(InspectedFolder::claim).transpose()?;
@@ -93,16 +98,19 @@ impl Job {
     }
 
     fn take_part(
-        &self,
+        &mut self,
         member: Member,
         hardware: Hardware,
+        python: Option<&dyn Supplier>,
         work: impl FnOnce(Session<'_>, Context) -> Result<Status>,
     ) -> Result<u8> {
         let (trainer, is_main) = (&self.config.trainer, member.rank == 0);
         let device =
             hardware.claim(trainer, member.local_rank, member.local_ranks, member.own_cores)?;
+        let supplied = self.supply(python, &Seat::new(&member, &device))?;
+        let trainer = &self.config.trainer;
         let prepared =
-            self.prepare(device.device, member.ranks, is_main, is_main && !member.is_ours)?;
+            self.prepare(supplied, (device.device, member.ranks), is_main, is_main && !member.is_ours)?;
         logging::set_quiet(false);
 
         let world = match World::join(&member, hardware, &device, trainer) {
@@ -115,7 +123,9 @@ impl Job {
         let mut ready = prepared.claim_folder().map_err(|error| world.report_failure(error))?;
 
         let class_names = ready.inputs().class_names.clone().unwrap_or_default();
-        let status = world.distribute(&mut ready.inputs().engine).and_then(|()| {
+        let connected = python.map_or(Ok(()), |python| python.connect(world.ranks()));
+        let status = connected.and_then(|()| {
+            world.distribute(&mut ready.inputs().engine)?;
             world.announce(ready.training());
             let work = |session: Session<'_>| work(session, Context { is_main, class_names });
             ready.run(world.ranks(), signals::interrupt(), progress::watcher(), work)
@@ -132,43 +142,22 @@ impl Job {
         Ok(())
     }
 
+    fn supply(&mut self, python: Option<&dyn Supplier>, seat: &Seat) -> Result<Supplied> {
+        let trains = matches!(self.weights, Weights::Trained(_));
+        python
+            .map_or(Ok(Supplied::default()), |python| python.supply(&mut self.config, seat, trains))
+    }
+
     fn prepare(
         &self,
-        device: tch::Device,
-        ranks: usize,
+        supplied: Supplied,
+        (device, ranks): (tch::Device, usize),
         is_main: bool,
         locks_folder: bool,
     ) -> Result<Prepared<'_, Box<TorchEngine>>> {
         let Self { ref config, ref weights, output, profile, .. } = *self;
         let request = Request { config, weights, output, is_main, locks_folder, profile };
-        roundpen_run::prepare(request, |training| {
-            let (sets, mut record) = self.data.open(&request, &config.data)?;
-            let others: Vec<_> =
-                sets.val.iter().chain(&sets.test).map(|set| set.as_ref()).collect();
-            let mut model = roundpen_torch::load_model(
-                &config.model,
-                training,
-                sets.train.as_ref(),
-                &others,
-                &mut record.mlp,
-            )?;
-            if matches!(weights, Weights::Trained(_)) {
-                model.check_shares(training, Dataset::rows(&*sets.train), ranks)?;
-            }
-            let engine = Box::new(TorchEngine::new(model, &config.model, training, device)?);
-            let class_names = record.class_names();
-            Ok(Inputs { engine, sources: sources(config, sets), record: Some(record), class_names })
-        })
-    }
-}
-
-fn sources(config: &RunConfig, Sets { train, val, test, .. }: Sets) -> Sources {
-    let source = |set| Box::new(set) as Box<dyn Source>;
-    let names = config.data.val.iter().map(|set| set.name.clone().unwrap_or_default());
-    Sources {
-        train: Some(source(train)),
-        val: names.zip(val.into_iter().map(source)).collect(),
-        test: test.map(source),
+        inputs::prepare(request, supplied, &self.data, device, ranks)
     }
 }
 

@@ -67,13 +67,17 @@ mod dataset;
 mod doctor;
 mod eval;
 mod flags;
+#[doc(hidden)]
+pub mod guest;
 mod init;
+mod inputs;
 mod job;
 mod launch;
 mod output;
 mod predict;
 mod process;
 mod progress;
+mod python;
 mod signals;
 mod train;
 mod trainer;

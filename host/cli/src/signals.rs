@@ -1,13 +1,13 @@
-//! SIGTERM, SIGINT and SIGUSR1 ask a run to save and stop. Only a second Ctrl-C ends it at once.
+//! SIGTERM, SIGINT, SIGHUP and SIGUSR1 ask a run to save and stop. Only a second Ctrl-C ends it at once.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, LazyLock, OnceLock};
 
 use anyhow::{Result, anyhow};
-use libc::{SIGINT, SIGTERM, SIGUSR1, c_int};
+use libc::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, c_int};
 use signal_hook::low_level;
 
-const CAUGHT: [c_int; 3] = [SIGTERM, SIGINT, SIGUSR1];
+const CAUGHT: [c_int; 4] = [SIGTERM, SIGINT, SIGHUP, SIGUSR1];
 
 static INTERRUPT: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 static HAD_CTRL_C: AtomicBool = AtomicBool::new(false);
@@ -61,7 +61,8 @@ pub(crate) fn hold_back() {
 }
 
 fn install() -> std::io::Result<()> {
-    for signal in CAUGHT {
+    // Under nohup, a hangup is to change nothing.
+    for signal in CAUGHT.into_iter().filter(|&signal| signal != SIGHUP || !is_ignored(signal)) {
         let interrupt = interrupt();
         let handler = move || {
             if CATCHERS.load(SeqCst) == 0 {
@@ -78,6 +79,15 @@ fn install() -> std::io::Result<()> {
     // SAFETY: the handler does nothing.
     unsafe { low_level::register(libc::SIGXFSZ, || ()) }?;
     Ok(())
+}
+
+fn is_ignored(signal: c_int) -> bool {
+    // SAFETY: without a new action, this only fills in the old one, which is plain data.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &raw mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    }
 }
 
 fn set_mask(how: c_int) {

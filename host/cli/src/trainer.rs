@@ -122,7 +122,7 @@ impl Trainer {
         let is_main = world.member.rank == 0;
         let request = Request { config, weights, output, is_main, locks_folder: is_main, profile };
         let prepared = roundpen_run::prepare(request, |_| {
-            Ok(Inputs { engine, sources, record: None, class_names: None })
+            Ok(Inputs { engine, sources, record: None, class_names: None, schedulers: Vec::new() })
         })?;
         let is_training = matches!(weights, Weights::Trained(_));
         if is_training {

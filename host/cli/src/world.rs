@@ -16,6 +16,38 @@ pub(crate) struct World {
     pub hardware: Hardware,
 }
 
+/// What Python needs to know of a rank.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct Seat {
+    pub rank: usize,
+    pub ranks: usize,
+    pub local_rank: usize,
+    pub local_ranks: usize,
+    /// Where rank 0 can be reached.
+    pub host: String,
+    pub device: tch::Device,
+    pub uses_nccl: bool,
+    /// Its share of the node's cores.
+    pub threads: usize,
+}
+
+impl Seat {
+    pub(crate) fn new(member: &Member, device: &RankDevice) -> Self {
+        let Member { rank, ranks, local_rank, local_ranks, own_cores, .. } = *member;
+        Self {
+            rank,
+            ranks,
+            local_rank,
+            local_ranks,
+            host: member.host.clone(),
+            device: device.device,
+            uses_nccl: device.nccl_gpu.is_some(),
+            threads: roundpen_torch::default_threads(local_ranks, own_cores),
+        }
+    }
+}
+
 static WORLD: OnceLock<World> = OnceLock::new();
 
 impl World {
@@ -33,9 +65,20 @@ impl World {
     ) -> Result<&'static Self> {
         ProcessState { device: hardware.device, precision: trainer.precision, ranks: member.ranks }
             .set()?;
+        let world = Self::connect(member, hardware, device, trainer)?;
+        Ok(WORLD.get_or_init(|| world))
+    }
+
+    /// Collective: connects to the other ranks.
+    pub fn connect(
+        member: &Member,
+        hardware: Hardware,
+        device: &RankDevice,
+        trainer: &TrainerConfig,
+    ) -> Result<Self> {
         let connect = || Group::connect(&member.rendezvous(trainer.timeout.0)?, device);
         let group = (member.ranks > 1 || !trainer.backend.is_auto()).then(connect).transpose()?;
-        Ok(WORLD.get_or_init(|| Self { group, member: member.clone(), hardware }))
+        Ok(Self { group, member: member.clone(), hardware })
     }
 
     pub fn ranks(&self) -> Arc<dyn Ranks> {

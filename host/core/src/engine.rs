@@ -12,7 +12,9 @@ use serde::{Deserialize, Serialize};
 use crate::array::Array;
 use crate::data::{Outputs, Staged, Uploader};
 use crate::metrics::{Metrics, Sums};
+use crate::plugin::EventKind;
 use crate::profile::Profiler;
+use crate::tracking::TrackerHandle;
 use crate::weights::TensorSource;
 
 /// A model with its optimizers, on one rank.
@@ -34,6 +36,11 @@ pub trait Engine {
 
     /// What copies batches to the device ahead of their step, if they need copying.
     fn uploader(&self) -> Option<Uploader> {
+        None
+    }
+
+    /// The model, if it runs code of its own that follows the run.
+    fn listener(&self) -> Option<&dyn Listener> {
         None
     }
 
@@ -63,6 +70,34 @@ pub trait Engine {
     fn device_metrics(&mut self) -> Result<Metrics> {
         Ok(Metrics::new())
     }
+}
+
+/// A model whose own code follows the run, as one in Python can.
+pub trait Listener {
+    /// Gives it this rank's tracker handle, before all else.
+    fn attach(&self, trackers: &TrackerHandle) -> Result<()>;
+
+    /// Says where the coming passes and events are. Cheap.
+    fn note_place(&self, place: Place);
+
+    /// Tells it of the start or the end of training, an epoch or an evaluation, on every rank. It
+    /// sees `metrics`, and gives more to log, without their prefix.
+    fn notify(&self, event: EventKind, metrics: &Metrics) -> Result<Metrics>;
+}
+
+/// Where a run is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Place {
+    /// The updates made so far.
+    pub step: u64,
+    /// From 0.
+    pub epoch: u64,
+    /// From 0, within the pass.
+    pub batch: u64,
+    /// The position of the dataset among those that are evaluated together.
+    pub dataset: usize,
+    /// Whether validation is only being tried before training.
+    pub is_sanity_check: bool,
 }
 
 /// Parameters that share their learning rate and other settings.
@@ -153,6 +188,11 @@ pub enum Outcome {
 pub trait Evaluation {
     /// Runs the model without gradients. A batch without samples adds nothing.
     fn run(&mut self, data: Staged, seed: u64) -> Result<()>;
+
+    /// As [`Engine::listener`].
+    fn listener(&self) -> Option<&dyn Listener> {
+        None
+    }
 
     /// The engine's tensors, for hooks.
     fn tensors(&self) -> Box<dyn Tensors + '_>;

@@ -4,18 +4,24 @@ use anyhow::{Result, ensure};
 
 use crate::batches::Batching;
 use roundpen_core::config::{Amount, Interval, TrainerConfig, TrainingConfig};
-use roundpen_core::data::Sources;
+use roundpen_core::data::{Source, Sources};
 use roundpen_core::plugin::Plan;
 use roundpen_core::progress::Progress;
 use serde::{Deserialize, Serialize};
 
 pub(crate) fn training_batching(config: &TrainingConfig) -> Batching {
     let TrainingConfig { batch_size, shuffle, drop_last, .. } = *config;
-    Batching { batch_size, shuffle, drop_last, limit: config.trainer.limit_train_batches }
+    let (limit, stand_ins) = (config.trainer.limit_train_batches, config.model_is_python);
+    Batching { batch_size, shuffle, drop_last, limit, stand_ins }
 }
 
-pub(crate) fn evaluation_batching(config: &TrainingConfig, limit: Amount) -> Batching {
-    Batching { batch_size: config.batch_size, shuffle: false, drop_last: false, limit }
+pub(crate) fn evaluation_batching(
+    config: &TrainingConfig,
+    set: &dyn Source,
+    limit: Amount,
+) -> Batching {
+    let batch_size = set.batch_size().unwrap_or(config.batch_size);
+    Batching { batch_size, shuffle: false, drop_last: false, limit, ..training_batching(config) }
 }
 
 pub(crate) fn is_nothing(amount: Amount) -> bool {
@@ -25,11 +31,14 @@ pub(crate) fn is_nothing(amount: Amount) -> bool {
 /// Refuses settings under which a set would be passed over without a word.
 pub fn check_cadence(config: &TrainingConfig, sources: &Sources) -> Result<()> {
     let trainer = &config.trainer;
-    let evaluation = |limit| evaluation_batching(config, limit);
     let train = sources.train.iter().map(|set| ("train", set, training_batching(config)));
-    let val =
-        sources.val.iter().map(|(_, set)| ("val", set, evaluation(trainer.limit_val_batches)));
-    let test = sources.test.iter().map(|set| ("test", set, evaluation(trainer.limit_test_batches)));
+    let val = sources.val.iter().map(|(_, set)| {
+        ("val", set, evaluation_batching(config, &**set, trainer.limit_val_batches))
+    });
+    let test = sources
+        .test
+        .iter()
+        .map(|set| ("test", set, evaluation_batching(config, &**set, trainer.limit_test_batches)));
     for (split, set, batching) in
         train.chain(val).chain(test).filter(|(.., batching)| !is_nothing(batching.limit))
     {
@@ -68,6 +77,11 @@ pub fn check_cadence(config: &TrainingConfig, sources: &Sources) -> Result<()> {
         _ => {}
     }
     Ok(())
+}
+
+/// The updates of a whole run, if they are known beforehand. `samples` is `None` for a stream.
+pub fn planned_updates(config: &TrainingConfig, samples: Option<usize>) -> Option<u64> {
+    Length::of(&config.trainer, samples.map(|n| training_batching(config).batches(n))).updates
 }
 
 /// The positions of the optimizers that take part in the step after `step` steps.

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use roundpen_core::array::NamedArrays;
 use roundpen_core::config::{Amount, TrainingConfig};
 use roundpen_core::data::{RngKey, Score, Scorer, Source, Staged, Uploader};
-use roundpen_core::engine::{Engine, Evaluation, TensorKind, Tensors};
+use roundpen_core::engine::{Engine, Evaluation, Place, TensorKind, Tensors};
 use roundpen_core::metrics::Metrics;
 use roundpen_core::plugin::{Details, EventKind};
 use roundpen_core::profile::Profiler;
@@ -18,6 +18,7 @@ use crate::batches::{BatchIterator, EmptyBatchWarning, IndexedBatch, Position};
 use crate::cadence;
 use crate::hooks::Events;
 use crate::interruption::{CutShort, SignalPoll};
+use crate::listener;
 
 /// The datasets that are evaluated together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -117,14 +118,18 @@ impl Evaluator {
         engine: &mut dyn Engine,
         events: &mut Events<'_>,
     ) -> Result<Metrics> {
-        let [start, each_batch, _] = split.events();
+        let [start, each_batch, end] = split.events();
+        let place = Place { is_sanity_check: sanity, ..listener::place_of(events.progress) };
         let sanity_batches =
             u64::try_from(self.config.trainer.num_sanity_val_steps).ok().filter(|_| sanity);
         let (ranks, uploader) = (events.peers.ranks.clone(), engine.uploader());
         ranks.note_place(split.activity(), events.progress.step);
         events.emit(start, Details { sanity, ..Details::default() }, &*engine.tensors())?;
         let mut evaluation = engine.evaluation()?;
-        let (mut results, mut poll) = (Metrics::new(), SignalPoll::new());
+        let seen = (events.log.latest(), split.name());
+        let mut results =
+            listener::notify(evaluation.listener(), (start, place), seen, events.peers)?;
+        let mut poll = SignalPoll::new();
         for (number, position) in self.positions(split).into_iter().enumerate() {
             let (name, limit) = (self.datasets[position].name.clone(), self.limit(split));
             let mut batches =
@@ -137,7 +142,8 @@ impl Evaluator {
                     return Err(CutShort.into());
                 }
                 self.empty_batches.check(&batches);
-                self.run_batch(&mut *evaluation, data, [number as u64, index, ranks.rank() as u64])
+                let place = Place { batch: index, dataset: number, ..place };
+                self.run_batch(&mut *evaluation, data, place, ranks.rank())
                     .with_context(|| format!("{}, batch {index}", split.activity()))?;
                 let set = Some((number, name.as_str()));
                 let details = Details { batch: Some(index), set, sanity, ..Details::default() };
@@ -162,12 +168,14 @@ impl Evaluator {
                 }
             }
         }
-        evaluation.finish()?;
         for (name, mean) in events.peers.all_reduce(events.log.take_evaluation())?.means() {
             // A score over the whole dataset outranks a mean of the same name.
             results.entry(name.into()).or_insert(mean);
         }
-        Ok(results)
+        let seen = (&results, split.name());
+        let reported = listener::notify(evaluation.listener(), (end, place), seen, events.peers)?;
+        results.extend(reported);
+        evaluation.finish().map(|()| results)
     }
 
     /// Collective: see [`Session::predict`](crate::Session::predict).
@@ -189,11 +197,8 @@ impl Evaluator {
                 batches.next(ranks, &self.profiler)?
             {
                 let (samples, mut message) = (data.batch.rows, Vec::new());
-                self.run_batch(
-                    &mut *evaluation,
-                    data,
-                    [number as u64, index, ranks.rank() as u64],
-                )?;
+                let place = Place { batch: index, dataset: number, ..Place::default() };
+                self.run_batch(&mut *evaluation, data, place, ranks.rank())?;
                 if samples > 0 {
                     weights::write(
                         &outputs_by_sample(&*evaluation.tensors(), names, samples)?,
@@ -211,15 +216,17 @@ impl Evaluator {
         evaluation.finish()
     }
 
-    /// `keys` are the numbers of the dataset, the batch and the rank, which seed random operators.
     fn run_batch(
         &mut self,
         evaluation: &mut dyn Evaluation,
         data: Staged,
-        keys: [u64; 3],
+        place: Place,
+        rank: usize,
     ) -> Result<()> {
         let _span = self.profiler.span("evaluation");
-        let seed = Random::new("evaluation", &[&[self.config.seed], &keys[..]].concat()).next_u64();
+        evaluation.listener().inspect(|listener| listener.note_place(place));
+        let keys = [self.config.seed, place.dataset as u64, place.batch, rank as u64];
+        let seed = Random::new("evaluation", &keys).next_u64();
         let Some(scorer) = self.scorer.as_mut().filter(|_| data.batch.rows > 0) else {
             return evaluation.run(data, seed);
         };
@@ -254,10 +261,11 @@ impl Evaluator {
         ranks: &dyn Ranks,
         uploader: &Option<Uploader>,
     ) -> Result<BatchIterator> {
-        let contents = self.datasets[position].source.open(epoch, ranks.rank(), ranks.count())?;
+        let source = &mut *self.datasets[position].source;
+        let contents = source.open(epoch, ranks.rank(), ranks.count())?;
         // Every pass sees the same samples, whatever random transforms the dataset has.
         let rng_key = RngKey { seed: self.config.seed, epoch: 0 };
-        let batching = cadence::evaluation_batching(&self.config, limit);
+        let batching = cadence::evaluation_batching(&self.config, source, limit);
         BatchIterator::new(contents, batching, rng_key, Position::Start, ranks, uploader.clone())
     }
 }

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use roundpen_core::config::{Amount, Interval};
 use roundpen_core::data::{RngKey, Staged};
-use roundpen_core::engine::{MicroBatch, Reduction, Selection};
+use roundpen_core::engine::{MicroBatch, Place, Reduction, Selection};
 use roundpen_core::plugin::{Details, EventKind, Requests};
 use roundpen_core::progress::Stages;
 use roundpen_core::random::Random;
@@ -15,6 +15,7 @@ use crate::checkpoint;
 use crate::evaluator::Split;
 use crate::hooks::{Answers, Events};
 use crate::interruption::{Fallback, PendingValidation};
+use crate::listener;
 use crate::session::Session;
 
 /// Borrows what hooks can see, and leaves the engine and the other parts free.
@@ -44,6 +45,7 @@ impl Session<'_> {
                 Details { checkpoint, missing_checkpoints, ..Details::default() },
             )?;
         }
+        self.notify_model(EventKind::FitStart)?;
         self.emit(EventKind::FitStart, Details::default())?;
         if resumed_from.is_none() {
             self.sanity_check()?;
@@ -137,6 +139,9 @@ impl Session<'_> {
         self.log.count_samples(data.batch.rows);
         self.accumulation.batches += 1;
         self.accumulation.latest = Some(index);
+        if let Some(listener) = self.engine.listener() {
+            listener.note_place(Place { batch: index, ..listener::place_of(&self.progress) });
+        }
         let ends_step =
             is_last || self.accumulation.batches >= self.config.trainer.accumulate_grad_batches;
         self.forward_and_backward(data, ends_step)?;
@@ -158,11 +163,7 @@ impl Session<'_> {
             let keys = [self.config.seed, step, self.accumulation.batches, optimizer as u64, rank];
             let is_needed_again = optimizers.peek().is_some();
             self.engine.accumulate(MicroBatch {
-                data: if is_needed_again {
-                    data.batch.clone().into()
-                } else {
-                    std::mem::take(&mut data)
-                },
+                data: if is_needed_again { data.duplicate() } else { std::mem::take(&mut data) },
                 optimizer,
                 seed: Random::new("training", &keys).next_u64(),
                 is_last: ends_step,
@@ -302,6 +303,9 @@ impl Session<'_> {
         self.note_place();
         let (ranks, rng_key) =
             (&*self.peers.ranks, RngKey { seed: self.config.seed, epoch: self.progress.epoch });
+        if let Some(listener) = self.engine.listener() {
+            listener.note_place(listener::place_of(&self.progress));
+        }
         let source = self.data.source.as_mut().context("there is no training set")?;
         let contents = source.open(rng_key.epoch, ranks.rank(), ranks.count())?;
         let batching = cadence::training_batching(self.config);
@@ -319,6 +323,7 @@ impl Session<'_> {
         self.progress.batches.epoch = Stages::default();
         self.progress.scheduler_steps.epoch = Stages::default();
         (self.data.in_epoch, self.checkpointer.has_unsaved_work) = (true, true);
+        self.notify_model(EventKind::EpochStart)?;
         self.emit(EventKind::EpochStart, Details::default())
     }
 
@@ -340,6 +345,7 @@ impl Session<'_> {
     fn announce_epoch_end(&mut self) -> Result<()> {
         self.synchronize()?;
         self.log.write_epoch(self.engine)?;
+        self.notify_model(EventKind::EpochEnd)?;
         self.emit(EventKind::EpochEnd, Details::default())?;
         self.log.show(&self.progress);
         Ok(())
@@ -358,6 +364,7 @@ impl Session<'_> {
         if status == Status::Finished && self.stop.is_out_of_time() {
             tracing::info!("trainer.max_time is up");
         }
+        self.notify_model(EventKind::FitEnd)?;
         let span = self.profiler.span("checkpoint");
         self.checkpointer
             .save_final(&*self.engine.weights(Selection::Final), &pinned_by_last_checkpoint)?;
@@ -410,6 +417,13 @@ impl Session<'_> {
         let results = self.evaluator.measure(split, false, has_fallback, self.engine, events)?;
         self.log.write_results(results)?;
         self.emit(split.events()[2], Details::default())
+    }
+
+    fn notify_model(&mut self, kind: EventKind) -> Result<()> {
+        let (event, seen) =
+            ((kind, listener::place_of(&self.progress)), (self.log.latest(), "train"));
+        let reported = listener::notify(self.engine.listener(), event, seen, &mut self.peers)?;
+        self.log.write_results(reported)
     }
 
     /// Tells the hooks of an event, and acts on their answers.

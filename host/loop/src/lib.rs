@@ -16,6 +16,7 @@ mod evaluator;
 mod fit;
 mod hooks;
 mod interruption;
+mod listener;
 mod metric_log;
 mod model_changes;
 mod opening;
@@ -28,7 +29,7 @@ mod stop;
 #[cfg(test)]
 mod tests;
 
-pub use cadence::check_cadence;
+pub use cadence::{check_cadence, planned_updates};
 pub use config::CheckpointConfig;
 pub use evaluator::Split;
 pub use metric_log::{Watcher, format_metrics};

@@ -129,6 +129,7 @@ impl<'a> Session<'a> {
         let hooks = Hooks::new(plugins.hooks, rank, profiler.clone())?;
         let tracked = out.as_deref().filter(|_| setup.tracks);
         let journal = open_journal(tracked, config, &run, plugins.trackers, checkpoint.as_ref())?;
+        engine.listener().map_or(Ok(()), |listener| listener.attach(&journal.handle()))?;
         let (watcher, trainer) = (setup.watcher.filter(|_| is_main), &config.trainer);
         Ok(Self {
             config,

@@ -6,6 +6,7 @@ use anyhow::{Result, bail, ensure};
 use roundpen_core::config::{TrainingConfig, differences};
 use roundpen_core::data::Sources;
 use roundpen_core::engine::{Engine, Selection};
+use roundpen_core::storage::Bytes;
 use roundpen_core::tracking;
 
 use crate::batches::Position;
@@ -127,6 +128,7 @@ impl Session<'_> {
         let own = RankState {
             journal: self.log.journal.mark(),
             hooks: PluginStates(self.hooks.save(step)?),
+            data: Bytes(self.data.save()?),
         };
         let ranks = self.peers.ranks.all_gather(&serde_json::to_vec(&own)?)?;
         let (schedule, schedulers) = self.schedulers.save(step)?;
@@ -233,6 +235,10 @@ impl Session<'_> {
         let have_changed = has_changed("scheduler.")
             || has_changed("trainer.max_") && self.schedulers.form_a_repeatable_chain();
         self.schedulers.restore(schedulers, have_changed, &self.progress)?;
+        // A stream's state fits only the rank that saved it.
+        if let (Some(source), true) = (&mut self.data.source, saved.ranks.len() == ranks.count()) {
+            source.restore(&saved.ranks[ranks.rank()].data.0)?;
+        }
         // A rank that is new takes the main rank's state.
         if let Some(own) = saved.ranks.get(ranks.rank()).or(saved.ranks.first()) {
             self.hooks.restore(&own.hooks.0, step)?;

@@ -1,5 +1,6 @@
 //! The parts of one run on one rank.
 
+use anyhow::Result;
 use roundpen_core::config::TrainingConfig;
 use roundpen_core::data::Source;
 use roundpen_core::engine::Engine;
@@ -60,6 +61,16 @@ impl TrainingData {
     /// `None` for a stream, and where nothing is trained.
     pub fn samples(&self) -> Option<usize> {
         self.source.as_ref().and_then(|source| source.rows())
+    }
+
+    /// This rank's state of the training set.
+    pub fn save(&mut self) -> Result<Vec<u8>> {
+        let used = match self.position {
+            Position::StreamV1 { batches, .. } => batches,
+            _ => 0,
+        };
+        let used = self.in_epoch.then_some(used);
+        self.source.as_mut().map_or(Ok(Vec::new()), |source| source.save(used))
     }
 }
 

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result};
-use roundpen_core::config::{Device, Flat, TrainingConfig};
+use roundpen_core::config::{Device, Flat, PluginConfig, TrainingConfig};
 use roundpen_core::data::{Scorer, Sources};
 use roundpen_core::engine::Engine;
 use roundpen_core::folder::FolderLock;
+use roundpen_core::plugin::Scheduler;
 use roundpen_core::ranks::Ranks;
 use roundpen_core::storage;
 use roundpen_loop::checkpoint::{self, Checkpoint};
@@ -69,6 +70,8 @@ pub struct Inputs<E> {
     pub record: Option<DataRecord>,
     /// The name of each class, by number, where the labels were words or folders.
     pub class_names: Option<Vec<String>>,
+    /// Schedulers that came with the optimizers. They move before those of the run file.
+    pub schedulers: Vec<(PluginConfig, Box<dyn Scheduler>)>,
 }
 
 /// All that a run reads, read and checked.
@@ -125,7 +128,8 @@ pub fn prepare<'a, E: DerefMut<Target: Engine + Sized>>(
     let out = temporary.as_ref().map(|folder| folder.path().to_owned());
     let out = out.or((output == Output::RunFolder).then(|| config.out.clone()));
     let plugins = out.as_ref().map(|out| loaded.instantiate(config, out)).transpose()?;
-    let (plugins, plugin_hashes) = (plugins.unwrap_or_default(), loaded.hashes());
+    let (mut plugins, plugin_hashes) = (plugins.unwrap_or_default(), loaded.hashes());
+    plugins.schedulers.splice(0..0, inputs.schedulers.drain(..));
     Ok(Prepared {
         request,
         training,

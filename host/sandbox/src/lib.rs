@@ -29,7 +29,6 @@ mod secrets;
 mod spellings;
 
 pub use budget::Usage;
-pub use compiler::serve_compiler;
 pub use component::Component;
 pub use description::{AskedGrants, Description, Setting};
 pub use fault::{Fault, FaultKind};

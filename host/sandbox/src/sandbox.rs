@@ -20,10 +20,12 @@ use crate::runtime::Runtime;
 /// Far above a plugin that carries a whole Python, and low enough to refuse a data set unread.
 const LARGEST_FILE: Size = Size(512 << 20);
 
+static COMPILER: OnceLock<Compiler> = OnceLock::new();
+
 /// Loads plugins. One serves a whole process; it costs nothing until the first plugin.
 pub struct Sandbox {
     bundled: &'static [(&'static str, &'static [u8])],
-    compiler: Compiler,
+    compiler: &'static Compiler,
     runtime: OnceLock<Arc<Runtime>>,
 }
 
@@ -31,15 +33,16 @@ impl Sandbox {
     /// A sandbox that knows the `bundled` components by name, and uses the user's cache. It
     /// compiles a plugin's file by starting the current executable, which must contain this crate.
     pub fn new(bundled: &'static [(&'static str, &'static [u8])]) -> Result<Self> {
-        let compiler = Compiler { program: "/proc/self/exe".into(), args: Vec::new() };
+        let compiler = COMPILER
+            .get_or_init(|| Compiler { program: "/proc/self/exe".into(), args: Vec::new() });
         Ok(Self { bundled, compiler, runtime: OnceLock::new() })
     }
 
-    /// Compiles files by starting `program` instead, for a sandbox in a library that another program
-    /// loads. That is either an executable with this version of this crate and no `args`, or one
-    /// that `args` make call [`serve_compiler`](crate::serve_compiler). Its output is run unchecked.
-    pub fn with_compiler(self, program: PathBuf, args: Vec<OsString>) -> Self {
-        Self { compiler: Compiler { program, args }, ..self }
+    /// Has every sandbox of this process start `program` instead, where the executable is another's,
+    /// such as Python. It must lead to an executable with this version of this crate, whose output is
+    /// run unchecked. Only the first call counts.
+    pub fn compile_with(program: PathBuf, args: Vec<OsString>) {
+        COMPILER.get_or_init(|| Compiler { program, args });
     }
 
     /// The names of the bundled plugins.
@@ -66,7 +69,7 @@ impl Sandbox {
         let outline = Outline::read(source, &bytes)?;
         let (found, kind) = (outline.kind, wanted.unwrap_or(outline.kind));
         ensure!(found == kind, "{source} is a {found}, not a {kind}; list it under [[{found}]]");
-        Component::new(self.runtime()?, &self.compiler, config, &bytes, outline, sha256)
+        Component::new(self.runtime()?, self.compiler, config, &bytes, outline, sha256)
     }
 
     fn runtime(&self) -> Result<Arc<Runtime>> {

@@ -2,7 +2,6 @@
 #include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/_foreach_norm.h>
 #include <ATen/ops/empty_like.h>
-#include <ATen/ops/zeros_like.h>
 #include <c10/core/GradMode.h>
 
 #include <map>
@@ -20,9 +19,6 @@ __attribute__((optimize("O3"), target_clones("avx2", "default"))) static bool al
   }
   return carries >> 31 == 0;
 }
-
-// Points to the loss's weight during a backward pass, and is null otherwise.
-using WeightSlot = std::shared_ptr<const Readback*>;
 
 extern "C" {
 
@@ -103,23 +99,4 @@ char* rp_gradient(const at::Tensor* parameter, at::Tensor** out) {
 char* rp_clear_gradient(const at::Tensor* parameter) {
   return guarded([&] { parameter->mutable_grad().reset(); });
 }
-
-// From now on, the parameters' gradients count as zero while the slot has a weight of 0. The first
-// hook waits for the forward pass alone, when the backward pass is already under way.
-char* rp_gate_open(Tensors parameters, WeightSlot** out) {
-  return guarded([&] {
-    auto slot = std::make_shared<const Readback*>();
-    for (auto& parameter : parameters.list()) {
-      parameter.register_hook([slot](at::Tensor gradient) {
-        const Readback* weight = *slot;
-        if (!weight || !gradient.defined()) return gradient;
-        if (weight->copied) weight->copied->synchronize();
-        return *weight->host.const_data_ptr<double>() == 0 ? at::zeros_like(gradient) : gradient;
-      });
-    }
-    *out = new WeightSlot(slot);
-  });
-}
-
-void rp_gate_close(WeightSlot* slot) { delete slot; }
 }

@@ -11,3 +11,6 @@ struct Readback {
   at::Tensor host;
   std::optional<c10::Event> copied;  // None on the CPU, where `host` is the tensor itself.
 };
+
+// Points to the loss's weight during a backward pass, and is null otherwise.
+using WeightSlot = std::shared_ptr<const Readback*>;

@@ -2,9 +2,12 @@
 //
 // Its last parameter is the "tail", a stand-in whose gradient is whatever else must be summed. The
 // tail is in the last bucket and is always the last to be ready, so it ends each reduction.
+#include <algorithm>
+#include <numeric>
 #include <torch/csrc/distributed/c10d/reducer.hpp>
 #include <unordered_set>
 
+#include "gradient_filter.h"
 #include "group.h"
 
 // Sums where DDP would average.
@@ -60,7 +63,10 @@ class Reducer : public c10d::Reducer {
       : c10d::Reducer(std::move(parameters), std::move(buckets), group.whole, {},
                       c10d::kDefaultBucketBytesCap, /*find_unused_parameters=*/false,
                       /*gradient_as_bucket_view=*/true, {}, c10d::kDefaultFirstBucketBytes,
-                      /*skip_all_reduce_unused_params=*/false, /*use_python_reducer=*/false, {}) {
+                      /*skip_all_reduce_unused_params=*/false, /*use_python_reducer=*/false, {}),
+        densify_(params_, [](const at::Tensor& gradient) {
+          return gradient.is_sparse() ? gradient.to_dense() : gradient;
+        }) {
     // Otherwise it records the order of gradients, without bound, for a rebuild that never comes.
     has_rebuilt_bucket_ = true;
     register_comm_hook(std::make_unique<SumHook>(group));
@@ -68,29 +74,52 @@ class Reducer : public c10d::Reducer {
 
   // DDP's own search for unused parameters would cost a second all-reduce.
   void begin(const at::Tensor* loss) {
-    prepare_for_backward({});
     std::unordered_set<torch::autograd::Node*> reached;
-    std::vector<torch::autograd::Node*> queue;
+    std::vector<torch::autograd::Node*> queue, in_python;
     if (loss) queue.push_back(torch::autograd::impl::gradient_edge(*loss).function.get());
     while (!queue.empty()) {
       auto* node = queue.back();
       queue.pop_back();
       if (!node || !reached.insert(node).second) continue;
+      if (strstr(typeid(*node).name(), "PyNode")) in_python.push_back(node);
       for (const auto& edge : node->next_edges()) queue.push_back(edge.function.get());
     }
-    c10::NoGradGuard no_grad;
+    std::vector<size_t> unreached;
     for (size_t i = 0; i + 1 < params_.size(); i++) {
-      if (!reached.contains(grad_accumulators_[i].get())) autograd_hook(i);
+      if (!reached.contains(grad_accumulators_[i].get())) unreached.push_back(i);
     }
+    // A Python function may run a backward pass of its own, as reentrant checkpointing does. That
+    // gives gradients to parameters outside this graph, or twice to one inside it.
+    is_deferred_ = std::ranges::any_of(in_python, [&](auto* node) {
+      return !unreached.empty() || node->name().starts_with("CheckpointFunction");
+    });
+    if (!is_deferred_) start(unreached);
   }
 
   // The Reducer can only finish inside a backward pass, so the tail gets one of its own.
   at::Tensor finish(const at::Tensor& values) {
+    if (std::exchange(is_deferred_, false)) {
+      std::vector<size_t> all(params_.size() - 1);
+      std::iota(all.begin(), all.end(), 0);
+      start(all);
+    }
     const auto& tail = params_.back();
     tail.mutable_grad().reset();
     tail.backward(values);
     return tail.grad();
   }
+
+ private:
+  // The gradients of the parameters in `ready` are final already.
+  void start(const std::vector<size_t>& ready) {
+    prepare_for_backward({});
+    c10::NoGradGuard no_grad;
+    for (size_t i : ready) autograd_hook(i);
+  }
+
+  GradientFilter densify_;
+  // Whether this reduction waits for the end of the backward pass.
+  bool is_deferred_ = false;
 };
 
 extern "C" {

@@ -4,13 +4,13 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use roundpen_core::config::{Checked, require, within};
+use roundpen_core::config::{Arguments, Checked, Factory, require, within};
 
 /// Limits of the built-in model, which with AdamW takes 16 bytes a weight.
 const MOST_LAYERS: usize = 1000;
 const MOST_WEIGHTS: usize = 1_000_000_000;
 
-/// `[model]`: an exported file, or the built-in MLP.
+/// `[model]`: an exported file, a module in Python, or the built-in MLP.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ModelConfig {
@@ -18,6 +18,13 @@ pub struct ModelConfig {
     pub file: Option<PathBuf>,
     /// The built-in model.
     pub mlp: Option<MlpConfig>,
+    /// A Python function that makes an `nn.Module`.
+    pub python: Option<Factory>,
+    /// Its keyword arguments.
+    pub args: Option<Arguments>,
+    /// Whether a model in Python goes through `torch.compile`.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub compile: bool,
     /// A safetensors file of starting weights.
     pub weights: Option<PathBuf>,
     /// Whether `weights` may lack trained parameters and hold tensors that the model lacks.
@@ -32,17 +39,23 @@ pub struct ModelConfig {
 impl ModelConfig {
     /// Each file that it names, with its key.
     pub fn files(&mut self) -> Vec<(String, &mut PathBuf)> {
-        let named = [("file", self.file.as_mut()), ("weights", self.weights.as_mut())];
+        let script = self.python.as_mut().and_then(Factory::file);
+        let named =
+            [("file", self.file.as_mut()), ("python", script), ("weights", self.weights.as_mut())];
         named.into_iter().filter_map(|(key, path)| Some((key.into(), path?))).collect()
     }
 
     /// Finds a value that is wrong although its type is right.
     pub fn check(&self) -> Checked {
+        let given = [self.file.is_some(), self.python.is_some(), self.mlp.is_some()];
         require(
-            self.file.is_some() != self.mlp.is_some(),
+            given.into_iter().filter(|&is_given| is_given).count() == 1,
             "",
-            "needs one of file = \"model.pt2\" and mlp = { hidden = [128] }",
+            "needs one of file = \"model.pt2\", python = \"net.py:make_model\" and \
+             mlp = { hidden = [128] }",
         )?;
+        Factory::check(self.python.as_ref(), self.args.as_ref())?;
+        require(!self.compile || self.python.is_some(), "compile", "is for models in Python")?;
         let Some(MlpConfig { hidden, dropout }) = &self.mlp else { return Ok(()) };
         require(!hidden.contains(&0), "mlp.hidden", "has a layer of 0 units; give 1 or more")?;
         let problem = format!("has {} layers; the limit is {MOST_LAYERS}", hidden.len());

@@ -152,15 +152,29 @@ impl Hardware {
         local_ranks: usize,
         own_cores: Option<usize>,
     ) -> Result<RankDevice> {
-        self.check(config, local_ranks)?;
         let threads = config.threads.unwrap_or_else(|| default_threads(local_ranks, own_cores));
         tch::set_num_threads(threads.try_into()?);
         crate::memory::avoid_page_faults();
-        let device = match self.device {
+        state::configure(self.device_of(local_rank), config).map_err(readable)?;
+        self.assign(config, local_rank, local_ranks)
+    }
+
+    fn device_of(&self, local_rank: usize) -> tch::Device {
+        match self.device {
             Device::Cuda => tch::Device::Cuda(local_rank % self.gpus),
             _ => tch::Device::Cpu,
-        };
-        state::configure(device, config).map_err(readable)?;
+        }
+    }
+
+    /// Gives the device of one of the node's ranks, and leaves libtorch's settings to the caller.
+    pub fn assign(
+        &self,
+        config: &TrainerConfig,
+        local_rank: usize,
+        local_ranks: usize,
+    ) -> Result<RankDevice> {
+        self.check(config, local_ranks)?;
+        let device = self.device_of(local_rank);
         let tch::Device::Cuda(number) = device else { return Ok(RankDevice::CPU) };
         let (free, total) = cuda::memory(number)?;
         let sizes = format!("{} of {} free", Size(free as u64), Size(total as u64));
@@ -183,7 +197,7 @@ impl Hardware {
 }
 
 /// libtorch's own choice (the physical cores, or `OMP_NUM_THREADS`), shared between the ranks.
-fn default_threads(local_ranks: usize, own_cores: Option<usize>) -> usize {
+pub fn default_threads(local_ranks: usize, own_cores: Option<usize>) -> usize {
     static AT_START: OnceLock<usize> = OnceLock::new();
     let threads = *AT_START.get_or_init(|| tch::get_num_threads().max(1) as usize);
     if std::env::var_os("OMP_NUM_THREADS").is_some() {

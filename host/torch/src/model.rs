@@ -9,6 +9,8 @@ use roundpen_core::suggest::hint;
 use tch::nn::VarStore;
 use tch::{Device, Tensor};
 
+use crate::foreign::ForeignModel;
+
 /// A model that the engine can train. Two methods suffice for one that is built on a `VarStore`:
 ///
 /// ```no_run
@@ -91,6 +93,12 @@ pub trait Model {
     #[doc(hidden)]
     fn checks_batch_norm(&self) -> bool {
         false
+    }
+
+    /// Itself, if it lives in Python.
+    #[doc(hidden)]
+    fn foreign(&self) -> Option<&dyn ForeignModel> {
+        None
     }
 }
 

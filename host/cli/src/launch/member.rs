@@ -25,18 +25,18 @@ pub(crate) struct Member {
     /// Whether its launcher has started it again after a failure.
     pub is_restart: bool,
     /// How many ranks, itself among them, its launcher ends once one has failed.
-    pub(super) ranks_per_launcher: usize,
+    pub ranks_per_launcher: usize,
     /// The variable that gave the rank count.
-    pub(super) told_by: &'static str,
-    pub(super) host: String,
-    pub(super) port: u16,
+    pub told_by: &'static str,
+    pub host: String,
+    pub port: u16,
     /// Whether the launcher serves the store, as torchrun does, rather than rank 0.
-    pub(super) launcher_serves: bool,
-    pub(super) listener: Option<i32>,
+    pub launcher_serves: bool,
+    pub listener: Option<i32>,
 }
 
 impl Member {
-    pub(super) fn alone() -> Self {
+    pub fn alone() -> Self {
         Self {
             ranks: 1,
             local_ranks: 1,

@@ -2,6 +2,7 @@
 //!
 //! A table that one crate alone reads is defined there, and `roundpen-run` composes the run file.
 
+mod factory;
 mod flat;
 mod optimizer;
 mod plugin;
@@ -10,6 +11,7 @@ mod values;
 
 use std::path::PathBuf;
 
+pub use factory::{Arguments, Factory};
 pub use flat::{Flat, differences, flatten};
 pub use optimizer::*;
 pub use plugin::*;
@@ -31,6 +33,9 @@ pub struct TrainingConfig {
     pub optimizer: Vec<OptimizerConfig>,
     /// `model.weights`.
     pub starting_weights: Option<PathBuf>,
+    /// Whether the model lives in Python. Its `forward` may then hold collectives, so a rank without
+    /// samples runs it on a stand-in.
+    pub model_is_python: bool,
     /// Whether any hook is granted tensors.
     pub hooks_read_tensors: bool,
     /// The whole run file as it may be stored and shown: without passwords and tokens.

@@ -87,7 +87,7 @@ impl OptimizerConfig {
         let [beta1, beta2] = group.betas.or(self.betas).unwrap_or([0.9, 0.999]);
         let (momentum, weight_decay) = match self.kind {
             OptimizerKind::Sgd => (group.momentum.or(self.momentum).unwrap_or(0.0), 0.0),
-            OptimizerKind::Adam => (beta1, 0.0),
+            OptimizerKind::Adam | OptimizerKind::Python => (beta1, 0.0),
             OptimizerKind::AdamW => (beta1, 0.01),
         };
         GroupSettings {
@@ -162,6 +162,8 @@ pub enum OptimizerKind {
     Adam,
     #[default]
     AdamW,
+    /// One that a Python program or model brings.
+    Python,
 }
 
 impl OptimizerKind {
@@ -171,6 +173,7 @@ impl OptimizerKind {
             Self::Sgd => "sgd",
             Self::Adam => "adam",
             Self::AdamW => "adamw",
+            Self::Python => "python",
         }
     }
 }

@@ -6,7 +6,7 @@ use std::any::Any;
 use std::sync::Arc;
 
 use anyhow::Result;
-pub use source::{BatchStream, Contents, Source, Sources};
+pub use source::{BatchPlan, BatchStream, Contents, Loader, ResumableStream, Source, Sources};
 
 use crate::array::{Array, DType, NamedArrays};
 
@@ -39,11 +39,28 @@ pub struct Staged {
     pub batch: Batch,
     /// Its copy on the device, if one was made ahead.
     pub uploaded: Option<Uploaded>,
+    /// The batch as a Python dataset made it. `batch` then has tensors only if the host reads them.
+    pub object: Option<Arc<dyn Any + Send + Sync>>,
+    /// Where the batch has no samples: one to run the model on, which counts for nothing.
+    pub stand_in: Option<Box<Staged>>,
+}
+
+impl Staged {
+    /// A batch without samples, for which `other` stands in.
+    pub fn standing_in(other: Self) -> Self {
+        Self { stand_in: Some(Box::new(other)), ..Self::default() }
+    }
+
+    /// The same batch, for another pass.
+    pub fn duplicate(&self) -> Self {
+        let stand_in = self.stand_in.as_ref().map(|other| Box::new(other.duplicate()));
+        Self { batch: self.batch.clone(), uploaded: None, object: self.object.clone(), stand_in }
+    }
 }
 
 impl From<Batch> for Staged {
     fn from(batch: Batch) -> Self {
-        Self { batch, uploaded: None }
+        Self { batch, ..Self::default() }
     }
 }
 

@@ -14,7 +14,7 @@ use std::path::PathBuf;
 pub use files::{Files, matching_files};
 pub use images::{Chance, ImageSize, ImagesConfig, Interpolation, Normalize};
 pub use records::RecordsConfig;
-use roundpen_core::config::{Checked, require, within};
+use roundpen_core::config::{Arguments, Checked, Factory, require, within};
 use serde::{Deserialize, Serialize};
 pub use table::{Missing, TableConfig, Task};
 pub use text::{ModelTokens, TextConfig};
@@ -31,7 +31,7 @@ pub struct DataConfig {
     pub shuffle: bool,
     /// Whether a short last training batch is left out.
     pub drop_last: bool,
-    /// Threads that decode images, on each rank. Results never depend on it.
+    /// On each rank: threads that decode images, or processes that read a Python dataset.
     pub num_workers: Option<usize>,
     /// The training set.
     pub train: Option<SourceConfig>,
@@ -116,6 +116,10 @@ pub struct SourceConfig {
     pub text: Option<TextConfig>,
     /// Rows of numbers and lists, each column a tensor.
     pub records: Option<RecordsConfig>,
+    /// A Python function that makes a `Dataset` or a `DataLoader`.
+    pub python: Option<Factory>,
+    /// Its keyword arguments.
+    pub args: Option<Arguments>,
 }
 
 /// The alternatives of a [`SourceConfig`], which has a key for each.
@@ -184,6 +188,7 @@ impl SourceConfig {
             paths.extend(files.entries(&format!("tensors.{name}")));
         }
         let others = [
+            ("python", self.python.as_mut().and_then(Factory::file)),
             ("images.folder", self.images.as_mut().map(|images| &mut images.folder)),
             ("text.tokenizer", tokenizer.and_then(Option::as_mut)),
         ];
@@ -192,13 +197,16 @@ impl SourceConfig {
     }
 
     fn check(&self) -> Checked {
-        let (given, sources): (Vec<_>, Vec<_>) = self.given().unzip();
-        let problem = "needs one of file, tensors, csv, parquet, tokens, images, text and records";
+        let (mut given, sources): (Vec<_>, Vec<_>) = self.given().unzip();
+        given.extend(self.python.as_ref().map(|_| "python"));
+        Factory::check(self.python.as_ref(), self.args.as_ref())?;
+        let problem = "needs one of file, tensors, csv, parquet, tokens, images, text, records and python";
         require(!given.is_empty(), "", problem)?;
         require(given.len() == 1, "", format!("has {}; keep one", given.join(" and ")))?;
         require(self.name.as_deref() != Some(""), "name", "is empty; give a name or remove it")?;
         let no_tensors = "is empty; name a file for each tensor, as x = \"x.npy\"";
-        let checked = match sources[0] {
+        let Some(&source) = sources.first() else { return Ok(()) };
+        let checked = match source {
             Source::File(_) => Ok(()),
             Source::Tensors(files) => require(!files.is_empty(), "", no_tensors),
             Source::Table(table) => table.check(),

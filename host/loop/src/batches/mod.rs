@@ -1,8 +1,9 @@
 //! One pass over a dataset: the order of its samples, this rank's share, and the position.
 
 mod prefetch;
+mod sampler;
+mod stream;
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
@@ -10,10 +11,11 @@ use serde::{Deserialize, Serialize};
 
 use prefetch::Prefetch;
 use roundpen_core::config::Amount;
-use roundpen_core::data::{Batch, BatchStream, Contents, Dataset, RngKey, Staged, Uploader};
+use roundpen_core::data::{Batch, Contents, Dataset, Loader, RngKey, Staged, Uploader};
 use roundpen_core::profile::Profiler;
-use roundpen_core::random::Random;
 use roundpen_core::ranks::Ranks;
+use sampler::Sampler;
+use stream::{Stream, StreamReader};
 
 /// How far a pass has come. Rows count over all ranks, so that it holds for another rank count or
 /// batch size; a stream can only count its own batches.
@@ -38,6 +40,8 @@ pub(crate) struct Batching {
     pub shuffle: bool,
     pub drop_last: bool,
     pub limit: Amount,
+    /// Whether a rank without samples gets a stand-in.
+    pub stand_ins: bool,
 }
 
 impl Batching {
@@ -84,6 +88,8 @@ pub(crate) struct BatchIterator {
 
 enum Reader {
     Rows(Prefetch),
+    /// With the number of samples that are used up.
+    Loader(Box<dyn Loader>, Sampler, usize),
     Stream(StreamReader),
 }
 
@@ -97,32 +103,51 @@ impl BatchIterator {
         ranks: &dyn Ranks,
         uploader: Option<Uploader>,
     ) -> Result<Self> {
-        let (reader, next_index, length) = match (contents, position) {
-            (Contents::Rows(set), Position::Start) => {
-                read_rows(set, batching, rng_key, 0, ranks, uploader)?
-            }
-            (Contents::Rows(set), Position::RowsV1 { rows }) => {
-                read_rows(set, batching, rng_key, rows, ranks, uploader)?
-            }
-            (Contents::Stream(stream), Position::Start) => read_stream(stream, batching, 0, ranks)?,
-            (Contents::Stream(stream), Position::StreamV1 { batches, ranks: before }) => {
+        let (used_rows, used_batches) = match (&contents, position) {
+            (_, Position::Start) => (0, 0),
+            (Contents::Rows(_) | Contents::Loader(_), Position::RowsV1 { rows }) => (rows, 0),
+            (
+                Contents::Stream(_) | Contents::Resumable(_),
+                Position::StreamV1 { batches, ranks: before },
+            ) => {
                 ensure!(
                     before == ranks.count(),
                     "the checkpoint is in the middle of a stream that {before} ranks read; resume on \
                      {before} ranks, or from a checkpoint at the end of an epoch"
                 );
-                read_stream(stream, batching, batches, ranks)?
+                (0, batches)
             }
             _ => bail!("the checkpoint is in the middle of another kind of training set"),
         };
-        Ok(Self { reader, next_index, length, position })
+        let sampler = |rows| Sampler::new(rows, batching, rng_key, used_rows, ranks);
+        let numbered = |reader, sampler: Sampler| {
+            let numbers = sampler.batch_numbers();
+            Self { reader, next_index: numbers.start, length: Some(numbers.end), position }
+        };
+        let stream = match contents {
+            Contents::Rows(set) => {
+                let sampler = sampler(set.rows());
+                let prefetch = read_ahead(set, sampler, rng_key, uploader)?;
+                return Ok(numbered(Reader::Rows(prefetch), sampler));
+            }
+            Contents::Loader(mut loader) => {
+                let sampler = sampler(loader.rows());
+                let plan = sampler.shares().map(|share| share.indices);
+                loader.start(Box::new(plan.filter(|indices| !indices.is_empty())), rng_key)?;
+                return Ok(numbered(Reader::Loader(loader, sampler, used_rows), sampler));
+            }
+            Contents::Stream(batches) => Stream::Replayed(batches.fuse()),
+            Contents::Resumable(stream) => Stream::Resumable(stream),
+        };
+        let reader = Reader::Stream(StreamReader::new(stream, batching, used_batches, ranks)?);
+        Ok(Self { reader, next_index: used_batches, length: None, position })
     }
 
     /// Whether no rank has another batch.
     pub fn is_over(&self) -> bool {
         match &self.reader {
-            Reader::Rows(_) => self.length.is_some_and(|length| self.next_index >= length),
             Reader::Stream(reader) => !reader.any_rank_has_more,
+            _ => self.length.is_some_and(|length| self.next_index >= length),
         }
     }
 
@@ -146,110 +171,45 @@ impl BatchIterator {
                 self.position = Position::RowsV1 { rows };
                 batch?
             }
+            Reader::Loader(loader, sampler, used) => {
+                let (has_samples, rows) = sampler.batch_at(*used);
+                (*used, self.position) = (rows, Position::RowsV1 { rows });
+                match (has_samples, sampler.has_stand_ins()) {
+                    (true, _) => loader.next()?,
+                    (false, true) => Staged::standing_in(loader.next()?),
+                    (false, false) => Staged::default(),
+                }
+            }
             Reader::Stream(reader) => {
-                let batch = reader.ahead.take().unwrap_or_default();
-                reader.look_ahead(self.next_index, ranks)?;
                 self.position =
                     Position::StreamV1 { batches: self.next_index, ranks: ranks.count() };
-                batch.into()
+                reader.next(self.next_index, ranks)?
             }
         };
         Ok(Some(IndexedBatch { data, index, is_last: self.is_over() }))
     }
 }
 
-type Started = (Reader, u64, Option<u64>);
-
-fn read_rows(
+fn read_ahead(
     set: Arc<dyn Dataset>,
-    batching: Batching,
+    sampler: Sampler,
     rng_key: RngKey,
-    used: usize,
-    ranks: &dyn Ranks,
     uploader: Option<Uploader>,
-) -> Result<Started> {
-    let end =
-        set.rows().min((batching.batches(set.rows()) as usize).saturating_mul(batching.batch_size));
-    let first = used.div_ceil(batching.batch_size) as u64;
-    let length = first + end.saturating_sub(used).div_ceil(batching.batch_size) as u64;
-    let (rank, count) = (ranks.rank(), ranks.count());
-    let prefetch = Prefetch::start(move || {
-        let mut order: Vec<usize> = (0..set.rows()).collect();
-        if batching.shuffle {
-            Random::new("order", &[rng_key.seed, rng_key.epoch]).shuffle(&mut order);
-        }
-        (used..end).step_by(batching.batch_size).map(move |start| {
-            let rows = &order[start..end.min(start.saturating_add(batching.batch_size))];
-            let own = &rows[share(rows.len(), rank, count)];
+) -> Result<Prefetch> {
+    Prefetch::start(move || {
+        sampler.shares().map(move |share| {
             let stage = |batch: Batch| {
                 let uploaded = uploader.as_ref().map(|upload| upload(&batch)).transpose()?;
-                Ok(Staged { batch, uploaded })
+                let staged = Staged { uploaded, ..batch.into() };
+                Ok(if share.is_stand_in { Staged::standing_in(staged) } else { staged })
             };
-            let staged = match own {
+            let staged = match &share.indices[..] {
                 [] => Ok(Staged::default()),
-                _ => set.fetch(own, rng_key).and_then(stage),
+                indices => set.fetch(indices, rng_key).and_then(stage),
             };
-            (staged, start + rows.len())
+            (staged, share.used)
         })
-    })?;
-    Ok((Reader::Rows(prefetch), first, Some(length)))
-}
-
-/// A rank's rows of a batch. The first ranks take the odd ones, and no row is added.
-fn share(rows: usize, rank: usize, ranks: usize) -> Range<usize> {
-    let start = |rank: usize| rank * (rows / ranks) + rank.min(rows % ranks);
-    start(rank)..start(rank + 1)
-}
-
-/// A pass lasts until every rank's stream has ended; a rank whose own has ended joins without rows.
-struct StreamReader {
-    stream: std::iter::Fuse<BatchStream>,
-    limit: u64,
-    ahead: Option<Batch>,
-    any_rank_has_more: bool,
-    skipped_empty: bool,
-}
-
-fn read_stream(
-    stream: BatchStream,
-    batching: Batching,
-    used: u64,
-    ranks: &dyn Ranks,
-) -> Result<Started> {
-    let limit = match batching.limit {
-        Amount::Count(count) => count,
-        Amount::Fraction(1.0) => u64::MAX,
-        Amount::Fraction(0.0) => 0,
-        Amount::Fraction(share) => {
-            bail!("a stream has no length to take {share} of; limit its batches by a whole number")
-        }
-    };
-    let stream = stream.fuse();
-    let mut reader =
-        StreamReader { stream, limit, ahead: None, any_rank_has_more: false, skipped_empty: false };
-    for _ in 0..used {
-        reader.read()?;
-    }
-    reader.look_ahead(used, ranks)?;
-    Ok((Reader::Stream(reader), used, None))
-}
-
-impl StreamReader {
-    fn read(&mut self) -> Result<Option<Batch>> {
-        loop {
-            match self.stream.next().transpose()? {
-                Some(batch) if batch.rows == 0 => self.skipped_empty = true,
-                batch => return Ok(batch),
-            }
-        }
-    }
-
-    fn look_ahead(&mut self, index: u64, ranks: &dyn Ranks) -> Result<()> {
-        self.ahead = if index < self.limit { self.read()? } else { None };
-        let answers = ranks.all_gather(&[self.ahead.is_some().into()])?;
-        self.any_rank_has_more = answers.iter().any(|answer| answer == &[1]);
-        Ok(())
-    }
+    })
 }
 
 #[cfg(test)]
@@ -257,14 +217,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn shares_cover_each_row_once() {
-        assert_eq!([0, 1, 2].map(|rank| share(8, rank, 3)), [0..3, 3..6, 6..8]);
-        assert_eq!([0, 1].map(|rank| share(1, rank, 2)), [0..1, 1..1]);
-    }
-
-    #[test]
     fn a_fraction_is_taken_as_written() {
-        let batching = |limit| Batching { batch_size: 1, shuffle: false, drop_last: false, limit };
+        let batching = |limit| Batching {
+            batch_size: 1,
+            shuffle: false,
+            drop_last: false,
+            limit,
+            stand_ins: false,
+        };
         for percent in 0..=100 {
             let share = format!("{}.{:02}", percent / 100, percent % 100).parse().unwrap();
             assert_eq!(batching(Amount::Fraction(share)).batches(100), percent);

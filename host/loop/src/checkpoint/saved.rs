@@ -2,12 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use base64::Engine as _;
-use base64::engine::general_purpose::STANDARD;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use roundpen_core::config::Flat;
 use roundpen_core::progress::Progress;
+use roundpen_core::storage::Bytes;
 use roundpen_core::tracking::Mark;
 
 use crate::batches::Position;
@@ -64,6 +63,9 @@ pub(crate) struct RankState {
     /// Where its journal stood.
     pub journal: Mark,
     pub hooks: PluginStates,
+    /// The state of its training set, if that keeps any.
+    #[serde(default, skip_serializing_if = "Bytes::is_empty")]
+    pub data: Bytes,
 }
 
 /// Each plugin's state by its name, stored as Base64.
@@ -72,14 +74,13 @@ pub(crate) struct PluginStates(pub BTreeMap<String, Vec<u8>>);
 
 impl Serialize for PluginStates {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_map(self.0.iter().map(|(name, state)| (name, STANDARD.encode(state))))
+        serializer.collect_map(self.0.iter().map(|(name, state)| (name, Bytes(state.clone()))))
     }
 }
 
 impl<'de> Deserialize<'de> for PluginStates {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let texts = BTreeMap::<String, String>::deserialize(deserializer)?.into_iter();
-        let states = texts.map(|(name, text)| STANDARD.decode(text).map(|state| (name, state)));
-        states.collect::<Result<_, _>>().map(Self).map_err(serde::de::Error::custom)
+        let states = BTreeMap::<String, Bytes>::deserialize(deserializer)?.into_iter();
+        Ok(Self(states.map(|(name, Bytes(state))| (name, state)).collect()))
     }
 }

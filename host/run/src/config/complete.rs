@@ -107,7 +107,8 @@ impl RunConfig {
 
     pub(super) fn check_inputs(&self) -> Checked {
         within("model", self.model.check())?;
-        within("data", self.data.check())
+        within("data", self.data.check())?;
+        require(self.data.train.is_some(), "data.train", "is missing; add [data.train] with a file")
     }
 
     /// Replaces the path of each input file by what `visit` makes of its key and path.

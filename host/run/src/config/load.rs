@@ -31,6 +31,8 @@ impl RunConfig {
 pub struct RunFile {
     path: PathBuf,
     text: String,
+    /// Whether a person wrote the text, so that messages can name its lines.
+    has_lines: bool,
     /// Applied in order.
     pub overrides: Vec<Override>,
 }
@@ -38,7 +40,12 @@ pub struct RunFile {
 impl RunFile {
     /// A run file that is not on disk. Its paths are relative to the current folder.
     pub fn of_text(text: &str) -> Self {
-        Self { path: "run".into(), text: text.into(), overrides: Vec::new() }
+        Self { path: "run".into(), text: text.into(), has_lines: true, overrides: Vec::new() }
+    }
+
+    /// The same for settings that a program has put together.
+    pub fn of_table(table: &Table) -> Self {
+        Self { has_lines: false, ..Self::of_text(&table.to_string()) }
     }
 
     /// Reads the text at `path`.
@@ -173,6 +180,7 @@ impl RunFile {
     fn explain(&self, Mistake { key, problem }: &Mistake) -> anyhow::Error {
         let place = match (self.override_of(key), self.line_of_key(key)) {
             (Some(change), _) => format!("{}, with {change}", self.path.display()),
+            (None, _) if !self.has_lines => "settings".into(),
             (None, Some(line)) => format!("{}:{line}", self.path.display()),
             (None, None) => self.path.display().to_string(),
         };

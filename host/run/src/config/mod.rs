@@ -49,6 +49,12 @@ pub struct RunConfig {
 }
 
 impl RunConfig {
+    /// Whether Python makes the model or any dataset.
+    pub fn needs_python(&self) -> bool {
+        let mut sets = self.data.train.iter().chain(&self.data.val).chain(&self.data.test);
+        self.model.python.is_some() || sets.any(|set| set.python.is_some())
+    }
+
     /// What the loop and the engine need of it.
     pub fn training(&self) -> Result<TrainingConfig> {
         Ok(TrainingConfig {
@@ -61,6 +67,7 @@ impl RunConfig {
             trainer: self.trainer.clone(),
             optimizer: self.optimizer.clone(),
             starting_weights: self.model.weights.clone(),
+            model_is_python: self.model.python.is_some(),
             hooks_read_tensors: self.hook.iter().any(|hook| hook.grant.tensors),
             public: self.without_secrets()?,
             comparable: self.comparable()?,

@@ -16,6 +16,12 @@ impl RunConfig {
         {
             drop_secrets(&mut plugin.config);
         }
+        let data = &mut public.data;
+        let sets = data.train.iter_mut().chain(&mut data.val).chain(&mut data.test);
+        sets.map(|set| &mut set.args)
+            .chain([&mut public.model.args])
+            .flatten()
+            .for_each(drop_secrets);
         Ok(toml::Table::try_from(public)?)
     }
 

@@ -1,9 +1,9 @@
-//! `ops.cpp` and `optimizers.cpp`.
+//! `ops.cpp`, `optimizers.cpp` and `gate.cpp`.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::{null, null_mut};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use roundpen_core::config::{GroupSettings, OptimizerKind};
 use tch::Tensor;
 use torch_sys::C_tensor;
@@ -119,6 +119,7 @@ impl Fused<'_> {
                 OptimizerKind::Sgd => 0,
                 OptimizerKind::Adam => 1,
                 OptimizerKind::AdamW => 2,
+                OptimizerKind::Python => bail!("an optimizer in Python has no fused kernel"),
             },
             amsgrad: settings.amsgrad,
             nesterov: settings.nesterov,
@@ -171,7 +172,7 @@ impl Gate {
 
 impl Drop for Gate {
     fn drop(&mut self) {
-        // SAFETY: nothing uses the handle after this; the hooks keep their own references.
+        // SAFETY: nothing uses the handle after this, and its hooks end with it.
         unsafe { rp_gate_close(self.0) };
     }
 }

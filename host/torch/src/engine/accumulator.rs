@@ -117,11 +117,12 @@ impl Accumulator {
         if let (Some(exchange), true) = (&mut self.exchange, is_last) {
             exchange.begin(loss.as_ref().map(|loss| &loss.tensor))?;
         }
-        let Some(Loss { tensor, weight, scalars }) = loss else { return Ok(()) };
+        let Some(Loss { tensor, weight, scalars, is_stand_in }) = loss else { return Ok(()) };
         if self.scaler.is_some() {
             self.synchronize()?;
         }
-        let (scale, options) = (self.scale(weighted), (tensor.kind(), self.device));
+        let scale = if is_stand_in { 0.0 } else { self.scale(weighted) };
+        let options = (tensor.kind(), self.device);
         let (factor, awaited) = match &weight {
             _ if !weighted => (Tensor::f_scalar_tensor(scale, options)?, None),
             LossWeight::Samples(count) => (Tensor::f_scalar_tensor(count * scale, options)?, None),
@@ -135,7 +136,7 @@ impl Accumulator {
         let only = if self.has_siblings { self.parameters().collect() } else { List::default() };
         ops::backward(&tensor, &factor, &only, self.gate.as_ref().zip(awaited))?;
         // With the backward pass queued, waiting for the forward pass leaves the device busy.
-        self.tally.add(&scalars, weight.read()?)
+        if is_stand_in { Ok(()) } else { self.tally.add(&scalars, weight.read()?) }
     }
 
     /// What gradients are multiplied by, besides their weight if they are `weighted`.
@@ -229,7 +230,12 @@ impl Accumulator {
             _ => {}
         }
         let divisor = divisor.map(|divisor| divisor.f_to_kind(Kind::Float)).transpose()?;
-        self.optimizer.update(&reduced.gradients, divisor.as_ref(), &reduced.found_inf)?;
+        if self.optimizer.foreign.is_none() {
+            self.optimizer.update(&reduced.gradients, divisor.as_ref(), &reduced.found_inf)?;
+        } else if reduced.check.outcome()? == Outcome::Finite {
+            // It cannot be told on the device to do nothing, so the host waits.
+            self.optimizer.update_in_python(&mut reduced.gradients, divisor.as_ref())?;
+        }
         self.end_step(Update { check: reduced.check, was_applied: true })
     }
 

@@ -3,6 +3,7 @@
 mod accumulator;
 mod exchange;
 mod finite_check;
+mod foreign;
 mod inspection;
 mod optimizer;
 mod plan;
@@ -20,27 +21,30 @@ use std::sync::Arc;
 
 use accumulator::{Accumulator, Reduced};
 use anyhow::{Result, bail, ensure};
+use foreign::JoinedState;
 use inspection::View;
 use optimizer::{Optimizer, OptimizerState};
-use roundpen_core::config::{OnNonFinite, Precision, TrainingConfig};
+use roundpen_core::config::{OnNonFinite, OptimizerKind, Precision, TrainingConfig};
 use roundpen_core::data::{Outputs, Staged, Uploader};
 use roundpen_core::engine::{
-    Engine, EngineState, Evaluation, Gradients, MicroBatch, ParameterGroup, Reduction, Selection,
-    Signals, Tensors,
+    Engine, EngineState, Evaluation, Gradients, Listener, MicroBatch, ParameterGroup, Reduction,
+    Selection, Signals, Tensors,
 };
 use roundpen_core::metrics::{Metrics, Sums};
 use roundpen_core::ranks::Ranks;
+use roundpen_core::storage::Bytes;
 use roundpen_core::weights::TensorSource;
 use runner::{Loss, LossWeight, Runner, no_such_loss};
 use scaler::Scaler;
 use serde::{Deserialize, Serialize};
 use tally::Tally;
 use tch::{Device, Tensor};
-use weights::{Backup, Weights};
+use weights::{Amended, Backup, Weights};
 
 use crate::arrays::upload;
 use crate::config::ModelConfig;
 use crate::errors::{attempt, readable};
+use crate::foreign::ForeignOptimizer;
 use crate::group::Group;
 use crate::model::{Mode, Model, NamedTensors, Role};
 
@@ -72,6 +76,12 @@ struct Extra {
     model_file_sha256: Option<String>,
     /// For each optimizer, under `16-mixed`.
     loss_scalers: Vec<Scaler>,
+    /// Of a model in Python: each rank's state beyond the weights.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    model_states: Vec<Bytes>,
+    /// Of each optimizer in Python: all but its tensors.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    optimizer_states: Vec<Bytes>,
 }
 
 impl TorchEngine {
@@ -83,11 +93,23 @@ impl TorchEngine {
         config: &TrainingConfig,
         device: Device,
     ) -> Result<Self> {
-        Self::build(model, model_config, config, device).map_err(readable)
+        Self::with_optimizers(model, Vec::new(), model_config, config, device)
+    }
+
+    /// As [`TorchEngine::new`], with one of `optimizers` for each of the run's, or with none.
+    pub fn with_optimizers(
+        model: Box<dyn Model>,
+        optimizers: Vec<Box<dyn ForeignOptimizer>>,
+        model_config: &ModelConfig,
+        config: &TrainingConfig,
+        device: Device,
+    ) -> Result<Self> {
+        Self::build(model, optimizers, model_config, config, device).map_err(readable)
     }
 
     fn build(
         mut model: Box<dyn Model>,
+        optimizers: Vec<Box<dyn ForeignOptimizer>>,
         model_config: &ModelConfig,
         config: &TrainingConfig,
         device: Device,
@@ -103,11 +125,29 @@ impl TorchEngine {
         if trainer.channels_last {
             weights::put_channels_last(&mut all)?;
         }
-        let plans = plan::plan(&config.optimizer, &model_config.freeze, &mut all)?;
+        let plans = if config.optimizer.is_empty() {
+            // The model is only to be evaluated.
+            plan::freeze(&model_config.freeze, &mut all).map(|_| Vec::new())?
+        } else if optimizers.is_empty() {
+            ensure!(
+                config.optimizer.iter().all(|own| own.kind != OptimizerKind::Python),
+                "optimizer.kind is \"python\", but the program brings no optimizer; pass one as \
+                 optimizer=, or choose sgd, adam or adamw"
+            );
+            let plans = plan::plan(&config.optimizer, &model_config.freeze, &mut all)?;
+            plans.into_iter().map(|groups| (groups, None)).collect()
+        } else {
+            ensure!(
+                !trainer.shard_optimizer,
+                "trainer.shard_optimizer cannot divide an optimizer in Python; use [optimizer]"
+            );
+            foreign::plan(optimizers, &model_config.freeze, &mut all)?
+        };
         let weights = Weights::new(all, &*model, model_config)?;
         let mut accumulators = Vec::new();
-        for (own, groups) in config.optimizer.iter().zip(plans) {
-            let optimizer = Optimizer::new(own.kind, groups, &weights.all)?;
+        for (own, (groups, foreign)) in config.optimizer.iter().zip(plans) {
+            let mut optimizer = Optimizer::new(own.kind, groups, &weights.all)?;
+            optimizer.foreign = foreign;
             accumulators.push(Accumulator::new(optimizer, own.loss(), config, device)?);
         }
         Ok(Self {
@@ -165,6 +205,10 @@ impl TorchEngine {
         Ok(loss)
     }
 
+    fn rank(&self) -> usize {
+        self.group.as_ref().map_or(0, |group| group.rank())
+    }
+
     fn view(&self) -> View<'_> {
         View { runner: &self.runner, weights: &self.weights, gradients: None }
     }
@@ -198,13 +242,15 @@ impl Engine for TorchEngine {
     fn groups(&self) -> Vec<ParameterGroup> {
         let mut groups = Vec::new();
         for (optimizer, accumulator) in self.accumulators.iter().enumerate() {
-            for plan::PlannedGroup { name, settings, .. } in &accumulator.optimizer.groups {
-                let values = [("lr".into(), settings.lr), ("momentum".into(), settings.momentum)];
-                groups.push(ParameterGroup {
-                    name: name.clone(),
-                    optimizer,
-                    values: values.into(),
-                });
+            let Optimizer { groups: own, foreign, .. } = &accumulator.optimizer;
+            for (n, plan::PlannedGroup { name, settings, .. }) in own.iter().enumerate() {
+                let values = match foreign {
+                    Some(foreign) => foreign.values[n].clone(),
+                    None => {
+                        [("lr".into(), settings.lr), ("momentum".into(), settings.momentum)].into()
+                    }
+                };
+                groups.push(ParameterGroup { name: name.clone(), optimizer, values });
             }
         }
         groups
@@ -214,8 +260,10 @@ impl Engine for TorchEngine {
         let mut identity = self.runner.model.identity();
         identity.extend(self.weights.identity());
         for (n, Accumulator { optimizer, .. }) in self.accumulators.iter().enumerate() {
-            let (kind, count) = (optimizer.kind.name(), optimizer.parameters.len());
-            identity.insert(format!("optimizer.{n}.kind"), kind.into());
+            let kind = optimizer.foreign.as_ref().map(|foreign| foreign.optimizer.kind());
+            let (kind, count) =
+                (kind.unwrap_or(optimizer.kind.name().into()), optimizer.parameters.len());
+            identity.insert(format!("optimizer.{n}.kind"), kind);
             identity.insert(format!("optimizer.{n}.params"), format!("{count} tensors"));
         }
         identity
@@ -233,13 +281,18 @@ impl Engine for TorchEngine {
         Some(Arc::new(move |batch| Ok(Box::new(attempt(|| upload(batch, device))?))))
     }
 
+    fn listener(&self) -> Option<&dyn Listener> {
+        Some(self.runner.model.foreign()?)
+    }
+
     fn accumulate(&mut self, batch: MicroBatch<'_>) -> Result<()> {
         let MicroBatch { data, optimizer, seed, is_last, profiler } = batch;
         let span = profiler.span("forward");
         let loss = attempt(|| self.forward(data, optimizer, seed))?;
         drop(span);
         let _span = profiler.span("backward");
-        attempt(|| self.accumulators[optimizer].backward(loss, is_last))
+        attempt(|| self.accumulators[optimizer].backward(loss, is_last))?;
+        self.runner.end_pass()
     }
 
     fn reduce(&mut self, optimizer: usize, signals: Signals) -> Result<Reduction<'_>> {
@@ -259,27 +312,41 @@ impl Engine for TorchEngine {
     }
 
     fn weights(&self, selection: Selection) -> Box<dyn TensorSource + '_> {
-        Box::new(match selection {
-            Selection::Checkpoint => self.weights.for_checkpoint(),
-            Selection::Replaced => self.weights.replaced(),
-            Selection::Final => self.weights.state_dict(self.saves_trained_only),
-        })
+        match selection {
+            Selection::Checkpoint => return Box::new(self.weights.for_checkpoint()),
+            Selection::Replaced => return Box::new(self.weights.replaced()),
+            Selection::Final => {}
+        }
+        let newer =
+            self.runner.model.foreign().map_or(Ok(Vec::new()), |own| own.reshaped_buffers());
+        Box::new(Amended(self.weights.state_dict(self.saves_trained_only), newer))
     }
 
     fn state(&mut self) -> Result<EngineState<'_>> {
         self.synchronize()?;
-        let optimizers = self.accumulators.iter().map(|accumulator| &accumulator.optimizer);
+        let mut extra = Extra {
+            model_file_sha256: self.weights.file_hash.clone(),
+            loss_scalers: self.accumulators.iter().filter_map(|own| own.scaler.clone()).collect(),
+            ..Extra::default()
+        };
+        if let Some(own) = self.runner.model.foreign().map(|model| model.save()).transpose()? {
+            let all = self.group.as_ref().map(|group| group.all_gather(&own)).transpose()?;
+            extra.model_states = all.unwrap_or_else(|| vec![own]).into_iter().map(Bytes).collect();
+        }
+        let optimizers = || self.accumulators.iter().map(|accumulator| &accumulator.optimizer);
+        let mut state =
+            JoinedState(OptimizerState::of(optimizers(), self.group.as_deref()), BTreeMap::new());
+        for foreign in
+            optimizers().filter_map(|own| own.foreign.as_ref()).filter(|_| self.rank() == 0)
+        {
+            let (tensors, rest) = foreign.optimizer.save()?;
+            state.1.extend(tensors.0);
+            extra.optimizer_states.push(Bytes(rest));
+        }
         Ok(EngineState {
             weights: Box::new(self.weights.for_checkpoint()),
-            optimizer: Some(Box::new(OptimizerState::of(optimizers, self.group.as_deref()))),
-            extra: serde_json::to_value(Extra {
-                model_file_sha256: self.weights.file_hash.clone(),
-                loss_scalers: self
-                    .accumulators
-                    .iter()
-                    .filter_map(|own| own.scaler.clone())
-                    .collect(),
-            })?,
+            optimizer: Some(Box::new(state)),
+            extra: serde_json::to_value(extra)?,
         })
     }
 
@@ -295,18 +362,31 @@ impl Engine for TorchEngine {
         {
             has_its_file = true;
             ensure!(
+                old == new || self.runner.model.foreign().is_none(),
+                "the checkpoint leaves out the frozen weights (model.save_trained_only), and this \
+                 model has others; make it as the run did"
+            );
+            ensure!(
                 old == new,
                 "the checkpoint leaves its frozen tensors to a model file with SHA-256 {old}, \
                  but model.file has {new}; use the file that the run started with"
             );
         }
         attempt(|| self.weights.restore(&*weights, has_its_file))?;
+        // A rank that is new takes the main rank's state.
+        let own = extra.model_states.get(self.rank()).or(extra.model_states.first());
+        if let (Some(model), Some(Bytes(state))) = (self.runner.model.foreign(), own) {
+            model.restore(state)?;
+        }
         let scalers = self.accumulators.iter_mut().filter_map(|own| own.scaler.as_mut());
         scalers.zip(extra.loss_scalers).for_each(|(own, saved)| *own = saved);
         let Some(saved) = optimizer else { return Ok(()) };
         let mut unused = saved.names().into_iter().collect();
-        for Accumulator { optimizer, .. } in &mut self.accumulators {
-            attempt(|| optimizer.restore(&*saved, &mut unused))?;
+        for (n, Accumulator { optimizer, .. }) in self.accumulators.iter_mut().enumerate() {
+            attempt(|| match (&optimizer.foreign, extra.optimizer_states.get(n)) {
+                (Some(foreign), Some(Bytes(rest))) => foreign.restore(&*saved, rest, &mut unused),
+                _ => optimizer.restore(&*saved, &mut unused),
+            })?;
         }
         // A parameter that has been frozen since needs its state no more.
         let owner = |name: &str| self.weights.find(name.rsplit_once('.')?.0);
@@ -352,6 +432,9 @@ impl Gradients for TorchGradients<'_> {
         let Self { engine, optimizer, reduced } = *self;
         let accumulator = &mut engine.accumulators[optimizer];
         let current = groups.iter().filter(|group| group.optimizer == optimizer);
+        if let Some(foreign) = &mut accumulator.optimizer.foreign {
+            foreign.values = current.clone().map(|group| group.values.clone()).collect();
+        }
         for (own, ParameterGroup { values, .. }) in
             accumulator.optimizer.groups.iter_mut().zip(current)
         {
@@ -391,9 +474,16 @@ impl Evaluation for TorchEvaluation<'_> {
     fn run(&mut self, data: Staged, seed: u64) -> Result<()> {
         let runner = &mut self.engine.runner;
         attempt(|| match runner.run(data, Mode::Evaluation, seed)? {
-            Some(weight) => self.tally.add(&runner.scalars(|_| false)?, weight.read()?),
-            None => Ok(()),
-        })
+            Some(weight) if !runner.ran_stand_in => {
+                self.tally.add(&runner.scalars(|_| false)?, weight.read()?)
+            }
+            _ => Ok(()),
+        })?;
+        runner.end_pass()
+    }
+
+    fn listener(&self) -> Option<&dyn Listener> {
+        self.engine.listener()
     }
 
     fn tensors(&self) -> Box<dyn Tensors + '_> {

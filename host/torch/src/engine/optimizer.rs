@@ -9,6 +9,7 @@ use roundpen_core::ranks::Ranks;
 use roundpen_core::weights::TensorSource;
 use tch::{Kind, Tensor};
 
+use super::foreign::Foreign;
 use super::plan::PlannedGroup;
 use super::shards::Cuts;
 use crate::arrays::{download, dtype_of, shape_of, to_tensor};
@@ -35,6 +36,8 @@ pub struct Optimizer {
     pub groups: Vec<PlannedGroup>,
     /// In the model's order.
     pub parameters: Vec<Parameter>,
+    /// What makes the updates in place of the fused kernels.
+    pub foreign: Option<Foreign>,
     /// This rank, once the state is divided.
     shard: Option<usize>,
     /// The parameters that got state in the latest update, each with how much it had before.
@@ -57,7 +60,7 @@ impl Optimizer {
                 });
             }
         }
-        Ok(Self { kind, groups, parameters, shard: None, new_state: Vec::new() })
+        Ok(Self { kind, groups, parameters, foreign: None, shard: None, new_state: Vec::new() })
     }
 
     /// Keeps only the part of the state that belongs to `rank`.

@@ -21,25 +21,11 @@ pub fn plan(
     freeze: &[String],
     weights: &mut [Weight],
 ) -> Result<Vec<Vec<PlannedGroup>>> {
-    let with_role = |weights: &[Weight], roles: &[Role]| -> Vec<usize> {
-        (0..weights.len()).filter(|&i| roles.contains(&weights[i].role)).collect()
-    };
-    let parameters = with_role(weights, &[Role::Trained, Role::Frozen]);
-    for i in select(freeze, &parameters, weights).context("model.freeze")? {
-        weights[i].role = Role::Frozen;
-    }
-    let trained = with_role(weights, &[Role::Trained]);
+    let trained = self::freeze(freeze, weights)?;
     ensure!(!trained.is_empty(), "the model has no parameter to train: all are frozen");
-
     let shares = divide(optimizers, &trained, weights)?;
-    let idle: Vec<_> = trained.iter().filter(|i| !shares.iter().any(|s| s.contains(i))).collect();
-    if let Some(&&first) = idle.first() {
-        let (count, name) = (idle.len(), &weights[first].name);
-        tracing::warn!("{count} parameters, such as {name}, are in no optimizer and do not train");
-    }
-    for &i in idle {
-        weights[i].role = Role::Frozen;
-    }
+    let is_idle = |i: &usize| !shares.iter().any(|share| share.contains(i));
+    leave_idle(&trained.into_iter().filter(is_idle).collect::<Vec<_>>(), weights);
 
     let mut names: Vec<String> = Vec::new();
     let mut planned = Vec::new();
@@ -84,6 +70,27 @@ fn log_group(PlannedGroup { name, settings, members }: &PlannedGroup, weights: &
     for &i in members {
         tracing::debug!("group \"{name}\" has {}", weights[i].name);
     }
+}
+
+/// Freezes the parameters that `patterns` name, and gives the positions of those that are left.
+pub fn freeze(patterns: &[String], weights: &mut [Weight]) -> Result<Vec<usize>> {
+    let with_role = |weights: &[Weight], roles: &[Role]| -> Vec<usize> {
+        (0..weights.len()).filter(|&i| roles.contains(&weights[i].role)).collect()
+    };
+    let parameters = with_role(weights, &[Role::Trained, Role::Frozen]);
+    for i in select(patterns, &parameters, weights).context("model.freeze")? {
+        weights[i].role = Role::Frozen;
+    }
+    Ok(with_role(weights, &[Role::Trained]))
+}
+
+/// Freezes the parameters that no optimizer has, and says so.
+pub fn leave_idle(idle: &[usize], weights: &mut [Weight]) {
+    if let Some(&first) = idle.first() {
+        let (count, name) = (idle.len(), &weights[first].name);
+        tracing::warn!("{count} parameters, such as {name}, are in no optimizer and do not train");
+    }
+    idle.iter().for_each(|&i| weights[i].role = Role::Frozen);
 }
 
 fn name_of(optimizer: &OptimizerConfig) -> &str {

@@ -13,6 +13,7 @@ use tch::{Device, Kind, Tensor};
 use crate::arrays::{to_tensor, upload};
 use crate::bridge::state::{self, Autocast};
 use crate::bridge::transfer::Readback;
+use crate::foreign::Pass;
 use crate::model::{Mode, Model, NamedTensors};
 
 /// New batch shapes beyond this many are logged at debug level.
@@ -44,6 +45,8 @@ pub struct Loss {
     pub weight: LossWeight,
     /// The loss itself, and then the scalars that are logged with it.
     pub scalars: Vec<(String, Tensor)>,
+    /// Whether it counts for nothing. Its backward pass still joins the other ranks' collectives.
+    pub is_stand_in: bool,
 }
 
 pub struct Runner {
@@ -53,6 +56,7 @@ pub struct Runner {
     pub outputs: NamedTensors,
     pub device: Device,
     precision: Precision,
+    pub ran_stand_in: bool,
     shapes: LogMemory,
     shape_count: usize,
 }
@@ -60,17 +64,34 @@ pub struct Runner {
 impl Runner {
     pub fn new(model: Box<dyn Model>, precision: Precision, device: Device) -> Self {
         let (inputs, outputs, shapes) = Default::default();
-        Self { model, inputs, outputs, device, precision, shapes, shape_count: 0 }
+        Self {
+            model,
+            inputs,
+            outputs,
+            device,
+            precision,
+            ran_stand_in: false,
+            shapes,
+            shape_count: 0,
+        }
     }
 
-    /// Runs the model, and gives the weight of its means; `None` for a batch without samples.
-    pub fn run(&mut self, staged: Staged, mode: Mode, seed: u64) -> Result<Option<LossWeight>> {
-        let (rows, device) = (staged.batch.rows, self.device);
+    /// Runs the model, and gives the weight of its means; `None` for a batch with neither samples nor
+    /// a stand-in.
+    pub fn run(&mut self, mut staged: Staged, mode: Mode, seed: u64) -> Result<Option<LossWeight>> {
         (self.inputs, self.outputs) = Default::default();
+        let samples = staged.batch.rows;
+        self.ran_stand_in = staged.stand_in.is_some();
+        if let Some(stand_in) = staged.stand_in.take() {
+            staged = *stand_in;
+        }
+        let (rows, device, object) = (staged.batch.rows, self.device, staged.object.take());
         if rows == 0 {
             return Ok(None);
         }
-        self.note_shape(&staged.batch);
+        if object.is_none() {
+            self.note_shape(&staged.batch);
+        }
         self.model.check_batch(&staged.batch, mode)?;
         self.inputs = input_tensors(staged, device)?;
         state::seed(self.device, seed)?;
@@ -80,7 +101,13 @@ impl Runner {
         };
         let _no_grad = (mode == Mode::Evaluation).then(tch::no_grad_guard);
         // Most of tch's methods panic on a wrong shape, and the other ranks must hear of it.
-        let forward = AssertUnwindSafe(|| self.model.forward(&self.inputs, mode));
+        let forward = AssertUnwindSafe(|| match self.model.foreign() {
+            Some(model) => {
+                let (object, tensors) = (object.as_deref(), &self.inputs);
+                model.run(Pass { object, tensors, samples, mode, seed })
+            }
+            None => self.model.forward(&self.inputs, mode),
+        });
         self.outputs = catch_unwind(forward).map_err(|panic| {
             let text = panic.downcast_ref::<String>().map(String::as_str);
             let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
@@ -96,6 +123,14 @@ impl Runner {
         let weight = self.detached("weight", weight)?.f_to_dtype(Kind::Double, false, true)?;
         let readback = Readback::start(&weight)?;
         Ok(Some(LossWeight::Output(weight, readback)))
+    }
+
+    /// Ends the latest pass, after its backward pass if it has one.
+    pub fn end_pass(&mut self) -> Result<()> {
+        if self.ran_stand_in {
+            (self.inputs, self.outputs) = Default::default();
+        }
+        self.model.foreign().map_or(Ok(()), |model| model.end_pass())
     }
 
     /// The latest outputs that are one number, except those that are to be left out.
@@ -134,7 +169,7 @@ impl Runner {
         }
         let mut scalars = self.scalars(losses)?;
         scalars.insert(0, (name.into(), tensor.f_detach()?));
-        Ok(Some(Loss { tensor, weight, scalars }))
+        Ok(Some(Loss { tensor, weight, scalars, is_stand_in: self.ran_stand_in }))
     }
 
     fn detached(&self, name: &str, output: &Tensor) -> Result<Tensor> {
@@ -162,10 +197,10 @@ impl Runner {
 }
 
 /// The batch on `device`. On the CPU, tensors take over the arrays' memory.
-fn input_tensors(Staged { batch, uploaded }: Staged, device: Device) -> Result<NamedTensors> {
+fn input_tensors(Staged { batch, uploaded, .. }: Staged, device: Device) -> Result<NamedTensors> {
     let tensors = match uploaded.and_then(|uploaded| uploaded.downcast::<Vec<Tensor>>().ok()) {
         Some(tensors) => *tensors,
-        None if device != Device::Cpu => upload(&batch, device)?,
+        None if device != Device::Cpu && !batch.tensors.is_empty() => upload(&batch, device)?,
         None => return batch.tensors.into_iter().map(|(n, a)| Ok((n, to_tensor(a)?))).collect(),
     };
     Ok(batch.tensors.into_iter().map(|(name, _)| name).zip(tensors).collect())

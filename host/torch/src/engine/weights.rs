@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use roundpen_core::array::{Array, DType};
 use roundpen_core::weights::{InMemory, TensorFile, TensorSource};
 use tch::{Kind, Tensor};
@@ -173,6 +173,33 @@ impl Weights {
         group.map_or(Ok(()), |group| {
             group.broadcast_tensors(self.buffers().map(|buffer| &buffer.tensor), 0)
         })
+    }
+}
+
+/// Weights, of which some have been replaced by tensors of other shapes.
+pub struct Amended<'a>(pub Selected<'a>, pub Result<Vec<Weight>>);
+
+impl Amended<'_> {
+    fn with<T>(&self, read: impl FnOnce(&Selected<'_>) -> Result<T>) -> Result<T> {
+        let newer = self.1.as_ref().map_err(|error| anyhow!("{error:#}"))?;
+        if newer.is_empty() {
+            return read(&self.0);
+        }
+        read(&Selected(self.0.0.clone().into_iter().chain(Selected::of(newer.iter()).0).collect()))
+    }
+}
+
+impl TensorSource for Amended<'_> {
+    fn names(&self) -> Vec<String> {
+        self.with(|all| Ok(all.names())).unwrap_or_else(|_| self.0.names())
+    }
+
+    fn describe(&self, name: &str) -> Result<(DType, Vec<usize>)> {
+        self.with(|all| all.describe(name))
+    }
+
+    fn read(&self, name: &str) -> Result<Array> {
+        self.with(|all| all.read(name))
     }
 }
 

@@ -1,0 +1,38 @@
+//! A run file that names Python code runs in Python, which loads this same command as a module.
+
+use std::env;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::OnceLock;
+
+use anyhow::{Result, anyhow};
+use roundpen_run::RunConfig;
+
+use crate::inputs::Supplier;
+
+static SUPPLIER: OnceLock<Box<dyn Supplier + Send + Sync>> = OnceLock::new();
+
+/// Says that this process is Python.
+pub(crate) fn set_supplier(supplier: Box<dyn Supplier + Send + Sync>) {
+    SUPPLIER.get_or_init(|| supplier);
+}
+
+/// Python, if the run needs it. The binary becomes Python then, and this returns only an error.
+pub(crate) fn supplier_for(config: &RunConfig) -> Result<Option<&'static dyn Supplier>> {
+    match SUPPLIER.get() {
+        _ if !config.needs_python() => return Ok(None),
+        Some(supplier) => return Ok(Some(&**supplier)),
+        None => {}
+    }
+    let python = env::var_os("ROUNDPEN_PYTHON").unwrap_or_else(|| "python3".into());
+    let error = Command::new(&python)
+        .args(["-m", "roundpen"])
+        .args(env::args_os().skip(1))
+        .env("ROUNDPEN_BIN", env::current_exe()?)
+        .exec();
+    Err(anyhow!(
+        "the run file names Python code, but {} does not start: {error}; name a Python that has \
+         torch and roundpen in ROUNDPEN_PYTHON",
+        python.display()
+    ))
+}

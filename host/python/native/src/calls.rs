@@ -1,0 +1,51 @@
+//! Calls into Python, and what becomes of their exceptions.
+
+use std::cell::RefCell;
+
+use anyhow::{Error, Result, anyhow};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+
+thread_local! {
+    /// The first exception of this thread's run, to be raised again when the run has ended.
+    static RAISED: RefCell<Option<PyErr>> = const { RefCell::new(None) };
+}
+
+/// Runs `work` with the GIL. An exception becomes an error whose text has the traceback.
+pub fn call<T>(work: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T> {
+    Python::attach(|py| {
+        keep_pending(py);
+        work(py).map_err(|error| {
+            let text = describe(py, &error).unwrap_or_else(|_| error.to_string());
+            keep(error);
+            anyhow!(text)
+        })
+    })
+}
+
+/// The exception that ended the run, if one did.
+pub fn take_exception(py: Python<'_>) -> Option<PyErr> {
+    keep_pending(py);
+    RAISED.take()
+}
+
+/// The exception for a wrong argument.
+pub fn value_error(error: Error) -> PyErr {
+    PyValueError::new_err(format!("{error:#}"))
+}
+
+/// Autograd leaves an exception of Python's pending, and gives its caller only the message.
+fn keep_pending(py: Python<'_>) {
+    if let Some(error) = PyErr::take(py) {
+        keep(error);
+    }
+}
+
+fn keep(error: PyErr) {
+    RAISED.set(RAISED.take().or(Some(error)));
+}
+
+fn describe(py: Python<'_>, error: &PyErr) -> PyResult<String> {
+    let describe = py.import("roundpen._errors")?.getattr("describe")?;
+    describe.call1((error.clone_ref(py).into_value(py),))?.extract()
+}

@@ -1,0 +1,54 @@
+//! The extension module under `roundpen.Trainer`.
+//!
+//! The loop runs with the GIL released, and calls the objects of `roundpen._training` for the model's
+//! passes, the batches and the optimizers' steps. `_native.pyi` describes what Python sees.
+
+mod calls;
+mod data;
+mod model;
+mod optimizer;
+mod rank;
+mod settings;
+mod supply;
+mod tensors;
+mod trackers;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod roundpen_python {
+    use std::ffi::OsString;
+    use std::path::PathBuf;
+
+    use pyo3::prelude::*;
+    use roundpen_sandbox::Sandbox;
+
+    #[pymodule_export]
+    use crate::rank::{Interrupt, Peers, Rank, launched_as};
+    #[pymodule_export]
+    use crate::settings::Settings;
+    use crate::supply::Job;
+    #[pymodule_export]
+    use crate::trackers::Trackers;
+
+    /// Names the command that compiles plugins, since this process's executable cannot.
+    #[pyfunction]
+    fn compile_plugins_with(program: PathBuf, arguments: Vec<OsString>) {
+        Sandbox::compile_with(program, arguments);
+    }
+
+    /// Runs the `roundpen` command, and gives its exit status.
+    #[pyfunction]
+    fn command(py: Python<'_>, arguments: Vec<OsString>, job: Py<PyAny>) -> u8 {
+        py.detach(|| roundpen::guest::run_with_supplier(arguments, Box::new(Job(job))))
+    }
+
+    /// Writes a line to the run's log.
+    #[pyfunction]
+    fn log(py: Python<'_>, message: &str, is_warning: bool) {
+        py.detach(|| match is_warning {
+            true => tracing::warn!("{message}"),
+            false => tracing::info!("{message}"),
+        });
+    }
+}

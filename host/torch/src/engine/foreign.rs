@@ -1,0 +1,109 @@
+//! Optimizers that live in Python. The engine still reduces, checks and clips their gradients.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use anyhow::{Context, Result, ensure};
+use roundpen_core::array::{Array, DType};
+use roundpen_core::config::{GroupConfig, OptimizerConfig};
+use roundpen_core::metrics::Metrics;
+use roundpen_core::weights::TensorSource;
+use tch::Tensor;
+
+use super::optimizer::{Optimizer, OptimizerState};
+use super::plan::{self, PlannedGroup};
+use crate::arrays::{download, dtype_of, shape_of, to_tensor};
+use crate::bridge::ops;
+use crate::foreign::{ForeignGroup, ForeignOptimizer};
+use crate::model::{NamedTensors, Weight};
+
+pub struct Foreign {
+    pub optimizer: Box<dyn ForeignOptimizer>,
+    /// Of each group, for the coming update.
+    pub values: Vec<Metrics>,
+}
+
+/// As [`plan::plan`], where each optimizer has its groups already.
+pub fn plan(
+    optimizers: Vec<Box<dyn ForeignOptimizer>>,
+    freeze: &[String],
+    weights: &mut [Weight],
+) -> Result<Vec<(Vec<PlannedGroup>, Option<Foreign>)>> {
+    let trained = plan::freeze(freeze, weights)?;
+    let mut free: HashMap<&str, usize> = trained.iter().map(|&i| (&*weights[i].name, i)).collect();
+    let settings = OptimizerConfig::default().settings(&GroupConfig::default());
+    let mut planned = Vec::new();
+    for optimizer in optimizers {
+        let (mut groups, mut all_values) = (Vec::new(), Vec::new());
+        for ForeignGroup { name, values, parameters } in optimizer.groups()? {
+            let members = parameters.iter().filter_map(|name| free.remove(&**name)).collect();
+            groups.push(PlannedGroup { name, settings, members });
+            all_values.push(values);
+        }
+        ensure!(
+            groups.iter().any(|group| !group.members.is_empty()),
+            "the {} optimizer has no parameter to train: all of its own are frozen",
+            optimizer.kind()
+        );
+        planned.push((groups, Some(Foreign { optimizer, values: all_values })));
+    }
+    let idle: BTreeSet<usize> = free.into_values().collect();
+    plan::leave_idle(&Vec::from_iter(idle), weights);
+    Ok(planned)
+}
+
+impl Optimizer {
+    /// Leaves each parameter with its gradient over `divisor`, or with none, and has Python step.
+    pub fn update_in_python(
+        &self,
+        gradients: &mut [Option<Tensor>],
+        divisor: Option<&Tensor>,
+    ) -> Result<()> {
+        let Foreign { optimizer, values } = self.foreign.as_ref().context("it is not in Python")?;
+        for (parameter, gradient) in self.parameters.iter().zip(gradients) {
+            match (gradient, divisor) {
+                (Some(gradient), Some(divisor)) => drop(gradient.f_div_(divisor)?),
+                (Some(_), None) => {}
+                (None, _) => ops::clear_gradient(&parameter.tensor)?,
+            }
+        }
+        optimizer.step(values)
+    }
+}
+
+impl Foreign {
+    /// Reads its own tensors from `saved`, and takes their names out of `unused`.
+    pub fn restore(
+        &self,
+        saved: &dyn TensorSource,
+        rest: &[u8],
+        unused: &mut BTreeSet<String>,
+    ) -> Result<()> {
+        let read = |name: String| {
+            unused.remove(&name);
+            let tensor = to_tensor(saved.read(&name)?)?;
+            Ok((name, tensor))
+        };
+        let names = self.optimizer.tensor_names(rest)?.into_iter();
+        self.optimizer.restore(names.map(read).collect::<Result<NamedTensors>>()?, rest)
+    }
+}
+
+/// The state of the fused optimizers, and the tensors of those in Python.
+pub struct JoinedState<'a>(pub OptimizerState<'a>, pub BTreeMap<String, Tensor>);
+
+impl TensorSource for JoinedState<'_> {
+    fn names(&self) -> Vec<String> {
+        self.0.names().into_iter().chain(self.1.keys().cloned()).collect()
+    }
+
+    fn describe(&self, name: &str) -> Result<(DType, Vec<usize>)> {
+        match self.1.get(name) {
+            Some(tensor) => Ok((dtype_of(tensor.f_kind()?)?, shape_of(tensor))),
+            None => self.0.describe(name),
+        }
+    }
+
+    fn read(&self, name: &str) -> Result<Array> {
+        self.1.get(name).map_or_else(|| self.0.read(name), download)
+    }
+}

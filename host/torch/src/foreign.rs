@@ -1,0 +1,73 @@
+//! What the engine needs of a model or an optimizer that lives in Python.
+
+use std::any::Any;
+
+use anyhow::Result;
+use roundpen_core::engine::Listener;
+use roundpen_core::metrics::Metrics;
+
+use crate::model::{Mode, NamedTensors, Weight};
+
+/// What such a model does beyond [`Model`](crate::Model).
+pub trait ForeignModel: Listener {
+    /// In place of [`Model::forward`](crate::Model::forward).
+    fn run(&self, pass: Pass<'_>) -> Result<NamedTensors>;
+
+    /// Called once nothing needs the latest pass's graph any more.
+    fn end_pass(&self) -> Result<()>;
+
+    /// The persistent buffers that have appeared or changed their shape since
+    /// [`Model::weights`](crate::Model::weights), and so are part of [`ForeignModel::save`].
+    fn reshaped_buffers(&self) -> Result<Vec<Weight>>;
+
+    /// This rank's state beyond the weights; empty if there is none.
+    fn save(&self) -> Result<Vec<u8>>;
+
+    /// Takes up a saved state, after the weights.
+    fn restore(&self, state: &[u8]) -> Result<()>;
+}
+
+/// One forward pass. libtorch's generators are seeded, and the gradient mode and autocast are set.
+pub struct Pass<'a> {
+    /// The batch, if a Python dataset made it.
+    pub object: Option<&'a (dyn Any + Send + Sync)>,
+    /// Otherwise, its tensors.
+    pub tensors: &'a NamedTensors,
+    /// Its samples; 0 for a stand-in.
+    pub samples: usize,
+    /// What it is for.
+    pub mode: Mode,
+    /// For the other generators.
+    pub seed: u64,
+}
+
+/// An optimizer that applies the `grad` of its parameters.
+pub trait ForeignOptimizer {
+    /// The name of its algorithm.
+    fn kind(&self) -> String;
+
+    /// Its parameter groups.
+    fn groups(&self) -> Result<Vec<ForeignGroup>>;
+
+    /// Makes one update, with these values for its groups.
+    fn step(&self, values: &[Metrics]) -> Result<()>;
+
+    /// Its tensors, each named after its parameter, and the rest of its state.
+    fn save(&self) -> Result<(NamedTensors, Vec<u8>)>;
+
+    /// The names of the tensors that belong to the rest of a saved state.
+    fn tensor_names(&self, rest: &[u8]) -> Result<Vec<String>>;
+
+    /// Takes up a saved state.
+    fn restore(&self, tensors: NamedTensors, rest: &[u8]) -> Result<()>;
+}
+
+/// A parameter group of a [`ForeignOptimizer`].
+pub struct ForeignGroup {
+    /// Unique in the run.
+    pub name: String,
+    /// What schedulers may set.
+    pub values: Metrics,
+    /// The names of its parameters.
+    pub parameters: Vec<String>,
+}
