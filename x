@@ -11,7 +11,7 @@ usage: ./x TASK [ARGUMENTS]
                 (ROUNDPEN_CUDA=1 or 0 decides otherwise)
   which         print the path of the binary that `build` made
   roundpen      build, then run the binary in the current folder
-  python        Python, with PyTorch, the roundpen package and the tests' packages
+  python        build, then run Python with PyTorch, the roundpen package and the tests' packages
   lint          rustfmt, clippy, rustdoc, ruff and mypy
   test          run the tests; arguments go to pytest, and select end-to-end tests alone
   test-all      what `test` leaves out: slow tests, every torch version, the installs, the GPU
@@ -95,7 +95,7 @@ build() {
   claim_target
   python "$root/tools/bridge.py" "$ROUNDPEN_BRIDGE"
   # With the examples, dependencies get the features that tests need, and so are built only once.
-  (cd "$root" && cargo build "${host[@]}" --bins --examples "$@")
+  (cd "$root" && cargo build "${host[@]}" --lib --bins --examples "$@")
   if [[ $cuda == 1 ]]; then python "$root/tools/cuda.py" build "$built" "$home/cuda"; fi
 } >&2
 
@@ -114,6 +114,11 @@ case $task in
       install test
       PATH=$PATH:$envs/test/bin
     fi
+    # A run file that names Python code gets the tests' packages, once those are installed.
+    if [[ -x $envs/test/bin/python ]]; then
+      export ROUNDPEN_PYTHON=${ROUNDPEN_PYTHON:-$envs/test/bin/python}
+    fi
+    if [[ $cuda == 1 ]]; then PYTHONPATH=$home/cuda/packages:$PYTHONPATH; fi
     exec "$binary" "$@"
     ;;
   train)
@@ -187,6 +192,12 @@ case $task in
     ruff check .
     ruff format --check .
     mypy
+    ;;
+  python)
+    use_test_tools
+    if [[ -x $binary ]]; then build --quiet; else build; fi
+    if [[ $cuda == 1 ]]; then PYTHONPATH=$home/cuda/packages:$PYTHONPATH; fi
+    exec python "$@"
     ;;
   cargo) claim_target; exec cargo "$@" ;;
   *) use_test_tools; exec "$task" "$@" ;;

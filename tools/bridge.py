@@ -14,6 +14,8 @@ from roundpen_bridge import LIBRARY, BridgeError, Torch, compile_bridge, fingerp
 
 ROOT = Path(__file__).resolve().parent.parent
 BRIDGE = ROOT / "host" / "torch" / "bridge"
+EXTENSION = "libroundpen_python.so"
+"""The host as a Python module, which Cargo puts beside the binary."""
 FUNCTIONS = (BRIDGE / "tch-functions.txt",)
 WITH_TEST_FUNCTIONS = (*FUNCTIONS, BRIDGE / "tch-test-functions.txt")
 # In torch-sys a definition starts in the first column, and ends there or on its first line.

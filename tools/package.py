@@ -4,6 +4,7 @@ import argparse
 import base64
 import hashlib
 import os
+import re
 import stat
 import subprocess
 import sys
@@ -15,10 +16,12 @@ from pathlib import Path
 
 import bridge
 import pypi_torch
-from bridge import ROOT
+from bridge import EXTENSION, ROOT
 
 PYTHON = ROOT / "host" / "python"
-TAG = "py3-none-manylinux_2_28_x86_64"
+TAG = "cp310-abi3-manylinux_2_28_x86_64"
+# What the C++ runtime of that platform has.
+NEWEST_RUNTIME = {"GLIBCXX": (3, 4, 24), "CXXABI": (1, 3, 11)}
 
 
 def stripped(program: Path) -> bytes:
@@ -28,10 +31,22 @@ def stripped(program: Path) -> bytes:
         return Path(folder, "out").read_bytes()
 
 
+def undefined_symbols(file: Path) -> list[str]:
+    nm = [os.environ["CC"].removesuffix("gcc") + "nm", "--dynamic", "--undefined-only", str(file)]
+    return subprocess.run(nm, check=True, stdout=subprocess.PIPE, text=True).stdout.split()
+
+
+def check_runtime(library: Path) -> None:
+    """In Python the bridge gets the system's libstdc++, which may be much older than the toolchain's."""
+    for symbol in undefined_symbols(library):
+        found = re.search(r"@(GLIBCXX|CXXABI)_([\d.]+)", symbol)
+        if found and tuple(map(int, found[2].split("."))) > NEWEST_RUNTIME[found[1]]:
+            sys.exit(f"{library} needs {symbol}; provide it in {bridge.BRIDGE / 'old_runtime.h'}")
+
+
 def check_functions(binary: Path) -> None:
     """The checkout's bridge has the tests' functions too, so linking does not show this fault."""
-    nm = [os.environ["CC"].removesuffix("gcc") + "nm", "--dynamic", "--undefined-only", str(binary)]
-    called = subprocess.run(nm, check=True, stdout=subprocess.PIPE, text=True).stdout.split()
+    called = undefined_symbols(binary)
     for_tests = bridge.listed(bridge.WITH_TEST_FUNCTIONS) - bridge.listed(bridge.FUNCTIONS)
     if missing := ", ".join(sorted(for_tests.intersection(called))):
         sys.exit(f"{binary} calls {missing}; move that to {bridge.FUNCTIONS[0]}")
@@ -45,6 +60,7 @@ def bridges(versions: Iterable[str]) -> dict[str, bytes]:
         library = bridge.build(
             pypi_torch.install(series, home / "packages", dependencies=False), home
         )
+        check_runtime(library)
         files[f"roundpen/bin/torch-{series}/{library.name}"] = stripped(library)
     with tempfile.TemporaryDirectory() as scratch:
         sources = bridge.gather_sources(Path(scratch, "bridge-sources"))
@@ -55,15 +71,15 @@ def bridges(versions: Iterable[str]) -> dict[str, bytes]:
 
 def build(binary: Path, versions: Iterable[str], folder: Path) -> Path:
     check_functions(binary)
+    check_functions(binary.with_name(EXTENSION))
     project = tomllib.loads((PYTHON / "pyproject.toml").read_text())["project"]
-    toolchain, info = Path(os.environ["LIBTORCH"]), f"roundpen-{project['version']}.dist-info"
-    sources = [*PYTHON.glob("*.py"), *PYTHON.glob("roundpen/*.py"), PYTHON / "roundpen/py.typed"]
+    info = f"roundpen-{project['version']}.dist-info"
+    sources = [*PYTHON.glob("*.py"), *PYTHON.glob("roundpen/**/*.py"), PYTHON / "roundpen/py.typed"]
     files = {str(path.relative_to(PYTHON)): path.read_bytes() for path in sorted(sources)}
     files["roundpen/bin/roundpen"] = stripped(binary)
+    files[f"roundpen/bin/{EXTENSION}"] = stripped(binary.with_name(EXTENSION))
     files |= bridges(versions)
-    # The toolchain's C++ is newer than that of many systems.
-    files["roundpen/bin/runtime/libstdc++.so.6"] = stripped(toolchain / "lib" / "libstdc++.so.6")
-    for licence in [*ROOT.glob("LICENSE*"), *(toolchain / "share/licenses/libstdc++").iterdir()]:
+    for licence in ROOT.glob("LICENSE*"):
         files[f"{info}/licenses/{licence.name}"] = licence.read_bytes()
 
     metadata = ["Metadata-Version: 2.4", "Name: roundpen", f"Version: {project['version']}"]

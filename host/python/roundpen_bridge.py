@@ -1,7 +1,6 @@
 """The bridge: the one C++ library between the `roundpen` binary and libtorch.
 
-The binary is the same for every torch version, but the bridge must be compiled for each. This
-module stands outside the `roundpen` package, since importing that takes seconds.
+The binary is the same for every torch version, but the bridge must be compiled for each.
 """
 
 import hashlib

@@ -1,7 +1,4 @@
-"""The `roundpen` command of the wheel: chooses the bridge for this torch, and becomes the binary.
-
-It stands outside the `roundpen` package, since importing that takes seconds.
-"""
+"""The `roundpen` command of the wheel: chooses the bridge for this torch, and becomes the binary."""
 
 import os
 import sys
@@ -21,14 +18,23 @@ def _compiled_folder(torch: Torch) -> Path:
     return cache.absolute() / "bridges" / f"{torch.version}-{fingerprint(torch, _SOURCES)}"
 
 
-def _bridge_folders(torch: Torch) -> list[Path]:
-    """The folders of the bridge for `torch`, and of what it needs besides libtorch."""
+def _check_version(torch: Torch) -> None:
+    if torch.series < OLDEST_TORCH:
+        oldest = ".".join(map(str, OLDEST_TORCH))
+        raise BridgeError(
+            f"roundpen needs torch {oldest} or later, and this environment has {torch.version}; "
+            "run: pip install --upgrade torch"
+        )
+
+
+def bridge_folder(torch: Torch) -> Path:
+    """The folder of the bridge for `torch`."""
+    _check_version(torch)
     if os.path.exists(_compiled_folder(torch) / LIBRARY):
-        return [_compiled_folder(torch)]
+        return _compiled_folder(torch)
     shipped = _NATIVE / f"torch-{torch.series_name}"
     if torch.is_release and shipped.exists():
-        # The compiler that built it has a newer C++ runtime than many systems.
-        return [shipped, _NATIVE / "runtime"]
+        return shipped
     known = ", ".join(sorted(path.name.removeprefix("torch-") for path in _NATIVE.glob("torch-*")))
     raise BridgeError(
         f"roundpen comes ready for the releases of torch {known}, and this environment has "
@@ -38,6 +44,7 @@ def _bridge_folders(torch: Torch) -> list[Path]:
 
 
 def _build_bridge(torch: Torch) -> None:
+    _check_version(torch)
     print(f"compiling the bridge for torch {torch.version}", file=sys.stderr)
     folder = _compiled_folder(torch)
     try:
@@ -50,12 +57,6 @@ def _build_bridge(torch: Torch) -> None:
 
 def _run(arguments: list[str]) -> None:
     torch = Torch.installed()
-    if torch.series < OLDEST_TORCH:
-        oldest = ".".join(map(str, OLDEST_TORCH))
-        raise BridgeError(
-            f"roundpen needs torch {oldest} or later, and this environment has {torch.version}; "
-            "run: pip install --upgrade torch"
-        )
     if arguments[:1] == ["build-bridge"]:
         if arguments[1:] in (["-h"], ["--help"]):
             print("Compiles the bridge for the installed torch. CXX names the compiler.")
@@ -65,7 +66,7 @@ def _run(arguments: list[str]) -> None:
             _build_bridge(torch)
         return
     # First, so that no other libtorch on the path is taken.
-    folders = [*map(str, _bridge_folders(torch)), str(torch.lib), os.environ.get("LD_LIBRARY_PATH")]
+    folders = [str(bridge_folder(torch)), str(torch.lib), os.environ.get("LD_LIBRARY_PATH")]
     env = {"LD_LIBRARY_PATH": ":".join(filter(None, folders)), "ROUNDPEN_PYTHON": sys.executable}
     os.execve(_NATIVE / "roundpen", ["roundpen", *arguments], {**os.environ, **env})
 

@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicBool;
 use anyhow::{Error, Result, anyhow, ensure};
 use roundpen_core::config::{Device, TrainerConfig};
 use roundpen_core::logging;
+use roundpen_core::ranks::Ranks;
 use roundpen_loop::Session;
 use roundpen_run::{DataUse, Output, Request, RunConfig, Weights};
 use roundpen_torch::Hardware;
@@ -55,6 +56,11 @@ impl Guest {
         let device = hardware.assign(trainer, member.local_rank, member.local_ranks)?;
         let seat = Seat::new(&member, &device);
         Ok(Self { world: World::connect(&member, hardware, &device, trainer)?, seat })
+    }
+
+    /// The other ranks.
+    pub fn ranks(&self) -> Arc<dyn Ranks> {
+        self.world.ranks()
     }
 
     /// Collective: prepares a run, and gives its session to `work`.

@@ -1,5 +1,6 @@
 """The conventions of `transformers` models, recognised without importing that package."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,8 +9,8 @@ import torch
 from roundpen._batch import takes
 
 _IGNORED_LABEL = -100
-_NEXT_TOKEN_RESULTS = ("CausalLMOutput", "MoeCausalLMOutput")
-_EACH_TOKEN_RESULTS = ("MaskedLMOutput", "Seq2SeqLMOutput", "TokenClassifierOutput")
+_NEXT_TOKEN_RESULT = "CausalLMOutput"
+_EACH_TOKEN_RESULTS = ("MaskedLMOutput", "Seq2SeqLMOutput", "Seq2SeqMoEOutput", "TokenClassifierOutput")
 
 
 def default_arguments(model: torch.nn.Module) -> dict[str, Any]:
@@ -18,12 +19,20 @@ def default_arguments(model: torch.nn.Module) -> dict[str, Any]:
     return {"use_cache": False} if caches and takes(model, "use_cache") else {}
 
 
-def loss_weight(result: Any, batch: Mapping[str, torch.Tensor]) -> torch.Tensor | None:
+def needs_asking_for_loss(model: torch.nn.Module) -> bool:
+    """Whether it computes a loss only under `return_loss=True`, as CLIP does."""
+    model = getattr(model, "get_base_model", lambda: model)()
+    is_theirs = type(model).__module__.startswith("transformers.")
+    return is_theirs and "return_loss" in inspect.signature(model.forward).parameters
+
+
+def loss_weight(result: Any, batch: Mapping[str, Any]) -> torch.Tensor | None:
     """The number of tokens that a language model's loss is the mean over."""
     labels, kind = batch.get("labels"), type(result)
-    if labels is None or labels.dim() != 2 or not kind.__module__.startswith("transformers."):
+    is_theirs = kind.__module__.startswith("transformers.")
+    if not (is_theirs and isinstance(labels, torch.Tensor) and labels.dim() == 2):
         return None
-    if kind.__name__.startswith(_NEXT_TOKEN_RESULTS) and "input_ids" in batch:
+    if _NEXT_TOKEN_RESULT in kind.__name__ and "input_ids" in batch:
         return (labels[:, 1:] != _IGNORED_LABEL).sum()
     if kind.__name__.startswith(_EACH_TOKEN_RESULTS):
         return (labels != _IGNORED_LABEL).sum()

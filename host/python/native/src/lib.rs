@@ -1,7 +1,7 @@
 //! The extension module under `roundpen.Trainer`.
 //!
 //! The loop runs with the GIL released, and calls the objects of `roundpen._training` for the model's
-//! passes, the batches and the optimizers' steps. `_native.pyi` describes what Python sees.
+//! passes, the batches and the optimizers' steps.
 
 mod calls;
 mod data;

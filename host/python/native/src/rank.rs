@@ -96,6 +96,10 @@ impl Rank {
         py.detach(|| Guest::connect(&settings.0.trainer, alone)).map(Self).map_err(runtime_error)
     }
 
+    fn peers(&self) -> Peers {
+        Peers(self.0.ranks())
+    }
+
     fn fit(
         &self,
         py: Python<'_>,

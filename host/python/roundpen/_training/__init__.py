@@ -1,0 +1,1 @@
+"""What the native loop calls in Python, and the `Trainer` that starts it."""

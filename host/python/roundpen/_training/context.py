@@ -1,0 +1,61 @@
+"""What all the parts of one run need to know."""
+
+import dataclasses
+import io
+from typing import Any
+
+import torch
+
+from roundpen._current import Current
+
+
+@dataclasses.dataclass(frozen=True)
+class Seat:
+    """A rank's place among the others, as the host has worked it out."""
+
+    rank: int
+    ranks: int
+    local_rank: int
+    local_ranks: int
+    threads: int
+    device: str
+    host: str
+    uses_nccl: bool
+
+
+@dataclasses.dataclass
+class Context:
+    seat: Seat
+    settings: dict[str, Any]
+    """The run file's tables, with the defaults filled in."""
+    current: Current
+    peers: Any = None
+    """The other ranks, once they have met."""
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.seat.device)
+
+    @property
+    def seed(self) -> int:
+        return self.settings["seed"]
+
+    def all_gather(self, value: Any) -> list[Any]:
+        """Collective: each rank's `value`."""
+        if self.seat.ranks == 1:
+            return [value]
+        return [self.load(message) for message in self.peers.all_gather(dump(value))]
+
+    def load(self, data: bytes) -> Any:
+        """The value that `dump` was given. What was on any GPU comes to this rank's device."""
+
+        def place(storage: Any, saved_on: str) -> Any:
+            return storage if saved_on == "cpu" else storage.to(device=self.device)
+
+        return torch.load(io.BytesIO(data), map_location=place, weights_only=False)
+
+
+def dump(value: Any) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return buffer.getvalue()

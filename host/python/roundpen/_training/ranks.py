@@ -1,0 +1,150 @@
+"""This process's ranks. It is rank 0 itself, and starts the others as copies of the script."""
+
+import atexit
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from typing import Any
+
+from roundpen._errors import RunError, SettingsError
+from roundpen._native import native
+from roundpen._training import distributed
+from roundpen._training.process import die_with_parent
+
+_STORE = "ROUNDPEN_STORE_FD"
+_GRACE = 10.0
+"""The seconds that other ranks get to end by themselves after a failure or a signal."""
+_FOLDER = os.getcwd()
+
+
+class Ranks:
+    """A process has one. Its ranks meet at the first run, and stay together for all later ones."""
+
+    def __init__(self) -> None:
+        self.children: list[subprocess.Popen[bytes]] = []
+        self.met: Any = None
+        self.has_run_alone = False
+        self.was_cut_short = False
+
+    def settle(self, settings: Any, asked: int | None) -> tuple[int, int]:
+        """This process's rank and the number of ranks, which it starts if nobody has."""
+        place = native().launched_as()
+        if place is None:
+            can_start = _why_not_a_script() is None and not self.has_run_alone
+            count = asked or (settings.gpus() if can_start else 1)
+            return (0, 1) if count <= 1 else self._start(count)
+        if asked == 1 and (self.met is not None or place[1] == 1):
+            return 0, 1
+        if asked not in (None, place[1]):
+            fix = "start a new process for it" if self.children else "have it start that many"
+            raise SettingsError(
+                f"trainer.ranks = {asked} was asked for, but this process is one of {place[1]} "
+                f"ranks that a launcher started (WORLD_SIZE); remove it, or {fix}"
+            )
+        return place
+
+    def join(self, settings: Any, ranks: int) -> Any:
+        """Collective: the host's handle of this rank."""
+        if ranks == 1:
+            self.has_run_alone = True
+            return native().Rank(settings, True)
+        if self.met is None:
+            self.met = self._meet(settings)
+            os.environ.pop(_STORE, None)
+        return self.met
+
+    def _start(self, count: int) -> tuple[int, int]:
+        why = _why_not_a_script()
+        if self.has_run_alone:
+            why = "this process has already run on one rank, which each copy would repeat"
+        if why is not None:
+            raise SettingsError(
+                f"trainer.ranks = {count} starts the other ranks by running the script again, but "
+                f"{why}. Use one rank here, or run a script that begins with this run, with python "
+                "or torchrun"
+            )
+        listener = socket.create_server(("127.0.0.1", 0))
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(listener.getsockname()[1])}
+        shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+        atexit.register(self._end, os.getpid())
+        script = getattr(sys.modules["__main__"], "__file__", None)
+        arguments = sys.orig_argv[1:]
+        # The script may have changed the folder that its own path was relative to.
+        arguments = [script if script and own == sys.argv[0] else own for own in arguments]
+        for rank in range(1, count):
+            env = {**os.environ, **shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}
+            self.children.append(
+                subprocess.Popen(
+                    [sys.executable, *arguments],
+                    stdin=subprocess.DEVNULL,
+                    cwd=_FOLDER,
+                    env=env,
+                    preexec_fn=die_with_parent,
+                )
+            )
+        os.environ.update(shared, RANK="0", LOCAL_RANK="0", **{_STORE: str(listener.detach())})
+        return 0, count
+
+    def _meet(self, settings: Any) -> Any:
+        """Waits on a thread, so that Ctrl-C and the death of a rank end the wait."""
+        outcome: list[Any] = []
+
+        def connect() -> None:
+            try:
+                outcome.append(native().Rank(settings, False))
+            except RuntimeError as error:
+                outcome.append(RunError(str(error)))
+
+        thread = threading.Thread(target=connect, daemon=True)
+        thread.start()
+        while not outcome:
+            thread.join(0.05)
+            for rank, child in enumerate(self.children, 1):
+                if child.poll() is not None:
+                    raise RunError(
+                        f"rank {rank} ended with status {child.returncode} before its first run; "
+                        "every rank runs the whole script, and must make the same calls"
+                    )
+        if isinstance(outcome[0], RunError):
+            raise outcome[0]
+        return outcome[0]
+
+    def _end(self, owner: int) -> None:
+        """Waits for the other ranks, and makes a failure of theirs this process's exit status."""
+        if os.getpid() != owner:
+            return
+        has_failed = self.was_cut_short or hasattr(sys, "last_value")
+        deadline = time.monotonic() + (_GRACE if self.met is not None else 0)
+        is_patient = self.met is not None and not has_failed
+        # A rank that waits for this one in a collective then fails at once.
+        self.met = None
+        distributed.disconnect()
+        for child in self.children:
+            try:
+                child.wait(None if is_patient else max(deadline - time.monotonic(), 0))
+            except subprocess.TimeoutExpired:
+                child.kill()
+                child.wait()
+        failed = [(n, own.returncode) for n, own in enumerate(self.children, 1) if own.returncode]
+        if failed and is_patient:
+            print("error: rank {} ended with status {}".format(*failed[0]), file=sys.stderr)
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(1)
+
+
+def _why_not_a_script() -> str | None:
+    has_file = os.path.isfile(getattr(sys.modules["__main__"], "__file__", None) or "")
+    if "ipykernel" in sys.modules or hasattr(sys, "ps1") or not (has_file or sys.argv[:1] == ["-c"]):
+        return "this is a notebook or an interactive session"
+    if "pytest" in sys.modules and "PYTEST_CURRENT_TEST" in os.environ and "pytest" in sys.argv[0]:
+        return "this is a test under pytest"
+    if threading.current_thread() is not threading.main_thread():
+        return "this is not its main thread"
+    return None
+
+
+RANKS = Ranks()

@@ -1,0 +1,76 @@
+"""Worker processes. They are those of PyTorch's DataLoader, made to share their rank's fate."""
+
+import dataclasses
+import functools
+import os
+import signal
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from roundpen._current import Current, current, set_current
+from roundpen._trackers import Trackers
+from roundpen._training.loading import Loading
+from roundpen._training.process import STOP_SIGNALS, die_with_parent
+
+
+class Workers:
+    """Processes that read `reader`, whose attribute `dataset` is the user's."""
+
+    def __init__(self, reader: Any, loading: Loading, requests: Iterable[Any] | None = None) -> None:
+        settings = dict(loading.worker_settings)
+        own = dataclasses.replace(current(), trackers=Trackers())
+        settings["worker_init_fn"] = functools.partial(_begin, own, settings.get("worker_init_fn"))
+        self._loader = data.DataLoader(
+            reader,
+            batch_size=None,
+            sampler=requests,
+            num_workers=max(loading.workers, 1),
+            collate_fn=_unchanged,
+            generator=torch.Generator(),
+            **settings,
+        )
+        self._results: Any = None
+
+    def start(self) -> Any:
+        """Begins a pass, and gives the iterator of its results."""
+        if not self._loader.persistent_workers:
+            self.stop()
+        # A signal to the whole job must leave the workers alive until their rank has saved.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            self._results = iter(self._loader)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        return self._results
+
+    def stop(self) -> None:
+        results, self._results = self._results, None
+        if results is None:
+            return
+        results._shutdown_workers()
+        # One that is stuck does not hear the DataLoader's SIGTERM.
+        for process in results._workers:
+            process.kill()
+            process.join()
+
+
+def _unchanged(result: Any) -> Any:
+    return result
+
+
+def _begin(own: Current, users: Callable[[int], None] | None, worker: int) -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    # A worker that outlived its rank would hold the run folder's lock and the rank's sockets.
+    parent = os.getppid()
+    die_with_parent()
+    if os.getppid() != parent:
+        os._exit(1)
+    set_current(own)
+    about = data.get_worker_info()
+    assert about is not None
+    object.__setattr__(about, "dataset", about.dataset.dataset)
+    if users is not None:
+        users(worker)

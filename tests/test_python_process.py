@@ -1,0 +1,288 @@
+"""`roundpen.Trainer` as a guest in a Python process: ranks, signals, exceptions and kills."""
+
+import os
+import random
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import eager_loop
+import numpy as np
+import psutil
+import pytest
+import torch
+from components import component
+from cues import cue, scripted
+from eager_loop import assert_close, points, settings
+from harness import Run, finish, free_port, is_gone, roundpen as command, wait_for
+from python_models import Noisy, Plain
+from python_runs import TORCHRUN, run_script, script_started
+from safetensors.torch import load_file
+
+import roundpen
+
+
+def test_importing_the_package_does_not_import_torch():
+    command("-c", "import roundpen, sys; assert 'torch' not in sys.modules", program=[sys.executable])
+
+
+def state_of_process():
+    numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGCHLD]
+    return {
+        "handlers": [signal.getsignal(number) for number in numbers],
+        "mask": signal.pthread_sigmask(signal.SIG_BLOCK, []),
+        "generators": (random.getstate(), str(np.random.get_state()), torch.get_rng_state().tolist()),
+        "torch": (torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()),
+        "distributed": torch.distributed.is_initialized(),
+        "excepthook": sys.excepthook,
+        "variables": dict(os.environ),
+        "children": psutil.Process().children(),
+    }
+
+
+def test_many_runs_leave_the_process_as_it_was(tmp_path):
+    def run(number, model):
+        trainer = {"precision": ["32", "bf16-mixed"][number % 2], "deterministic": True}
+        tables = {"trainer": trainer, "data": {"num_workers": 1}, "tracker": [{"use": "csv"}]}
+        return roundpen.Trainer(settings(tmp_path / str(number), **tables)).fit(model, points())
+
+    models = [Noisy() for _ in range(8)]
+    run(0, models[0])
+    before, own = state_of_process(), psutil.Process()
+    resources = own.num_fds(), own.num_threads()
+    summaries = [run(number, models[number]) for number in range(1, 7)]
+    assert state_of_process() == before
+    wait_for(lambda: own.num_fds() <= resources[0] + 2 and own.num_threads() <= resources[1] + 2, 10)
+    assert len({summary["run_id"] for summary in summaries}) == 6
+    assert_close(models[2].first, models[0].first, 0)
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(run, 7, models[7]).result(120)["status"] == "finished"
+
+
+def test_settings_and_folders_are_refused_in_pythons_words(tmp_path):
+    with pytest.raises(roundpen.SettingsError, match='settings: trainer.max_epoch .*"max_epochs"'):
+        roundpen.Trainer({"trainer": {"max_epoch": 1}})
+    with pytest.raises(roundpen.SettingsError, match="settings.optimizer.lr is nan"):
+        roundpen.Trainer({"optimizer": {"lr": float("nan")}})
+    trainer = roundpen.Trainer(settings(tmp_path))
+    trainer.fit(Plain(), points())
+    with pytest.raises(roundpen.SettingsError, match="pass resume=True"):
+        trainer.fit(Plain(), points())
+
+
+def test_plugins_compile_and_read_a_python_models_tensors(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROUNDPEN_CACHE", str(tmp_path / "cache"))
+    assert component("scripted").exists()
+    hook = scripted(cue("batch-end", "stop", step=3))
+    summary = roundpen.Trainer(settings(tmp_path / "out", hook=[hook])).fit(Plain(), points())
+    assert (summary["status"], summary["step"]) == ("stopped", 3)
+    assert list((tmp_path / "cache" / "plugins").iterdir())
+
+
+class Faulty(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        raise ZeroDivisionError("in backward")
+
+
+class Broken(torch.utils.data.Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        raise ZeroDivisionError("in the data")
+
+
+@pytest.mark.parametrize("place", ["forward", "backward", "data", "worker"])
+def test_an_exception_comes_back_with_its_traceback(tmp_path, place):
+    class Failing(Plain):
+        def features(self, x):
+            return Faulty.apply(super().features(x)) * (1 / (place != "forward"))
+
+    run = Run(tmp_path)
+    trainer = roundpen.Trainer(settings(run.out, data={"num_workers": int(place == "worker")}))
+    with pytest.raises(ZeroDivisionError) as raised:
+        trainer.fit(Failing(), points() if place.endswith("ward") else Broken())
+    function = {"forward": "features", "backward": "backward"}.get(place, "__getitem__")
+    assert f"in {function}" in str(raised.getrepr(style="native"))
+    assert run.summary()["status"] == "failed" and not psutil.Process().children()
+
+
+@pytest.mark.parametrize(("number", "ending"), [("SIGINT", KeyboardInterrupt), ("SIGTERM", SystemExit)])
+def test_a_signal_saves_and_the_same_process_resumes(tmp_path, number, ending):
+    class Interrupting(Noisy):
+        def features(self, x):
+            if roundpen.current().step == 2:
+                os.kill(os.getpid(), getattr(signal, number))
+            return super().features(x)
+
+    assert threading.current_thread() is threading.main_thread()
+    trainer, straight, resumed = roundpen.Trainer(settings(tmp_path / "out")), Noisy(), Noisy()
+    with pytest.raises(ending) as raised:
+        trainer.fit(Interrupting(), points())
+    assert ending is KeyboardInterrupt or raised.value.code == 75
+    assert (tmp_path / "out/checkpoints/step-00000003").exists()
+    trainer.fit(resumed, points(), resume=True)
+    roundpen.Trainer(settings(tmp_path / "straight")).fit(straight, points())
+    assert_close(resumed, straight, 0)
+
+
+def test_a_second_ctrl_c_ends_a_model_that_is_stuck(tmp_path):
+    class Stuck(Plain):
+        def forward(self, x, y):
+            for _ in range(2):
+                os.kill(os.getpid(), signal.SIGINT)
+                time.sleep(0.01)
+            time.sleep(600)
+
+    with pytest.raises(KeyboardInterrupt):
+        roundpen.Trainer(settings(tmp_path)).fit(Stuck(), points())
+
+
+def test_ctrl_c_reaches_a_run_that_never_calls_python(tmp_path):
+    run = Run(tmp_path, trainer={"max_epochs": -1, "log_every_n_steps": 100}, checkpoint={"every_n_steps": 10**9})
+
+    def interrupt():
+        wait_for(lambda: run.scalars("train/loss"))
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=interrupt, daemon=True).start()
+    with pytest.raises(KeyboardInterrupt):
+        roundpen.Trainer(run.file).fit()
+    assert run.summary()["status"] == "interrupted" and run.checkpoints()
+
+
+def test_ctrl_c_to_the_whole_job_saves_on_two_ranks_with_workers(tmp_path):
+    code = """
+        trainer = roundpen.Trainer(settings(trainer={"max_epochs": -1}, data={"num_workers": 1}))
+        try:
+            trainer.fit(Noisy(), Augmented(eager_loop.points(4000)))
+        except KeyboardInterrupt:
+            print("caught on", trainer.rank, flush=True)
+    """
+    run = Run(tmp_path)
+    with script_started(tmp_path, code, ranks=2) as process:
+        wait_for(lambda: run.scalars("train/loss"))
+        os.killpg(process.pid, signal.SIGINT)
+        result = finish(process)
+    assert sorted(result.stdout.splitlines()) == ["caught on 0", "caught on 1"]
+    assert "Traceback" not in result.stderr
+    assert run.checkpoints()[-1] == f"step-{run.summary()['step']:08}"
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        ("1 / 0", "ZeroDivisionError"),
+        ("os.kill(os.getpid(), 9)", "rank 1 went missing"),
+    ],
+)
+def test_a_failure_on_one_rank_ends_all_even_inside_a_collective(tmp_path, fault, said):
+    code = f"""
+        class Failing(Standardized):
+            def features(self, x):
+                if (roundpen.current().rank, roundpen.current().step) == (1, 2):
+                    {fault}
+                return super().features(x)
+
+        trainer = roundpen.Trainer(settings())
+        try:
+            trainer.fit(Failing(), eager_loop.points())
+        except ZeroDivisionError:
+            time.sleep(600)
+    """
+    stderr = run_script(tmp_path, code, ranks=2, status=1, deadline=90).stderr
+    assert said in stderr.partition("roundpen._errors.RunError")[2]
+    assert said in Run(tmp_path).summary()["error"]
+
+
+def test_a_rank_that_fails_outside_a_run_fails_the_script(tmp_path):
+    code = """
+        trainer = roundpen.Trainer(settings(sys.argv[1]))
+        assert (trainer.rank, sys.argv[1]) != (1, "before")
+        trainer.fit(Plain(), eager_loop.points())
+        assert trainer.rank == 0
+    """
+    for moment in ["before", "after"]:
+        said = run_script(tmp_path, code, moment, ranks=2, status=1, deadline=90).stderr
+        assert "rank 1 ended with status 1" in said
+
+
+def test_torchrun_starts_the_ranks_and_a_refusal_leaves_them_together(tmp_path):
+    code = """
+        dist.init_process_group("gloo")
+        trainer, model = roundpen.Trainer(settings(trainer={"ranks": None})), Standardized()
+        try:
+            trainer.fit(model, [] if trainer.rank else eager_loop.points())
+        except roundpen.SettingsError as error:
+            assert "has no rows" in str(error)
+            trainer.fit(model, eager_loop.points())
+        dist.destroy_process_group()
+    """
+    program = [*TORCHRUN, "--master-port", free_port(), "--nproc-per-node", 2]
+    said = run_script(tmp_path, code, program=program, env={"GLOO_SOCKET_IFNAME": "lo"}).stderr
+    assert "2 ranks on cpu" in said
+    from python_models import Standardized
+
+    expected = eager_loop.train(Standardized(), points())
+    assert_close(load_file(tmp_path / "out/model.safetensors"), expected)
+
+
+def test_a_notebook_trains_on_one_rank_and_is_told_of_several(tmp_path):
+    cells = """
+        sys.modules["ipykernel"] = sys
+        try:
+            roundpen.Trainer(settings(trainer={"ranks": 2}))
+        except roundpen.SettingsError as error:
+            print(error)
+        print(roundpen.Trainer(settings()).fit(Plain(), eager_loop.points())["status"])
+    """
+    told, status = run_script(tmp_path, cells).stdout.splitlines()
+    assert "this is a notebook" in told and status == "finished"
+
+
+KILLED = """
+    class Slow(Noisy):
+        def features(self, x):
+            time.sleep(float(sys.argv[2]))
+            return super().features(x)
+
+    data = Augmented(eager_loop.points(48))
+    if sys.argv[1] == "stream":
+        data = StatefulStream(data, divides=True)
+    tables = {
+        "trainer": {"max_epochs": -1, "max_steps": 200},
+        "data": {"num_workers": 2, "shuffle": True, "drop_last": True},
+        "checkpoint": {"every_n_steps": 3},
+    }
+    model = Slow()
+    optimizer = torch.optim.NAdam(model.parameters())
+    roundpen.Trainer(settings(optimizer=None, **tables)).fit(model, data, optimizer=optimizer, resume=True)
+"""
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("kills", [3, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["dataset", "stream"])
+def test_random_kills_on_two_ranks_change_no_weight(tmp_path, kind, kills):
+    run_script(tmp_path / "straight", KILLED, kind, 0, ranks=2)
+    run, chance = Run(tmp_path / "killed"), random.Random(kind)
+    for _ in range(kills):
+        before = len(run.journal())
+        with script_started(run.folder, KILLED, kind, 0.03, ranks=2) as process:
+            wait_for(lambda before=before: any("lr" in r.get("values", {}) for r in run.journal()[before:]))
+            time.sleep(chance.uniform(0, 0.25))
+            everyone = [psutil.Process(process.pid), *psutil.Process(process.pid).children(True)]
+            ranks = [own for own in everyone if own.pid == process.pid or own.environ()["RANK"] == "1"]
+            chance.choice([ranks[0], ranks[1], chance.choice(everyone)]).kill()
+            assert finish(process, None).returncode != 0
+            wait_for(lambda everyone=everyone: all(map(is_gone, everyone)), 20)
+    assert "resuming from" in run_script(run.folder, KILLED, kind, 0, ranks=2).stderr
+    straight, killed = (load_file(tmp_path / n / "out/model.safetensors") for n in ["straight", "killed"])
+    assert_close(killed, straight, 0)
