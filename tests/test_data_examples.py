@@ -5,7 +5,8 @@ import json
 import numpy as np
 import pytest
 from sklearn.datasets import load_digits
-from test_exported_examples import FASHION_MNIST, Example, write_idx
+from readme_commands import Example
+from test_exported_examples import FASHION_MNIST, write_idx
 
 
 @pytest.fixture(autouse=True)

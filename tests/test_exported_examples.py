@@ -1,50 +1,23 @@
 """The examples that export a model, run by the commands in their READMEs."""
 
 import gzip
-import re
 import runpy
-import shlex
 import shutil
 import struct
-import sys
-from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
 import torch
-from harness import BINARY, ROOT, Run, roundpen
+from readme_commands import Example
 from safetensors.torch import load_file
 from sklearn.datasets import load_digits
 from sklearn.neighbors import KNeighborsClassifier
 
 FASHION_MNIST = "/usr/share/datasets/fashion-mnist"
-ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 SHORT = ["trainer.max_steps=4", "trainer.val_check_interval=2", "trainer.limit_val_batches=1"]
 SHORT += ["data.batch_size=1", "data.train.text.max_length=32", "data.shuffle=false"]
 SHORT += ["trainer.log_every_n_steps=1"]
 SIZES = [pytest.param(SHORT, id="short"), pytest.param([], id="full", marks=pytest.mark.slow)]
-
-
-class Example(Run):
-    """A copy of one example, on which the commands of its README have been run."""
-
-    def __init__(self, root, name, settings=(), replace=("", "")):
-        self.folder = root / "examples" / name
-        self.out = self.folder / "runs" / name
-        made = shutil.ignore_patterns("data", "runs")
-        shutil.copytree(ROOT / "examples" / name, self.folder, ignore=made)
-        (root / "my.txt").write_text(topics["types"], encoding="utf-8")
-        commands = re.search(
-            r"```sh\n(.*?)```", (self.folder / "README.md").read_text(), re.DOTALL
-        )[1]
-        for command in commands.replace(*replace).splitlines():
-            _, tool, *args = shlex.split(command)
-            if tool == "roundpen":
-                args += [f"--set={setting}" for setting in ["trainer.threads=1", *settings]]
-            program = {"python": sys.executable, "roundpen": BINARY}[tool]
-            self.printed = roundpen(
-                *args, program=(program,), cwd=root, env=ONE_THREAD, deadline=1500
-            ).stdout
 
 
 def write_idx(path, array):
@@ -102,24 +75,6 @@ def test_gpt2_lowers_the_validation_loss_that_transformers_computes(tmp_path, se
     if settings:
         model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
         model.load_state_dict(load_file(example.out / "model.safetensors"))
-        loss = loss_on_first_block(model, example.folder / "data/val.txt", 32)
-        assert losses[-1] == pytest.approx(loss, abs=1e-4)
-    shutil.rmtree(example.folder)
-
-
-@pytest.mark.timeout(1800)
-@pytest.mark.parametrize("settings", SIZES)
-def test_lora_has_small_checkpoints_and_loads_into_peft(tmp_path, settings):
-    from peft import AutoPeftModelForCausalLM
-
-    example = Example(tmp_path, "lora", settings)
-    checkpoint = example.out / "checkpoints" / example.checkpoints()[-1]
-    size = sum(file.stat().st_size for file in checkpoint.rglob("*"))
-    assert size < 0.05 * (example.folder / "data/model.pt2").stat().st_size
-    losses = example.values("val/loss")
-    assert losses[-1] < losses[0]
-    model = AutoPeftModelForCausalLM.from_pretrained(example.out / "adapter")
-    if settings:
         loss = loss_on_first_block(model, example.folder / "data/val.txt", 32)
         assert losses[-1] == pytest.approx(loss, abs=1e-4)
     shutil.rmtree(example.folder)

@@ -113,6 +113,26 @@ def test_it_exports_trains_on_two_ranks_and_resumes_exactly(tmp_path, installed,
         np.testing.assert_allclose(runs[0].weights()[name], weight, atol=1e-5, err_msg=name)
 
 
+@pytest.mark.parametrize("version", VERSIONS)
+def test_it_trains_a_python_model_on_two_ranks_and_resumes_exactly(tmp_path, installed, version):
+    script = shutil.copy(ROOT / "tests" / "portable_script.py", tmp_path)
+    python = installed(version).program("python", ROUNDPEN_CACHE=tmp_path / "cache")
+    said = roundpen(script, '{"device": "cpu", "ranks": 2}', "python", program=python, cwd=tmp_path)
+    assert "2 ranks on cpu" in said.stderr
+    straight, resumed = (load_file(tmp_path / n / "model.safetensors") for n in ["straight", "resumed"])
+    torch.testing.assert_close(resumed, straight, atol=0, rtol=0)
+    torch.testing.assert_close(straight, torch.load(tmp_path / "eager.pt"), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_its_command_trains_a_python_model(tmp_path, installed, version):
+    shutil.copy(ROOT / "tests" / "portable_model.py", tmp_path)
+    model = {"python": "portable_model.py:Medley", "args": {"dropout": 0.0}}
+    run = plain_run(tmp_path, "").change(model=model)
+    run.train(program=installed(version).program())
+    assert_trained_as_in_eager_pytorch(run)
+
+
 def test_archives_cross_between_the_wheel_and_the_checkout(tmp_path, installed):
     own = installed(QUICK)
     roundpen(ROOT / "tests" / "portable_model.py", program=[sys.executable], cwd=tmp_path)

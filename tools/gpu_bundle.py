@@ -22,7 +22,7 @@ LARGEST_SIZE = 50 << 20
 PACKAGES = ["pytest", "pytest-timeout", "psutil", "safetensors"]
 # Files that have the same path in the bundle as in the checkout.
 SOURCES = ["tests/harness.py", "tests/gpu/*.py", "bench/gpu/*.py", "bench/loop/works.py"]
-SOURCES += ["pyproject.toml", "LICENSE*"]
+SOURCES += ["tests/portable_script.py", "pyproject.toml", "LICENSE*"]
 
 
 def add_sources(folder: Path) -> None:

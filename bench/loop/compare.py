@@ -86,6 +86,13 @@ def two_ranks(bench: Bench) -> None:
     bench.compare("MLP 784-128-10, 64 rows a rank, 2 ranks", PEERS, work, "seconds")
 
 
+def python_model(bench: Bench) -> None:
+    trainers, title = ["python", "lightning", "plain"], "The MLP as a Python model"
+    bench.compare(f"{title}, on tensors in memory", [*trainers, "roundpen"], bench.mlp(), "seconds")
+    by_sample = replace(bench.mlp(), by_sample=True)
+    bench.compare(f"{title}, on a dataset read sample by sample", trainers, by_sample, "seconds")
+
+
 def real_model(bench: Bench, title: str, work: Work) -> None:
     bench.compare(title, ["roundpen", "plain"], work, "seconds")
     short = replace(work, steps=3, warm_up=1, watches_memory=True)
@@ -148,7 +155,7 @@ def against_baseline(bench: Bench, binary: Path) -> None:
 
 SUITES: dict[str, Callable[[Bench], None]] = {
     suite.__name__.replace("_", "-"): suite
-    for suite in [one_rank, two_ranks, cnn, distilgpt2, start_up, slow_tracker, growth]
+    for suite in [one_rank, two_ranks, python_model, cnn, distilgpt2, start_up, slow_tracker, growth]
 }
 
 

@@ -1,5 +1,6 @@
 """One rank of a Python trainer, with its fast settings. Rank 0 prints its time a step and loss."""
 
+import itertools
 import json
 import logging
 import os
@@ -14,8 +15,22 @@ from typing import Any
 import torch
 import works
 from safetensors.torch import load_file
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 RANK, RANKS = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+
+
+@dataclass
+class Samples(Dataset[works.Batch]):
+    """A dataset as people write them, whose samples are made in Python and then collated."""
+
+    tensors: works.Batch
+
+    def __len__(self) -> int:
+        return len(next(iter(self.tensors.values())))
+
+    def __getitem__(self, index: int) -> works.Batch:
+        return {name: tensor[index] for name, tensor in self.tensors.items()}
 
 
 @dataclass
@@ -28,12 +43,21 @@ class Job:
     warm_up: int
     rows: int
     lr: float
+    by_sample: bool
     started: float = 0.0
     ended: float = 0.0
 
+    def tensors(self) -> works.Batch:
+        return load_file(Path(self.folder, "data.safetensors"))
+
     def batches(self) -> Iterator[works.Batch]:
-        """This rank's rows, cut from tensors in memory."""
-        data = load_file(Path(self.folder, "data.safetensors"))
+        """This rank's rows, cut from tensors in memory or else read one by one."""
+        data = self.tensors()
+        if self.by_sample:
+            loader = DataLoader(Samples(data), self.rows)
+            passes = itertools.chain.from_iterable(itertools.repeat(loader))
+            yield from itertools.islice(passes, self.steps)
+            return
         total = len(next(iter(data.values())))
         for step in range(self.steps):
             start = (step * RANKS + RANK) * self.rows % total
@@ -141,10 +165,22 @@ def lightning(job: Job, model: torch.nn.Module) -> torch.Tensor:
     return module.loss
 
 
+def in_roundpen(job: Job, model: torch.nn.Module, run_file: str) -> None:
+    """The run file has the plugins and settings of the exported model's trial."""
+    import roundpen
+
+    data = job.tensors()
+    dataset = Samples(data) if job.by_sample else TensorDataset(data["x"], data["y"])
+    roundpen.Trainer(run_file).fit(model, dataset)
+
+
 def main() -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     job = Job(**json.loads(sys.argv[1]))
+    if job.trainer == "python":
+        in_roundpen(job, works.load(job.model, Path(job.folder)), sys.argv[2])
+        return
     train = {"plain": plain, "accelerate": accelerate, "lightning": lightning}[job.trainer]
     loss = train(job, works.load(job.model, Path(job.folder))).detach().clone()
     if RANKS > 1:

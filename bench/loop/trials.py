@@ -30,6 +30,8 @@ class Work:
     lr: float = 1e-4
     binary: Path = BINARY
     slow_tracker: bool = False
+    by_sample: bool = False
+    """Whether batches are collated from samples, and not cut from tensors."""
     watches_memory: bool = False
     """Reading PSS takes time from the process, so speed is measured in other trials."""
 
@@ -52,23 +54,23 @@ def trial(trainer: str, work: Work, tools: Path) -> Result:
     """`tools` holds the fixture plugins and the bare loop's library."""
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch, "out")
-        if trainer == "roundpen":
-            Path(scratch, "run.toml").write_text(run_file(work, tools))
-            result = measure([[work.binary, "train", Path(scratch, "run.toml")]], work)
+        keys = ["model", "folder", "steps", "warm_up", "rows", "lr", "by_sample"]
+        job = {"trainer": trainer, "out": out} | {key: getattr(work, key) for key in keys}
+        command: list[object] = [sys.executable, HERE / "peers.py", json.dumps(job, default=str)]
+        if trainer in ("roundpen", "python"):
+            file = Path(scratch, "run.toml")
+            file.write_text(run_file(work, tools))
+            command = [*command, file] if trainer == "python" else [work.binary, "train", file]
+            result = measure([command], work)
             records = map(json.loads, (out / "journal.jsonl").read_text().splitlines())
             steps = [record for record in records if "train/loss" in record.get("values", {})]
             elapsed = steps[-1]["time"] - steps[work.warm_up - 1]["time"]
             result.seconds = elapsed / (work.steps - work.warm_up)
             result.loss = steps[-1]["values"]["train/loss"]
             return result
-        command: list[object]
         if trainer == "bare":
             command = [BINARY.parent / "examples" / "bare", work.folder, tools / "fused_adamw.so"]
             command += [work.steps, work.warm_up, work.rows, work.lr]
-        else:
-            keys = ["model", "folder", "steps", "warm_up", "rows", "lr"]
-            job = {"trainer": trainer, "out": out} | {key: getattr(work, key) for key in keys}
-            command = [sys.executable, HERE / "peers.py", json.dumps(job, default=str)]
         result = measure([command] * work.ranks, work)
         printed = json.loads(result.output[0].splitlines()[-1])
         result.seconds, result.loss = printed["seconds"], printed["loss"]

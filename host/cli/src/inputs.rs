@@ -51,12 +51,12 @@ impl From<Arc<dyn Dataset>> for Opened {
 }
 
 /// Loads what Python has not supplied, and prepares the run.
-pub(crate) fn prepare(
-    request: Request<'_>,
+pub(crate) fn prepare<'a>(
+    request: Request<'a>,
     supplied: Supplied,
     data: &DataUse,
     device: tch::Device,
-) -> Result<Prepared<'_, Box<TorchEngine>>> {
+) -> Result<Prepared<'a, Box<TorchEngine>>> {
     let (config, trains) = (request.config, matches!(request.weights, Weights::Trained(_)));
     roundpen_run::prepare(request, |training| {
         let Supplied { model, optimizers, schedulers, train, val, test } = supplied;
