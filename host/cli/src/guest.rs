@@ -91,7 +91,7 @@ impl Guest {
         let request =
             Request { config, weights, output, is_main, locks_folder: is_main, profile: false };
         let prepared = supplied.and_then(|supplied| {
-            inputs::prepare(request, supplied, &DataUse::default(), seat.device)
+            inputs::prepare(request, supplied, &DataUse::default(), seat.device, seat.ranks)
         });
         let prepared = self.agree(prepared)?;
         prepared

@@ -56,6 +56,7 @@ pub(crate) fn prepare<'a>(
     supplied: Supplied,
     data: &DataUse,
     device: tch::Device,
+    ranks: usize,
 ) -> Result<Prepared<'a, Box<TorchEngine>>> {
     let (config, trains) = (request.config, matches!(request.weights, Weights::Trained(_)));
     roundpen_run::prepare(request, |training| {
@@ -73,10 +74,13 @@ pub(crate) fn prepare<'a>(
         let sets: Vec<&dyn Dataset> = all.filter_map(|set| set.samples.as_deref()).collect();
         let class_names = record.as_ref().and_then(DataRecord::class_names);
         let survey = record.as_mut().map_or(&mut no_survey, |record| &mut record.mlp);
-        let model = match model {
+        let mut model = match model {
             Some(model) => model,
             None => roundpen_torch::load_model(&config.model, training, &sets, survey)?,
         };
+        if let Some(samples) = train.as_ref().and_then(|set| set.samples.as_ref()).filter(|_| trains) {
+            model.check_shares(training, samples.rows(), ranks)?;
+        }
         let engine =
             TorchEngine::with_optimizers(model, optimizers, &config.model, training, device)?;
         let sources = Sources {
