@@ -30,9 +30,7 @@ def loss_of(model, batch, **arguments):
     return result if torch.is_tensor(result) else result["loss"]
 
 
-def train(
-    model, data, batch_size=4, ranks=1, collate=default_collate, optimizer=None, **arguments
-):
+def train(model, data, batch_size=4, ranks=1, collate=default_collate, optimizer=None, **arguments):
     """With `ranks`, the loss is the mean over that many parts of each batch, by their samples."""
     optimizer = optimizer or torch.optim.SGD(model.parameters(), LR)
     for indices in [*torch.arange(len(data)).split(batch_size)] * EPOCHS:

@@ -8,12 +8,11 @@ import json
 import os
 import sys
 
+import roundpen
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-
-import roundpen
 
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 TRAINER, IN_PYTHON = json.loads(sys.argv[1]), sys.argv[2] == "python"
@@ -29,7 +28,10 @@ class Net(nn.Module):
         if dist.is_initialized():
             dist.all_reduce(x.sum())
         hidden = checkpoint(self.middle, self.first(x).tanh(), use_reentrant=True)
-        return {"loss": (self.last(hidden)[:, 0] - y).square().mean(), "weight": torch.tensor(len(x))}
+        return {
+            "loss": (self.last(hidden)[:, 0] - y).square().mean(),
+            "weight": torch.tensor(len(x)),
+        }
 
 
 def fit(out, steps, **tables):

@@ -3,14 +3,13 @@
 import random
 
 import numpy as np
+import roundpen
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.nn.functional import all_gather, all_reduce
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
-
-import roundpen
 
 
 class Plain(nn.Module):
@@ -118,7 +117,9 @@ class Centred(Plain):
 class FrozenPart(Plain):
     def __init__(self):
         super().__init__()
-        self.backbone = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0.5)).requires_grad_(False).eval()
+        self.backbone = (
+            nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0.5)).requires_grad_(False).eval()
+        )
 
     def features(self, x):
         return super().features(self.backbone(x))
@@ -170,10 +171,13 @@ class Wgan(nn.Module):
         penalty = (slope.norm(dim=1) - 1).square().mean()
         return {"critic_loss": distance + penalty, "generator_loss": -self.critic(fake).mean()}
 
-    OPTIMIZERS = [{"name": part, "loss": f"{part}_loss"} for part in ["critic", "generator"]]
+    OPTIMIZERS = tuple({"name": part, "loss": f"{part}_loss"} for part in ["critic", "generator"])
 
     def optimizers(self):
-        return [torch.optim.RMSprop(part.parameters(), 0.01, eps=1e-3) for part in [self.critic, self.generator]]
+        return [
+            torch.optim.RMSprop(part.parameters(), 0.01, eps=1e-3)
+            for part in [self.critic, self.generator]
+        ]
 
 
 class Noisy(Plain):
@@ -225,7 +229,9 @@ class Stream(torch.utils.data.IterableDataset):
         if not self.divides:
             return list(range(len(self.inner)))
         run, worker = roundpen.current(), torch.utils.data.get_worker_info()
-        own = [i for i in range(len(self.inner)) if min(i % (run.ranks + 1), run.ranks - 1) == run.rank]
+        own = [
+            i for i in range(len(self.inner)) if min(i % (run.ranks + 1), run.ranks - 1) == run.rank
+        ]
         return own[worker.id :: worker.num_workers] if worker else own
 
     def __iter__(self):

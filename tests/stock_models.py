@@ -56,7 +56,10 @@ def clip():
         vision_config={"image_size": 8, "patch_size": 4, **ENCODER},
         projection_dim=8,
     )
-    return T.CLIPModel(config), lambda: {"input_ids": tokens(), "pixel_values": torch.randn(3, 8, 8)}
+    return T.CLIPModel(config), lambda: {
+        "input_ids": tokens(),
+        "pixel_values": torch.randn(3, 8, 8),
+    }
 
 
 def wav2vec2():
@@ -74,7 +77,7 @@ def wav2vec2():
         **{f"{place}_dropout": 0.0 for place in places},
         **ENCODER,
     )
-    sample = lambda: {"input_values": torch.randn(160), "labels": masked(tokens(4))}  # noqa: E731
+    sample = lambda: {"input_values": torch.randn(160), "labels": masked(tokens(4))}
     return T.Wav2Vec2ForCTC(config), sample
 
 
@@ -97,7 +100,7 @@ def detr():
 
 def m2m100():
     config = T.M2M100Config(vocab_size=32, dropout=0.0, attention_dropout=0.0, **BOTH_HALVES)
-    sample = lambda: {"input_ids": tokens(), "labels": masked(tokens(5))}  # noqa: E731
+    sample = lambda: {"input_ids": tokens(), "labels": masked(tokens(5))}
     return T.M2M100ForConditionalGeneration(config), sample
 
 

@@ -4,8 +4,8 @@ import json
 
 import numpy as np
 import pytest
-from sklearn.datasets import load_digits
 from readme_commands import Example
+from sklearn.datasets import load_digits
 from test_exported_examples import FASHION_MNIST, write_idx
 
 

@@ -5,13 +5,13 @@ import signal
 
 import eager_loop
 import pytest
+import roundpen
 import torch
 from eager_loop import assert_close, points
-from harness import ROOT, Run, finish, roundpen as command, wait_for
+from harness import ROOT, Run, finish, wait_for
+from harness import roundpen as command
 from python_models import Plain, Standardized
 from safetensors.torch import load_file, save_file
-
-import roundpen
 
 NET = f"""
 import sys
@@ -72,7 +72,9 @@ def test_each_kind_of_model_takes_each_kind_of_data(tmp_path):
         assert_close(trained(run), eager_loop.train(Plain(), points()))
     run = python_run(tmp_path / "built-in", model={"mlp": {"hidden": [8]}})
     run.train()
-    assert run.summary()["step"] == 8 and any(torch.Size([8, 4]) == w.shape for w in trained(run).values())
+    assert run.summary()["step"] == 8 and any(
+        torch.Size([8, 4]) == w.shape for w in trained(run).values()
+    )
 
 
 def test_a_signal_saves_and_exits_75(tmp_path):

@@ -7,13 +7,12 @@ import datasets
 import eager_loop
 import numpy as np
 import pytest
+import roundpen
 import torch
 from eager_loop import assert_close, points, settings
 from python_models import Augmented, Plain, StatefulStream, Stream
 from python_runs import run_script
 from torch.utils import data as D
-
-import roundpen
 
 
 class Recording(torch.nn.Module):
@@ -44,7 +43,12 @@ class Rarely(D.Dataset):
         return 24
 
     def __getitem__(self, index):
-        draw = {9: random.random, 14: np.random.normal, 15: np.random.normal, 21: torch.rand(()).item}
+        draw = {
+            9: random.random,
+            14: np.random.normal,
+            15: np.random.normal,
+            21: torch.rand(()).item,
+        }
         return torch.tensor([index, draw.get(index, float)()], dtype=torch.float64)
 
 
@@ -96,7 +100,9 @@ def test_a_batch_may_hold_any_objects(tmp_path):
         return {"words": set(words), "lengths": [len(word) for word in words]}
 
     model, words = Spelling(), ["a", "bb", "a", "ccc", "dd"]
-    roundpen.Trainer(settings(tmp_path, data={"num_workers": 1})).fit(model, words, collate_fn=collate)
+    roundpen.Trainer(settings(tmp_path, data={"num_workers": 1})).fit(
+        model, words, collate_fn=collate
+    )
     assert_close(model, eager_loop.train(Spelling(), words, collate=collate))
 
 
@@ -113,10 +119,14 @@ LOADERS = {
     "weighted": lambda: D.DataLoader(
         NUMBERS, 4, sampler=D.WeightedRandomSampler(NUMBERS.float(), 14, generator=seeded())
     ),
-    "batch_sampler": lambda: D.DataLoader(NUMBERS, batch_sampler=D.BatchSampler([4, 2, 0], 2, False)),
+    "batch_sampler": lambda: D.DataLoader(
+        NUMBERS, batch_sampler=D.BatchSampler([4, 2, 0], 2, False)
+    ),
     "collate_fn": lambda: D.DataLoader(NUMBERS, 4, collate_fn=lambda own: torch.stack(own) * 2),
     "batched": lambda: D.DataLoader(NUMBERS.split(4), None),
-    "workers": lambda: D.DataLoader(NUMBERS, 3, num_workers=2, persistent_workers=True, prefetch_factor=1),
+    "workers": lambda: D.DataLoader(
+        NUMBERS, 3, num_workers=2, persistent_workers=True, prefetch_factor=1
+    ),
     "stream": lambda: D.DataLoader(Stream(NUMBERS), 3, drop_last=True),
     "batched stream": lambda: D.DataLoader(Stream(NUMBERS.split(4)), None),
     "stream in workers": lambda: D.DataLoader(Stream(torch.arange(11), True), 2, num_workers=3),
@@ -126,7 +136,9 @@ LOADERS = {
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_data_loader_gives_its_own_batches_through_a_resume(tmp_path, name):
     expected = eager_batches(LOADERS[name]())
-    first = batches_of(tmp_path, LOADERS[name](), batch_size=None, trainer={"max_steps": len(expected) - 1})
+    first = batches_of(
+        tmp_path, LOADERS[name](), batch_size=None, trainer={"max_steps": len(expected) - 1}
+    )
     assert first + batches_of(tmp_path, LOADERS[name](), True, batch_size=None) == expected
 
 
@@ -154,7 +166,9 @@ def test_validation_sets_have_their_own_names_and_batches(tmp_path):
             return {**super().forward(x, y), "size": len(x)}
 
     val = {"small": D.DataLoader(points(), 3, drop_last=True), "plain": points(8)}
-    metrics = roundpen.Trainer(settings(tmp_path)).fit(Sizing(), points(), val, Stream(points(2)))["metrics"]
+    metrics = roundpen.Trainer(settings(tmp_path)).fit(Sizing(), points(), val, Stream(points(2)))[
+        "metrics"
+    ]
     assert [metrics[f"{name}/size"] for name in ["val/small", "val/plain", "test"]] == [3, 4, 2]
 
 
@@ -184,7 +198,7 @@ class Pending(D.IterableDataset):
 
     def __iter__(self):
         start, self.start = self.start, 0
-        for self.given in range(start + 1, 13):  # noqa: B020
+        for self.given in range(start + 1, 13):
             yield self.given
 
     def state_dict(self):
@@ -213,7 +227,9 @@ def shuffled_stream():
 def test_a_stream_resumes_exactly_from_every_step(tmp_path, make, limit, workers):
     def batches(name, steps=-1):
         trainer = {"max_steps": steps, "max_epochs": 3, "limit_train_batches": limit}
-        return batches_of(tmp_path / name, make(), True, trainer=trainer, data={"num_workers": workers})
+        return batches_of(
+            tmp_path / name, make(), True, trainer=trainer, data={"num_workers": workers}
+        )
 
     straight = batches("straight")
     assert len(straight) >= 9

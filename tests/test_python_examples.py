@@ -34,7 +34,9 @@ def test_the_chat_model_learns_its_manner_from_the_assistants_words_alone(tmp_pa
             logits = model(encoded.input_ids).logits[0, :-1]
         each = torch.nn.functional.cross_entropy(logits, encoded.input_ids[0, 1:], reduction="none")
         losses.append(each[torch.tensor(is_said[1:])])
-    assert example.values("val/loss")[-1] == pytest.approx(torch.cat(losses).mean().item(), abs=1e-4)
+    assert example.values("val/loss")[-1] == pytest.approx(
+        torch.cat(losses).mean().item(), abs=1e-4
+    )
 
 
 def test_the_lightning_module_learns_digits_on_two_ranks(tmp_path):

@@ -2,13 +2,12 @@
 
 import lightning as L
 import pytest
+import roundpen
 import torch
 import torchmetrics
 from eager_loop import assert_close, points, settings
 from python_models import Plain
 from torch.utils.data import DataLoader
-
-import roundpen
 
 
 class Classifier(L.LightningModule):
@@ -52,7 +51,10 @@ class OneCycle(Classifier):
         optimizer = torch.optim.SGD(self.parameters(), 0.1, momentum=0.9)
         steps = self.trainer.estimated_stepping_batches
         scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.3, total_steps=steps)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+        return {
+            "optimizer": optimizer,
+            "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
+        }
 
 
 class Plateau(Classifier):
@@ -137,11 +139,25 @@ def manual():
         (lambda: with_method("on_after_backward", lambda self: None), "on_after_backward"),
         (lambda: with_method("optimizer_step", lambda self: None), "optimizer_step"),
         (lambda: with_method("configure_callbacks", lambda self: []), "configure_callbacks"),
-        (lambda: with_method("validation_step", L.LightningModule.validation_step), "validation_step"),
+        (
+            lambda: with_method("validation_step", L.LightningModule.validation_step),
+            "validation_step",
+        ),
         (lambda: with_method("on_train_start", lambda self: self.logger.experiment), "self.logger"),
-        (lambda: with_method("on_train_start", lambda self: self.trainer.strategy), "trainer.strategy"),
-        (lambda: with_method("on_train_start", lambda self: setattr(self.trainer, "should_stop", 1)), "should_stop"),
-        (lambda: with_method("on_train_start", lambda self: self.log("a", 1, reduce_fx="max")), "reduce_fx"),
+        (
+            lambda: with_method("on_train_start", lambda self: self.trainer.strategy),
+            "trainer.strategy",
+        ),
+        (
+            lambda: with_method(
+                "on_train_start", lambda self: setattr(self.trainer, "should_stop", 1)
+            ),
+            "should_stop",
+        ),
+        (
+            lambda: with_method("on_train_start", lambda self: self.log("a", 1, reduce_fx="max")),
+            "reduce_fx",
+        ),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(tmp_path, make, name):

@@ -5,6 +5,7 @@ import json
 
 import eager_loop
 import pytest
+import roundpen
 import stock_models
 import torch
 from eager_loop import assert_close, points, settings
@@ -13,8 +14,6 @@ from python_models import MODELS, Centred, Noisy, Plain, Wgan
 from python_runs import run_script
 from safetensors.torch import load_file
 from torch import nn
-
-import roundpen
 
 # Language models are weighted by their tokens, and so equal one process on any number of ranks.
 BY_TOKENS = {"mixtral", "mamba", "m2m100", "llama", "lora"}
@@ -115,7 +114,9 @@ def test_a_gradient_penalty_equals_eager_pytorch_on_one_and_two_ranks(tmp_path, 
 def test_lbfgs_on_two_ranks_equals_one_process(two_ranks):
     model = Plain()
     optimizer = torch.optim.LBFGS(model.parameters(), 0.1, max_iter=2)
-    assert_close(two_ranks[1]["lbfgs"], eager_loop.train(model, points(13), optimizer=optimizer), 1e-4)
+    assert_close(
+        two_ranks[1]["lbfgs"], eager_loop.train(model, points(13), optimizer=optimizer), 1e-4
+    )
 
 
 def test_accumulation_weights_a_language_model_by_its_tokens(tmp_path):

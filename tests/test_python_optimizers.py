@@ -2,13 +2,12 @@
 
 import eager_loop
 import pytest
+import roundpen
 import torch
 from eager_loop import assert_close, points, settings
 from python_models import Plain, Sparse
 from safetensors.torch import load_file
 from torch import optim
-
-import roundpen
 
 EVERY = [
     own
@@ -23,7 +22,9 @@ def made(kind):
         return model, kind(model.table.parameters())
     if kind is optim.LBFGS:
         return model, kind(model.parameters(), 0.1, max_iter=2)
-    return model, kind([own for own in model.parameters() if own.dim() == 2 or kind.__name__ != "Muon"])
+    return model, kind(
+        [own for own in model.parameters() if own.dim() == 2 or kind.__name__ != "Muon"]
+    )
 
 
 def fit(out, model, optimizer, steps=-1, **tables):
@@ -70,7 +71,9 @@ def test_a_scheduler_of_torch_moves_and_resumes_with_accumulation_and_clipping(t
         trainer = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.3}
         fit(tmp_path, model, given, steps, batch_size=2, trainer=trainer)
     assert_close(model, scheduled_reference(clip=0.3))
-    assert "first.weight.exp_avg" in load_file(tmp_path / "checkpoints/step-00000008/optimizer.safetensors")
+    assert "first.weight.exp_avg" in load_file(
+        tmp_path / "checkpoints/step-00000008/optimizer.safetensors"
+    )
 
 
 def test_a_scheduler_plugin_sets_the_groups(tmp_path):

@@ -12,20 +12,22 @@ import eager_loop
 import numpy as np
 import psutil
 import pytest
+import roundpen
 import torch
 from components import component
 from cues import cue, scripted
 from eager_loop import assert_close, points, settings
-from harness import Run, finish, free_port, is_gone, roundpen as command, wait_for
+from harness import Run, finish, free_port, is_gone, wait_for
+from harness import roundpen as command
 from python_models import Noisy, Plain
 from python_runs import TORCHRUN, run_script, script_started
 from safetensors.torch import load_file
 
-import roundpen
-
 
 def test_importing_the_package_does_not_import_torch():
-    command("-c", "import roundpen, sys; assert 'torch' not in sys.modules", program=[sys.executable])
+    command(
+        "-c", "import roundpen, sys; assert 'torch' not in sys.modules", program=[sys.executable]
+    )
 
 
 def state_of_process():
@@ -33,7 +35,11 @@ def state_of_process():
     return {
         "handlers": [signal.getsignal(number) for number in numbers],
         "mask": signal.pthread_sigmask(signal.SIG_BLOCK, []),
-        "generators": (random.getstate(), str(np.random.get_state()), torch.get_rng_state().tolist()),
+        "generators": (
+            random.getstate(),
+            str(np.random.get_state()),
+            torch.get_rng_state().tolist(),
+        ),
         "torch": (torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()),
         "distributed": torch.distributed.is_initialized(),
         "excepthook": sys.excepthook,
@@ -54,7 +60,9 @@ def test_many_runs_leave_the_process_as_it_was(tmp_path):
     resources = own.num_fds(), own.num_threads()
     summaries = [run(number, models[number]) for number in range(1, 7)]
     assert state_of_process() == before
-    wait_for(lambda: own.num_fds() <= resources[0] + 2 and own.num_threads() <= resources[1] + 2, 10)
+    wait_for(
+        lambda: own.num_fds() <= resources[0] + 2 and own.num_threads() <= resources[1] + 2, 10
+    )
     assert len({summary["run_id"] for summary in summaries}) == 6
     assert_close(models[2].first, models[0].first, 0)
     with ThreadPoolExecutor() as pool:
@@ -114,7 +122,9 @@ def test_an_exception_comes_back_with_its_traceback(tmp_path, place):
     assert run.summary()["status"] == "failed" and not psutil.Process().children()
 
 
-@pytest.mark.parametrize(("number", "ending"), [("SIGINT", KeyboardInterrupt), ("SIGTERM", SystemExit)])
+@pytest.mark.parametrize(
+    ("number", "ending"), [("SIGINT", KeyboardInterrupt), ("SIGTERM", SystemExit)]
+)
 def test_a_signal_saves_and_the_same_process_resumes(tmp_path, number, ending):
     class Interrupting(Noisy):
         def features(self, x):
@@ -146,7 +156,11 @@ def test_a_second_ctrl_c_ends_a_model_that_is_stuck(tmp_path):
 
 
 def test_ctrl_c_reaches_a_run_that_never_calls_python(tmp_path):
-    run = Run(tmp_path, trainer={"max_epochs": -1, "log_every_n_steps": 100}, checkpoint={"every_n_steps": 10**9})
+    run = Run(
+        tmp_path,
+        trainer={"max_epochs": -1, "log_every_n_steps": 100},
+        checkpoint={"every_n_steps": 10**9},
+    )
 
     def interrupt():
         wait_for(lambda: run.scalars("train/loss"))
@@ -276,13 +290,21 @@ def test_random_kills_on_two_ranks_change_no_weight(tmp_path, kind, kills):
     for _ in range(kills):
         before = len(run.journal())
         with script_started(run.folder, KILLED, kind, 0.03, ranks=2) as process:
-            wait_for(lambda before=before: any("lr" in r.get("values", {}) for r in run.journal()[before:]))
+            wait_for(
+                lambda before=before: any(
+                    "lr" in r.get("values", {}) for r in run.journal()[before:]
+                )
+            )
             time.sleep(chance.uniform(0, 0.25))
             everyone = [psutil.Process(process.pid), *psutil.Process(process.pid).children(True)]
-            ranks = [own for own in everyone if own.pid == process.pid or own.environ()["RANK"] == "1"]
+            ranks = [
+                own for own in everyone if own.pid == process.pid or own.environ()["RANK"] == "1"
+            ]
             chance.choice([ranks[0], ranks[1], chance.choice(everyone)]).kill()
             assert finish(process, None).returncode != 0
             wait_for(lambda everyone=everyone: all(map(is_gone, everyone)), 20)
     assert "resuming from" in run_script(run.folder, KILLED, kind, 0, ranks=2).stderr
-    straight, killed = (load_file(tmp_path / n / "out/model.safetensors") for n in ["straight", "killed"])
+    straight, killed = (
+        load_file(tmp_path / n / "out/model.safetensors") for n in ["straight", "killed"]
+    )
     assert_close(killed, straight, 0)

@@ -119,7 +119,9 @@ def test_it_trains_a_python_model_on_two_ranks_and_resumes_exactly(tmp_path, ins
     python = installed(version).program("python", ROUNDPEN_CACHE=tmp_path / "cache")
     said = roundpen(script, '{"device": "cpu", "ranks": 2}', "python", program=python, cwd=tmp_path)
     assert "2 ranks on cpu" in said.stderr
-    straight, resumed = (load_file(tmp_path / n / "model.safetensors") for n in ["straight", "resumed"])
+    straight, resumed = (
+        load_file(tmp_path / n / "model.safetensors") for n in ["straight", "resumed"]
+    )
     torch.testing.assert_close(resumed, straight, atol=0, rtol=0)
     torch.testing.assert_close(straight, torch.load(tmp_path / "eager.pt"), atol=1e-5, rtol=0)
 

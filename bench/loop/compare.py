@@ -155,7 +155,16 @@ def against_baseline(bench: Bench, binary: Path) -> None:
 
 SUITES: dict[str, Callable[[Bench], None]] = {
     suite.__name__.replace("_", "-"): suite
-    for suite in [one_rank, two_ranks, python_model, cnn, distilgpt2, start_up, slow_tracker, growth]
+    for suite in [
+        one_rank,
+        two_ranks,
+        python_model,
+        cnn,
+        distilgpt2,
+        start_up,
+        slow_tracker,
+        growth,
+    ]
 }
 
 

@@ -5,15 +5,16 @@ from typing import Any
 
 import datasets
 import peft
-import transformers
-
 import roundpen
+import transformers
 
 NAME, (FILE, OUT) = "HuggingFaceTB/SmolLM2-135M-Instruct", sys.argv[1:]
 tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
 base = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype="float32")
 transformers.set_seed(0)
-model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"))
+model = peft.get_peft_model(
+    base, peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
+)
 
 
 def tokens(messages: list[Any], **options: Any) -> Any:
@@ -25,7 +26,9 @@ def encode(row: dict[str, Any]) -> dict[str, list[int]]:
     ids, turns = tokens(row["messages"]), row["messages"]
     labels = [-100] * len(ids)
     for n in (n for n, turn in enumerate(turns) if turn["role"] == "assistant"):
-        said = slice(len(tokens(turns[:n], add_generation_prompt=True)), len(tokens(turns[: n + 1])))
+        said = slice(
+            len(tokens(turns[:n], add_generation_prompt=True)), len(tokens(turns[: n + 1]))
+        )
         labels[said] = ids[said]
     return {"input_ids": ids, "labels": labels}
 
@@ -33,8 +36,12 @@ def encode(row: dict[str, Any]) -> dict[str, list[int]]:
 def log_answer() -> None:
     question = [{"role": "user", "content": "What is a comet?"}]
     asked = tokens(question, add_generation_prompt=True, return_tensors="pt").to(model.device)
-    answer = model.generate(asked, attention_mask=asked >= 0, max_new_tokens=24)[0, asked.shape[1] :]
-    roundpen.current().trackers.log_text("answer", tokenizer.decode(answer, skip_special_tokens=True))
+    answer = model.generate(asked, attention_mask=asked >= 0, max_new_tokens=24)[
+        0, asked.shape[1] :
+    ]
+    roundpen.current().trackers.log_text(
+        "answer", tokenizer.decode(answer, skip_special_tokens=True)
+    )
 
 
 chats = datasets.Dataset.from_json(FILE)

@@ -4,13 +4,12 @@ import sys
 from typing import Any
 
 import lightning as L
+import roundpen
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset, random_split
-
-import roundpen
 
 
 class Classifier(L.LightningModule):

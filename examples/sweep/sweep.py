@@ -3,13 +3,12 @@
 import sys
 
 import optuna
+import roundpen
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset, random_split
-
-import roundpen
 
 
 class Classifier(nn.Module):

@@ -14,6 +14,8 @@ def test_it_equals_eager_pytorch_and_resumes_exactly(machine, ranks, tmp_path, o
     trainer = json.dumps({"device": machine.device, "deterministic": True, **ranks})
     script = ROOT / "tests" / "portable_script.py"
     roundpen(script, trainer, optimizer, program=[sys.executable], cwd=tmp_path, deadline=300)
-    straight, resumed = (load_file(tmp_path / n / "model.safetensors") for n in ["straight", "resumed"])
+    straight, resumed = (
+        load_file(tmp_path / n / "model.safetensors") for n in ["straight", "resumed"]
+    )
     torch.testing.assert_close(resumed, straight, atol=0, rtol=0)
     torch.testing.assert_close(straight, torch.load(tmp_path / "eager.pt"), atol=1e-4, rtol=0)

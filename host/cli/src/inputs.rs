@@ -78,8 +78,10 @@ pub(crate) fn prepare<'a>(
             Some(model) => model,
             None => roundpen_torch::load_model(&config.model, training, &sets, survey)?,
         };
-        if let Some(samples) = train.as_ref().and_then(|set| set.samples.as_ref()).filter(|_| trains) {
-            model.check_shares(training, samples.rows(), ranks)?;
+        if let Some(samples) =
+            train.as_ref().and_then(|set| set.samples.as_ref()).filter(|_| trains)
+        {
+            model.check_shares(training, Dataset::rows(&**samples), ranks)?;
         }
         let engine =
             TorchEngine::with_optimizers(model, optimizers, &config.model, training, device)?;
@@ -98,7 +100,7 @@ fn open_files(request: &Request<'_>, data: &DataUse) -> Result<(Supplied, Option
         (request.config.data.clone(), |set: &SourceConfig| set.python.is_none());
     (config.train, config.test) = (config.train.filter(is_file), config.test.filter(is_file));
     config.val.retain(is_file);
-    let has_train = config.train.is_some() || data.record.is_some();
+    let has_train = config.train.is_some() || data.has_record();
     if !has_train {
         // The first set gives the others their columns and classes.
         let Some(first) = config.val.first().or(config.test.as_ref()) else {

@@ -90,7 +90,9 @@ impl Job {
         let is_main = cluster.node == 0;
         let first = Member { ranks: cluster.ranks, ..Member::alone() };
         let supplied = self.supply(python, &Seat::new(&first, &RankDevice::CPU))?;
-        let folder = self.prepare(supplied, (tch::Device::Cpu, cluster.ranks), is_main, is_main)?.into_folder();
+        let folder = self
+            .prepare(supplied, (tch::Device::Cpu, cluster.ranks), is_main, is_main)?
+            .into_folder();
         let port = cluster.listen()?;
         self.catch_signals()?;
         let lock = folder.map(InspectedFolder::claim).transpose()?;
@@ -109,8 +111,12 @@ impl Job {
             hardware.claim(trainer, member.local_rank, member.local_ranks, member.own_cores)?;
         let supplied = self.supply(python, &Seat::new(&member, &device))?;
         let trainer = &self.config.trainer;
-        let prepared =
-            self.prepare(supplied, (device.device, member.ranks), is_main, is_main && !member.is_ours)?;
+        let prepared = self.prepare(
+            supplied,
+            (device.device, member.ranks),
+            is_main,
+            is_main && !member.is_ours,
+        )?;
         logging::set_quiet(false);
 
         let world = match World::join(&member, hardware, &device, trainer) {

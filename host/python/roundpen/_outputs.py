@@ -24,7 +24,7 @@ def named_tensors(result: Any) -> dict[str, torch.Tensor] | None:
     return {
         str(name): value if isinstance(value, torch.Tensor) else torch.scalar_tensor(value)
         for name, value in entries.items()
-        if isinstance(value, torch.Tensor) or isinstance(value, _NUMBERS)
+        if isinstance(value, torch.Tensor | _NUMBERS)
     }
 
 

@@ -113,5 +113,7 @@ def _array(value: Any) -> Any:
 
 def _json(value: Any) -> str:
     """JSON has no NaN and no infinity, so those become their names."""
-    text = json.dumps(value, default=lambda own: own.tolist() if hasattr(own, "tolist") else str(own))
+    text = json.dumps(
+        value, default=lambda own: own.tolist() if hasattr(own, "tolist") else str(own)
+    )
     return json.dumps(json.loads(text, parse_constant=str))

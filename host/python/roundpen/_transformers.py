@@ -10,7 +10,12 @@ from roundpen._batch import takes
 
 _IGNORED_LABEL = -100
 _NEXT_TOKEN_RESULT = "CausalLMOutput"
-_EACH_TOKEN_RESULTS = ("MaskedLMOutput", "Seq2SeqLMOutput", "Seq2SeqMoEOutput", "TokenClassifierOutput")
+_EACH_TOKEN_RESULTS = (
+    "MaskedLMOutput",
+    "Seq2SeqLMOutput",
+    "Seq2SeqMoEOutput",
+    "TokenClassifierOutput",
+)
 
 
 def default_arguments(model: torch.nn.Module) -> dict[str, Any]:

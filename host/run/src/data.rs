@@ -68,6 +68,11 @@ impl DataUse {
         Ok(Self { record, warnings, predicts: false })
     }
 
+    /// Whether a run's record stands in for the training set.
+    pub fn has_record(&self) -> bool {
+        self.record.is_some()
+    }
+
     /// The entry of the training set that the run was trained on.
     pub fn saved_source(&self) -> Option<SourceConfig> {
         serde_json::from_value(self.record.as_ref()?.source.clone()).ok()

@@ -200,7 +200,8 @@ impl SourceConfig {
         let (mut given, sources): (Vec<_>, Vec<_>) = self.given().unzip();
         given.extend(self.python.as_ref().map(|_| "python"));
         Factory::check(self.python.as_ref(), self.args.as_ref())?;
-        let problem = "needs one of file, tensors, csv, parquet, tokens, images, text, records and python";
+        let problem =
+            "needs one of file, tensors, csv, parquet, tokens, images, text, records and python";
         require(!given.is_empty(), "", problem)?;
         require(given.len() == 1, "", format!("has {}; keep one", given.join(" and ")))?;
         require(self.name.as_deref() != Some(""), "name", "is empty; give a name or remove it")?;

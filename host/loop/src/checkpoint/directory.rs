@@ -81,8 +81,9 @@ pub(crate) fn bring_pinned(out: &Path, start: &Checkpoint) -> Result<Vec<String>
     let has = |entries: &[Entry], name: &str| entries.iter().any(|entry| entry.name == name);
     let (here, there) = (list(out)?, list_in(&beside).unwrap_or_default());
     let pinned: BTreeSet<&String> = start.saved.state.pins.values().flatten().collect();
-    let (mut wanted, missing): (Vec<_>, Vec<_>) = (pinned.into_iter().cloned())
+    let (mut wanted, missing): (Vec<_>, Vec<_>) = (pinned.into_iter())
         .filter(|name| !has(&here, name))
+        .cloned()
         .partition(|name| *name == own_name || has(&there, name));
     // `start` goes first, so that the newest checkpoint in `out` is never an earlier one.
     if !wanted.is_empty() && !has(&here, &own_name) {

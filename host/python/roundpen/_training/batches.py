@@ -31,7 +31,9 @@ def to_device(value: Any, device: torch.device) -> Any:
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = [field.name for field in dataclasses.fields(value) if field.init]
-        return dataclasses.replace(value, **{n: to_device(getattr(value, n), device) for n in fields})
+        return dataclasses.replace(
+            value, **{n: to_device(getattr(value, n), device) for n in fields}
+        )
     return value
 
 

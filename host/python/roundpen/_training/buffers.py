@@ -34,7 +34,11 @@ class Buffers:
                     table[key] = tensor.detach()
                 tensor.data = tensor.new_zeros(shape)
             new = table.get(key)
-            if new is not tensor and new is not None and (new.shape, new.dtype) == (shape, tensor.dtype):
+            if (
+                new is not tensor
+                and new is not None
+                and (new.shape, new.dtype) == (shape, tensor.dtype)
+            ):
                 tensor.detach().copy_(new.detach())
                 table[key] = tensor
 

@@ -18,7 +18,9 @@ def make(table: dict[str, Any], key: str, seed: int) -> Any:
     module = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
     function = getattr(module, name, None)
     if not callable(function):
-        own = [n for n, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__]
+        own = [
+            n for n, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__
+        ]
         raise SettingsError(f'{key}.python: {place} has no "{name}"; it defines {", ".join(own)}')
     # The same for every dataset, so that those which split one collection split it alike.
     seeds.seed_all(seed if key == "model" else seeds.derive("data", seed))

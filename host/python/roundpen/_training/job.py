@@ -21,7 +21,12 @@ from roundpen._training.model import Model
 from roundpen._training.source import Source
 from roundpen._training.stream_source import StreamSource
 
-_SPLITS = {"fit": ("train", "val", "test"), "validate": ("val",), "test": ("test",), "predict": ("test",)}
+_SPLITS = {
+    "fit": ("train", "val", "test"),
+    "validate": ("val",),
+    "test": ("test",),
+    "predict": ("test",),
+}
 _DEFAULT_BATCH_SIZE = 64
 _HOSTS_KEYS = {"kind", "name", "loss", "frequency"}
 """Those of `[optimizer]` that also apply to one in Python."""
@@ -89,7 +94,9 @@ class Job(contextlib.ExitStack):
             listed = tables[split] if split == "val" else [tables[split]] if tables[split] else []
             sets: list[tuple[str, Any]] = []
             if split in self.given:
-                sets = _named_sets(self.given[split]) if split == "val" else [("", self.given[split])]
+                sets = (
+                    _named_sets(self.given[split]) if split == "val" else [("", self.given[split])]
+                )
             elif split in splits:
                 made = [table for table in listed if table["python"]]
                 key, seed = f"data.{split}", self.context.seed
@@ -103,13 +110,19 @@ class Job(contextlib.ExitStack):
                 self.val = sources
             elif sources:
                 setattr(self, split, sources[0][1])
-        if self.stage not in (None, "fit") and not (self.val or self.test or self._has_files(splits)):
-            raise SettingsError(f"{self.stage} has no data; pass a dataset, or add [data.{splits[0]}]")
+        if self.stage not in (None, "fit") and not (
+            self.val or self.test or self._has_files(splits)
+        ):
+            raise SettingsError(
+                f"{self.stage} has no data; pass a dataset, or add [data.{splits[0]}]"
+            )
 
     def _has_files(self, splits: tuple[str, ...]) -> bool:
         tables = self.context.settings["data"]
         listed = {"val": tables["val"], "test": [tables["test"]]}
-        wanted = [own for split in splits if split not in self.given for own in listed.get(split, [])]
+        wanted = [
+            own for split in splits if split not in self.given for own in listed.get(split, [])
+        ]
         return any(table and not table["python"] for table in wanted)
 
     def _ask_lightning(self, splits: tuple[str, ...]) -> None:

@@ -108,7 +108,9 @@ class LightningModel(Model):
             self._unpatch()
             raise
         self.steps = {
-            split: _Step(getattr(module, name), self._compiled if module is given else torch.compile)
+            split: _Step(
+                getattr(module, name), self._compiled if module is given else torch.compile
+            )
             for split, name in _STEPS.items()
             if split == "predict" or overrides(module, name)
         }
@@ -297,7 +299,9 @@ class _Trainer:
                 self.callback_metrics[spelling] = torch.tensor(value)
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"self.trainer.{name} is not supported; roundpen.current() has the run")
+        raise AttributeError(
+            f"self.trainer.{name} is not supported; roundpen.current() has the run"
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in vars(self) and not hasattr(type(self), name):

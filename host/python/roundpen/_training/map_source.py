@@ -60,14 +60,20 @@ class MapSource(Source):
 
     def peek(self, indices: list[int]) -> Counted:
         """Reads a batch outside any pass."""
-        return self.reader[Request(indices, indices, seeds.derive("sample", self.context.seed, 0), 0)]
+        return self.reader[
+            Request(indices, indices, seeds.derive("sample", self.context.seed, 0), 0)
+        ]
 
     def _measure(self) -> int:
         loading = self.loading
         ordered = loading.sampler if self.order is None else self.order
         length = len(loading.dataset if ordered is None else ordered)
         # In training the host does this.
-        return length - length % loading.batch_size if loading.drop_last and not self.trains else length
+        return (
+            length - length % loading.batch_size
+            if loading.drop_last and not self.trains
+            else length
+        )
 
     def _draw_order(self, epoch: int) -> None:
         """A sampler may have a generator or other state, so a resume draws the earlier orders too."""

@@ -79,7 +79,9 @@ class Model:
 
     def select(self, tensors: dict[str, torch.Tensor]) -> Any:
         """The batch for the tensors of one of the host's own sources."""
-        return {name: tensor for name, tensor in tensors.items() if takes(self.module, name)} or tensors
+        return {
+            name: tensor for name, tensor in tensors.items() if takes(self.module, name)
+        } or tensors
 
     def run(
         self, batch: Any, samples: int, training: bool, seed: int, place: Place
@@ -104,7 +106,10 @@ class Model:
             return self.tensors_of(self.forward(batch, **self.arguments), training)
         result = self.forward(**{**self.arguments, **batch})
         tensors = self.tensors_of(result, training)
-        if "weight" not in tensors and (weight := _transformers.loss_weight(result, batch)) is not None:
+        if (
+            "weight" not in tensors
+            and (weight := _transformers.loss_weight(result, batch)) is not None
+        ):
             tensors["weight"] = weight
         return tensors
 

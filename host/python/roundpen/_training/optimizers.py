@@ -101,7 +101,9 @@ class Optimizer:
         # A setting that the program has changed since takes effect.
         both = zip(self.optimizer.param_groups, self.at_start, saved["at_start"], strict=True)
         for group, new, old in both:
-            group.update({key: value for key, value in new.items() if repr(old.get(key)) != repr(value)})
+            group.update(
+                {key: value for key, value in new.items() if repr(old.get(key)) != repr(value)}
+            )
 
 
 class _Sparse(Optimizer):

@@ -82,7 +82,7 @@ class Ranks:
                     stdin=subprocess.DEVNULL,
                     cwd=_FOLDER,
                     env=env,
-                    preexec_fn=die_with_parent,
+                    preexec_fn=die_with_parent,  # noqa: PLW1509 (it makes one system call)
                 )
             )
         os.environ.update(shared, RANK="0", LOCAL_RANK="0", **{_STORE: str(listener.detach())})
@@ -138,7 +138,11 @@ class Ranks:
 
 def _why_not_a_script() -> str | None:
     has_file = os.path.isfile(getattr(sys.modules["__main__"], "__file__", None) or "")
-    if "ipykernel" in sys.modules or hasattr(sys, "ps1") or not (has_file or sys.argv[:1] == ["-c"]):
+    if (
+        "ipykernel" in sys.modules
+        or hasattr(sys, "ps1")
+        or not (has_file or sys.argv[:1] == ["-c"])
+    ):
         return "this is a notebook or an interactive session"
     if "pytest" in sys.modules and "PYTEST_CURRENT_TEST" in os.environ and "pytest" in sys.argv[0]:
         return "this is a test under pytest"

@@ -47,7 +47,9 @@ class SampleReader(data.Dataset[Counted]):
             and not self.is_batched
             and all(t.is_cpu and t.layout == torch.strided for t in self.inner.tensors)
         )
-        self.reads_together = bool(getattr(self.inner, "__getitems__", None)) and not self.is_batched
+        self.reads_together = (
+            bool(getattr(self.inner, "__getitems__", None)) and not self.is_batched
+        )
         self.gives_samples: bool | None = None
 
     def __getitem__(self, request: Request) -> Counted:

@@ -47,11 +47,15 @@ class Scheduler:
         if not own:
             raise SettingsError(f"the {kind} scheduler's optimizer is not among those given")
         self.optimizer, interval = own[0], given.get("interval", "epoch")
-        self.follows = given.get("reduce_on_plateau") or isinstance(self.scheduler, ReduceLROnPlateau)
+        self.follows = given.get("reduce_on_plateau") or isinstance(
+            self.scheduler, ReduceLROnPlateau
+        )
         if self.follows and not given.get("monitor"):
             raise SettingsError(f'{kind} needs a "monitor", such as "val/loss"')
         if interval not in ("step", "epoch") or given.get("frequency", 1) < 1:
-            raise SettingsError(f'{kind} needs an interval of "step" or "epoch", and a frequency above 0')
+            raise SettingsError(
+                f'{kind} needs an interval of "step" or "epoch", and a frequency above 0'
+            )
         entry = {
             "name": f"{kind}-{number}",
             "optimizer": self.optimizer.name,

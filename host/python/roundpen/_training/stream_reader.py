@@ -127,7 +127,9 @@ class StreamReader(data.IterableDataset[Record | None]):
         start, end = (rank * even + min(rank, odd) for rank in (self.rank, self.rank + 1))
         return range(start, end)
 
-    def _read_group(self, samples: Iterator[Any], epoch: int, number: int, worker: int) -> list[Any]:
+    def _read_group(
+        self, samples: Iterator[Any], epoch: int, number: int, worker: int
+    ) -> list[Any]:
         self._seed("group", epoch, number, worker)
         return list(itertools.islice(samples, self._group_size()))
 

@@ -1,6 +1,7 @@
 """The front end: it hands Python's objects to the native loop, and gives back how that ended."""
 
 import json
+import math
 import os
 import signal
 import threading
@@ -89,14 +90,20 @@ class Trainer:
         return summary
 
     def validate(
-        self, model: torch.nn.Module | None = None, data: Any = None, collate_fn: Collate | None = None
+        self,
+        model: torch.nn.Module | None = None,
+        data: Any = None,
+        collate_fn: Collate | None = None,
     ) -> dict[str, float]:
         """Evaluates `model` without plugins or files, and gives its `val/` metrics."""
         job = Job("validate", {"model": model, "val": data}, collate_fn)
         return self._run(job, lambda rank: rank.evaluate(self._settings, job, False))["metrics"]
 
     def test(
-        self, model: torch.nn.Module | None = None, data: Any = None, collate_fn: Collate | None = None
+        self,
+        model: torch.nn.Module | None = None,
+        data: Any = None,
+        collate_fn: Collate | None = None,
     ) -> dict[str, float]:
         """Evaluates `model` without plugins or files, and gives its `test/` metrics."""
         job = Job("test", {"model": model, "test": data}, collate_fn)
@@ -154,7 +161,8 @@ def _plain(value: Any, key: str) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     value = value.tolist() if hasattr(value, "tolist") else value
-    if not isinstance(value, str | int | float | list) or value != value or value in (1e999, -1e999):
+    is_finite = isinstance(value, float) and math.isfinite(value)
+    if not (is_finite or isinstance(value, str | int | list)):
         raise SettingsError(f"{key} is {value!r}; give a string, a finite number, a list or a dict")
     return value
 

@@ -19,7 +19,9 @@ from roundpen._training.process import STOP_SIGNALS, die_with_parent
 class Workers:
     """Processes that read `reader`, whose attribute `dataset` is the user's."""
 
-    def __init__(self, reader: Any, loading: Loading, requests: Iterable[Any] | None = None) -> None:
+    def __init__(
+        self, reader: Any, loading: Loading, requests: Iterable[Any] | None = None
+    ) -> None:
         settings = dict(loading.worker_settings)
         own = dataclasses.replace(current(), trackers=Trackers())
         settings["worker_init_fn"] = functools.partial(_begin, own, settings.get("worker_init_fn"))
