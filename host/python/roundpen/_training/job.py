@@ -161,7 +161,7 @@ class Job(contextlib.ExitStack):
         has_reader = any(hook.get("grant", {}).get("tensors") for hook in settings.get("hook", []))
         source.is_read = model is None or has_metrics or has_reader
         if model is not None:
-            source.tuple_names = model.positions()
+            source.tuple_names = model.tuple_names()
         if isinstance(model, LightningModel) and self.stage != "predict":
             model.require_step(split)
         return source
