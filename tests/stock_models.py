@@ -95,7 +95,12 @@ def detr():
         target = {"class_labels": torch.randint(3, (count,)), "boxes": boxes}
         return {"pixel_values": torch.randn(3, 32, 32), "labels": target}
 
-    return T.DetrForObjectDetection(config), sample
+    model = T.DetrForObjectDetection(config)
+    # The decoder starts from zeros, whose layer norm has gradients in the thousands.
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.data.normal_(0, 0.3)
+    return model, sample
 
 
 def m2m100():

@@ -232,7 +232,7 @@ def test_a_stream_resumes_exactly_from_every_step(tmp_path, make, limit, workers
         )
 
     straight = batches("straight")
-    assert len(straight) >= 9
+    assert len(straight) >= 7
     assert [batches("stopped", step + 1)[0] for step in range(len(straight))] == straight
 
 

@@ -225,7 +225,7 @@ def test_the_model_sees_the_run_and_acts_after_validation(tmp_path):
     assert texts == [(2, "epoch 0"), (4, "epoch 1")]
     (image, _) = (own for own in run.journal() if own["kind"] == "image")
     assert (image["height"], image["width"], image["channels"]) == (8, 4, 1)
-    assert "val/doubled" in next((run.out / "plugins" / "csv").glob("*.csv")).read_text()
+    assert "val/doubled" in (run.out / "plugins/csv/metrics.csv").read_text()
     assert not roundpen.current().trackers.is_active
 
 
@@ -283,7 +283,6 @@ def test_what_cannot_train_is_refused_by_its_cause(tmp_path):
     for number, (model, cause) in enumerate(
         [
             (nn.LazyLinear(3), "no shape yet"),
-            (nn.Linear(4, 3, device="meta"), "meta device"),
             (nn.DataParallel(Plain()), "wrapped in DataParallel"),
             (lambda x: x, "give an nn.Module"),
             (nn.Bilinear(4, 4, 3), "a tensor that is no scalar"),

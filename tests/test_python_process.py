@@ -83,7 +83,7 @@ def test_settings_and_folders_are_refused_in_pythons_words(tmp_path):
 def test_plugins_compile_and_read_a_python_models_tensors(tmp_path, monkeypatch):
     monkeypatch.setenv("ROUNDPEN_CACHE", str(tmp_path / "cache"))
     assert component("scripted").exists()
-    hook = scripted(cue("batch-end", "stop", step=3))
+    hook = scripted(cue("batch-end", "request", what="stop", step=3))
     summary = roundpen.Trainer(settings(tmp_path / "out", hook=[hook])).fit(Plain(), points())
     assert (summary["status"], summary["step"]) == ("stopped", 3)
     assert list((tmp_path / "cache" / "plugins").iterdir())
@@ -298,7 +298,9 @@ def test_random_kills_on_two_ranks_change_no_weight(tmp_path, kind, kills):
             time.sleep(chance.uniform(0, 0.25))
             everyone = [psutil.Process(process.pid), *psutil.Process(process.pid).children(True)]
             ranks = [
-                own for own in everyone if own.pid == process.pid or own.environ()["RANK"] == "1"
+                own
+                for own in everyone
+                if own.pid == process.pid or own.environ().get("RANK") == "1"
             ]
             chance.choice([ranks[0], ranks[1], chance.choice(everyone)]).kill()
             assert finish(process, None).returncode != 0

@@ -1,6 +1,7 @@
 """Tunes a chat model on a JSON Lines file of conversations: python tune.py FILE OUT."""
 
 import sys
+from functools import partial
 from typing import Any
 
 import datasets
@@ -10,54 +11,34 @@ import transformers
 
 NAME, (FILE, OUT) = "HuggingFaceTB/SmolLM2-135M-Instruct", sys.argv[1:]
 tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
-base = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype="float32")
+tokens = partial(tokenizer.apply_chat_template, return_dict=False)
+prompt = partial(tokens, add_generation_prompt=True)
 transformers.set_seed(0)
-model = peft.get_peft_model(
-    base, peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
-)
+base = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype="float32")
+lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
+model = peft.get_peft_model(base, lora)
 
 
-def tokens(messages: list[Any], **options: Any) -> Any:
-    return tokenizer.apply_chat_template(messages, return_dict=False, **options)
-
-
-def encode(row: dict[str, Any]) -> dict[str, list[int]]:
+def encode(turns: list[Any]) -> dict[str, list[int]]:
     """Only what the assistant says has a label, and so counts in the loss."""
-    ids, turns = tokens(row["messages"]), row["messages"]
-    labels = [-100] * len(ids)
+    labels = [-100] * len(ids := tokens(turns))
     for n in (n for n, turn in enumerate(turns) if turn["role"] == "assistant"):
-        said = slice(
-            len(tokens(turns[:n], add_generation_prompt=True)), len(tokens(turns[: n + 1]))
-        )
+        said = slice(len(prompt(turns[:n])), len(tokens(turns[: n + 1])))
         labels[said] = ids[said]
     return {"input_ids": ids, "labels": labels}
 
 
 def log_answer() -> None:
-    question = [{"role": "user", "content": "What is a comet?"}]
-    asked = tokens(question, add_generation_prompt=True, return_tensors="pt").to(model.device)
-    answer = model.generate(asked, attention_mask=asked >= 0, max_new_tokens=24)[
-        0, asked.shape[1] :
-    ]
-    roundpen.current().trackers.log_text(
-        "answer", tokenizer.decode(answer, skip_special_tokens=True)
-    )
+    asked = prompt([{"role": "user", "content": "What is a comet?"}], return_tensors="pt")
+    answer = model.generate(asked.to(model.device), max_new_tokens=24)[0, asked.shape[1] :]
+    roundpen.current().trackers.log_text("answer", tokenizer.decode(answer))
 
 
-chats = datasets.Dataset.from_json(FILE)
-chats = chats.map(encode, remove_columns=chats.column_names).train_test_split(0.2, seed=0)
 model.after_validation = log_answer
-trainer = roundpen.Trainer(
-    {
-        "out": OUT,
-        "model": {"save_trained_only": True},
-        "data": {"batch_size": 4},
-        "trainer": {"max_epochs": 2, "log_every_n_steps": 1},
-        "optimizer": {"kind": "adamw", "lr": 1e-3},
-        "tracker": [{"use": "report"}],
-    }
-)
-pad = transformers.DataCollatorForSeq2Seq(tokenizer)
-trainer.fit(model, chats["train"], chats["test"], collate_fn=pad, resume=True)
+chats = [encode(turns) for turns in datasets.Dataset.from_json(FILE)["messages"]]
+settings = {"out": OUT, "model": {"save_trained_only": True}, "tracker": {"use": "report"}}
+trainer = roundpen.Trainer(settings | {"data": {"batch_size": 4}, "trainer": {"max_epochs": 2}})
+held_out, pad = len(chats) // 5, transformers.DataCollatorForSeq2Seq(tokenizer)
+trainer.fit(model, chats[held_out:], chats[:held_out], collate_fn=pad, resume=True)
 if trainer.rank == 0:
     model.save_pretrained(f"{OUT}/adapter")

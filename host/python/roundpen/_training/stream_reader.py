@@ -6,6 +6,7 @@ import pickle
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils import data
 
 from roundpen._current import current
@@ -72,6 +73,8 @@ class StreamReader(data.IterableDataset[Record | None]):
     def __iter__(self) -> Iterator[Record | None]:
         about = data.get_worker_info()
         worker, workers = (about.id, about.num_workers) if about else (0, 1)
+        if about:
+            _unshare_epoch(self.dataset)
         if worker < self.first_worker:
             # The DataLoader always begins with worker 0.
             yield None
@@ -146,6 +149,16 @@ class StreamReader(data.IterableDataset[Record | None]):
             self._seed(f"collate {self.rank}", self.epoch, number, worker)
         batch = (self.collate or data.default_collate)(own[0] if self.is_batched else own)
         return batch, count_samples(batch) if self.is_batched else len(own)
+
+
+def _unshare_epoch(dataset: Any) -> None:
+    """A Hugging Face stream keeps its epoch in shared memory, but a worker that resumes passes through
+    the last epoch while another may have begun the next."""
+    for name, value in list(getattr(dataset, "__dict__", {}).items()):
+        if isinstance(value, torch.Tensor) and name == "_epoch":
+            setattr(dataset, name, value.clone())
+        elif isinstance(value, data.IterableDataset):
+            _unshare_epoch(value)
 
 
 def _is_stateful(owner: Any) -> bool:
