@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 TRAINER, IN_PYTHON = json.loads(sys.argv[1]), sys.argv[2] == "python"
+IS_SHARDED = TRAINER.get("strategy") == "fsdp"
 
 
 class Net(nn.Module):
@@ -27,7 +28,7 @@ class Net(nn.Module):
     def forward(self, x, y):
         if dist.is_initialized():
             dist.all_reduce(x.sum())
-        hidden = checkpoint(self.middle, self.first(x).tanh(), use_reentrant=True)
+        hidden = checkpoint(self.middle, self.first(x).tanh(), use_reentrant=not IS_SHARDED)
         return {
             "loss": (self.last(hidden)[:, 0] - y).square().mean(),
             "weight": torch.tensor(len(x)),
@@ -42,6 +43,8 @@ def fit(out, steps, **tables):
         "data": {"batch_size": 4, "shuffle": False, "num_workers": 1},
         "trainer": {**TRAINER, "max_steps": steps},
         "optimizer": None if IN_PYTHON else {"kind": "sgd", "lr": 0.1, "momentum": 0.9},
+        "fsdp": {"units": "first"} if IS_SHARDED else None,
+        "ema": {},
         **tables,
     }
     trainer = roundpen.Trainer(settings)

@@ -2,6 +2,7 @@
 
 import lightning as L
 import pytest
+import recipes
 import roundpen
 import torch
 import torchmetrics
@@ -126,16 +127,55 @@ def with_method(name, method):
     return type("Custom", (Classifier,), {name: method})()
 
 
-def manual():
-    model = Classifier()
-    model.automatic_optimization = False
-    return model
+class Manual(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def configure_optimizers(self):
+        parts = [self.net.first, self.net.last]
+        optimizers = [torch.optim.Adam(part.parameters(), 0.05) for part in parts]
+        return optimizers, [torch.optim.lr_scheduler.StepLR(optimizers[1], 1, 0.5)]
+
+    def training_step(self, batch):
+        for optimizer in self.optimizers():
+            self.toggle_optimizer(optimizer)
+            optimizer.zero_grad()
+            self.manual_backward(self.net(*batch)["loss"])
+            self.clip_gradients(optimizer, gradient_clip_val=0.1, gradient_clip_algorithm="norm")
+            optimizer.step()
+            self.untoggle_optimizer(optimizer)
+
+    def on_train_epoch_end(self):
+        self.lr_schedulers().step()
+
+
+def test_manual_optimization_trains_as_in_lightning(tmp_path):
+    ours, theirs = Manual(), Manual()
+    options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    L.Trainer(max_epochs=4, accelerator="cpu", **options).fit(theirs, datamodule=Data())
+    assert trainer(tmp_path).fit(ours, Data())["metrics"]["lr/adam-1"] == 0.05 / 8
+    assert_close(ours, theirs)
+
+
+class Truncated(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = recipes.Recurrent()
+
+    def training_step(self, batch, batch_idx, hiddens):
+        return self.net(*batch, hiddens)
+
+
+def test_training_step_takes_and_returns_hiddens(tmp_path):
+    model, own = Truncated(), settings(tmp_path, trainer={"truncated_bptt_steps": recipes.SPLIT})
+    roundpen.Trainer(own).fit(model, recipes.sequences())
+    assert_close(model.net, recipes.truncated(recipes.SAMPLES, False)(recipes.Recurrent()))
 
 
 @pytest.mark.parametrize(
     ("make", "name"),
     [
-        (manual, "automatic_optimization"),
         (lambda: with_method("on_after_backward", lambda self: None), "on_after_backward"),
         (lambda: with_method("optimizer_step", lambda self: None), "optimizer_step"),
         (lambda: with_method("configure_callbacks", lambda self: []), "configure_callbacks"),

@@ -9,9 +9,12 @@ from harness import ROOT, roundpen
 from safetensors.torch import load_file
 
 
-@pytest.mark.parametrize("optimizer", ["native", "python"])
-def test_it_equals_eager_pytorch_and_resumes_exactly(machine, ranks, tmp_path, optimizer):
-    trainer = json.dumps({"device": machine.device, "deterministic": True, **ranks})
+@pytest.mark.parametrize(
+    ("optimizer", "strategy"), [("native", "ddp"), ("python", "ddp"), ("native", "fsdp")]
+)
+def test_it_equals_eager_pytorch_and_resumes_exactly(machine, ranks, tmp_path, optimizer, strategy):
+    trainer = {"device": machine.device, "deterministic": True, "strategy": strategy, **ranks}
+    trainer = json.dumps(trainer)
     script = ROOT / "tests" / "portable_script.py"
     roundpen(script, trainer, optimizer, program=[sys.executable], cwd=tmp_path, deadline=300)
     straight, resumed = (

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use anyhow::{Error, Result, anyhow, ensure};
+use anyhow::{Error, Result, ensure};
 use roundpen_core::config::{Device, TrainerConfig};
 use roundpen_core::logging;
 use roundpen_core::ranks::Ranks;
@@ -56,6 +56,11 @@ impl Guest {
         let device = hardware.assign(trainer, member.local_rank, member.local_ranks)?;
         let seat = Seat::new(&member, &device);
         Ok(Self { world: World::connect(&member, hardware, &device, trainer)?, seat })
+    }
+
+    /// Its place among the ranks.
+    pub fn seat(&self) -> &Seat {
+        &self.seat
     }
 
     /// The other ranks.
@@ -118,13 +123,7 @@ impl Guest {
         Ok(())
     }
 
-    /// Collective: if any rank refuses its input, all do.
     fn agree<T>(&self, own: Result<T>) -> Result<T, NotStarted> {
-        let cause = own.as_ref().err().map(|error| format!("{error:#}")).unwrap_or_default();
-        let causes = self.world.ranks().all_gather(cause.as_bytes()).map_err(NotStarted::Failed)?;
-        let own = own.map_err(NotStarted::Refused)?;
-        let Some(rank) = causes.iter().position(|cause| !cause.is_empty()) else { return Ok(own) };
-        let cause = String::from_utf8_lossy(&causes[rank]);
-        Err(NotStarted::Refused(anyhow!("rank {rank} refused its input: {cause}")))
+        self.world.agree(own).map_err(NotStarted::Failed)?.map_err(NotStarted::Refused)
     }
 }

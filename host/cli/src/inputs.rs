@@ -20,6 +20,9 @@ pub trait Supplier {
     /// Makes them, and changes the settings that they decide, such as a `DataLoader`'s batch size.
     fn supply(&self, config: &mut RunConfig, seat: &Seat, trains: bool) -> Result<Supplied>;
 
+    /// Gives it the other ranks before [`Supplier::supply`], which then shards the model.
+    fn meet(&self, ranks: Arc<dyn Ranks>) -> Result<()>;
+
     /// Collective: connects `torch.distributed`, once the ranks have met.
     fn connect(&self, ranks: Arc<dyn Ranks>) -> Result<()>;
 }

@@ -7,8 +7,8 @@ use roundpen_core::logging;
 use roundpen_core::ranks::Refusal;
 use roundpen_core::run::Status;
 use roundpen_loop::Session;
-use roundpen_run::{DataUse, InspectedFolder, Output, Prepared, Request, RunConfig, Weights};
-use roundpen_torch::{Hardware, RankDevice, TorchEngine};
+use roundpen_run::{DataUse, InspectedFolder, Output, Request, RunConfig, Weights};
+use roundpen_torch::{Hardware, RankDevice};
 
 use crate::flags::RunFlags;
 use crate::inputs::{self, Supplied, Supplier};
@@ -16,7 +16,7 @@ use crate::launch::cluster::Cluster;
 use crate::launch::flags::ClusterFlags;
 use crate::launch::member::Member;
 use crate::launch::{self, Role, detect};
-use crate::output::{FAILED, exit_status};
+use crate::output::{BAD_INPUT, FAILED, exit_status};
 use crate::world::{Seat, World};
 use crate::{progress, python, signals};
 
@@ -88,11 +88,15 @@ impl Job {
     ) -> Result<u8> {
         hardware.check(&self.config.trainer, cluster.local_ranks)?;
         let is_main = cluster.node == 0;
-        let first = Member { ranks: cluster.ranks, ..Member::alone() };
-        let supplied = self.supply(python, &Seat::new(&first, &RankDevice::CPU))?;
-        let folder = self
-            .prepare(supplied, (tch::Device::Cpu, cluster.ranks), is_main, is_main)?
-            .into_folder();
+        let folder = if self.config.trainer.is_sharded() {
+            // No one process can hold such a model, so the ranks check it themselves.
+            self.request(is_main, is_main).inspect_folder()?
+        } else {
+            let first = Member { ranks: cluster.ranks, ..Member::alone() };
+            let supplied = self.supply(python, &Seat::new(&first, &RankDevice::CPU))?;
+            let (request, cpu) = (self.request(is_main, is_main), tch::Device::Cpu);
+            inputs::prepare(request, supplied, &self.data, cpu, cluster.ranks)?.into_folder()
+        };
         let port = cluster.listen()?;
         self.catch_signals()?;
         let lock = folder.map(InspectedFolder::claim).transpose()?;
@@ -109,20 +113,37 @@ impl Job {
         let (trainer, is_main) = (&self.config.trainer, member.rank == 0);
         let device =
             hardware.claim(trainer, member.local_rank, member.local_ranks, member.own_cores)?;
-        let supplied = self.supply(python, &Seat::new(&member, &device))?;
-        let trainer = &self.config.trainer;
-        let prepared = self.prepare(
-            supplied,
-            (device.device, member.ranks),
-            is_main,
-            is_main && !member.is_ours,
-        )?;
+        // Sharding a model takes all ranks. Any other input is checked before they meet.
+        let mut early = None;
+        if let Some(python) = python.filter(|_| trainer.is_sharded()) {
+            logging::set_quiet(false);
+            let world = match World::join(&member, hardware.clone(), &device, trainer) {
+                Ok(world) => early.insert(world),
+                Err(error) => return not_met(error),
+            };
+            python.meet(world.ranks())?;
+        }
+        let supplied = self.supply(python, &Seat::new(&member, &device));
+        let (trainer, request) =
+            (&self.config.trainer, self.request(is_main, is_main && !member.is_ours));
+        let prepared = supplied.and_then(|supplied| {
+            inputs::prepare(request, supplied, &self.data, device.device, member.ranks)
+        });
         logging::set_quiet(false);
 
-        let world = match World::join(&member, hardware, &device, trainer) {
-            Ok(world) => world,
-            Err(error) if error.is::<Refusal>() => return Err(error),
-            Err(error) => return Ok(failed(&error)),
+        let (prepared, world) = match early {
+            Some(world) => match world.agree(prepared) {
+                Ok(Ok(prepared)) => (prepared, world),
+                Ok(Err(refusal)) => {
+                    tracing::error!("{refusal:#}");
+                    return Ok(BAD_INPUT);
+                }
+                Err(error) => return Ok(failed(&error)),
+            },
+            None => match (prepared?, World::join(&member, hardware, &device, trainer)) {
+                (prepared, Ok(world)) => (prepared, world),
+                (_, Err(error)) => return not_met(error),
+            },
         };
         self.catch_signals()?;
         prepared.compare_ranks(&*world.ranks(), world.hardware.device)?;
@@ -154,17 +175,15 @@ impl Job {
             .map_or(Ok(Supplied::default()), |python| python.supply(&mut self.config, seat, trains))
     }
 
-    fn prepare(
-        &self,
-        supplied: Supplied,
-        (device, ranks): (tch::Device, usize),
-        is_main: bool,
-        locks_folder: bool,
-    ) -> Result<Prepared<'_, Box<TorchEngine>>> {
+    fn request(&self, is_main: bool, locks_folder: bool) -> Request<'_> {
         let Self { ref config, ref weights, output, profile, .. } = *self;
-        let request = Request { config, weights, output, is_main, locks_folder, profile };
-        inputs::prepare(request, supplied, &self.data, device, ranks)
+        Request { config, weights, output, is_main, locks_folder, profile }
     }
+}
+
+/// The end of a rank that could not meet the others, which is bad input if one of them refused its own.
+fn not_met(error: anyhow::Error) -> Result<u8> {
+    if error.is::<Refusal>() { Err(error) } else { Ok(failed(&error)) }
 }
 
 /// Logs an error that is no fault of the input, and gives the exit status.

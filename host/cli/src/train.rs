@@ -13,6 +13,7 @@ use crate::job::{Context, Job};
 const EXAMPLES: &str = "\
 Examples:
   roundpen train run.toml --fast-dev-run
+  roundpen train run.toml --find-lr
   roundpen train run.toml --ranks 2 --set optimizer.lr=3e-4 --out runs/slower
   roundpen train run.toml --resume --set trainer.max_epochs=20
   roundpen train run.toml --ranks 8 --nodes 2 --node-rank 0 --master node0:29500";
@@ -38,6 +39,18 @@ pub(crate) struct Args {
     #[arg(long, value_name = "N", num_args = 0..=1, require_equals = true, default_missing_value = "1")]
     #[arg(value_parser = clap::value_parser!(u64).range(1..), conflicts_with_all = ["resume", "resume_from", "profile"])]
     fast_dev_run: Option<u64>,
+    /// Raise the learning rate step by step, and suggest one. It writes a report, in OUT-lr-finder
+    #[arg(long, conflicts_with_all = ["fast_dev_run", "resume_from"])]
+    find_lr: bool,
+    /// The first learning rate that is tried
+    #[arg(long, value_name = "RATE", default_value_t = 1e-8, requires = "find_lr")]
+    min_lr: f64,
+    /// The last one
+    #[arg(long, value_name = "RATE", default_value_t = 1.0, requires = "find_lr")]
+    max_lr: f64,
+    /// How many are tried
+    #[arg(long, value_name = "N", default_value_t = 100, requires = "find_lr")]
+    lr_steps: u64,
     /// Time each stage and plugin, and write a trace for Perfetto to OUT/profile
     #[arg(long)]
     profile: bool,
@@ -47,6 +60,11 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     let (file, mut config) = args.run.read(args.out.as_deref())?;
     file.find_files(&mut config)?;
     args.fast_dev_run.inspect(|&batches| config.shorten_to(batches));
+    if args.find_lr {
+        let given = args.out.is_some().then(|| config.out.clone());
+        config.sweep_learning_rate((args.min_lr, args.max_lr), args.lr_steps)?;
+        config.out = given.unwrap_or(config.out);
+    }
     let resume = match args.resume_from {
         Some(path) => Resume::From(path),
         None if args.resume => Resume::Newest,

@@ -93,6 +93,19 @@ impl World {
         self.group.clone().map_or(Ok(()), |group| engine.join(group))
     }
 
+    /// Collective: if any rank refuses its input, all do. That is the inner error.
+    pub fn agree<T>(&self, own: Result<T>) -> Result<Result<T>> {
+        let cause = own.as_ref().err().map(|error| format!("{error:#}")).unwrap_or_default();
+        let causes = self.ranks().all_gather(cause.as_bytes())?;
+        let first = causes.iter().enumerate().find(|(_, cause)| !cause.is_empty());
+        Ok(own.and_then(|own| match first {
+            Some((rank, cause)) => {
+                Err(anyhow!("rank {rank} refused its input: {}", String::from_utf8_lossy(cause)))
+            }
+            None => Ok(own),
+        }))
+    }
+
     /// Tells the other ranks of `error`, or gives the failure of theirs that led to it.
     pub fn report_failure(&self, error: anyhow::Error) -> anyhow::Error {
         self.ranks().fail(&format!("{error:#}")).map_or(error, |account| anyhow!(account))

@@ -196,6 +196,18 @@ impl Array {
         if self.dtype.is_float() { 64 } else { self.dtype.size() }
     }
 
+    /// A copy of the elements whose index in `dimension` is within `range`.
+    pub fn narrow(&self, dimension: usize, range: std::ops::Range<usize>) -> Result<Self> {
+        let mut shape = self.shape.clone();
+        let fits = shape.get(dimension).is_some_and(|&size| range.end <= size);
+        ensure!(fits, "a tensor of shape {shape:?} has no {range:?} in dimension {dimension}");
+        let stride = shape[dimension + 1..].iter().product::<usize>() * self.dtype.size();
+        let blocks = self.bytes().chunks((shape[dimension] * stride).max(1));
+        let parts: Vec<_> = blocks.map(|b| &b[range.start * stride..range.end * stride]).collect();
+        shape[dimension] = range.len();
+        Self::new(self.dtype, shape, parts.concat())
+    }
+
     /// Gives up the elements' bytes.
     pub fn into_bytes(mut self) -> Vec<u8> {
         let (buffer, start) = self.storage.make_mut();

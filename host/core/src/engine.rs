@@ -4,13 +4,13 @@
 //! cannot be applied from the weights, and the loop reads the [`StepResult`] when it needs it.
 //! Every rank makes the same calls.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::array::Array;
-use crate::data::{Outputs, Staged, Uploader};
+use crate::data::{BatchObject, Outputs, Staged, Uploader};
 use crate::metrics::{Metrics, Sums};
 use crate::plugin::EventKind;
 use crate::profile::Profiler;
@@ -44,6 +44,27 @@ pub trait Engine {
         None
     }
 
+    /// The model, if it calls backward and steps its optimizers itself. [`Engine::accumulate`] then
+    /// runs its step, and [`Engine::reduce`] has only its scalars to average.
+    fn manual_optimization(&self) -> Option<&dyn ManualOptimization> {
+        None
+    }
+
+    /// Between steps: has the groups of these names get no gradient, and all others train.
+    fn freeze(&mut self, _groups: &BTreeSet<String>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Sets the named values that the model reads.
+    fn set_values(&mut self, _values: &Metrics) -> Result<()> {
+        Ok(())
+    }
+
+    /// Before a batch: gives the model the hidden state that the last one left, or else none.
+    fn carry_state(&mut self, _continues: bool) -> Result<()> {
+        Ok(())
+    }
+
     /// Runs a forward and a backward pass, and adds the gradient, times the loss's weight, to what
     /// the optimizer has accumulated. A batch without samples adds nothing.
     fn accumulate(&mut self, batch: MicroBatch<'_>) -> Result<()>;
@@ -52,12 +73,22 @@ pub trait Engine {
     /// model's scalars travel with the gradients, and so cost no message of their own.
     fn reduce(&mut self, optimizer: usize, signals: Signals) -> Result<Reduction<'_>>;
 
-    /// Collective: switches to evaluation, with the main rank's buffers on every rank. Gradients
-    /// that have been accumulated stay as they are.
+    /// Comes after the last reduction of each step, which is the run's `step`th.
+    fn end_step(&mut self, _step: u64) -> Result<()> {
+        Ok(())
+    }
+
+    /// Collective: switches to evaluation, with the main rank's buffers on every rank, and with the
+    /// averaged weights if there are any. Gradients that have been accumulated stay as they are.
     fn evaluation(&mut self) -> Result<Box<dyn Evaluation + '_>>;
 
     /// This rank's weights, at any moment.
     fn weights(&self, selection: Selection) -> Box<dyn TensorSource + '_>;
+
+    /// The same with their moving averages, if the run keeps those.
+    fn averaged_weights(&self, _selection: Selection) -> Option<Box<dyn TensorSource + '_>> {
+        None
+    }
 
     /// All that a checkpoint keeps, between steps. Reading the optimizers' tensors is collective:
     /// each rank reads all that it is offered, in the order of [`crate::weights::file_order`].
@@ -83,6 +114,29 @@ pub trait Listener {
     /// Tells it of the start or the end of training, an epoch or an evaluation, on every rank. It
     /// sees `metrics`, and gives more to log, without their prefix.
     fn notify(&self, event: EventKind, metrics: &Metrics) -> Result<Metrics>;
+
+    /// Splits a batch along time, and gives each part with its length.
+    fn split_batch(&self, batch: &BatchObject) -> Result<Vec<(BatchObject, usize)>>;
+}
+
+/// A model that steps its optimizers and moves its schedulers itself.
+pub trait ManualOptimization {
+    /// Gives its optimizers the values that schedulers have set.
+    fn set_groups(&self, groups: &[ParameterGroup]) -> Result<()>;
+
+    /// The values that each group has now, and the moves of schedulers since the last call.
+    fn take_moves(&self) -> Result<(Vec<Metrics>, Vec<SchedulerMove>)>;
+}
+
+/// One call of a scheduler's `step` by the model.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SchedulerMove {
+    /// The scheduler's name.
+    pub scheduler: String,
+    /// The metric that the model gave it.
+    pub metric: Option<f64>,
+    /// Whether it has moved already, as one that lives with the model has.
+    pub is_made: bool,
 }
 
 /// Where a run is.
@@ -107,7 +161,7 @@ pub struct ParameterGroup {
     pub name: String,
     /// The position of its optimizer in the run file.
     pub optimizer: usize,
-    /// What schedulers may set: `lr`, and `momentum` (SGD's, or Adam's first beta).
+    /// What schedulers may set: `lr`, `momentum` (or Adam's first beta) and `weight_decay`.
     pub values: Metrics,
 }
 
@@ -189,6 +243,11 @@ pub trait Evaluation {
     /// Runs the model without gradients. A batch without samples adds nothing.
     fn run(&mut self, data: Staged, seed: u64) -> Result<()>;
 
+    /// As [`Engine::carry_state`], with a state of the evaluation's own.
+    fn carry_state(&mut self, _continues: bool) -> Result<()> {
+        Ok(())
+    }
+
     /// As [`Engine::listener`].
     fn listener(&self) -> Option<&dyn Listener> {
         None
@@ -222,6 +281,11 @@ pub enum TensorKind {
 
 /// Read-only access to tensors. Each read may wait for the device; none is collective.
 pub trait Tensors {
+    /// Fails for a family that this rank does not hold whole.
+    fn check(&self, _kind: TensorKind) -> Result<()> {
+        Ok(())
+    }
+
     /// The names in one family, each with its shape.
     fn list(&self, kind: TensorKind) -> Vec<(String, Vec<usize>)>;
 
@@ -247,8 +311,17 @@ pub enum Selection {
 pub struct EngineState<'a> {
     /// Parameters and buffers under PyTorch's names.
     pub weights: Box<dyn TensorSource + 'a>,
+    /// The same with their moving averages, once there are any.
+    pub averaged: Option<Box<dyn TensorSource + 'a>>,
     /// The optimizers' tensors. Without them, restoring takes the weights alone.
     pub optimizer: Option<Box<dyn TensorSource + 'a>>,
     /// Whatever else, such as the loss scale.
     pub extra: serde_json::Value,
+}
+
+impl<'a> EngineState<'a> {
+    /// The weights alone.
+    pub fn of_weights(weights: Box<dyn TensorSource + 'a>) -> Self {
+        Self { weights, averaged: None, optimizer: None, extra: serde_json::Value::Null }
+    }
 }

@@ -1,11 +1,13 @@
 //! What the loop needs of hooks and schedulers. Trackers are in [`crate::tracking`].
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::engine::{ParameterGroup, Tensors};
+use crate::metrics::number::Number;
 use crate::metrics::{Metrics, Sums};
 use crate::progress::Progress;
 use crate::run::RunInfo;
@@ -82,7 +84,8 @@ impl EventKind {
 
     /// The requests that a hook may declare for this event.
     pub fn allowed_requests(self) -> Requests {
-        let steer = Requests::STOP | Requests::SAVE | Requests::REPORT;
+        let gather = Requests::REPORT | Requests::SUM;
+        let steer = gather | Requests::STOP | Requests::SAVE | Requests::FREEZE;
         let in_epoch = steer | Requests::VALIDATE | Requests::END_EPOCH;
         match self {
             Self::BeforeUpdate => in_epoch | Requests::SKIP_UPDATE,
@@ -91,17 +94,17 @@ impl EventKind {
             Self::EpochEnd => steer | Requests::KEEP,
             Self::FitStart | Self::EpochStart => steer,
             Self::CheckpointSaved | Self::CheckpointLoaded | Self::Failure => Requests::empty(),
-            _ => Requests::REPORT,
+            _ => gather,
         }
     }
 }
 
 /// A set of things that a hook asks of the host. One rank's request binds all.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Requests(u8);
+pub struct Requests(u16);
 
 bitflags::bitflags! {
-    impl Requests: u8 {
+    impl Requests: u16 {
         /// End the run, once the minimum steps and epochs are met.
         const STOP = 1;
         /// Save a checkpoint at the next boundary between updates.
@@ -116,6 +119,10 @@ bitflags::bitflags! {
         const REPORT = 1 << 5;
         /// Take in [`Response::keep`].
         const KEEP = 1 << 6;
+        /// Take in [`Response::frozen`].
+        const FREEZE = 1 << 7;
+        /// Before the event, add up all ranks' [`Response::addends`] into [`Details::sums`].
+        const SUM = 1 << 8;
     }
 }
 
@@ -129,6 +136,8 @@ impl Requests {
         ("skip-update", Self::SKIP_UPDATE),
         ("report", Self::REPORT),
         ("keep", Self::KEEP),
+        ("freeze", Self::FREEZE),
+        ("sum", Self::SUM),
     ];
 
     /// The request of that name.
@@ -162,6 +171,8 @@ pub struct Subscription {
 pub struct Details<'a> {
     /// The batch's number from 0: in its epoch, or in its evaluation set.
     pub batch: Option<u64>,
+    /// The number from 0 of the batch's part, where batches are split along time.
+    pub split: Option<u64>,
     /// The position and name of the evaluation set; the name may be empty.
     pub set: Option<(usize, &'a str)>,
     /// Whether this validation is the sanity pass, whose metrics count for nothing.
@@ -175,6 +186,52 @@ pub struct Details<'a> {
     pub missing_checkpoints: Option<&'a str>,
     /// Why the run failed.
     pub error: Option<&'a str>,
+    /// Where the subscription declares `sum`: what the hook has added on all ranks since the last
+    /// such event.
+    pub sums: Option<&'a Arrays>,
+    /// The groups that hooks have frozen, as of the coming step.
+    pub frozen_groups: Option<&'a BTreeSet<String>>,
+}
+
+/// Lists of numbers by name, which are added element by element.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Arrays(BTreeMap<String, Vec<Number>>);
+
+impl Arrays {
+    /// How many numbers all lists together may have. Names count by their bytes.
+    pub const MOST_NUMBERS: usize = 1 << 22;
+
+    /// Adds `values` to the list `name`, which must be new or as long.
+    pub fn add(&mut self, name: &str, values: &[f64]) -> Result<()> {
+        if !self.0.contains_key(name) {
+            let held: usize = self.0.iter().map(|(name, own)| name.len() + own.len()).sum();
+            ensure!(
+                held + name.len() + values.len() <= Self::MOST_NUMBERS,
+                "the arrays to sum would hold more than {} numbers, the limit",
+                Self::MOST_NUMBERS
+            );
+        }
+        let sum = self.0.entry(name.into()).or_insert_with(|| vec![Number(0.0); values.len()]);
+        let (old, new) = (sum.len(), values.len());
+        ensure!(old == new, "cannot add {new} numbers to the sum \"{name}\", which has {old}");
+        sum.iter_mut().zip(values).for_each(|(sum, value)| sum.0 += value);
+        Ok(())
+    }
+
+    /// Adds each list of `other`.
+    pub fn merge(&mut self, other: &Self) -> Result<()> {
+        other.0.keys().try_for_each(|name| self.add(name, &other.get(name).unwrap_or_default()))
+    }
+
+    /// The list of that name.
+    pub fn get(&self, name: &str) -> Option<Vec<f64>> {
+        Some(self.0.get(name)?.iter().map(|number| number.0).collect())
+    }
+
+    /// Whether there is no list.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
 }
 
 /// One event, with all that a hook can read during it.
@@ -207,6 +264,11 @@ pub struct Response {
     /// The checkpoints it pins, in place of its earlier list. If the list holds
     /// [`Details::checkpoint`], the host saves the weights of this moment under that name.
     pub keep: Option<Vec<String>>,
+    /// Parameter groups by name, each to be frozen or to train from the next step on.
+    pub frozen: BTreeMap<String, bool>,
+    /// What it adds to its sums. That takes no request, and no message between ranks.
+    #[serde(skip)]
+    pub addends: Arrays,
 }
 
 /// Code that watches a run on every rank and asks for changes. The loop adds the hook's name, the
@@ -258,6 +320,11 @@ pub trait Scheduler {
     /// moves after validation unless the run file says otherwise.
     fn default_monitor(&self) -> Option<String> {
         None
+    }
+
+    /// Whether it knows of `weight_decay` and the named values, and so is to see them in each group.
+    fn sees_all_values(&self) -> bool {
+        false
     }
 
     /// Its state, for a checkpoint.

@@ -105,7 +105,8 @@ impl Inspection {
         let asked = &self.description.grants;
         let http = asked.http.iter().map(|origin| format!("http: {origin}"));
         let env = asked.env.iter().map(|name| format!("env: {name}"));
-        http.chain(env).chain(asked.tensors.then(|| "tensors".into())).collect()
+        let flags = [("tensors", asked.tensors), ("checkpoints", asked.checkpoints)];
+        http.chain(env).chain(flags.iter().filter(|own| own.1).map(|own| own.0.into())).collect()
     }
 
     fn events(&self) -> Vec<String> {

@@ -2,12 +2,14 @@
 
 use anyhow::{Result, ensure};
 
-use crate::batches::Batching;
-use roundpen_core::config::{Amount, Interval, TrainerConfig, TrainingConfig};
-use roundpen_core::data::{Source, Sources};
+use roundpen_core::config::{Amount, Interval, TrainerConfig, TrainingConfig, is_default};
+use roundpen_core::data::{Field, Source, Sources};
 use roundpen_core::plugin::Plan;
 use roundpen_core::progress::Progress;
 use serde::{Deserialize, Serialize};
+
+use crate::batches::Batching;
+use crate::splits;
 
 pub(crate) fn training_batching(config: &TrainingConfig) -> Batching {
     let TrainingConfig { batch_size, shuffle, drop_last, .. } = *config;
@@ -81,7 +83,7 @@ pub fn check_cadence(config: &TrainingConfig, sources: &Sources) -> Result<()> {
 
 /// The updates of a whole run, if they are known beforehand. `samples` is `None` for a stream.
 pub fn planned_updates(config: &TrainingConfig, samples: Option<usize>) -> Option<u64> {
-    Length::of(&config.trainer, samples.map(|n| training_batching(config).batches(n))).updates
+    Length::of_run(config, samples, None).updates
 }
 
 /// The positions of the optimizers that take part in the step after `step` steps.
@@ -111,9 +113,23 @@ pub(crate) struct InEpoch {
     pub batches: u64,
     pub length: Option<u64>,
     pub ends: bool,
+    /// Whether the latest batch has splits that are yet to come.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_inside_batch: bool,
 }
 
-pub(crate) fn validation_is_due(trainer: &TrainerConfig, progress: &Progress, at: InEpoch) -> bool {
+/// After a batch, which may be the last of its step.
+pub(crate) fn validation_is_due(
+    trainer: &TrainerConfig,
+    progress: &Progress,
+    (at, ends_step): (InEpoch, bool),
+) -> bool {
+    if let Some(period) = trainer.val_every_n_steps {
+        return ends_step && progress.step > 0 && progress.step.is_multiple_of(period);
+    }
+    if at.is_inside_batch && !at.ends {
+        return false;
+    }
     let across_epochs = trainer.check_val_every_n_epoch == 0;
     let batches = if across_epochs { progress.batches.total.completed } else { at.batches };
     let period = validation_period(trainer, at.length);
@@ -145,20 +161,38 @@ pub(crate) struct Length {
 }
 
 impl Length {
-    pub fn of(trainer: &TrainerConfig, epoch_batches: Option<u64>) -> Self {
-        let Some(batches) = epoch_batches.filter(|&batches| batches > 0) else {
+    /// `samples` is `None` for a stream.
+    pub fn of_run(
+        config: &TrainingConfig,
+        samples: Option<usize>,
+        fields: Option<&[Field]>,
+    ) -> Self {
+        let (trainer, batches) =
+            (&config.trainer, samples.map(|n| training_batching(config).batches(n)));
+        let length = Self::of(trainer, batches.zip(splits::per_batch(trainer, fields)));
+        match trainer.val_every_n_steps {
+            Some(period) => Self { validations: length.updates.map(|all| all / period), ..length },
+            None => length,
+        }
+    }
+
+    /// `epoch` has the batches of an epoch, and the splits of each.
+    fn of(trainer: &TrainerConfig, epoch: Option<(u64, u64)>) -> Self {
+        let Some((batches, splits)) = epoch.filter(|&(batches, _)| batches > 0) else {
             return Self {
                 updates: trainer.step_limit(),
                 epochs: trainer.epoch_limit(),
                 ..Self::default()
             };
         };
-        let per_epoch = batches.div_ceil(trainer.accumulate_grad_batches);
+        let per_epoch = batches.saturating_mul(splits).div_ceil(trainer.accumulate_grad_batches);
         let by_epochs = trainer.epoch_limit().map(|epochs| epochs.saturating_mul(per_epoch));
         let updates = by_epochs.into_iter().chain(trainer.step_limit()).min();
         let validations = updates.map(|updates| {
-            let (epochs, rest) =
-                (updates / per_epoch, updates % per_epoch * trainer.accumulate_grad_batches);
+            let (epochs, rest) = (
+                updates / per_epoch,
+                updates % per_epoch * trainer.accumulate_grad_batches / splits,
+            );
             let period = validation_period(trainer, Some(batches)).unwrap_or(batches);
             match trainer.check_val_every_n_epoch {
                 0 => epochs.saturating_mul(batches).saturating_add(rest) / period,
@@ -203,7 +237,7 @@ mod tests {
             ("max_steps = 7", None, [Some(7), None, None]),
             ("max_time = 60", Some(5), [None, None, None]),
         ] {
-            let length = Length::of(&toml::from_str(settings).unwrap(), batches);
+            let length = Length::of(&toml::from_str(settings).unwrap(), batches.map(|n| (n, 1)));
             assert_eq!(
                 [length.updates, length.epochs, length.validations],
                 [updates, epochs, validations],

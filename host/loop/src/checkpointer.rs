@@ -1,20 +1,23 @@
 //! When checkpoints are due, which ones stay, and the thread that writes them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use roundpen_core::engine::EngineState;
-use roundpen_core::folder::{self, FINAL_WEIGHTS, FolderGuard};
+use roundpen_core::folder::FolderGuard;
+use roundpen_core::ranks::Ranks;
 use roundpen_core::storage;
 use roundpen_core::tracking::Tracking;
-use roundpen_core::weights::{self, TensorSource};
+use roundpen_core::weights::{self, InMemory, TensorSource};
 
 use crate::checkpoint::{self, Checkpoint, Saved};
 use crate::config::CheckpointConfig;
+use crate::final_weights;
 
 /// How soon a run that writes nothing notices that its folder is gone.
 const FOLDER_CHECK_PERIOD: Duration = Duration::from_secs(1);
@@ -28,9 +31,10 @@ pub(crate) struct Checkpointer {
     pub guard: FolderGuard,
     /// When [`Self::check`] last looked at the folder.
     checked: Instant,
-    is_main: bool,
-    every_n_steps: Option<u64>,
-    keep: usize,
+    ranks: Arc<dyn Ranks>,
+    /// Whether each rank writes its own shards.
+    is_sharded: bool,
+    pub config: CheckpointConfig,
     pub pins: Pins,
     /// Whether one is to be saved at the next boundary between steps.
     pub is_due: bool,
@@ -44,7 +48,7 @@ pub(crate) struct Checkpointer {
 impl Checkpointer {
     pub fn new(
         out: Option<PathBuf>,
-        is_main: bool,
+        (ranks, is_sharded): (Arc<dyn Ranks>, bool),
         config: &CheckpointConfig,
         resume_from: Option<Checkpoint>,
     ) -> Self {
@@ -52,9 +56,9 @@ impl Checkpointer {
             guard: out.as_deref().map(FolderGuard::new).unwrap_or_default(),
             checked: Instant::now(),
             out,
-            is_main,
-            every_n_steps: config.every_n_steps,
-            keep: usize::try_from(config.keep).unwrap_or(usize::MAX),
+            ranks,
+            is_sharded,
+            config: config.clone(),
             pins: Pins::new(),
             is_due: false,
             has_unsaved_work: true,
@@ -71,92 +75,116 @@ impl Checkpointer {
     /// the folder is no longer this run's.
     pub fn main_folder(&self) -> Result<Option<&Path>> {
         self.guard.check()?;
-        Ok(self.out.as_deref().filter(|_| self.is_main))
+        Ok(self.out.as_deref().filter(|_| self.ranks.rank() == 0))
     }
 
     pub fn after_step(&mut self, step: u64) {
-        self.is_due |= self.every_n_steps.is_some_and(|n| step.is_multiple_of(n));
+        self.is_due |= self.config.every_n_steps.is_some_and(|n| step.is_multiple_of(n));
     }
 
     pub fn after_epoch(&mut self) {
         self.has_unsaved_work = true;
-        self.is_due |= self.every_n_steps.is_none();
+        self.is_due |= self.config.every_n_steps.is_none();
     }
 
     pub fn pinned(&self) -> BTreeSet<String> {
         self.pins.values().flatten().cloned().collect()
     }
 
-    /// Collective: saves a checkpoint. If the run `goes_on`, the tensors are copied and another thread
-    /// writes them. Otherwise they go to the disk one by one, which takes no memory.
+    fn keep(&self) -> usize {
+        usize::try_from(self.config.keep).unwrap_or(usize::MAX)
+    }
+
+    /// Collective: refuses ranks that could not write their shards into the main rank's folder.
+    pub fn check_shared_folder(&self, run_id: &str) -> Result<()> {
+        if !(self.is_sharded && self.is_enabled()) {
+            return Ok(());
+        }
+        let name = format!("{}{run_id}", storage::TEMPORARY_PREFIX);
+        let own = self.main_folder()?.map(|out| out.join(name));
+        own.iter().try_for_each(|probe| storage::replace(probe, b""))?;
+        let probe = checkpoint::main_ranks_path(own.as_deref(), &*self.ranks)?;
+        let seen = self.ranks.all_gather(&[probe.exists().into()])?;
+        own.iter().try_for_each(fs::remove_file)?;
+        let blind = seen.iter().position(|flag| flag[..] == [0]);
+        ensure!(
+            blind.is_none(),
+            "with trainer.strategy = \"fsdp\" each rank writes into rank 0's run folder, which rank {} \
+             cannot see; put it on a file system that all nodes share",
+            blind.unwrap_or_default()
+        );
+        Ok(())
+    }
+
+    /// Collective: saves a checkpoint; without `saved`, only weights from the middle of a step. If the
+    /// run `goes_on` and is not sharded, the tensors are copied and another thread writes them.
+    /// Otherwise they go to the disk one by one, which takes no memory.
     pub fn save(
         &mut self,
         name: String,
         state: EngineState<'_>,
-        mut saved: Saved,
+        saved: Option<Saved>,
         journal: &Tracking,
         goes_on: bool,
     ) -> Result<()> {
-        let EngineState { weights, optimizer, extra } = state;
-        let optimizer = optimizer.unwrap_or_else(|| Box::new(weights::InMemory::new()));
-        let Some(out) = self.main_folder()?.map(Path::to_owned) else {
-            // Sharded tensors reach the main rank only while the others read them too.
-            return weights::write(&*optimizer, &mut std::io::sink());
-        };
         // Waiting first keeps one copy of the weights in memory, not two.
         self.wait()?;
-        if saved.engine.is_null() {
-            saved.engine = extra;
-        }
-        let guard = self.guard.clone();
-        let (sync_journal, keep, pinned) = (journal.syncer(), self.keep, self.pinned());
-        let write = move |weights: &dyn TensorSource, optimizer: &dyn TensorSource| {
-            // The journal must reach the disk before the checkpoint that points into it.
+        let (out, guard) = (self.main_folder()?.map(Path::to_owned), self.guard.clone());
+        // The journal must reach the disk before the checkpoint that points into it.
+        let sync_journal = journal.syncer();
+        // Delete only checkpoints that this one does not list as pinned. A resumed run assumes that all
+        // listed ones exist.
+        let kept = saved.as_ref().map(|_| (self.keep(), self.pinned()));
+        let prune = move |out: &Path| {
+            kept.map_or(Ok(()), |(keep, pinned)| checkpoint::prune(out, keep, &pinned))
+        };
+        if self.is_sharded && self.is_enabled() {
             sync_journal()?;
-            checkpoint::write(&out, &name, weights, Some((optimizer, &saved)), &guard)?;
-            // Delete only checkpoints that this one does not list as pinned. A resumed run assumes that
-            // all listed ones exist.
-            checkpoint::prune(&out, keep, &pinned)
+            let (place, ranks) = ((out.as_deref(), name.as_str()), &*self.ranks);
+            checkpoint::write_sharded(place, &state, saved.as_ref(), (&guard, ranks))?;
+            return out.as_deref().map_or(Ok(()), prune);
+        }
+        let Some(out) = out else {
+            // Divided tensors reach the main rank only while the others read them too.
+            let read = |own: &dyn TensorSource| weights::write(own, &mut std::io::sink());
+            return state.optimizer.as_deref().map_or(Ok(()), read);
+        };
+        let write = move |state: &EngineState<'_>| {
+            sync_journal()?;
+            checkpoint::write((&out, &name), state, saved.as_ref(), &guard)?;
+            prune(&out)
         };
         if !goes_on {
-            return write(&*weights, &*optimizer);
+            return write(&state);
         }
-        let (weights, optimizer) = (weights.read_all()?, optimizer.read_all()?);
-        self.in_background(move || write(&weights, &optimizer))
-    }
-
-    /// Saves weights from the middle of a step, where there is nothing to resume from.
-    pub fn save_weights(
-        &mut self,
-        name: String,
-        weights: &dyn TensorSource,
-        journal: &Tracking,
-    ) -> Result<()> {
-        let Some(out) = self.main_folder()?.map(Path::to_owned) else { return Ok(()) };
-        self.wait()?;
-        let (weights, sync_journal) = (weights.read_all()?, journal.syncer());
-        let guard = self.guard.clone();
+        let copy =
+            |set: Option<Box<dyn TensorSource + '_>>| set.map(|own| own.read_all()).transpose();
+        let (weights, averaged) = (state.weights.read_all()?, copy(state.averaged)?);
+        let optimizer = copy(state.optimizer)?;
         self.in_background(move || {
-            sync_journal().and_then(|()| checkpoint::write(&out, &name, &weights, None, &guard))
+            let boxed = |set: InMemory| Box::new(set) as Box<dyn TensorSource>;
+            let (averaged, optimizer) = (averaged.map(boxed), optimizer.map(boxed));
+            write(&EngineState { averaged, optimizer, ..EngineState::of_weights(boxed(weights)) })
         })
     }
 
-    /// Writes `model.safetensors`, and removes the checkpoints that are neither among the newest, nor
-    /// pinned now, nor `pinned_by_last_checkpoint`.
-    pub fn save_final(
-        &mut self,
-        weights: &dyn TensorSource,
-        pinned_by_last_checkpoint: &BTreeSet<String>,
-    ) -> Result<()> {
+    /// Removes the checkpoints that are neither among the newest, nor pinned now, nor
+    /// `pinned_by_last_checkpoint`.
+    pub fn prune_at_end(&mut self, pinned_by_last_checkpoint: &BTreeSet<String>) -> Result<()> {
         self.wait()?;
-        let Some(out) = self.main_folder()? else { return Ok(()) };
-        checkpoint::prune(out, self.keep, &(&self.pinned() | pinned_by_last_checkpoint))?;
-        let draft = out.join(format!("{}{FINAL_WEIGHTS}", storage::TEMPORARY_PREFIX));
-        weights::save(weights, &draft)?;
-        let target = out.join(FINAL_WEIGHTS);
-        keep_if_different(out, &target, &draft)
-            .and_then(|()| Ok(fs::rename(&draft, &target)?))
-            .with_context(|| format!("cannot write {}", target.display()))
+        let pinned = &self.pinned() | pinned_by_last_checkpoint;
+        self.main_folder()?.map_or(Ok(()), |out| checkpoint::prune(out, self.keep(), &pinned))
+    }
+
+    /// Collective: writes `STEM.safetensors`, or several files for a large sharded model. On the main
+    /// rank it gives their names.
+    pub fn save_final(&self, stem: &str, weights: &dyn TensorSource) -> Result<Vec<String>> {
+        let out = self.main_folder()?;
+        if self.is_sharded && self.is_enabled() {
+            let largest = self.config.max_shard_size.map_or(5_000_000_000, |size| size.0);
+            return final_weights::save_sharded(out, stem, weights, largest, &*self.ranks);
+        }
+        out.map_or(Ok(Vec::new()), |out| final_weights::save(out, stem, weights, u64::MAX))
     }
 
     /// Reports a write that has failed, without waiting for one that runs, and a folder that is gone.
@@ -178,15 +206,4 @@ impl Checkpointer {
         self.writer = Some(std::thread::Builder::new().name("checkpoint".into()).spawn(write)?);
         Ok(())
     }
-}
-
-/// Moves the final weights of an earlier attempt out of the way, unless the `new` ones equal them.
-fn keep_if_different(out: &Path, old: &Path, new: &Path) -> Result<()> {
-    let hash = |path| File::open(path).and_then(storage::sha256_of).ok();
-    if old.exists() && hash(old) != hash(new) {
-        let kept = folder::earlier_path(out, FINAL_WEIGHTS)?;
-        fs::rename(old, &kept)?;
-        tracing::info!("the earlier {FINAL_WEIGHTS} is now {}", kept.display());
-    }
-    Ok(())
 }

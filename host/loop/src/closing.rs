@@ -98,7 +98,9 @@ impl Session<'_> {
             self.checkpointer.main_folder().ok().flatten().map_or(Ok(()), |out| summary.write(out));
         let hooks =
             self.emit(EventKind::Failure, Details { error: Some(&cause), ..Details::default() });
-        let has_trained = self.progress.batches.total.ready > 0;
+        // One rank's shards would be of no use.
+        let has_trained =
+            self.progress.batches.total.ready > 0 && !self.config.trainer.is_sharded();
         let weights =
             self.checkpointer.main_folder().ok().flatten().filter(|_| has_trained).map_or(
                 Ok(()),

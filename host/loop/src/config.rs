@@ -1,6 +1,6 @@
 //! `[checkpoint]`.
 
-use roundpen_core::config::{Checked, require};
+use roundpen_core::config::{Checked, Size, is_default, require};
 use serde::{Deserialize, Serialize};
 
 /// `[checkpoint]`. The end of a run always saves one.
@@ -11,11 +11,31 @@ pub struct CheckpointConfig {
     pub every_n_steps: Option<u64>,
     /// How many of the newest stay; -1 is all.
     pub keep: i64,
+    /// What goes to the trackers, as artifacts.
+    #[serde(skip_serializing_if = "is_default")]
+    pub log_model: LogModel,
+    /// The largest file of a sharded model's final weights; by default 5 GB.
+    pub max_shard_size: Option<Size>,
+}
+
+/// Which weights go to the trackers. Each choice includes the one before.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogModel {
+    /// Nothing.
+    #[default]
+    None,
+    /// The final weights.
+    Final,
+    /// At the end, the checkpoints that hooks have pinned.
+    Best,
+    /// Every checkpoint, as it is saved.
+    All,
 }
 
 impl Default for CheckpointConfig {
     fn default() -> Self {
-        Self { every_n_steps: None, keep: 3 }
+        Self { every_n_steps: None, keep: 3, log_model: LogModel::None, max_shard_size: None }
     }
 }
 

@@ -225,6 +225,9 @@ impl Evaluator {
     ) -> Result<()> {
         let _span = self.profiler.span("evaluation");
         evaluation.listener().inspect(|listener| listener.note_place(place));
+        if self.config.trainer.has_hidden_state() {
+            evaluation.carry_state(self.config.trainer.carry_state && place.batch > 0)?;
+        }
         let keys = [self.config.seed, place.dataset as u64, place.batch, rank as u64];
         let seed = Random::new("evaluation", &keys).next_u64();
         let Some(scorer) = self.scorer.as_mut().filter(|_| data.batch.rows > 0) else {

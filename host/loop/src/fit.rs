@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use roundpen_core::config::{Amount, Interval};
 use roundpen_core::data::{RngKey, Staged};
-use roundpen_core::engine::{MicroBatch, Place, Reduction, Selection};
+use roundpen_core::engine::{EngineState, MicroBatch, Place, Reduction, Selection};
 use roundpen_core::plugin::{Details, EventKind, Requests};
 use roundpen_core::progress::Stages;
 use roundpen_core::random::Random;
@@ -27,6 +27,7 @@ macro_rules! events {
             log: &mut $session.log,
             progress: &$session.progress,
             groups: $session.schedulers.groups(),
+            frozen: &$session.frozen.wanted,
         }
     };
 }
@@ -36,9 +37,12 @@ impl Session<'_> {
     pub(crate) fn train(&mut self) -> Result<Status> {
         let start = self.checkpointer.resume_from.as_ref();
         let pending = start.and_then(|start| start.saved.state.pending_validation.clone());
+        self.checkpointer.check_shared_folder(&self.trackers().run().id)?;
         let missing = self.bring_pinned_checkpoints()?;
         let resumed_from = self.start_plugins()?;
         if let Some(name) = &resumed_from {
+            // The resume has taken back what was logged after the checkpoint.
+            self.offer_checkpoint(name)?;
             let (checkpoint, missing_checkpoints) = (Some(name.as_str()), missing.as_deref());
             self.emit(
                 EventKind::CheckpointLoaded,
@@ -104,19 +108,19 @@ impl Session<'_> {
             }
             self.start_epoch()?;
         }
-        while !batches.is_over() {
+        while !batches.is_over() || self.data.splits.has_more() {
             if self.accumulation.is_empty() {
                 if let Some(status) = self.between_steps()? {
                     return Ok(Some(status));
                 }
                 self.prepare_for_step(batches.next_index, batches.length)?;
             }
-            let Some(batch) = batches.next(&*self.peers.ranks, &self.profiler)? else { break };
-            self.data.position = batches.position;
+            let Some((batch, split)) = self.next_batch(&mut batches)? else { break };
             self.data.empty_batches.check(&batches);
-            let (index, ends) = (batch.index, batch.is_last);
-            let trained = index + u64::from(self.train_batch(batch)?);
-            self.after_batch(InEpoch { batches: trained, length: batches.length, ends })?;
+            let (index, ends, length) = (batch.index, batch.is_last, batches.length);
+            let is_inside_batch = self.data.splits.has_more();
+            let trained = index + u64::from(self.train_batch(batch, split)? && !is_inside_batch);
+            self.after_batch(InEpoch { batches: trained, length, ends, is_inside_batch })?;
             if self.requests.contains(Requests::END_EPOCH) {
                 break;
             }
@@ -126,8 +130,9 @@ impl Session<'_> {
     }
 
     /// Trains on one batch and says so, unless a hook ends the epoch at its start.
-    fn train_batch(&mut self, IndexedBatch { data, index, is_last }: IndexedBatch) -> Result<bool> {
-        let details = Details { batch: Some(index), ..Details::default() };
+    fn train_batch(&mut self, batch: IndexedBatch, split: Option<u64>) -> Result<bool> {
+        let IndexedBatch { data, index, is_last } = batch;
+        let details = Details { batch: Some(index), split, ..Details::default() };
         self.checkpointer.has_unsaved_work = true;
         self.progress.batches.reach(|stages| &mut stages.ready);
         self.emit(EventKind::BatchStart, details)?;
@@ -136,12 +141,10 @@ impl Session<'_> {
         }
         self.progress.batches.reach(|stages| &mut stages.started);
         self.note_place();
-        self.log.count_samples(data.batch.rows);
+        self.log.count_samples(if split > Some(0) { 0 } else { data.batch.rows });
+        self.ready_model(index, split)?;
         self.accumulation.batches += 1;
-        self.accumulation.latest = Some(index);
-        if let Some(listener) = self.engine.listener() {
-            listener.note_place(Place { batch: index, ..listener::place_of(&self.progress) });
-        }
+        (self.accumulation.latest, self.accumulation.split) = (Some(index), split);
         let ends_step =
             is_last || self.accumulation.batches >= self.config.trainer.accumulate_grad_batches;
         self.forward_and_backward(data, ends_step)?;
@@ -154,11 +157,31 @@ impl Session<'_> {
         Ok(true)
     }
 
+    /// Gives the model all that a batch's passes depend on, apart from the batch.
+    fn ready_model(&mut self, batch: u64, split: Option<u64>) -> Result<()> {
+        if self.accumulation.is_empty() {
+            self.frozen.apply(self.progress.step, self.schedulers.groups(), self.engine)?;
+        }
+        if let Some(listener) = self.engine.listener() {
+            listener.note_place(Place { batch, ..listener::place_of(&self.progress) });
+        }
+        let trainer = &self.config.trainer;
+        if trainer.has_hidden_state() {
+            self.engine.carry_state(split > Some(0) || trainer.carry_state && batch > 0)?;
+        }
+        self.share_values()
+    }
+
+    /// Gives the model the named values, if schedulers have changed any.
+    pub(crate) fn share_values(&mut self) -> Result<()> {
+        self.schedulers.take_new_values().map_or(Ok(()), |values| self.engine.set_values(values))
+    }
+
     /// Accumulates a gradient for each optimizer that is due. At the end of a step, each one updates
     /// before the next one's forward pass.
     fn forward_and_backward(&mut self, mut data: Staged, ends_step: bool) -> Result<()> {
         let (step, rank) = (self.progress.step, self.peers.ranks.rank() as u64);
-        let mut optimizers = cadence::optimizers_due(self.config, step).peekable();
+        let mut optimizers = self.optimizers_due().into_iter().peekable();
         while let Some(optimizer) = optimizers.next() {
             let keys = [self.config.seed, step, self.accumulation.batches, optimizer as u64, rank];
             let is_needed_again = optimizers.peek().is_some();
@@ -196,8 +219,8 @@ impl Session<'_> {
             )?
         {
             let optimizer = Some((optimizer, self.config.optimizer[optimizer].name.as_str()));
-            let details =
-                Details { batch: self.accumulation.latest, optimizer, ..Details::default() };
+            let (batch, split) = (self.accumulation.latest, self.accumulation.split);
+            let details = Details { batch, split, optimizer, ..Details::default() };
             answers =
                 events!(self).emit(EventKind::BeforeUpdate, details, &*gradients.tensors())?;
         }
@@ -220,16 +243,17 @@ impl Session<'_> {
         self.accumulation = Default::default();
         self.progress.step += 1;
         self.note_place();
+        self.engine.end_step(self.progress.step)?;
         self.results.end_step();
         self.checkpointer.after_step(self.progress.step);
         // A failure can come at any moment, and a hook that hears of it sees the latest step.
         if self.log.logs_step(self.progress.step)
-            || self.schedulers.monitor_each_step()
+            || self.schedulers.need_each_step()
             || self.hooks.subscribe_to(EventKind::Failure)
         {
             self.synchronize()?;
         }
-        Ok(())
+        self.follow_model()
     }
 
     /// Collective: waits for the latest step's result, so that the metrics and the learning rates are
@@ -237,7 +261,7 @@ impl Session<'_> {
     pub(crate) fn synchronize(&mut self) -> Result<()> {
         self.results.read(&mut self.progress, &mut self.peers, &mut self.stop, &mut self.log)?;
         let Some(step) = self.results.take_summary() else { return Ok(()) };
-        self.log.record_step(&self.progress, &step.scalars, self.schedulers.groups());
+        self.log.record_step(&self.progress, &step.scalars, self.schedulers.metrics());
         self.schedulers.after_step(&step.updated, &mut self.progress, self.log.latest())
     }
 
@@ -249,7 +273,7 @@ impl Session<'_> {
             if !self.accumulation.is_empty()
                 && (ends || self.stop.stops_early(&self.progress, false))
             {
-                for optimizer in cadence::optimizers_due(self.config, self.progress.step) {
+                for optimizer in self.optimizers_due() {
                     self.optimizer_step(optimizer)?;
                 }
                 self.end_step()?;
@@ -259,7 +283,7 @@ impl Session<'_> {
                 || cadence::validation_is_due(
                     &self.config.trainer,
                     &self.progress,
-                    InEpoch { ends, ..at },
+                    (InEpoch { ends, ..at }, self.accumulation.is_empty()),
                 )
                 || ends && self.validates_on_stop();
             if !(is_due && self.evaluator.can_validate(&self.progress)) {
@@ -292,6 +316,7 @@ impl Session<'_> {
     }
 
     pub(crate) fn announce_checkpoint(&mut self, name: &str) -> Result<()> {
+        self.offer_checkpoint(name)?;
         self.emit(
             EventKind::CheckpointSaved,
             Details { checkpoint: Some(name), ..Details::default() },
@@ -338,6 +363,7 @@ impl Session<'_> {
         self.schedulers.after(Interval::Epoch, epochs, &mut self.progress, self.log.latest())?;
         (self.progress.epoch, self.data.in_epoch, self.data.position) =
             (epochs, false, Position::Start);
+        self.data.splits = Default::default();
         self.checkpointer.after_epoch();
         Ok(())
     }
@@ -365,13 +391,11 @@ impl Session<'_> {
             tracing::info!("trainer.max_time is up");
         }
         self.notify_model(EventKind::FitEnd)?;
-        let span = self.profiler.span("checkpoint");
-        self.checkpointer
-            .save_final(&*self.engine.weights(Selection::Final), &pinned_by_last_checkpoint)?;
-        drop(span);
+        self.checkpointer.prune_at_end(&pinned_by_last_checkpoint)?;
+        self.save_results()?;
         self.emit(EventKind::FitEnd, Details::default())?;
         if self.evaluator.has(Split::Test) {
-            self.evaluate_split(Split::Test)?;
+            self.test()?;
             self.log.show(&self.progress);
         }
         Ok(())
@@ -413,17 +437,21 @@ impl Session<'_> {
 
     pub(crate) fn evaluate_split(&mut self, split: Split) -> Result<()> {
         self.log.journal.set_position(self.progress.step, self.progress.epoch);
+        self.share_values()?;
         let (has_fallback, events) = (!matches!(self.fallback, Fallback::None), &mut events!(self));
         let results = self.evaluator.measure(split, false, has_fallback, self.engine, events)?;
         self.log.write_results(results)?;
+        self.follow_model()?;
         self.emit(split.events()[2], Details::default())
     }
 
     fn notify_model(&mut self, kind: EventKind) -> Result<()> {
+        self.share_values()?;
         let (event, seen) =
             ((kind, listener::place_of(&self.progress)), (self.log.latest(), "train"));
         let reported = listener::notify(self.engine.listener(), event, seen, &mut self.peers)?;
-        self.log.write_results(reported)
+        self.log.write_results(reported)?;
+        self.follow_model()
     }
 
     /// Tells the hooks of an event, and acts on their answers.
@@ -443,7 +471,8 @@ impl Session<'_> {
         self.act_on(answers)
     }
 
-    fn act_on(&mut self, Answers { mut requests, pins }: Answers) -> Result<()> {
+    fn act_on(&mut self, Answers { mut requests, pins, frozen }: Answers) -> Result<()> {
+        self.frozen.take_requests(frozen);
         if requests.take(Requests::STOP) {
             self.stop.request_stop();
             self.checkpointer.has_unsaved_work = true;
@@ -455,8 +484,11 @@ impl Session<'_> {
             if names.contains(&moment) && self.accumulation.is_empty() {
                 self.checkpointer.is_due = true;
             } else if names.contains(&moment) {
-                let weights = self.engine.weights(Selection::Checkpoint);
-                self.checkpointer.save_weights(moment, &*weights, &self.log.journal)?;
+                let weights = EngineState {
+                    averaged: self.engine.averaged_weights(Selection::Checkpoint),
+                    ..EngineState::of_weights(self.engine.weights(Selection::Checkpoint))
+                };
+                self.checkpointer.save(moment, weights, None, &self.log.journal, true)?;
             }
             self.checkpointer.pins.insert(hook, names);
         }

@@ -1,15 +1,18 @@
 //! Calls hooks, and turns their answers into agreed requests and metrics.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
 use roundpen_core::config::{OnError, PluginConfig};
 use roundpen_core::engine::{ParameterGroup, Tensors};
-use roundpen_core::plugin::{Details, Event, EventKind, Hook, Requests, Response, Subscription};
+use roundpen_core::plugin::{
+    Arrays, Details, Event, EventKind, Hook, Requests, Response, Subscription,
+};
 use roundpen_core::profile::Profiler;
 use roundpen_core::progress::Progress;
 use roundpen_core::tracking::{TrackerHandle, check_name};
 
+use crate::checkpointer::Pins;
 use crate::metric_log::MetricLog;
 use crate::peers::Peers;
 
@@ -30,6 +33,27 @@ impl Hooks {
 
     pub fn subscribe_to(&self, kind: EventKind) -> bool {
         self.slots.iter().any(|slot| slot.declared(kind).is_some())
+    }
+
+    /// Whether any may make `request`, at some event.
+    pub fn may_ask_for(&self, request: Requests) -> bool {
+        self.slots.iter().flat_map(|slot| &slot.subscriptions).any(|s| s.requests.contains(request))
+    }
+
+    /// The checkpoint that the first hook with any lists first, which is to say its best.
+    pub fn first_pin(&self, pins: &Pins) -> Option<String> {
+        self.slots.iter().find_map(|slot| pins.get(&slot.name)?.first().cloned())
+    }
+
+    /// What each hook has added to its sums on this rank since they were last taken.
+    pub fn addends(&self) -> BTreeMap<String, Arrays> {
+        let waiting = self.slots.iter().filter(|slot| !slot.addends.is_empty());
+        waiting.map(|slot| (slot.name.clone(), slot.addends.clone())).collect()
+    }
+
+    pub fn restore_addends(&mut self, saved: &BTreeMap<String, Arrays>) -> Result<()> {
+        let restore = |slot: &mut Slot| saved.get(&slot.name).map(|own| slot.addends.merge(own));
+        self.slots.iter_mut().filter_map(restore).collect()
     }
 
     pub fn start(&mut self, trackers: &TrackerHandle) -> Result<()> {
@@ -66,6 +90,7 @@ pub(crate) struct Events<'a> {
     pub log: &'a mut MetricLog,
     pub progress: &'a Progress,
     pub groups: &'a [ParameterGroup],
+    pub frozen: &'a BTreeSet<String>,
 }
 
 /// What the hooks of all ranks ask the loop to do.
@@ -74,6 +99,8 @@ pub(crate) struct Answers {
     pub requests: Requests,
     /// Hooks by name, each with the checkpoints that it pins from now on.
     pub pins: Vec<(String, Vec<String>)>,
+    /// Groups by name, each to be frozen or to train.
+    pub frozen: BTreeMap<String, bool>,
 }
 
 impl Events<'_> {
@@ -85,18 +112,27 @@ impl Events<'_> {
         details: Details<'_>,
         tensors: &dyn Tensors,
     ) -> Result<Answers> {
-        let Self { hooks, peers, log, progress, groups } = self;
+        let Self { hooks, peers, log, progress, groups, frozen } = self;
         let mut answers = Answers::default();
         // This rank's requests that the others have not heard yet.
         let mut unsent = None;
         for slot in &mut hooks.slots {
-            let Some(declared) = slot.declared(kind) else { continue };
+            let Some(mut declared) = slot.declared(kind) else { continue };
+            let sums = declared.take(Requests::SUM).then(|| std::mem::take(&mut slot.addends));
+            let sums = sums.map(|own| peers.sum(&own)).transpose()?.transpose();
             let (metrics, trackers) = (log.latest(), log.trackers());
-            let event = Event { kind, details, progress, metrics, groups, tensors, trackers };
             let span = hooks.profiler.span(&slot.label);
-            let place = (hooks.rank, progress.step);
-            let own = slot.call(place, |hook| checked(hook.on_event(&event)?, declared, kind))?;
+            let mut addends = std::mem::take(&mut slot.addends);
+            let own = slot.call((hooks.rank, progress.step), |hook| {
+                let sums = sums?;
+                let details =
+                    Details { sums: sums.as_ref(), frozen_groups: Some(frozen), ..details };
+                let event = Event { kind, details, progress, metrics, groups, tensors, trackers };
+                let response = checked(hook.on_event(&event)?, declared, kind)?;
+                addends.merge(&response.addends).map(|()| response)
+            })?;
             drop(span);
+            slot.addends = addends;
             let own = own.unwrap_or_default();
             if declared.is_empty() || details.sanity {
                 continue;
@@ -106,11 +142,12 @@ impl Events<'_> {
                 continue;
             }
             let requests = own.requests | unsent.take().unwrap_or_default();
-            if declared.contains(Requests::REPORT) || declared.contains(Requests::KEEP) {
+            if declared.intersects(Requests::REPORT | Requests::KEEP | Requests::FREEZE) {
                 // Agreed at once, so that the next hook reads the same metrics on every rank.
                 let agreed = peers.agree(Response { requests, ..own })?;
                 answers.requests |= agreed.requests;
                 answers.pins.extend(agreed.keep.map(|names| (slot.name.clone(), names)));
+                answers.frozen.extend(agreed.frozen);
                 log.take_reported(kind, &agreed.metrics)?;
             } else {
                 unsent = Some(requests);
@@ -132,6 +169,8 @@ struct Slot {
     hook: Option<Box<dyn Hook>>,
     subscriptions: Vec<Subscription>,
     on_error: OnError,
+    /// What it has added to its sums on this rank since they were last taken.
+    addends: Arrays,
 }
 
 impl Slot {
@@ -143,7 +182,8 @@ impl Slot {
             ensure!(refused.is_empty(), "{label} cannot ask for {refused} at {}", event.name());
         }
         let on_error = config.on_error.unwrap_or_default();
-        Ok(Self { name: config.name, label, hook: Some(hook), subscriptions, on_error })
+        let (name, addends) = (config.name, Arrays::default());
+        Ok(Self { name, label, hook: Some(hook), subscriptions, on_error, addends })
     }
 
     /// The requests that it may make at `kind`, if it subscribes.

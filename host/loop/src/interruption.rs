@@ -81,6 +81,7 @@ impl Session<'_> {
     pub(crate) fn prepare_for_step(&mut self, batches: u64, length: Option<u64>) -> Result<()> {
         self.fallback = Fallback::None;
         if self.checkpointer.is_enabled()
+            && self.config.trainer.truncated_bptt_steps.is_none()
             && cadence::validates_inside_step(
                 &self.config.trainer,
                 &self.progress,
@@ -115,7 +116,7 @@ impl Session<'_> {
             return Ok(());
         };
         if !std::mem::take(&mut self.accumulation).is_empty() {
-            for optimizer in cadence::optimizers_due(self.config, self.progress.step) {
+            for optimizer in self.optimizers_due() {
                 let reduction = self.engine.reduce(optimizer, Signals::default())?;
                 (reduction.result)()?;
                 reduction.gradients.discard()?;

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use roundpen_core::engine::{Engine, ParameterGroup};
+use roundpen_core::engine::Engine;
 use roundpen_core::metrics::{Metrics, Sums, numbers};
 use roundpen_core::plugin::EventKind;
 use roundpen_core::profile::Profiler;
@@ -121,8 +121,8 @@ impl MetricLog {
         self.state.metrics.extend(means(scalars, "train/", ""));
     }
 
-    /// Takes in a step's scalars and the learning rates that it used.
-    pub fn record_step(&mut self, progress: &Progress, scalars: &Sums, groups: &[ParameterGroup]) {
+    /// Takes in a step's scalars, and the learning rates and other scheduled values that it used.
+    pub fn record_step(&mut self, progress: &Progress, scalars: &Sums, rates: Vec<(String, f64)>) {
         // Sums that are not finite stay out of the running means, so that one skipped update does not
         // blank an epoch. A logged step with nothing else still shows them.
         for (name, sum) in scalars.iter().filter(|(_, sum)| sum.total.is_finite()) {
@@ -130,15 +130,11 @@ impl MetricLog {
             self.state.since_logged.add_sum(&name, sum);
             self.state.this_epoch.add_sum(&name, sum);
         }
-        let learning_rates = groups.iter().filter_map(|group| {
-            let name = if groups.len() == 1 { "lr".into() } else { format!("lr/{}", group.name) };
-            Some((name, *group.values.get("lr")?))
-        });
-        self.state.metrics.extend(learning_rates.clone());
         if self.logs_step(progress.step) {
             self.unwritten_step =
-                Some(learning_rates.chain(means(scalars, "train/", "")).collect());
+                Some(rates.iter().cloned().chain(means(scalars, "train/", "")).collect());
         }
+        self.state.metrics.extend(rates);
         self.throughput.steps += 1;
         if let Some(watcher) = &mut self.watcher {
             watcher.step(progress, &self.state.metrics);

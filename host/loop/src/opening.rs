@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use anyhow::{Context, Result, bail};
-use roundpen_core::config::{Flat, PluginConfig, TrainingConfig, differences};
+use anyhow::{Context, Result, bail, ensure};
+use roundpen_core::config::{Flat, PluginConfig, TestWeights, TrainingConfig, differences};
 use roundpen_core::data::{Scorer, Sources};
 use roundpen_core::engine::Engine;
 use roundpen_core::folder::Summary;
-use roundpen_core::plugin::{Hook, Scheduler};
+use roundpen_core::plugin::{EventKind, Hook, Requests, Scheduler};
 use roundpen_core::profile::Profiler;
 use roundpen_core::ranks::Ranks;
 use roundpen_core::run::RunInfo;
@@ -39,6 +39,36 @@ pub struct Plugins {
     pub schedulers: Vec<(PluginConfig, Box<dyn Scheduler>)>,
     pub hooks: Vec<(PluginConfig, Box<dyn Hook>)>,
     pub trackers: Vec<TrackerEntry>,
+}
+
+impl Plugins {
+    /// Refuses hooks that do not fit the run.
+    pub fn check(&self, config: &TrainingConfig, engine: &dyn Engine) -> Result<()> {
+        let trainer = &config.trainer;
+        let mut ranks_checkpoints = false;
+        for (PluginConfig { name, grant, .. }, hook) in &self.hooks {
+            let own = hook.subscriptions();
+            ranks_checkpoints |= own.iter().any(|own| own.requests.contains(Requests::KEEP));
+            if own.iter().any(|own| own.event == EventKind::BeforeUpdate) {
+                ensure!(
+                    engine.manual_optimization().is_none(),
+                    "hook \"{name}\" subscribes to before-update, but this model makes its updates \
+                     itself (automatic_optimization = False); remove the hook"
+                );
+                ensure!(
+                    !(grant.tensors && trainer.is_sharded()),
+                    "hook \"{name}\" is granted the gradients, which no rank holds whole with \
+                     trainer.strategy = \"fsdp\"; remove grant.tensors. Their norm needs no grant"
+                );
+            }
+        }
+        ensure!(
+            ranks_checkpoints || trainer.test_weights == TestWeights::Last,
+            "trainer.test_weights = \"best\" needs a hook that ranks checkpoints; add [[hook]] with \
+             use = \"best-checkpoint\""
+        );
+        Ok(())
+    }
 }
 
 /// What a session is made from.
@@ -133,11 +163,12 @@ impl<'a> Session<'a> {
         let (watcher, trainer) = (setup.watcher.filter(|_| is_main), &config.trainer);
         Ok(Self {
             config,
-            peers: Peers::new(ranks, setup.interrupt, profiler.clone()),
+            peers: Peers::new(ranks.clone(), setup.interrupt, profiler.clone()),
             data: TrainingData {
                 source: sources.train,
                 in_epoch: false,
                 position: Position::Start,
+                splits: Default::default(),
                 empty_batches: Default::default(),
             },
             progress: Default::default(),
@@ -148,10 +179,11 @@ impl<'a> Session<'a> {
             schedulers: Schedulers::new(
                 config,
                 plugins.schedulers,
-                engine.groups(),
+                &*engine,
                 rank,
                 profiler.clone(),
             ),
+            frozen: Default::default(),
             log: MetricLog::new(journal, watcher, trainer.log_every_n_steps, profiler.clone()),
             evaluator: Evaluator::new(
                 config,
@@ -160,7 +192,12 @@ impl<'a> Session<'a> {
                 setup.scorer,
                 profiler.clone(),
             ),
-            checkpointer: Checkpointer::new(out, is_main, setup.checkpoint_config, checkpoint),
+            checkpointer: Checkpointer::new(
+                out,
+                (ranks, trainer.is_sharded()),
+                setup.checkpoint_config,
+                checkpoint,
+            ),
             fallback: Fallback::None,
             stop: StopPolicy::new(trainer),
             engine,
@@ -235,7 +272,7 @@ fn prepare_folder(
     checkpoint::set_aside_after(out, checkpoint.map(Checkpoint::step))?;
     for entry in fs::read_dir(out)?.flatten() {
         if entry.file_name().to_string_lossy().starts_with(storage::TEMPORARY_PREFIX) {
-            fs::remove_file(entry.path()).ok();
+            fs::remove_file(entry.path()).or_else(|_| fs::remove_dir_all(entry.path())).ok();
         }
     }
     storage::replace(&out.join("run.toml"), config.public.to_string().as_bytes())

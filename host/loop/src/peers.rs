@@ -7,7 +7,7 @@ use anyhow::Result;
 use roundpen_core::engine::Signals;
 use roundpen_core::logging;
 use roundpen_core::metrics::Sums;
-use roundpen_core::plugin::Response;
+use roundpen_core::plugin::{Arrays, Response};
 use roundpen_core::profile::Profiler;
 use roundpen_core::ranks::Ranks;
 use serde::{Deserialize, Serialize};
@@ -59,6 +59,8 @@ impl Peers {
             all.requests |= response.requests;
             all.metrics.merge(&response.metrics);
             all.keep = all.keep.or(response.keep);
+            // Where ranks disagree, the lowest decides.
+            all.frozen = response.frozen.into_iter().chain(all.frozen).collect();
             if self.is_main() {
                 logging::show(&log_lines);
             }
@@ -70,6 +72,16 @@ impl Peers {
     /// Collective: adds up all ranks' sums, name by name.
     pub fn all_reduce(&mut self, metrics: Sums) -> Result<Sums> {
         Ok(self.agree(Response { metrics, ..Response::default() })?.metrics)
+    }
+
+    /// Collective: adds up all ranks' arrays in rank order, so that every rank gets the same bits. The
+    /// inner error is that their lengths differ, which every rank finds alike.
+    pub fn sum(&self, own: &Arrays) -> Result<Result<Arrays>> {
+        let _span = self.profiler.span("communication");
+        let mut all = Arrays::default();
+        let add = |bytes: &Vec<u8>| all.merge(&serde_json::from_slice(bytes)?);
+        let added = self.ranks.all_gather(&serde_json::to_vec(own)?)?.iter().try_for_each(add);
+        Ok(added.map(|()| all))
     }
 
     /// Collective.

@@ -6,11 +6,12 @@ use anyhow::{Result, bail, ensure};
 use roundpen_core::config::{TrainingConfig, differences};
 use roundpen_core::data::Sources;
 use roundpen_core::engine::{Engine, Selection};
+use roundpen_core::plugin::Requests;
 use roundpen_core::storage::Bytes;
 use roundpen_core::tracking;
 
 use crate::batches::Position;
-use crate::cadence::{self, Length};
+use crate::cadence::Length;
 use crate::checkpoint::{self, Checkpoint, LoopState, PluginStates, RankState, Saved, has_any};
 use crate::model_changes::ModelChanges;
 use crate::session::Session;
@@ -30,17 +31,29 @@ pub fn check_resume(
     let afresh = "change it back, or start a new run with model.weights set to the checkpoint's model.safetensors";
     let in_epoch =
         "in the middle of an epoch that would repeat some rows and miss others; change it back";
-    let is_in_epoch = saved.state.position != Position::Start;
+    let is_in_epoch = saved.state.position != Position::Start || saved.state.splits > 0;
 
     let changes = differences(&saved.settings, &config.comparable);
     for (key, old, new) in &changes {
         let parts: Vec<&str> = key.split('.').collect();
         match parts[..] {
-            ["model", "mlp", "hidden"] | ["optimizer", _, "kind"] => {
+            ["model", "mlp", "hidden"]
+            | ["optimizer", _, "kind"]
+            | ["optimizer", _, "group", _, "kind"] => {
                 return refuse(key, old, new, afresh);
             }
             ["seed"] | ["data", "shuffle"] if is_in_epoch => {
                 return refuse(key, old, new, in_epoch);
+            }
+            ["trainer", "truncated_bptt_steps"] | ["data", "batch_size"]
+                if saved.state.splits > 0 =>
+            {
+                return refuse(
+                    key,
+                    old,
+                    new,
+                    "the checkpoint is in the middle of a batch; change it back",
+                );
             }
             _ => {}
         }
@@ -128,6 +141,7 @@ impl Session<'_> {
         let own = RankState {
             journal: self.log.journal.mark(),
             hooks: PluginStates(self.hooks.save(step)?),
+            addends: self.hooks.addends(),
             data: Bytes(self.data.save()?),
         };
         let ranks = self.peers.ranks.all_gather(&serde_json::to_vec(&own)?)?;
@@ -142,6 +156,8 @@ impl Session<'_> {
                 progress: self.progress,
                 in_epoch: self.data.in_epoch,
                 position: self.data.position,
+                splits: self.data.splits.used,
+                frozen_groups: self.frozen.wanted.clone(),
                 non_finite_updates: self.results.non_finite_updates,
                 validated_after: self.evaluator.validated_after,
                 schedule,
@@ -162,16 +178,15 @@ impl Session<'_> {
     }
 
     /// Collective: saves `saved` with the engine's state, and gives the checkpoint's name.
-    pub(crate) fn write_checkpoint(&mut self, saved: Saved, goes_on: bool) -> Result<String> {
+    pub(crate) fn write_checkpoint(&mut self, mut saved: Saved, goes_on: bool) -> Result<String> {
         let _span = self.profiler.span("checkpoint");
         let name = checkpoint::name_at(saved.state.progress.step, 0);
-        self.checkpointer.save(
-            name.clone(),
-            self.engine.state()?,
-            saved,
-            &self.log.journal,
-            goes_on,
-        )?;
+        self.share_values()?;
+        let mut state = self.engine.state()?;
+        if saved.engine.is_null() {
+            saved.engine = state.extra.take();
+        }
+        self.checkpointer.save(name.clone(), state, Some(saved), &self.log.journal, goes_on)?;
         Ok(name)
     }
 
@@ -191,13 +206,15 @@ impl Session<'_> {
 
     /// Readies hooks and schedulers for training. If the run resumes, gives the checkpoint's name.
     pub(crate) fn start_plugins(&mut self) -> Result<Option<String>> {
-        let batching = cadence::training_batching(self.config);
-        let length =
-            Length::of(&self.config.trainer, self.data.samples().map(|n| batching.batches(n)));
+        let fields = self.data.source.as_ref().and_then(|source| source.fields());
+        let length = Length::of_run(self.config, self.data.samples(), fields);
         self.hooks.start(self.log.trackers())?;
         self.schedulers.start(self.config, length)?;
         let checkpoint = self.checkpointer.resume_from.take();
         let name = checkpoint.map(|checkpoint| self.resume(&checkpoint)).transpose()?;
+        if let Some(model) = self.engine.manual_optimization() {
+            model.set_groups(self.schedulers.groups())?;
+        }
         if let Some(watcher) = &mut self.log.watcher {
             watcher.start(self.progress.step, length.updates);
         }
@@ -226,6 +243,12 @@ impl Session<'_> {
 
         (self.progress, self.data.in_epoch, self.data.position) =
             (state.progress, state.in_epoch, state.position);
+        self.data.splits.used = state.splits;
+        // Without a hook that could unfreeze them, groups would stay frozen for no visible reason.
+        if self.hooks.may_ask_for(Requests::FREEZE) {
+            let names = self.schedulers.groups().iter().map(|group| group.name.clone());
+            self.frozen.wanted = names.filter(|name| state.frozen_groups.contains(name)).collect();
+        }
         self.results.non_finite_updates = state.non_finite_updates;
         self.evaluator.validated_after = state.validated_after;
         self.log.state = state.log.clone();
@@ -242,6 +265,10 @@ impl Session<'_> {
         // A rank that is new takes the main rank's state.
         if let Some(own) = saved.ranks.get(ranks.rank()).or(saved.ranks.first()) {
             self.hooks.restore(&own.hooks.0, step)?;
+        }
+        // What the ranks had added counts once, however many there are now.
+        for own in saved.ranks.iter().skip(ranks.rank()).step_by(ranks.count()) {
+            self.hooks.restore_addends(&own.addends)?;
         }
         Ok(path.file_name().unwrap_or_default().to_string_lossy().into())
     }

@@ -10,13 +10,16 @@ use roundpen_core::progress::Progress;
 use roundpen_core::tracking::TrackerHandle;
 
 use crate::batches::{EmptyBatchWarning, Position};
+use crate::cadence;
 use crate::checkpointer::Checkpointer;
 use crate::evaluator::Evaluator;
+use crate::freezing::FrozenGroups;
 use crate::hooks::Hooks;
 use crate::interruption::Fallback;
 use crate::metric_log::MetricLog;
 use crate::peers::Peers;
 use crate::schedulers::Schedulers;
+use crate::splits::Splits;
 use crate::step_results::StepResults;
 use crate::stop::StopPolicy;
 
@@ -33,6 +36,7 @@ pub struct Session<'a> {
     /// What hooks have asked for, and the loop is yet to do.
     pub(crate) requests: Requests,
     pub(crate) schedulers: Schedulers,
+    pub(crate) frozen: FrozenGroups,
     pub(crate) log: MetricLog,
     pub(crate) evaluator: Evaluator,
     pub(crate) checkpointer: Checkpointer,
@@ -46,6 +50,15 @@ impl Session<'_> {
     pub fn trackers(&self) -> &TrackerHandle {
         self.log.trackers()
     }
+
+    /// The positions of the optimizers that take part in the current step.
+    pub(crate) fn optimizers_due(&self) -> Vec<usize> {
+        if self.engine.manual_optimization().is_some() {
+            return vec![0];
+        }
+        let due = cadence::optimizers_due(self.config, self.progress.step);
+        due.filter(|&optimizer| self.frozen.leaves_work_for(optimizer)).collect()
+    }
 }
 
 /// The training set, and how far the current epoch has come in it.
@@ -53,7 +66,9 @@ pub(crate) struct TrainingData {
     pub source: Option<Box<dyn Source>>,
     /// Whether the current epoch has had its `epoch-start`.
     pub in_epoch: bool,
+    /// After the last batch that is wholly used up.
     pub position: Position,
+    pub splits: Splits,
     pub empty_batches: EmptyBatchWarning,
 }
 
@@ -65,6 +80,9 @@ impl TrainingData {
 
     /// This rank's state of the training set.
     pub fn save(&mut self) -> Result<Vec<u8>> {
+        if let Some(state) = &self.splits.data_state {
+            return Ok(state.clone());
+        }
         let used = match self.position {
             Position::StreamV1 { batches, .. } => batches,
             _ => 0,
@@ -78,8 +96,9 @@ impl TrainingData {
 #[derive(Default)]
 pub(crate) struct Accumulation {
     pub batches: u64,
-    /// The number of the latest in its epoch.
+    /// The number of the latest in its epoch, and of its split.
     pub latest: Option<u64>,
+    pub split: Option<u64>,
 }
 
 impl Accumulation {

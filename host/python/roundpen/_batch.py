@@ -3,7 +3,7 @@
 import inspect
 import math
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -21,13 +21,20 @@ class Example:
         model: torch.nn.Module,
         batch: Mapping[str, Any],
         dynamic: Mapping[str, Dimensions] | Dimensions | None,
+        values: Mapping[str, float],
     ) -> None:
         if not isinstance(batch, Mapping) or not all(isinstance(name, str) for name in batch):
             raise ExportError(
                 f"the example batch ({type(batch).__name__}) has no names; give a dict of tensors "
                 'under the names of forward\'s arguments, such as {"x": x, "y": y}'
             )
-        taken = {name: _converted(name, batch[name]) for name in _taken(model, batch)}
+        if strays := [name for name in values if name in batch or not takes(model, name)]:
+            raise ExportError(
+                f'`values` has "{strays[0]}", which must be an argument of forward and no part of '
+                "the example batch"
+            )
+        names = [name for name in _taken(model, {**batch, **values}) if name not in values]
+        taken = {name: _converted(name, batch[name]) for name in names}
         tensors = {name: value for name, value in taken.items() if torch.is_tensor(value)}
         self.constants = {name: value for name, value in taken.items() if name not in tensors}
         self.description = ", ".join(_described(name, value) for name, value in taken.items())
@@ -41,11 +48,22 @@ class Example:
             dynamic = {name: d for name, d in dynamic.items() if name in taken or name not in batch}
         self.varying = _varying(tensors, dynamic)
         self.tensors = {name: _widened(t, self.varying[name]) for name, t in tensors.items()}
+        device = next(iter(tensors.values())).device
+        for name, value in values.items():
+            self.tensors[name] = torch.tensor(float(value), dtype=torch.float32, device=device)
+            self.varying[name] = set()
 
     def dynamic_shapes(self) -> dict[str, dict[int, Any]]:
         """The varying dimensions as `torch.export` takes them."""
         dynamic = torch.export.Dim.DYNAMIC
         return {name: dict.fromkeys(self.varying[name], dynamic) for name in self.tensors}
+
+
+def by_rows(
+    batch: Mapping[str, torch.Tensor], change: Callable[[torch.Tensor], torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    """The batch with `change` made to each tensor that has rows."""
+    return {name: change(tensor) if tensor.dim() else tensor for name, tensor in batch.items()}
 
 
 def takes(model: torch.nn.Module, name: str) -> bool:
@@ -110,7 +128,8 @@ def _check_rows(tensors: Mapping[str, torch.Tensor]) -> None:
         if tensor.dim() == 0 or tensor.numel() == 0:
             raise ExportError(
                 f'"{name}" of the example batch has shape {list(tensor.shape)}; give it one row or '
-                f"more in dimension 0, as {name}[:1] has and {name}[0] has not"
+                f"more in dimension 0, as {name}[:1] has and {name}[0] has not. A number that is "
+                "scheduled goes in `values`"
             )
     rows = {name: tensor.shape[0] for name, tensor in tensors.items()}
     if len(set(rows.values())) > 1:

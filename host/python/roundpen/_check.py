@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from roundpen import _diagnosis, _source, _state, _tracing
-from roundpen._batch import Example
+from roundpen._batch import Example, by_rows
 from roundpen._call import Call
 from roundpen._modes import Modes
 from roundpen._state import Snapshot, Variable
@@ -69,11 +69,11 @@ class Check:
     def _plans(self) -> Iterator[list[Batch]]:
         """Batches for the steps. Examples are often zeros, which hide much, so noise is tried first."""
         tensors = self.example.tensors
-        few = {name: tensor[:_SAMPLES] for name, tensor in tensors.items()}
+        few = by_rows(tensors, lambda tensor: tensor[:_SAMPLES])
         batch = few if _tracing.holds_for(self.program, few) else tensors
         for first, second in [(_noisy(batch, 1), _noisy(batch, 2)), (batch, batch)]:
-            second = {name: tensor.roll(1, 0) for name, tensor in second.items()}
-            single = {name: tensor[:1] for name, tensor in first.items()}
+            second = by_rows(second, lambda tensor: tensor.roll(1, 0))
+            single = by_rows(first, lambda tensor: tensor[:1])
             # Tracing assumes two samples or more, and so hides a branch on whether there is one.
             yield [first, second, single][: 2 if _tracing.branches_on_sizes(self.program) else 3]
 
@@ -204,7 +204,7 @@ def runs_in_python(call: Call, modes: Modes, example: Example) -> bool:
     """Whether the eager model takes a few samples of the example."""
     stepper = Stepper(call, modes, backward=False)
     with stepper.model_restored(), suppress(Exception):
-        stepper.eager_forward({name: t[:_SAMPLES] for name, t in example.tensors.items()})
+        stepper.eager_forward(by_rows(example.tensors, lambda tensor: tensor[:_SAMPLES]))
         return True
     return False
 

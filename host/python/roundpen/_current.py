@@ -2,8 +2,17 @@
 
 import dataclasses
 import os
+from collections.abc import Callable
+from typing import Any, NoReturn
 
+from roundpen._errors import RunError
 from roundpen._trackers import Trackers
+
+
+def _refuse_backward(*_: Any, **__: Any) -> NoReturn:
+    raise RunError(
+        "backward is for the training step of a model with automatic_optimization = False"
+    )
 
 
 @dataclasses.dataclass
@@ -24,6 +33,14 @@ class Current:
     """This rank's samples in the batch. It is 0 for a stand-in, which counts for nothing."""
     trackers: Trackers = dataclasses.field(default_factory=Trackers)
     """The tracker handle, which works on every rank."""
+    values: dict[str, float] = dataclasses.field(default_factory=dict)
+    """The run file's `[values]`, as schedulers have set them for this step."""
+    optimizers: list[Any] = dataclasses.field(default_factory=list)
+    """In manual optimization: the optimizers, for the model to step."""
+    schedulers: list[Any] = dataclasses.field(default_factory=list)
+    """In manual optimization: torch's schedulers and then the plugins. Each has `step`."""
+    backward: Callable[..., None] = _refuse_backward
+    """In manual optimization: `backward(loss, weight=None)` takes the place of `loss.backward()`."""
 
 
 _running: Current | None = None

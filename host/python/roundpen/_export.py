@@ -39,6 +39,7 @@ def export(
     *,
     outputs: Iterable[str] | None = None,
     check: bool = True,
+    values: Mapping[str, float] | None = None,
 ) -> Path:
     """Writes `model` with its weights to `path`, for a run file's `[model] file`.
 
@@ -56,6 +57,8 @@ def export(
         outputs: The outputs to keep besides `loss` and `weight`; by default all.
         check: Whether to run the model and its graphs side by side for a few steps. That takes
             memory for a copy of the weights, and for the gradients and activations of four samples.
+        values: Arguments of `forward` that come from the run file's `[values]`, each with an example.
+            The model gets them as tensors without dimensions, and schedulers can change them.
 
     Returns:
         The path of the file.
@@ -68,7 +71,7 @@ def export(
         ExportWarning: Where the graphs may behave differently from the model.
     """
     _check_model(model)
-    example = Example(model, example_batch, dynamic)
+    example = Example(model, example_batch, dynamic, values or {})
     file = _archive.destination(path)
     call = Call(model, example, outputs)
     progress = Progress()

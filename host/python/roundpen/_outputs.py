@@ -9,17 +9,22 @@ import torch
 _NUMBERS = int | float | torch.SymInt | torch.SymFloat
 
 
+def entries_of(result: Any) -> Mapping[str, Any] | None:
+    """The parts of a model's result, or None if they have no names."""
+    if isinstance(result, Mapping):
+        return result
+    if hasattr(result, "_asdict"):
+        return result._asdict()
+    if dataclasses.is_dataclass(result):
+        return {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    return None
+
+
 def named_tensors(result: Any) -> dict[str, torch.Tensor] | None:
     """The tensors and numbers in a model's result, or None if they have no names."""
     if isinstance(result, torch.Tensor):
         return {"loss": result} if result.dim() == 0 else None
-    if isinstance(result, Mapping):
-        entries = result
-    elif hasattr(result, "_asdict"):
-        entries = result._asdict()
-    elif dataclasses.is_dataclass(result):
-        entries = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
-    else:
+    if (entries := entries_of(result)) is None:
         return None
     return {
         str(name): value if isinstance(value, torch.Tensor) else torch.scalar_tensor(value)

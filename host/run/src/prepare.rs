@@ -39,6 +39,16 @@ pub struct Request<'a> {
     pub profile: bool,
 }
 
+impl<'a> Request<'a> {
+    /// The run folder, if this process is to hold its lock and may.
+    pub fn inspect_folder(&self) -> Result<Option<InspectedFolder<'a>>> {
+        let resumes = matches!(self.weights, Weights::Trained(resume) if *resume != Resume::Never);
+        (self.locks_folder && self.output == Output::RunFolder)
+            .then(|| InspectedFolder::new(&self.config.out, resumes))
+            .transpose()
+    }
+}
+
 /// Where a run's weights come from.
 pub enum Weights {
     /// It trains them, from the start or from a checkpoint.
@@ -95,10 +105,7 @@ pub fn prepare<'a, E: DerefMut<Target: Engine + Sized>>(
     load: impl FnOnce(&TrainingConfig) -> Result<Inputs<E>>,
 ) -> Result<Prepared<'a, E>> {
     let Request { config, weights, output, .. } = request;
-    let resumes = matches!(weights, Weights::Trained(resume) if *resume != Resume::Never);
-    let folder = (request.locks_folder && output == Output::RunFolder)
-        .then(|| InspectedFolder::new(&config.out, resumes))
-        .transpose()?;
+    let folder = request.inspect_folder()?;
     let loaded = if output == Output::Nowhere {
         LoadedPlugins::default()
     } else {
@@ -119,7 +126,8 @@ pub fn prepare<'a, E: DerefMut<Target: Engine + Sized>>(
         Weights::Loaded(path) => {
             inputs.sources.train = None;
             let misfit = || format!("{} does not fit the run file's model", path.display());
-            inputs.engine.restore(checkpoint::load_weights(path)?).with_context(misfit)?;
+            let weights = checkpoint::load_weights(path, config.ema.is_some())?;
+            inputs.engine.restore(weights).with_context(misfit)?;
         }
     }
     roundpen_loop::check_cadence(&training, &inputs.sources)?;
@@ -129,6 +137,9 @@ pub fn prepare<'a, E: DerefMut<Target: Engine + Sized>>(
     let out = out.or((output == Output::RunFolder).then(|| config.out.clone()));
     let plugins = out.as_ref().map(|out| loaded.instantiate(config, out)).transpose()?;
     let (mut plugins, plugin_hashes) = (plugins.unwrap_or_default(), loaded.hashes());
+    if out.is_some() && matches!(weights, Weights::Trained(_)) {
+        plugins.check(&training, &*inputs.engine)?;
+    }
     plugins.schedulers.splice(0..0, inputs.schedulers.drain(..));
     Ok(Prepared {
         request,

@@ -56,8 +56,11 @@ impl Resume {
         match &found {
             Some(checkpoint) => roundpen_loop::check_resume(checkpoint, config, engine, sources)?,
             None if *self == Self::Newest => {
+                let index = format!("{}.index.json", folder::FINAL_WEIGHTS);
                 ensure!(
-                    !config.out.join(folder::FINAL_WEIGHTS).exists(),
+                    ![folder::FINAL_WEIGHTS, &index]
+                        .iter()
+                        .any(|own| config.out.join(own).exists()),
                     "{} holds a finished run, but no whole checkpoint to resume from. To train anew, \
                      choose another folder with --out; to go on from its weights, also set \
                      model.weights to its {}",

@@ -17,6 +17,8 @@ pub struct Description {
     pub config: Option<Vec<Setting>>,
     /// The grants that it asks for.
     pub grants: AskedGrants,
+    /// Whether a scheduler is to see `weight_decay` and the named values.
+    pub all_values: bool,
     /// Settings with which it works, for checks and docs.
     pub example: Option<Map<String, Value>>,
     /// What the mock server should answer during checks.
@@ -50,6 +52,8 @@ pub struct AskedGrants {
     pub env: Vec<String>,
     /// Whether it reads tensors.
     pub tensors: bool,
+    /// Whether it reads checkpoints.
+    pub checkpoints: bool,
 }
 
 impl Description {

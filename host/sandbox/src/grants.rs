@@ -12,6 +12,7 @@ pub struct Grants {
     /// Each granted variable, with its value when the plugin was loaded.
     variables: Vec<(String, Option<String>)>,
     tensors: bool,
+    checkpoints: bool,
 }
 
 impl Grants {
@@ -32,7 +33,13 @@ impl Grants {
             );
             variables.push((name.clone(), std::env::var(name).ok()));
         }
-        Ok(Self { kind, origins, variables, tensors: grant.tensors })
+        Ok(Self {
+            kind,
+            origins,
+            variables,
+            tensors: grant.tensors,
+            checkpoints: grant.checkpoints,
+        })
     }
 
     /// The granted variables that are set, with their values.
@@ -63,10 +70,18 @@ impl Grants {
     }
 
     pub fn check_tensors(&self) -> Result<(), String> {
+        self.check_reading("tensors", self.tensors)
+    }
+
+    pub fn check_checkpoints(&self) -> Result<(), String> {
+        self.check_reading("checkpoints", self.checkpoints)
+    }
+
+    fn check_reading(&self, what: &str, is_granted: bool) -> Result<(), String> {
         match self.kind {
-            _ if self.tensors => Ok(()),
-            Kind::Hook => Err(self.refusal("reading tensors", "tensors = true")),
-            kind => Err(format!("only hooks can read tensors, and this is a {kind}")),
+            _ if is_granted => Ok(()),
+            Kind::Hook => Err(self.refusal(&format!("reading {what}"), &format!("{what} = true"))),
+            kind => Err(format!("only hooks can read {what}, and this is a {kind}")),
         }
     }
 

@@ -22,6 +22,7 @@ pub struct Plugin {
     profile: Arc<Profile>,
     subscriptions: Vec<Subscription>,
     default_monitor: Option<String>,
+    sees_all_values: bool,
 }
 
 impl Plugin {
@@ -48,7 +49,8 @@ impl Plugin {
             Kind::Scheduler => default_monitor = scheduler::default_monitor(&mut trial)?,
             Kind::Tracker => _ = tracker::exports(&mut trial)?,
         }
-        Ok(Self { component, profile, subscriptions, default_monitor })
+        let sees_all_values = description.all_values;
+        Ok(Self { component, profile, subscriptions, default_monitor, sees_all_values })
     }
 
     /// A new instance of a hook, whose files go under the run folder `out`. It touches none before
@@ -61,7 +63,7 @@ impl Plugin {
     /// A new instance of a scheduler, whose randomness comes from `seed`.
     pub fn scheduler(&self, seed: u64) -> Result<Box<dyn Scheduler>> {
         let instance = Instance::of_kind(Kind::Scheduler, &self.component, &self.profile)?;
-        Ok(Box::new(scheduler::WasmScheduler::new(instance, seed)?))
+        Ok(Box::new(scheduler::WasmScheduler::new(instance, seed, self.sees_all_values)?))
     }
 
     /// What starts instances of a tracker.

@@ -1,10 +1,10 @@
-//! `[model]`.
+//! `[model]` and `[fsdp]`.
 
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use roundpen_core::config::{Arguments, Checked, Factory, require, within};
+use roundpen_core::config::{Arguments, Checked, Factory, one_or_many, require, within};
 
 /// Limits of the built-in model, which with AdamW takes 16 bytes a weight.
 const MOST_LAYERS: usize = 1000;
@@ -25,12 +25,12 @@ pub struct ModelConfig {
     /// Whether a model in Python goes through `torch.compile`.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub compile: bool,
-    /// A safetensors file of starting weights.
+    /// Starting weights: a safetensors file, the index of several, or a folder with either.
     pub weights: Option<PathBuf>,
     /// Whether `weights` may lack trained parameters and hold tensors that the model lacks.
     pub partial_weights: bool,
     /// Patterns of the parameters that do not train.
-    #[serde(deserialize_with = "roundpen_core::config::one_or_many")]
+    #[serde(deserialize_with = "one_or_many")]
     pub freeze: Vec<String>,
     /// Whether `model.safetensors` leaves out the frozen tensors.
     pub save_trained_only: bool,
@@ -88,5 +88,43 @@ pub struct MlpConfig {
 impl Default for MlpConfig {
     fn default() -> Self {
         Self { hidden: vec![128], dropout: 0.0 }
+    }
+}
+
+/// `[fsdp]`: how `trainer.strategy = "fsdp"` shards a model. Python applies it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct FsdpConfig {
+    /// Patterns of the modules that are gathered one at a time. By default: the model's blocks.
+    #[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "one_or_many")]
+    pub units: Vec<String>,
+    /// Patterns of the modules whose activations are computed again in the backward pass.
+    #[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "one_or_many")]
+    pub activation_checkpointing: Vec<String>,
+    /// Whether each node holds a whole copy of the model, in shards.
+    pub within_node: bool,
+    /// How many neighbouring ranks hold one copy. By default: all.
+    pub shard_ranks: Option<usize>,
+    /// The type in which parameters are gathered and used. By default: their own.
+    pub param_dtype: Option<Half>,
+    /// Whether a unit's parameters are freed between its forward and its backward pass.
+    pub reshard_after_forward: Option<bool>,
+}
+
+/// A floating-point type of 16 bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[allow(missing_docs)]
+pub enum Half {
+    Bfloat16,
+    Float16,
+}
+
+impl FsdpConfig {
+    /// Finds a value that is wrong although its type is right.
+    pub fn check(&self) -> Checked {
+        require(self.shard_ranks != Some(0), "shard_ranks", "is 0; give 1 or more")?;
+        let is_twice = self.within_node && self.shard_ranks.is_some();
+        require(!is_twice, "shard_ranks", "says what within_node says too; keep one")
     }
 }

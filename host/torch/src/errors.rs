@@ -12,7 +12,7 @@ pub fn readable(error: Error) -> Error {
         return anyhow!(
             "out of memory: {}\nHalve data.batch_size and double trainer.accumulate_grad_batches, \
              which gives the same updates; set trainer.precision = \"bf16-mixed\"; or, with \
-             several ranks, set trainer.shard_optimizer = true",
+             several ranks, set trainer.shard_optimizer = true or trainer.strategy = \"fsdp\"",
             facts.trim()
         );
     }

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use roundpen_core::config::{Precision, TrainingConfig};
 use roundpen_core::data::{Batch, Dataset};
 use roundpen_graph::{self as graph, Module, Size};
-use tch::{Device, Kind};
+use tch::{Device, Kind, Tensor};
 
 use self::guards::GuardCheck;
 use self::shares::WeightWarning;
@@ -29,11 +29,15 @@ pub fn load(path: &Path, config: &TrainingConfig, sets: &[&dyn Dataset]) -> Resu
     let module = Module::load_for_autocast(path, autocast)
         .with_context(|| format!("cannot load the model {file}"))?;
     let mut guards = GuardCheck::default();
+    let state = state_inputs(&module, config, sets.first().copied())?;
+    let is_supplied = |name: &str| {
+        config.values.contains_key(name) || state.iter().any(|input| input.name == name)
+    };
     for (index, set) in sets.iter().enumerate() {
         let mode = if index == 0 { graph::Mode::Training } else { graph::Mode::Evaluation };
         let which = if index == 0 { "the training set" } else { "a validation or test set" };
         let whole_batches = index == 0 && config.drop_last;
-        feed::check_fields(module.inputs(mode), set.fields())
+        feed::check_fields(module.inputs(mode), set.fields(), is_supplied)
             .and_then(|shapes| guards.check(&module, mode, shapes))
             .and_then(|()| check_rows(module.inputs(mode), config.batch_size, *set, whole_batches))
             .with_context(|| format!("{which} does not fit the model {file}"))?;
@@ -48,7 +52,30 @@ pub fn load(path: &Path, config: &TrainingConfig, sets: &[&dyn Dataset]) -> Resu
              roundpen.export writes a graph for each mode"
         );
     }
-    Ok(Box::new(Exported { module, guards, weight_warning: WeightWarning::default() }))
+    Ok(Box::new(Exported { module, guards, state, weight_warning: WeightWarning::default() }))
+}
+
+/// The inputs that are hidden state: the model returns an output of that name, and the data has none.
+fn state_inputs(
+    module: &Module,
+    config: &TrainingConfig,
+    set: Option<&dyn Dataset>,
+) -> Result<Vec<graph::Input>> {
+    let (mode, fields) = (graph::Mode::Training, set.map_or(&[][..], Dataset::fields));
+    let is_state = |input: &&graph::Input| {
+        config.trainer.has_hidden_state()
+            && module.output_names(mode).any(|name| name == input.name)
+            && fields.iter().all(|field| field.name != input.name)
+    };
+    let state: Vec<_> = module.inputs(mode).iter().filter(is_state).cloned().collect();
+    for graph::Input { name, shape, .. } in &state {
+        ensure!(
+            shape.iter().skip(1).all(|size| matches!(size, Size::Fixed(_))),
+            "the hidden state \"{name}\" starts as zeros, so only its dimension 0 may vary; leave it \
+             out of `dynamic` when exporting"
+        );
+    }
+    Ok(state)
 }
 
 /// A graph of `torch.export.save` may hold for one number of rows alone.
@@ -82,6 +109,7 @@ fn graph_mode(mode: Mode) -> graph::Mode {
 struct Exported {
     module: Module,
     guards: GuardCheck,
+    state: Vec<graph::Input>,
     weight_warning: WeightWarning,
 }
 
@@ -112,6 +140,15 @@ impl Model for Exported {
             self.guards.check(&self.module, mode, shapes.collect())?;
         }
         Ok(NamedTensors(self.module.run(mode, &inputs)?))
+    }
+
+    fn initial_state(&self, rows: usize, device: Device) -> Result<NamedTensors> {
+        let zeros = |input: &graph::Input| {
+            let size = |size: &Size| if let Size::Fixed(own) = size { *own } else { rows as i64 };
+            let shape: Vec<i64> = input.shape.iter().map(size).collect();
+            Ok((input.name.clone(), Tensor::f_zeros(shape, (input.kind, device))?))
+        };
+        self.state.iter().map(zeros).collect()
     }
 
     fn check_batch(&self, batch: &Batch, mode: Mode) -> Result<()> {

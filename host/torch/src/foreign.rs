@@ -3,7 +3,7 @@
 use std::any::Any;
 
 use anyhow::Result;
-use roundpen_core::engine::Listener;
+use roundpen_core::engine::{Listener, ManualOptimization};
 use roundpen_core::metrics::Metrics;
 
 use crate::model::{Mode, NamedTensors, Weight};
@@ -16,6 +16,15 @@ pub trait ForeignModel: Listener {
     /// Called once nothing needs the latest pass's graph any more.
     fn end_pass(&self) -> Result<()>;
 
+    /// As [`Engine::manual_optimization`](roundpen_core::engine::Engine::manual_optimization).
+    fn manual_optimization(&self) -> Option<&dyn ManualOptimization>;
+
+    /// Sets the named values that its code reads.
+    fn set_values(&self, values: &Metrics) -> Result<()>;
+
+    /// Before a batch: keeps the hidden state that the last one left, or drops it.
+    fn carry_state(&self, continues: bool, mode: Mode) -> Result<()>;
+
     /// The persistent buffers that have appeared or changed their shape since
     /// [`Model::weights`](crate::Model::weights), and so are part of [`ForeignModel::save`].
     fn reshaped_buffers(&self) -> Result<Vec<Weight>>;
@@ -26,6 +35,9 @@ pub trait ForeignModel: Listener {
     /// Takes up a saved state, after the weights.
     fn restore(&self, state: &[u8]) -> Result<()>;
 }
+
+/// In manual optimization: the output that is NaN if the step's gradients were not finite, else 0.
+pub const MANUAL_OUTCOME: &str = "";
 
 /// One forward pass. libtorch's generators are seeded, and the gradient mode and autocast are set.
 pub struct Pass<'a> {

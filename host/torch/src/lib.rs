@@ -6,6 +6,7 @@
 //! A binary that links this crate finds libtorch without `LD_LIBRARY_PATH` if its build script
 //! passes `DEP_ROUNDPEN_TORCH_LIB` to the linker as a run path.
 
+mod algorithms;
 mod arrays;
 mod bridge;
 pub mod config;
@@ -23,6 +24,7 @@ mod model;
 #[cfg(test)]
 mod testing;
 
+pub use algorithms::check_optimizer;
 pub use arrays::{to_array, to_tensor};
 pub use bridge::state::torch_version;
 pub use engine::TorchEngine;

@@ -6,6 +6,7 @@ use anyhow::{Result, anyhow};
 use roundpen_core::config::TrainingConfig;
 use roundpen_core::data::Batch;
 use roundpen_core::suggest::hint;
+use roundpen_core::weights::Shard;
 use tch::nn::VarStore;
 use tch::{Device, Tensor};
 
@@ -76,6 +77,13 @@ pub trait Model {
         None
     }
 
+    /// The hidden state with which `rows` sequences begin, under `trainer.truncated_bptt_steps` or
+    /// `trainer.carry_state`. It is added to the batch, and the outputs of the same names take its
+    /// place for the next one.
+    fn initial_state(&self, _rows: usize, _device: Device) -> Result<NamedTensors> {
+        Ok(NamedTensors::default())
+    }
+
     /// Checks a batch's values while they are in host memory, where reading them waits for no GPU.
     #[doc(hidden)]
     fn check_batch(&self, _batch: &Batch, _mode: Mode) -> Result<()> {
@@ -140,13 +148,16 @@ pub struct Weight {
     pub role: Role,
     /// Whether it belongs in `model.safetensors`, as all but PyTorch's non-persistent buffers do.
     pub persistent: bool,
+    /// Where `tensor` lies in the whole weight, if it is only this rank's shard.
+    #[doc(hidden)]
+    pub shard: Option<Shard>,
 }
 
 impl Weight {
     /// A persistent weight with one name, which shares `tensor`.
     pub fn new(name: impl Into<String>, tensor: &Tensor, role: Role) -> Self {
         let tensor = tensor.shallow_clone();
-        Self { name: name.into(), aliases: Vec::new(), tensor, role, persistent: true }
+        Self { name: name.into(), aliases: Vec::new(), tensor, role, persistent: true, shard: None }
     }
 
     /// The variables of `store`: the trainable ones in the order of their making, then the buffers.
@@ -164,6 +175,13 @@ impl Weight {
         }
         found.sort_by(|a, b| (a.0, &a.1.name).cmp(&(b.0, &b.1.name)));
         found.into_iter().map(|(_, weight)| weight).collect()
+    }
+
+    /// The shape of the whole weight, also where it is sharded.
+    pub(crate) fn whole_shape(&self) -> Vec<usize> {
+        let mut shape = crate::arrays::shape_of(&self.tensor);
+        self.shard.inspect(|shard| shape[0] = shard.whole_rows);
+        shape
     }
 
     /// Its name, then its aliases.
@@ -186,6 +204,11 @@ impl NamedTensors {
     pub fn get(&self, name: &str) -> Result<&Tensor> {
         let names = self.iter().map(|(name, _)| name);
         self.find(name).ok_or_else(|| anyhow!("no tensor \"{name}\"; {}", hint(name, names)))
+    }
+
+    /// The same tensors once more.
+    pub(crate) fn share(&self) -> Self {
+        self.iter().map(|(name, tensor)| (name, tensor.shallow_clone())).collect()
     }
 
     /// Each name with its tensor.

@@ -87,6 +87,17 @@ impl About {
         self
     }
 
+    /// Tells people to grant `checkpoints = true`.
+    pub fn needs_checkpoints(mut self) -> Self {
+        self.0["grants"]["checkpoints"] = true.into();
+        self
+    }
+
+    /// Has a scheduler's groups show `weight_decay` and the run file's `[values]` too.
+    pub fn all_values(self) -> Self {
+        self.with("all_values", true.into())
+    }
+
     /// The JSON that the host gets.
     #[cfg_attr(not(target_arch = "wasm32"), allow(dead_code))]
     pub(crate) fn into_json(self) -> Value {

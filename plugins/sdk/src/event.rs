@@ -81,6 +81,11 @@ impl<'a> Event<'a> {
         self.number("batch")
     }
 
+    /// The number from 0 of the batch's part, where batches are split along time.
+    pub fn split(&self) -> Option<u64> {
+        self.number("split")
+    }
+
     /// Whether this validation is the sanity pass, whose metrics count for nothing.
     pub fn is_sanity(&self) -> bool {
         self.number("sanity") == Some(1)
@@ -91,7 +96,7 @@ impl<'a> Event<'a> {
         self.text("checkpoint")
     }
 
-    /// A number that only some events have: `batch`, `sanity`, and the positions in the run file
+    /// A number that only some events have: `batch`, `split`, `sanity`, and the positions in the run file
     /// of `set` and `optimizer`.
     pub fn number(&self, key: &str) -> Option<u64> {
         self.inner.number(key)
@@ -122,7 +127,8 @@ impl<'a> Event<'a> {
         self.inner.metrics()
     }
 
-    /// One value of the coming update, `lr` or `momentum`, for each parameter group by name.
+    /// One value of the coming update for each parameter group by name: `lr`, `momentum` or
+    /// `weight_decay`.
     pub fn rates(&self, key: &str) -> Vec<(String, f64)> {
         self.inner.rates(key)
     }
@@ -157,8 +163,8 @@ impl<'a> Event<'a> {
         Ok(Tensor { dtype, shape, values })
     }
 
-    /// Asks the host for something that the subscription declared. [`Request::Report`] and
-    /// [`Request::Keep`] are made through [`Event::report`] and [`Event::keep`] instead.
+    /// Asks the host for something that the subscription declared. [`Request::Report`],
+    /// [`Request::Keep`], [`Request::Freeze`] and [`Request::Sum`] have methods of their own instead.
     pub fn request(&self, request: Request) {
         self.inner.request(request.name());
     }
@@ -179,5 +185,49 @@ impl<'a> Event<'a> {
     /// subscription must declare [`Request::Keep`].
     pub fn keep(&self, checkpoints: &[String]) {
         self.inner.keep(checkpoints);
+    }
+
+    /// Freezes a parameter group from the next step that begins, and leaves its optimizer's state as
+    /// it is. The subscription must declare [`Request::Freeze`].
+    pub fn freeze(&self, group: &str) {
+        self.inner.set_frozen(group, true);
+    }
+
+    /// Lets a frozen group train again, likewise.
+    pub fn unfreeze(&self, group: &str) {
+        self.inner.set_frozen(group, false);
+    }
+
+    /// The groups that hooks have frozen.
+    pub fn frozen_groups(&self) -> Vec<String> {
+        self.inner.frozen_groups()
+    }
+
+    /// Adds `values`, element by element, to the array `name` on this rank. Any event may.
+    pub fn add_to_sum(&self, name: &str, values: &[f64]) {
+        self.inner.add_to_sum(name, values);
+    }
+
+    /// What all ranks have added to `name` since the last event that declared [`Request::Sum`], as
+    /// this one must; `None` if none has added anything.
+    pub fn sum(&self, name: &str) -> Option<Vec<f64>> {
+        self.inner.sum(name)
+    }
+
+    /// The path and the size of each file in a saved checkpoint; none on ranks other than the main one.
+    /// It needs `grant = { checkpoints = true }`.
+    pub fn checkpoint_files(&self, checkpoint: &str) -> Result<Vec<(String, u64)>> {
+        self.inner.checkpoint_files(checkpoint).map_err(Error::msg)
+    }
+
+    /// Up to `count` bytes of such a file from `offset`; fewer at its end.
+    pub fn read_checkpoint(
+        &self,
+        checkpoint: &str,
+        file: &str,
+        offset: u64,
+        count: u64,
+    ) -> Result<Vec<u8>> {
+        self.inner.read_checkpoint(checkpoint, file, offset, count).map_err(Error::msg)
     }
 }

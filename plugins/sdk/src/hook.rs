@@ -129,6 +129,8 @@ names! {
         SkipUpdate "skip-update" "drops the gradients of this update.",
         Report "report" "allows [`Event::report`].",
         Keep "keep" "allows [`Event::keep`].",
+        Freeze "freeze" "allows [`Event::freeze`] and [`Event::unfreeze`].",
+        Sum "sum" "allows [`Event::sum`].",
     }
 }
 

@@ -77,7 +77,9 @@ pub struct Plan {
     pub updates_per_epoch: Option<u64>,
 }
 
-/// Parameters that share their rates: `lr`, and `momentum` (SGD's, or Adam's first beta).
+/// Parameters that share their rates: `lr`, and `momentum` (SGD's, or Adam's first beta). With
+/// [`About::all_values`] it also has `weight_decay`, and the run file's `[values]`, which are one for
+/// the whole model and can be set through any group.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Group {
     pub(crate) name: String,
@@ -127,7 +129,7 @@ impl Group {
         self.values.iter().find(|(own, _)| own == key).map(|(_, value)| *value)
     }
 
-    /// Sets a value. An unknown name, or a negative or non-finite value, ends the run.
+    /// Sets a value. An unknown name, a value that is not finite or a negative rate ends the run.
     pub fn set(&mut self, key: &str, value: f64) {
         match self.values.iter_mut().find(|(own, _)| own == key) {
             Some((_, own)) => *own = value,

@@ -47,3 +47,8 @@ pub fn require_http(url: &str) -> Result {
 pub fn require_tensors() -> Result {
     host::system::check_grant("tensors", "").map_err(Error::msg)
 }
+
+/// Like [`require_http`], for a hook's `grant = { checkpoints = true }`.
+pub fn require_checkpoints() -> Result {
+    host::system::check_grant("checkpoints", "").map_err(Error::msg)
+}

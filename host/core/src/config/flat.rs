@@ -10,8 +10,13 @@ pub fn differences<'a>(old: &'a Flat, new: &'a Flat) -> Vec<(&'a str, &'a str, &
     let value = |flat: &'a Flat, key: &str| flat.get(key).map_or("unset", String::as_str);
     let keys = old.keys().chain(new.keys().filter(|key| !old.contains_key(*key)));
     keys.map(|key| (key.as_str(), value(old, key), value(new, key)))
-        .filter(|d| d.1 != d.2)
+        .filter(|d| d.1 != d.2 && without_point_zero(d.1) != without_point_zero(d.2))
         .collect()
+}
+
+/// `0` and `0.0` are one setting, but `1` and `1.0` are a count and a fraction.
+fn without_point_zero(value: &str) -> &str {
+    if value == "0.0" { "0" } else { value }
 }
 
 /// The values in `table` and in the tables within it.

@@ -2,6 +2,8 @@
 //!
 //! A table that one crate alone reads is defined there, and `roundpen-run` composes the run file.
 
+mod deserialize;
+mod ema;
 mod factory;
 mod flat;
 mod optimizer;
@@ -11,12 +13,16 @@ mod values;
 
 use std::path::PathBuf;
 
+pub use deserialize::{Problem, deserialize};
+pub use ema::EmaConfig;
 pub use factory::{Arguments, Factory};
 pub use flat::{Flat, differences, flatten};
 pub use optimizer::*;
 pub use plugin::*;
 pub use trainer::*;
 pub use values::{Amount, Seconds, Size};
+
+use crate::metrics::Metrics;
 
 /// What the loop and the engine need of a run file, once it is complete and checked.
 #[derive(Clone, Debug, Default)]
@@ -31,6 +37,9 @@ pub struct TrainingConfig {
     pub drop_last: bool,
     pub trainer: TrainerConfig,
     pub optimizer: Vec<OptimizerConfig>,
+    pub ema: Option<EmaConfig>,
+    /// `[values]`: what the model can read and schedulers can set, each with its first value.
+    pub values: Metrics,
     /// `model.weights`.
     pub starting_weights: Option<PathBuf>,
     /// Whether the model lives in Python. Its `forward` may then hold collectives, so a rank without
@@ -38,6 +47,8 @@ pub struct TrainingConfig {
     pub model_is_python: bool,
     /// Whether any hook is granted tensors.
     pub hooks_read_tensors: bool,
+    /// Whether any hook is granted checkpoints.
+    pub hooks_read_checkpoints: bool,
     /// The whole run file as it may be stored and shown: without passwords and tokens.
     pub public: toml::Table,
     /// The same, as far as it says what a run does wherever it runs. Files go by their last name.
@@ -80,4 +91,9 @@ pub fn within(table: &str, checked: Checked) -> Checked {
         let key = if key.is_empty() { table.into() } else { format!("{table}.{key}") };
         Mistake { key, problem }
     })
+}
+
+/// For leaving a setting out of what is stored and compared while it has its default.
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Checked, Seconds, Size, require};
+use super::{Checked, Seconds, Size, is_default, require};
 use crate::plugin::Kind;
 
 /// One plugin in a run file. Keys that belong to another kind of plugin are refused.
@@ -41,10 +41,8 @@ pub struct PluginConfig {
     pub strict: Option<bool>,
     /// Schedulers: the name of their optimizer, where there are several.
     pub optimizer: Option<String>,
-}
-
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
+    /// Schedulers: the value that they set in place of the learning rate.
+    pub target: Option<String>,
 }
 
 impl PluginConfig {
@@ -77,12 +75,14 @@ impl PluginConfig {
             ("all_ranks", self.all_ranks.is_some(), Kind::Tracker),
             ("on_error", self.on_error.is_some(), Kind::Hook),
             ("grant.tensors", self.grant.tensors, Kind::Hook),
+            ("grant.checkpoints", self.grant.checkpoints, Kind::Hook),
             ("limits.journal", self.limits.journal.is_some(), Kind::Hook),
             ("interval", self.interval.is_some(), Kind::Scheduler),
             ("frequency", self.frequency.is_some(), Kind::Scheduler),
             ("monitor", self.monitor.is_some(), Kind::Scheduler),
             ("strict", self.strict.is_some(), Kind::Scheduler),
             ("optimizer", self.optimizer.is_some(), Kind::Scheduler),
+            ("target", self.target.is_some(), Kind::Scheduler),
         ] {
             let problem =
                 format!("is for {owner}s; a {kind}'s own settings go in config = {{ … }}");
@@ -119,6 +119,9 @@ pub struct Grant {
     pub env: Vec<String>,
     /// Hooks: reading inputs, outputs, weights and gradients.
     pub tensors: bool,
+    /// Hooks: reading the files of saved checkpoints.
+    #[serde(skip_serializing_if = "is_default")]
+    pub checkpoints: bool,
 }
 
 /// What a plugin may use up. The sandbox has the defaults.

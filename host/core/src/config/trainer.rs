@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Amount, Checked, Seconds, require};
+use super::{Amount, Checked, Seconds, is_default, one_or_many, require};
 
 /// More than any machine has cores.
 const MOST_THREADS: usize = 1024;
@@ -33,6 +33,19 @@ pub struct TrainerConfig {
     pub val_check_interval: Amount,
     /// Validate in every nth epoch only; 0 counts `val_check_interval` across epochs.
     pub check_val_every_n_epoch: u64,
+    /// Steps between validations, across epochs, in place of the two settings before.
+    pub val_every_n_steps: Option<u64>,
+    /// Which weights are tested after training.
+    #[serde(skip_serializing_if = "is_default")]
+    pub test_weights: TestWeights,
+    /// Splits each training batch along dimension 1 into parts of this length.
+    pub truncated_bptt_steps: Option<usize>,
+    /// The tensors that are split. By default: all that have a dimension 1 longer than 1.
+    #[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "one_or_many")]
+    pub truncated_bptt_inputs: Vec<String>,
+    /// Whether the model's hidden state goes from each batch to the next of the same pass.
+    #[serde(skip_serializing_if = "Not::not")]
+    pub carry_state: bool,
     /// Batches of each epoch.
     pub limit_train_batches: Amount,
     /// Batches of each validation set.
@@ -74,6 +87,9 @@ pub struct TrainerConfig {
     pub timeout: Seconds,
     /// What a NaN or infinite loss or gradient does.
     pub on_non_finite: OnNonFinite,
+    /// Whether each rank holds the whole model.
+    #[serde(skip_serializing_if = "is_default")]
+    pub strategy: Strategy,
     /// Whether ranks divide the optimizers' state between them.
     pub shard_optimizer: bool,
     /// How long the end of a run waits for trackers; after a signal or a failure, 5 s at most.
@@ -92,6 +108,11 @@ impl Default for TrainerConfig {
             log_every_n_steps: 50,
             val_check_interval: Amount::ALL,
             check_val_every_n_epoch: 1,
+            val_every_n_steps: None,
+            test_weights: TestWeights::Last,
+            truncated_bptt_steps: None,
+            truncated_bptt_inputs: Vec::new(),
+            carry_state: false,
             limit_train_batches: Amount::ALL,
             limit_val_batches: Amount::ALL,
             limit_test_batches: Amount::ALL,
@@ -110,6 +131,7 @@ impl Default for TrainerConfig {
             backend: Backend::Auto,
             timeout: Seconds(Duration::from_secs(600)),
             on_non_finite: OnNonFinite::Fail,
+            strategy: Strategy::Ddp,
             shard_optimizer: false,
             tracker_wait: Seconds(Duration::from_secs(20)),
         }
@@ -130,6 +152,16 @@ impl TrainerConfig {
         }
     }
 
+    /// Whether outputs of the model can come back to it as inputs.
+    pub fn has_hidden_state(&self) -> bool {
+        self.truncated_bptt_steps.is_some() || self.carry_state
+    }
+
+    /// Whether each rank holds only a shard of the model.
+    pub fn is_sharded(&self) -> bool {
+        self.strategy == Strategy::Fsdp
+    }
+
     /// Finds a value that is wrong although its type is right.
     pub fn check(&self) -> Checked {
         for (key, value, meaning) in [
@@ -142,6 +174,8 @@ impl TrainerConfig {
         for (key, is_zero) in [
             ("accumulate_grad_batches", self.accumulate_grad_batches == 0),
             ("log_every_n_steps", self.log_every_n_steps == 0),
+            ("val_every_n_steps", self.val_every_n_steps == Some(0)),
+            ("truncated_bptt_steps", self.truncated_bptt_steps == Some(0)),
             ("ranks", self.ranks == Some(0)),
             ("threads", self.threads == Some(0)),
             ("timeout", self.timeout.0.is_zero()),
@@ -165,6 +199,32 @@ impl TrainerConfig {
             "is 0, which counts batches across epochs; set val_check_interval to a whole number",
         )?;
         require(
+            self.val_every_n_steps.is_none()
+                || (self.val_check_interval, self.check_val_every_n_epoch) == (Amount::ALL, 1),
+            "val_every_n_steps",
+            "takes the place of val_check_interval and check_val_every_n_epoch; remove those",
+        )?;
+        require(
+            self.truncated_bptt_steps.is_none() || self.check_val_every_n_epoch > 0,
+            "check_val_every_n_epoch",
+            "cannot be 0 with truncated_bptt_steps; use val_every_n_steps",
+        )?;
+        require(
+            self.truncated_bptt_steps.is_some() || self.truncated_bptt_inputs.is_empty(),
+            "truncated_bptt_inputs",
+            "does nothing without truncated_bptt_steps; set that, or remove it",
+        )?;
+        require(
+            !(self.is_sharded() && self.shard_optimizer),
+            "shard_optimizer",
+            "is not needed with strategy = \"fsdp\", which shards the optimizer too; remove it",
+        )?;
+        require(
+            !(self.is_sharded() && self.channels_last),
+            "channels_last",
+            "does not work with strategy = \"fsdp\", whose shards are contiguous; remove it",
+        )?;
+        require(
             !(self.cudnn_benchmark && self.deterministic),
             "cudnn_benchmark",
             "may choose other algorithms in each run, which deterministic forbids; set one of them",
@@ -176,6 +236,28 @@ impl TrainerConfig {
             format!("is {clip}; give a positive number, or 0 for no clipping"),
         )
     }
+}
+
+/// How ranks divide the work.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Strategy {
+    /// Each holds the whole model.
+    #[default]
+    Ddp,
+    /// Each holds a shard of the parameters, their gradients and the optimizer's state.
+    Fsdp,
+}
+
+/// Which weights are tested after training.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum TestWeights {
+    /// Those of the last step.
+    #[default]
+    Last,
+    /// Those of the checkpoint that a hook ranks first.
+    Best,
 }
 
 /// What gradient clipping bounds.

@@ -32,6 +32,9 @@ pub type Uploader = Arc<dyn Fn(&Batch) -> Result<Uploaded> + Send + Sync>;
 /// What an [`Uploader`] made of a batch, which only its engine can read.
 pub type Uploaded = Box<dyn Any + Send>;
 
+/// A batch that only Python can read.
+pub type BatchObject = Arc<dyn Any + Send + Sync>;
+
 /// A batch on its way to the engine.
 #[derive(Default)]
 pub struct Staged {
@@ -40,7 +43,9 @@ pub struct Staged {
     /// Its copy on the device, if one was made ahead.
     pub uploaded: Option<Uploaded>,
     /// The batch as a Python dataset made it. `batch` then has tensors only if the host reads them.
-    pub object: Option<Arc<dyn Any + Send + Sync>>,
+    pub object: Option<BatchObject>,
+    /// Its length in time, if it is one split of a longer batch.
+    pub time_steps: Option<usize>,
     /// Where the batch has no samples: one to run the model on, which counts for nothing.
     pub stand_in: Option<Box<Staged>>,
 }
@@ -54,7 +59,8 @@ impl Staged {
     /// The same batch, for another pass.
     pub fn duplicate(&self) -> Self {
         let stand_in = self.stand_in.as_ref().map(|other| Box::new(other.duplicate()));
-        Self { batch: self.batch.clone(), uploaded: None, object: self.object.clone(), stand_in }
+        let (batch, object) = (self.batch.clone(), self.object.clone());
+        Self { batch, uploaded: None, object, time_steps: self.time_steps, stand_in }
     }
 }
 

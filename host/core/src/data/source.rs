@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::{Batch, Dataset, RngKey, Staged};
+use super::{Batch, Dataset, Field, RngKey, Staged};
 
 /// One rank's own batches, of a number that nobody knows beforehand.
 pub type BatchStream = Box<dyn Iterator<Item = Result<Batch>>>;
@@ -53,6 +53,11 @@ pub trait Source {
     /// The rows that a pass is expected to have; `None` for a stream.
     fn rows(&self) -> Option<usize>;
 
+    /// The tensors of each batch, where they are known beforehand.
+    fn fields(&self) -> Option<&[Field]> {
+        None
+    }
+
     /// The samples of a batch over all ranks, for an evaluation set that does not follow the run's.
     fn batch_size(&self) -> Option<usize> {
         None
@@ -77,6 +82,10 @@ impl Source for Arc<dyn Dataset> {
 
     fn rows(&self) -> Option<usize> {
         Some(Dataset::rows(self.as_ref()))
+    }
+
+    fn fields(&self) -> Option<&[Field]> {
+        Some(Dataset::fields(self.as_ref()))
     }
 }
 

@@ -1,20 +1,24 @@
 //! The `checkpoints` folder of a run: naming, finding, placing and pruning.
 
 use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
-use roundpen_core::engine::EngineState;
+use roundpen_core::engine::{Engine, EngineState};
 use roundpen_core::folder::FolderGuard;
+use roundpen_core::ranks::Ranks;
 use roundpen_core::storage;
-use roundpen_core::weights::{TensorFile, TensorSource};
+use roundpen_core::weights::TensorFiles;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::format::{self, Checkpoint, Unreadable};
 use super::saved::Saved;
+use super::tensors::Tensors;
 
 /// Where a checkpoint is written before it gets its name, and where one goes to be removed.
 const TEMPORARY: &str = ".draft";
@@ -111,25 +115,57 @@ pub fn newest(out: &Path) -> Result<Option<Checkpoint>> {
     Ok(None)
 }
 
-/// The weights in a checkpoint, in a run folder's newest checkpoint, or in a safetensors file.
-pub fn load_weights(path: &Path) -> Result<EngineState<'static>> {
+/// The weights in a checkpoint, in a run folder's newest checkpoint, or in safetensors files. If
+/// `averaged`, those of a checkpoint are its moving averages, where it has any.
+pub fn load_weights(path: &Path, averaged: bool) -> Result<EngineState<'static>> {
     let shown = path.display();
-    if !path.is_dir() {
-        let file =
-            File::open(path).with_context(|| format!("cannot read the checkpoint {shown}"))?;
-        let weights =
-            TensorFile::new(file).with_context(|| format!("{shown} is no safetensors file"))?;
-        return Ok(EngineState {
-            weights: Box::new(weights),
-            optimizer: None,
-            extra: Default::default(),
-        });
-    }
-    if directory(path).is_dir() {
+    let (weights, extra) = if !path.is_dir() {
+        File::open(path).with_context(|| format!("cannot read the checkpoint {shown}"))?;
+        let files = TensorFiles::open(path);
+        (files.with_context(|| format!("{shown} is no safetensors file"))?, Default::default())
+    } else if directory(path).is_dir() {
         let newest = newest(path)?.with_context(|| format!("{shown} has no whole checkpoint"))?;
-        return format::read_weights(&newest.path);
-    }
-    format::read_weights(path)
+        format::read_weights(&newest.path, averaged)?
+    } else {
+        format::read_weights(path, averaged)?
+    };
+    Ok(EngineState { extra, ..EngineState::of_weights(Box::new(weights)) })
+}
+
+/// The folder of the checkpoint `name`. Hooks choose names, so only those that a listing has count.
+fn find(out: &Path, name: &str) -> Result<PathBuf> {
+    let exists = list(out)?.iter().any(|entry| entry.name == name);
+    ensure!(exists, "{} has no checkpoint {name}", out.display());
+    Ok(directory(out).join(name))
+}
+
+/// Each file of the checkpoint `name`, by its path within the run folder.
+pub(crate) fn files_of(out: &Path, name: &str) -> Result<Vec<String>> {
+    let names = format::file_names(&find(out, name)?)?.into_iter();
+    Ok(names.map(|file| format!("checkpoints/{name}/{file}")).collect())
+}
+
+/// Collective: gives `engine` the weights of the checkpoint `name` in the main rank's `out`.
+pub(crate) fn restore_weights(
+    (out, name): (Option<&Path>, &str),
+    averaged: bool,
+    engine: &mut dyn Engine,
+    ranks: &dyn Ranks,
+) -> Result<()> {
+    let read = |out| {
+        let (files, extra) = format::read_weights(&find(out, name)?, averaged)?;
+        anyhow::Ok((Tensors::new(files)?, extra))
+    };
+    let own = out.map(read).transpose()?;
+    let message = ranks.broadcast(serde_json::to_vec(&own)?)?;
+    let (tensors, extra) = own.map_or_else(|| serde_json::from_slice(&message), Ok)?;
+    engine.restore(EngineState { extra, ..EngineState::of_weights(tensors.broadcast(ranks)) })
+}
+
+/// Collective: the path that the main rank gives.
+pub(crate) fn main_ranks_path(own: Option<&Path>, ranks: &dyn Ranks) -> Result<PathBuf> {
+    let own = own.map(|path| path.as_os_str().as_bytes().into()).unwrap_or_default();
+    Ok(OsString::from_vec(ranks.broadcast(own)?).into())
 }
 
 /// Moves what was saved after `step`, or all, out of the way of the run that goes on from there.
@@ -148,15 +184,31 @@ pub(crate) fn set_aside_after(out: &Path, step: Option<u64>) -> Result<()> {
     Ok(())
 }
 
-/// Writes the checkpoint `name`, whole or not at all. Without `rest` it holds the weights alone.
+/// Writes the checkpoint `name`, whole or not at all. Without `saved` it holds the weights alone.
 pub(crate) fn write(
-    out: &Path,
-    name: &str,
-    weights: &dyn TensorSource,
-    rest: Option<(&dyn TensorSource, &Saved)>,
+    (out, name): (&Path, &str),
+    state: &EngineState<'_>,
+    saved: Option<&Saved>,
     guard: &FolderGuard,
 ) -> Result<()> {
-    place(out, name, guard, |folder| format::write(folder, weights, rest))
+    place(out, name, guard, |folder| format::write(folder, state, saved))
+}
+
+/// Collective: the same in the main rank's `out`, where each rank writes its own shards. The
+/// checkpoint gets its name only once all have.
+pub(crate) fn write_sharded(
+    (out, name): (Option<&Path>, &str),
+    state: &EngineState<'_>,
+    saved: Option<&Saved>,
+    (guard, ranks): (&FolderGuard, &dyn Ranks),
+) -> Result<()> {
+    let fill = |own: Option<&Path>| {
+        format::write_sharded(&main_ranks_path(own, ranks)?, state, saved, ranks)
+    };
+    match out {
+        Some(out) => place(out, name, guard, |folder| fill(Some(folder))),
+        None => fill(None).with_context(|| format!("cannot save checkpoint {name}")),
+    }
 }
 
 /// Has `fill` write a checkpoint under another name, and then gives it its own.

@@ -3,31 +3,39 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Seek, Write};
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-use roundpen_core::array::{Array, DType};
 use roundpen_core::engine::EngineState;
 use roundpen_core::ranks::Ranks;
 use roundpen_core::storage;
-use roundpen_core::weights::{self, TensorFile, TensorSource};
+use roundpen_core::weights::{self, TensorFile, TensorFiles, TensorSource};
 
 use super::saved::Saved;
+use super::tensors::Tensors;
 
-const FORMAT: u32 = 1;
+/// The newest format. It differs from format 1 only in that a set of tensors is a folder of shards, so
+/// a checkpoint without shards is still written as format 1.
+const FORMAT: u32 = 2;
 const MANIFEST: &str = "manifest.json";
 const STATE: &str = "state.json";
-const OPTIMIZER: &str = "optimizer.safetensors";
-const MODEL: &str = "model.safetensors";
+/// The sets of tensors. Each is `SET.safetensors`, or `SET/shard-RANK.safetensors`.
+const MODEL: &str = "model";
+const AVERAGED: &str = "ema";
+const OPTIMIZER: &str = "optimizer";
+
+/// The SHA-256 of files, by their paths in the checkpoint.
+pub(crate) type Checksums = BTreeMap<String, String>;
 
 #[derive(Serialize, Deserialize)]
 struct Manifest {
     format: u32,
     /// The SHA-256 of each other file.
-    files: BTreeMap<String, String>,
+    files: Checksums,
 }
 
 /// Why a folder gave no checkpoint.
@@ -76,12 +84,35 @@ impl From<Unreadable> for anyhow::Error {
     }
 }
 
-/// The weights in a checkpoint's folder, with the engine's own values if it has them.
-pub(super) fn read_weights(folder: &Path) -> Result<EngineState<'static>> {
+/// The weights in a checkpoint's folder, with the engine's own values if it has them. If `averaged`,
+/// they are the moving averages, where it has those.
+pub(super) fn read_weights(folder: &Path, averaged: bool) -> Result<(TensorFiles, Value)> {
     let mut files = open_files(folder)?;
     let extra = files.remove(STATE).map(read_state).transpose()?.map(|saved| saved.engine);
-    let weights = Box::new(TensorFile::new(files.remove(MODEL).context(MODEL)?)?);
-    Ok(EngineState { weights, optimizer: None, extra: extra.unwrap_or_default() })
+    let weights = match take_set(&mut files, AVERAGED)?.filter(|_| averaged) {
+        Some(averages) => {
+            tracing::info!("using the averaged weights of {}", folder.display());
+            averages
+        }
+        None => take_set(&mut files, MODEL)?.context("it has no weights")?,
+    };
+    Ok((weights, extra.unwrap_or_default()))
+}
+
+/// The paths of a checkpoint's files, within its folder.
+pub(super) fn file_names(folder: &Path) -> Result<Vec<String>> {
+    let Manifest { files, .. } = serde_json::from_slice(&fs::read(folder.join(MANIFEST))?)?;
+    Ok(files.into_keys().chain([MANIFEST.into()]).collect())
+}
+
+fn is_in_set(path: &str, set: &str) -> bool {
+    path.strip_prefix(set).is_some_and(|rest| rest == ".safetensors" || rest.starts_with('/'))
+}
+
+fn take_set(files: &mut BTreeMap<String, File>, set: &str) -> Result<Option<TensorFiles>> {
+    let own = files.extract_if(.., |path, _| is_in_set(path, set));
+    let own: Vec<_> = own.map(|(path, file)| TensorFile::new(file).context(path)).collect();
+    (!own.is_empty()).then(|| TensorFiles::new(own.into_iter().collect::<Result<_>>()?)).transpose()
 }
 
 fn read_state(file: File) -> Result<Saved> {
@@ -103,7 +134,8 @@ fn open_files(folder: &Path) -> Result<BTreeMap<String, File>, Unreadable> {
     }
     let check = || {
         let Manifest { files, .. } = serde_json::from_value(manifest).context(MANIFEST)?;
-        ensure!(files.contains_key(MODEL), "{MANIFEST} does not list {MODEL}");
+        let has_model = files.keys().any(|path| is_in_set(path, MODEL));
+        ensure!(has_model, "{MANIFEST} does not list {MODEL}.safetensors");
         let open = |(name, checksum): (String, String)| {
             let read = || -> io::Result<_> {
                 let mut file = File::open(folder.join(&name))?;
@@ -111,7 +143,9 @@ fn open_files(folder: &Path) -> Result<BTreeMap<String, File>, Unreadable> {
                 file.rewind()?;
                 Ok((file, found))
             };
-            ensure!(!name.contains('/'), "{MANIFEST} lists {name}, which is outside the folder");
+            let is_inside =
+                Path::new(&name).components().all(|own| matches!(own, Component::Normal(_)));
+            ensure!(is_inside, "{MANIFEST} lists {name}, which is outside the folder");
             let (file, found) = read().with_context(|| format!("cannot read {name}"))?;
             ensure!(found == checksum, "{name} does not match its checksum");
             Ok((name, file))
@@ -129,49 +163,12 @@ pub struct Checkpoint {
     pub path: PathBuf,
     pub(crate) saved: Saved,
     weights: Tensors,
+    averaged: Option<Tensors>,
     optimizer: Tensors,
 }
 
 fn lossy<S: serde::Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.serialize_str(&path.to_string_lossy())
-}
-
-/// One of a checkpoint's tensor files. Every rank has its index, and the main rank has the file.
-#[derive(Serialize, Deserialize)]
-struct Tensors {
-    index: BTreeMap<String, (DType, Vec<usize>)>,
-    #[serde(skip)]
-    file: Option<TensorFile>,
-}
-
-impl Tensors {
-    fn new(file: File) -> Result<Self> {
-        let file = TensorFile::new(file)?;
-        let index = weights::file_order(&file)?.into_iter();
-        Ok(Self {
-            index: index.map(|(name, dtype, shape)| (name, (dtype, shape))).collect(),
-            file: Some(file),
-        })
-    }
-}
-
-/// Reading a tensor is collective: the main rank sends it to the others, so nodes need no shared folder.
-struct Broadcast<'a>(&'a Tensors, &'a dyn Ranks);
-
-impl TensorSource for Broadcast<'_> {
-    fn names(&self) -> Vec<String> {
-        self.0.index.keys().cloned().collect()
-    }
-
-    fn describe(&self, name: &str) -> Result<(DType, Vec<usize>)> {
-        self.0.index.get(name).cloned().with_context(|| format!("the checkpoint lacks {name}"))
-    }
-
-    fn read(&self, name: &str) -> Result<Array> {
-        let (dtype, shape) = self.describe(name)?;
-        let own = self.0.file.as_ref().map(|file| file.read(name)).transpose()?;
-        Array::new(dtype, shape, self.1.broadcast(own.map(Array::into_bytes).unwrap_or_default())?)
-    }
 }
 
 impl Checkpoint {
@@ -188,11 +185,11 @@ impl Checkpoint {
     pub(super) fn read(folder: &Path) -> Result<Self, Unreadable> {
         let mut files = open_files(folder)?;
         let mut parse = || {
-            let mut take = |name| files.remove(name).context("it holds weights alone");
-            let saved = read_state(take(STATE)?)?;
-            let (weights, optimizer) =
-                (Tensors::new(take(MODEL)?)?, Tensors::new(take(OPTIMIZER)?)?);
-            anyhow::Ok(Self { path: folder.into(), saved, weights, optimizer })
+            let saved = read_state(files.remove(STATE).context("it holds weights alone")?)?;
+            let mut take = |set| take_set(&mut files, set)?.map(Tensors::new).transpose();
+            let (weights, averaged) = (take(MODEL)?.context(MODEL)?, take(AVERAGED)?);
+            let optimizer = take(OPTIMIZER)?.context("it holds weights alone")?;
+            anyhow::Ok(Self { path: folder.into(), saved, weights, averaged, optimizer })
         };
         let refusal = format!("cannot resume from {}", folder.display());
         parse().map_err(|error| Unreadable::new(folder, error, refusal))
@@ -204,7 +201,7 @@ impl Checkpoint {
     }
 
     pub(crate) fn has_weight(&self, name: &str) -> bool {
-        self.weights.index.contains_key(name)
+        self.weights.has(name)
     }
 
     /// Collective: gives every rank the main rank's checkpoint, apart from its tensors.
@@ -215,32 +212,81 @@ impl Checkpoint {
 
     pub(crate) fn engine_state<'a>(&'a self, ranks: &'a dyn Ranks) -> EngineState<'a> {
         EngineState {
-            weights: Box::new(Broadcast(&self.weights, ranks)),
-            optimizer: Some(Box::new(Broadcast(&self.optimizer, ranks))),
+            weights: self.weights.broadcast(ranks),
+            averaged: self.averaged.as_ref().map(|own| own.broadcast(ranks)),
+            optimizer: Some(self.optimizer.broadcast(ranks)),
             extra: self.saved.engine.clone(),
         }
     }
 }
 
-/// Fills the empty `folder`, and flushes it to disk. Without `rest` it holds the weights alone.
-pub(super) fn write(
-    folder: &Path,
-    model: &dyn TensorSource,
-    rest: Option<(&dyn TensorSource, &Saved)>,
-) -> Result<()> {
-    let mut files = BTreeMap::new();
-    files.insert(MODEL.into(), write_file(folder, MODEL, |file| weights::write(model, file))?);
-    if let Some((optimizer, saved)) = rest {
-        files.insert(
-            OPTIMIZER.into(),
-            write_file(folder, OPTIMIZER, |file| weights::write(optimizer, file))?,
-        );
-        files.insert(
-            STATE.into(),
-            write_file(folder, STATE, |file| Ok(serde_json::to_writer_pretty(file, saved)?))?,
-        );
+fn sets<'a>(state: &'a EngineState<'_>) -> Vec<(&'static str, &'a dyn TensorSource)> {
+    let mut sets: Vec<(_, &'a dyn TensorSource)> = vec![(MODEL, &*state.weights)];
+    for (name, set) in [(AVERAGED, &state.averaged), (OPTIMIZER, &state.optimizer)] {
+        if let Some(set) = set {
+            sets.push((name, &**set));
+        }
     }
-    let manifest = Manifest { format: FORMAT, files };
+    sets
+}
+
+/// Fills the empty `folder`, and flushes it to disk. Without `saved` it holds the weights alone.
+pub(super) fn write(folder: &Path, state: &EngineState<'_>, saved: Option<&Saved>) -> Result<()> {
+    let mut files = Checksums::new();
+    for (set, tensors) in sets(state) {
+        let name = format!("{set}.safetensors");
+        files
+            .insert(name.clone(), write_file(folder, &name, |file| weights::write(tensors, file))?);
+    }
+    seal(folder, Manifest { format: 1, files }, saved)
+}
+
+/// Collective: as [`write`], where each rank writes its own shards.
+pub(super) fn write_sharded(
+    folder: &Path,
+    state: &EngineState<'_>,
+    saved: Option<&Saved>,
+    ranks: &dyn Ranks,
+) -> Result<()> {
+    let files = write_shards(folder, sets(state), ranks)?;
+    if ranks.rank() > 0 {
+        return Ok(());
+    }
+    seal(folder, Manifest { format: FORMAT, files }, saved)
+}
+
+/// Collective: has each rank write its shards of `sets` to the disk, and lists the files of all.
+pub(crate) fn write_shards<'a>(
+    folder: &Path,
+    sets: impl IntoIterator<Item = (&'a str, &'a dyn TensorSource)>,
+    ranks: &dyn Ranks,
+) -> Result<Checksums> {
+    let mut files = Checksums::new();
+    for (set, tensors) in sets {
+        let name = format!("{set}/shard-{:05}.safetensors", ranks.rank());
+        let write = || {
+            fs::create_dir_all(folder.join(set))?;
+            let fill =
+                |file: &mut dyn Write| weights::write_shards(tensors, ranks.rank() == 0, file);
+            let checksum = write_file(folder, &name, fill)?;
+            File::open(folder.join(set))?.sync_all()?;
+            anyhow::Ok(checksum)
+        };
+        let checksum = write().with_context(|| format!("cannot write {name}"))?;
+        files.insert(name, checksum);
+    }
+    for message in ranks.all_gather(&serde_json::to_vec(&files)?)? {
+        files.extend(serde_json::from_slice::<Checksums>(&message)?);
+    }
+    Ok(files)
+}
+
+/// Adds the loop's state and the manifest to a folder that has its tensors.
+fn seal(folder: &Path, mut manifest: Manifest, saved: Option<&Saved>) -> Result<()> {
+    if let Some(saved) = saved {
+        let fill = |file: &mut dyn Write| Ok(serde_json::to_writer_pretty(file, saved)?);
+        manifest.files.insert(STATE.into(), write_file(folder, STATE, fill)?);
+    }
     write_file(folder, MANIFEST, |file| Ok(serde_json::to_writer_pretty(file, &manifest)?))?;
     Ok(File::open(folder)?.sync_all()?)
 }

@@ -3,8 +3,13 @@
 mod directory;
 mod format;
 mod saved;
+mod tensors;
 
-pub(crate) use directory::{bring_pinned, holds, name_at, prune, set_aside_after, write};
+pub(crate) use directory::{
+    bring_pinned, files_of, holds, main_ranks_path, name_at, prune, restore_weights,
+    set_aside_after, write, write_sharded,
+};
 pub use directory::{has_any, load_weights, newest};
 pub use format::Checkpoint;
+pub(crate) use format::write_shards;
 pub(crate) use saved::{LoopState, PluginStates, RankState, Saved};

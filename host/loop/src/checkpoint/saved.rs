@@ -1,10 +1,11 @@
 //! `state.json`: all of a checkpoint but its tensors.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use roundpen_core::config::Flat;
+use roundpen_core::config::{Flat, is_default};
+use roundpen_core::plugin::Arrays;
 use roundpen_core::progress::Progress;
 use roundpen_core::storage::Bytes;
 use roundpen_core::tracking::Mark;
@@ -38,6 +39,11 @@ pub(crate) struct LoopState {
     pub progress: Progress,
     pub in_epoch: bool,
     pub position: Position,
+    /// How many splits are used up of the batch that follows `position`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub splits: u64,
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub frozen_groups: BTreeSet<String>,
     #[serde(rename = "non_finite_windows")]
     pub non_finite_updates: u64,
     pub validated_after: Option<u64>,
@@ -63,6 +69,9 @@ pub(crate) struct RankState {
     /// Where its journal stood.
     pub journal: Mark,
     pub hooks: PluginStates,
+    /// What each hook has added to sums that are yet to be taken.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub addends: BTreeMap<String, Arrays>,
     /// The state of its training set, if that keeps any.
     #[serde(default, skip_serializing_if = "Bytes::is_empty")]
     pub data: Bytes,

@@ -221,11 +221,7 @@ impl Engine for Line {
     fn state(&mut self) -> Result<EngineState<'_>> {
         assert!(self.training.is_empty(), "a checkpoint fell inside a step");
         let optimizer: Option<Box<dyn TensorSource>> = Some(scalar("velocity", self.velocity));
-        Ok(EngineState {
-            weights: scalar("weight", self.weight),
-            optimizer,
-            extra: Default::default(),
-        })
+        Ok(EngineState { optimizer, ..EngineState::of_weights(scalar("weight", self.weight)) })
     }
 
     fn restore(&mut self, state: EngineState<'_>) -> Result<()> {

@@ -1,14 +1,17 @@
 //! `roundpen._training.model.Model`, as the engine's model.
 
 use std::cell::Cell;
+use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use pyo3::intern;
 use pyo3::prelude::*;
-use roundpen_core::engine::{Listener, Place};
+use roundpen_core::data::BatchObject;
+use roundpen_core::engine::{Listener, ManualOptimization, ParameterGroup, Place, SchedulerMove};
 use roundpen_core::metrics::Metrics;
 use roundpen_core::plugin::EventKind;
 use roundpen_core::tracking::TrackerHandle;
+use roundpen_core::weights::Shard;
 use roundpen_torch::foreign::{ForeignModel, Pass};
 use roundpen_torch::{Mode, Model, NamedTensors, Role, Weight};
 
@@ -20,12 +23,17 @@ pub struct PythonModel {
     object: Py<PyAny>,
     weights: Vec<Weight>,
     place: Cell<Place>,
+    manual: Option<Manual>,
 }
+
+/// `roundpen._training.manual.Manual`.
+struct Manual(Py<PyAny>);
 
 impl PythonModel {
     pub fn new(object: Bound<'_, PyAny>) -> PyResult<Self> {
         let weights = weights_from(&object.call_method0("weights")?)?;
-        Ok(Self { object: object.unbind(), weights, place: Cell::default() })
+        let manual = object.getattr("manual")?.extract::<Option<Py<PyAny>>>()?.map(Manual);
+        Ok(Self { object: object.unbind(), weights, place: Cell::default(), manual })
     }
 
     fn place(&self) -> (u64, u64, u64, usize, bool) {
@@ -36,7 +44,7 @@ impl PythonModel {
 
 fn weights_from(list: &Bound<'_, PyAny>) -> PyResult<Vec<Weight>> {
     let weight = |entry: PyResult<Bound<'_, PyAny>>| {
-        let (mut names, tensor, role): (Vec<String>, Bound<'_, PyAny>, String) =
+        let (mut names, tensor, role, shard): (Vec<String>, Bound<'_, PyAny>, String, Option<_>) =
             entry?.extract()?;
         let role = match role.as_str() {
             "trained" => Role::Trained,
@@ -45,6 +53,11 @@ fn weights_from(list: &Bound<'_, PyAny>) -> PyResult<Vec<Weight>> {
         };
         let mut weight = Weight::new(names.remove(0), &tensors::from_python(&tensor)?, role);
         weight.aliases = names;
+        weight.shard = shard.map(|(start, whole_rows, is_first_replica)| Shard {
+            start,
+            whole_rows,
+            is_first_replica,
+        });
         Ok(weight)
     };
     list.try_iter()?.map(weight).collect()
@@ -54,7 +67,7 @@ impl Model for PythonModel {
     fn weights(&self) -> Vec<Weight> {
         let share = |own: &Weight| {
             let mut weight = Weight::new(&own.name, &own.tensor, own.role);
-            weight.aliases.clone_from(&own.aliases);
+            (weight.aliases, weight.shard) = (own.aliases.clone(), own.shard);
             weight
         };
         self.weights.iter().map(share).collect()
@@ -97,6 +110,19 @@ impl ForeignModel for PythonModel {
         call(|py| self.object.call_method0(py, intern!(py, "end_pass")).map(drop))
     }
 
+    fn manual_optimization(&self) -> Option<&dyn ManualOptimization> {
+        Some(self.manual.as_ref()?)
+    }
+
+    fn set_values(&self, values: &Metrics) -> Result<()> {
+        call(|py| self.object.call_method1(py, "set_values", (values,)).map(drop))
+    }
+
+    fn carry_state(&self, continues: bool, mode: Mode) -> Result<()> {
+        let arguments = (continues, mode == Mode::Training);
+        call(|py| self.object.call_method1(py, "carry_state", arguments).map(drop))
+    }
+
     fn reshaped_buffers(&self) -> Result<Vec<Weight>> {
         call(|py| weights_from(&self.object.bind(py).call_method0("reshaped_buffers")?))
     }
@@ -122,5 +148,29 @@ impl Listener for PythonModel {
     fn notify(&self, event: EventKind, metrics: &Metrics) -> Result<Metrics> {
         let arguments = (event.name(), self.place(), metrics);
         call(|py| self.object.call_method1(py, "notify", arguments)?.extract(py))
+    }
+
+    fn split_batch(&self, batch: &BatchObject) -> Result<Vec<(BatchObject, usize)>> {
+        let batch = batch.downcast_ref::<Py<PyAny>>().context("the batch is not Python's")?;
+        let parts: Vec<(Py<PyAny>, usize)> =
+            call(|py| self.object.call_method1(py, "split_batch", (batch,))?.extract(py))?;
+        Ok(parts
+            .into_iter()
+            .map(|(part, length)| (Arc::new(part) as BatchObject, length))
+            .collect())
+    }
+}
+
+impl ManualOptimization for Manual {
+    fn set_groups(&self, groups: &[ParameterGroup]) -> Result<()> {
+        let values: Vec<_> = groups.iter().map(|group| &group.values).collect();
+        call(|py| self.0.call_method1(py, "set_groups", (values,)).map(drop))
+    }
+
+    fn take_moves(&self) -> Result<(Vec<Metrics>, Vec<SchedulerMove>)> {
+        let (values, moves): (_, Vec<_>) =
+            call(|py| self.0.call_method0(py, "take_moves")?.extract(py))?;
+        let named = |(scheduler, metric, is_made)| SchedulerMove { scheduler, metric, is_made };
+        Ok((values, moves.into_iter().map(named).collect()))
     }
 }

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::Result;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 use roundpen::guest::{Guest, NotStarted};
 use roundpen_core::array::NamedArrays;
 use roundpen_core::folder::Summary;
@@ -17,7 +18,7 @@ use roundpen_torch::{NamedTensors, to_tensor};
 
 use crate::calls::{self, call, value_error};
 use crate::settings::Settings;
-use crate::supply::Job;
+use crate::supply::{Job, describe};
 use crate::tensors;
 
 fn runtime_error(error: anyhow::Error) -> PyErr {
@@ -94,6 +95,10 @@ impl Rank {
     #[new]
     fn new(py: Python<'_>, settings: &Settings, alone: bool) -> PyResult<Self> {
         py.detach(|| Guest::connect(&settings.0.trainer, alone)).map(Self).map_err(runtime_error)
+    }
+
+    fn seat<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        describe(py, self.0.seat())
     }
 
     fn peers(&self) -> Peers {

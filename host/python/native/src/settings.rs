@@ -43,6 +43,13 @@ impl Settings {
         serde_json::to_string(&self.0).map_err(|error| value_error(error.into()))
     }
 
+    /// The same run as a sweep of the learning rate, in the folder `out`.
+    fn sweeping(&self, least: f64, most: f64, steps: u64, out: PathBuf) -> PyResult<Self> {
+        let mut config = self.0.clone();
+        config.sweep_learning_rate((least, most), steps).map_err(value_error)?;
+        Ok(Self(RunConfig { out, ..config }))
+    }
+
     fn timeout(&self) -> f64 {
         self.0.trainer.timeout.0.as_secs_f64()
     }

@@ -50,6 +50,10 @@ impl Supplier for Job {
         call(|py| collect(self.0.bind(py)))
     }
 
+    fn meet(&self, ranks: Arc<dyn Ranks>) -> Result<()> {
+        call(|py| self.0.setattr(py, "peers", Peers(ranks)))
+    }
+
     fn connect(&self, ranks: Arc<dyn Ranks>) -> Result<()> {
         call(|py| self.0.call_method1(py, "connect", (Peers(ranks),)).map(drop))
     }
@@ -83,7 +87,7 @@ fn collect(job: &Bound<'_, PyAny>) -> PyResult<Supplied> {
 }
 
 /// The fields of `roundpen._training.ranks.Seat`.
-fn describe<'py>(py: Python<'py>, seat: &Seat) -> PyResult<Bound<'py, PyDict>> {
+pub fn describe<'py>(py: Python<'py>, seat: &Seat) -> PyResult<Bound<'py, PyDict>> {
     let fields = PyDict::new(py);
     for (name, number) in [
         ("rank", seat.rank),

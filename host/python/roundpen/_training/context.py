@@ -1,12 +1,15 @@
 """What all the parts of one run need to know."""
 
+import contextlib
 import dataclasses
 import io
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from roundpen._current import Current
+from roundpen._errors import SettingsError, describe
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,11 +43,27 @@ class Context:
     def seed(self) -> int:
         return self.settings["seed"]
 
+    @property
+    def is_sharded(self) -> bool:
+        return self.settings["trainer"].get("strategy") == "fsdp"
+
     def all_gather(self, value: Any) -> list[Any]:
         """Collective: each rank's `value`."""
         if self.seat.ranks == 1:
             return [value]
         return [self.load(message) for message in self.peers.all_gather(dump(value))]
+
+    @contextlib.contextmanager
+    def on_all_ranks(self) -> Iterator[None]:
+        """Collective: if the block fails on one rank it does on all, and none is left waiting."""
+        try:
+            yield
+        except Exception as error:
+            self.all_gather(describe(error))
+            raise
+        for rank, cause in enumerate(self.all_gather(None)):
+            if cause is not None:
+                raise SettingsError(f"rank {rank} refused its input: {cause}")
 
     def load(self, data: bytes) -> Any:
         """The value that `dump` was given. What was on any GPU comes to this rank's device."""

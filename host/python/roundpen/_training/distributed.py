@@ -39,6 +39,13 @@ def connected(context: Context, timeout: float) -> Iterator[None]:
             atexit.register(disconnect)
 
 
+def connect_for_good(context: Context, timeout: float) -> None:
+    """Collective. A sharded model holds on to its group between runs."""
+    if not dist.is_initialized():
+        _initialize(context, datetime.timedelta(seconds=timeout))
+        atexit.register(disconnect)
+
+
 def disconnect() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -59,12 +59,15 @@ class Job(contextlib.ExitStack):
     def load(self, settings: Any) -> str:
         """Makes the model and the datasets, and gives the settings as they change them."""
         seat, self.timeout = self.seat, settings.timeout()
-        current = Current(seat.rank, seat.ranks)
-        self.context = Context(seat, json.loads(settings.json()), current, self.peers)
+        tables = json.loads(settings.json())
+        current = Current(seat.rank, seat.ranks, values=tables.get("values", {}))
+        self.context = Context(seat, tables, current, self.peers)
         set_current(current)
         self.callback(set_current, None)
         if not self.owns_process:
             self.enter_context(process.borrowed(self.context))
+        if self.context.is_sharded:
+            self.enter_context(distributed.connected(self.context, self.timeout))
         self._load_model()
         self._load_data()
         return json.dumps(self.context.settings)
@@ -73,10 +76,20 @@ class Job(contextlib.ExitStack):
         table, module = self.context.settings["model"], self.given.get("model")
         if module is not None:
             kind = type(getattr(module, "_orig_mod", module))
+            # fully_shard gives a module a class of its own.
+            kind = kind.__bases__[-1] if kind.__name__.startswith("FSDP") else kind
             name = f"{kind.__module__}:{kind.__qualname__}"
             table.update(python=name, args=None, file=None, mlp=None)
         elif table["python"]:
-            module = factories.make(table, "model", self.context.seed)
+            with (
+                self.context.on_all_ranks() if self.context.is_sharded else contextlib.nullcontext()
+            ):
+                module = factories.make(table, "model", self.context.seed)
+        elif self.context.is_sharded:
+            raise SettingsError(
+                'trainer.strategy = "fsdp" needs a model in Python, and cannot shard an exported or '
+                "built-in one; pass the module, or use trainer.shard_optimizer"
+            )
         else:
             return
         adapter = LightningModel if lightning.is_lightning(module, "LightningModule") else Model
@@ -179,16 +192,32 @@ class Job(contextlib.ExitStack):
                 model.trainer.estimated_stepping_batches = updates or float("inf")
                 if lightning.overrides(model.module, "configure_optimizers"):
                     given = model.configure_optimizers()
+            elif given is None and model.manual and hasattr(model.module, "configure_optimizers"):
+                given = model.module.configure_optimizers()
             elif callable(given):
                 given = given(model.module.parameters())
             if given is not None:
                 tables["optimizer"] = self._adapt_optimizers(model, *schedulers.unpack(given))
+            if model.manual is not None:
+                if not self.optimizers:
+                    raise SettingsError(
+                        "a model with automatic_optimization = False steps optimizers of torch.optim; "
+                        "pass them as optimizer=, or return them from its configure_optimizers"
+                    )
+                model.manual.adopt(self.optimizers, self.schedulers)
+            if model.shards is not None and len(tables["optimizer"]) > 1:
+                raise SettingsError(
+                    'trainer.strategy = "fsdp" takes one optimizer; give its groups their own settings'
+                )
         return json.dumps(tables)
 
     def _adapt_optimizers(
         self, model: Model, given: list[torch.optim.Optimizer], entries: list[dict[str, Any]]
     ) -> list[dict[str, Any]]:
         tables = self.context.settings["optimizer"]
+        if model.manual is not None and len(tables) == 1 < len(given):
+            kind = tables[0]["kind"]
+            tables = [tables[0] | {"name": f"{kind}-{number}"} for number in range(len(given))]
         if len(given) != len(tables):
             raise SettingsError(
                 f"there are {len(given)} optimizers in Python and {len(tables)} in the settings; "
@@ -210,13 +239,17 @@ class Job(contextlib.ExitStack):
             raise SettingsError("a parameter is in two optimizers, or twice in one; give it to one")
         self.schedulers = [
             schedulers.Scheduler(entry, number, self.optimizers)
-            for number, entry in enumerate(entries)
+            for number, entry in enumerate([] if self._sweeps() else entries)
         ]
         return kept
 
+    def _sweeps(self) -> bool:
+        """Whether the run looks for a learning rate, which the program's schedulers must then leave alone."""
+        return any(own["use"] == "lr-sweep" for own in self.context.settings.get("scheduler", []))
+
     def connect(self, peers: Any) -> None:
         self.context.peers = peers
-        if self.model is not None or self.seat.ranks > 1:
+        if (self.model is not None or self.seat.ranks > 1) and not self.context.is_sharded:
             self.enter_context(distributed.connected(self.context, self.timeout))
 
 

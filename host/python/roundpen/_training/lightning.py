@@ -1,5 +1,6 @@
 """A `LightningModule`, recognised without importing Lightning."""
 
+import functools
 import inspect
 import re
 from collections.abc import Callable, Mapping
@@ -9,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from roundpen._errors import SettingsError
-from roundpen._training import schedulers
+from roundpen._training import manual, schedulers
 from roundpen._training.context import Context
-from roundpen._training.model import Model, Place, unwrap
+from roundpen._training.model import Model, Place, named_parameters, unwrap
 
 _PACKAGES = ("lightning.", "pytorch_lightning.")
 _STEPS = {
@@ -77,10 +78,12 @@ def metric_name(name: str, split: str) -> str:
 class LightningModel(Model):
     def __init__(self, given: Any, context: Context, stage: str) -> None:
         module = getattr(given, "_orig_mod", given)
-        if not module.automatic_optimization:
+        if getattr(module, "truncated_bptt_steps", 0) and not context.settings["trainer"].get(
+            "truncated_bptt_steps"
+        ):
             raise SettingsError(
-                "automatic_optimization = False is not supported; return each optimizer's loss "
-                "from the forward of a plain module, as in examples/gan"
+                f"{type(module).__name__} sets truncated_bptt_steps, which Roundpen does not read; set "
+                "trainer.truncated_bptt_steps"
             )
         self.trainer = _Trainer(context, stage)
         self.logged: dict[str, Any] = {}
@@ -96,7 +99,11 @@ class LightningModel(Model):
             "log_dict": outside_graph(self._log_dict),
             "all_gather": self._all_gather,
             "optimizers": lambda *_, **__: _one_or_list(self.trainer.optimizers),
-            "lr_schedulers": lambda: _one_or_list(self.trainer.schedulers),
+            "lr_schedulers": lambda: _one_or_list(
+                context.current.schedulers or self.trainer.schedulers
+            ),
+            "manual_backward": outside_graph(lambda *a, **k: context.current.backward(*a, **k)),
+            "clip_gradients": manual.clip,
         }
         self.module = module
         vars(module).update(self.patches)
@@ -107,9 +114,10 @@ class LightningModel(Model):
         except BaseException:
             self._unpatch()
             raise
+        compile = self._compiled if module is given else torch.compile
         self.steps = {
             split: _Step(
-                getattr(module, name), self._compiled if module is given else torch.compile
+                getattr(module, name), compile, self.shards.through_root if self.shards else None
             )
             for split, name in _STEPS.items()
             if split == "predict" or overrides(module, name)
@@ -122,6 +130,12 @@ class LightningModel(Model):
     def select(self, tensors: dict[str, torch.Tensor]) -> Any:
         return (tensors["x"], tensors["y"]) if tensors.keys() == {"x", "y"} else tensors
 
+    def split_batch(self, batch: Any) -> list[tuple[Any, int]]:
+        if not overrides(self.module, "tbptt_split_batch"):
+            return super().split_batch(batch)
+        steps = self.context.settings["trainer"]["truncated_bptt_steps"]
+        return [(part, 1) for part in self.module.tbptt_split_batch(batch, steps)]
+
     def require_step(self, split: str) -> None:
         if split not in self.steps:
             kind = type(self.module).__name__
@@ -129,9 +143,10 @@ class LightningModel(Model):
 
     def configure_optimizers(self) -> list[Any]:
         optimizers, entries = schedulers.unpack(self.module.configure_optimizers() or [])
-        if len(optimizers) != 1:
+        if len(optimizers) != 1 and (self.manual is None or not optimizers):
             raise SettingsError(
-                f"configure_optimizers gives {len(optimizers)} optimizers, and must give one"
+                f"configure_optimizers gives {len(optimizers)} optimizers; give one, or set "
+                "automatic_optimization = False and step several"
             )
         for entry in entries:
             if monitor := entry.get("monitor"):
@@ -146,8 +161,17 @@ class LightningModel(Model):
         self.trainer.training, self.logged = training, {}
         if self.transfers:
             batch = self.module.on_after_batch_transfer(batch, place[3])
-        result = self.steps[split](batch, place[2], place[3])
-        if training and result is None:
+        step = self.steps[split]
+        function = functools.partial(step, batch, place[2], place[3])
+        if step.hiddens:
+            result = (
+                self.with_state(function, step.hiddens, training)
+                if self.hidden
+                else function(hiddens=None)
+            )
+        else:
+            result = self.with_state(function, [], training) if self.hidden else function()
+        if training and result is None and self.manual is None:
             return {"loss": torch.zeros(()), "weight": torch.zeros(())}
         is_named = isinstance(result, Mapping | torch.Tensor) or split == "predict"
         tensors = self.tensors_of(result, training) if is_named or training else {}
@@ -233,15 +257,18 @@ class LightningModel(Model):
 
 
 class _Step:
-    """A step method, which may take the batch's number and the dataset's."""
+    """A step method, which may take the batch's number, the dataset's, and `hiddens`."""
 
-    def __init__(self, method: Callable[..., Any], compile: Callable[..., Any]) -> None:
+    def __init__(self, method: Callable[..., Any], *wrappers: Callable[..., Any] | None) -> None:
         parameters = inspect.signature(method).parameters.values()
         takes_all = any(own.kind is own.VAR_POSITIONAL for own in parameters)
-        self.method, self.count = compile(method), 2 if takes_all else len(parameters)
+        self.hiddens = [own for own in named_parameters(method).values() if own.name == "hiddens"]
+        self.method, self.count = method, 2 if takes_all else len(parameters) - len(self.hiddens)
+        for wrapper in filter(None, wrappers):
+            self.method = wrapper(self.method)
 
-    def __call__(self, *arguments: Any) -> Any:
-        return self.method(*arguments[: self.count])
+    def __call__(self, *arguments: Any, **state: Any) -> Any:
+        return self.method(*arguments[: self.count], **state)
 
 
 class _Unsupported:

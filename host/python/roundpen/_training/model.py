@@ -1,10 +1,13 @@
 """An `nn.Module`, as the host's engine calls it."""
 
 import contextlib
+import copy
+import functools
 import hashlib
 import inspect
+import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -13,14 +16,18 @@ from roundpen import _outputs, _transformers
 from roundpen._batch import takes
 from roundpen._errors import RunError, SettingsError
 from roundpen._modes import Modes
+from roundpen._native import warn
 from roundpen._trackers import Trackers
-from roundpen._training import batches, seeds
+from roundpen._training import batches, manual, meta, seeds, sequences
 from roundpen._training.buffers import Buffers
 from roundpen._training.context import Context, dump
 
+if TYPE_CHECKING:
+    from roundpen._training import shards
+
 Place = tuple[int, int, int, int, bool]
 """The step, the epoch, the batch, the dataset, and whether this is the sanity check."""
-Weights = list[tuple[list[str], torch.Tensor, str]]
+Weights = list[tuple[list[str], torch.Tensor, str, "shards.Place | None"]]
 
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
@@ -30,13 +37,23 @@ class Model:
         """`stage` is `fit`, `validate`, `test` or `predict`."""
         self.module, self.context, self.stage = unwrap(given), context, stage
         self.device = context.device
-        self.module.to(self.device)
+        self.shards: shards.Shards | None = None
+        self.replacements: dict[int, nn.Parameter] = {}
+        """The sharded parameters, by the ids of those that they have replaced."""
+        self._place()
+        is_manual = stage == "fit" and not getattr(self.module, "automatic_optimization", True)
+        self.manual = manual.Manual(context) if is_manual else None
+        trainer = context.settings["trainer"]
+        has_state = trainer.get("truncated_bptt_steps") or trainer.get("carry_state")
+        self.hidden = {mode: sequences.HiddenState() for mode in (True, False) if has_state}
+        """For training, and for evaluation."""
+        self.has_missed_state = False
+        self.named_arguments = named_parameters(self.module.forward)
         self.forward: Callable[..., Any] = self._compiled(given)
         self.arguments = _transformers.default_arguments(self.module)
         if _transformers.needs_asking_for_loss(self.module):
             self.arguments["return_loss"] = True
         self.buffers = Buffers(self.module)
-        self.end_pass = self.buffers.take_back
         self.modes = Modes(self.module)
         self.requires_grad = [(own, own.requires_grad) for own in self.module.parameters()]
         self.is_training: bool | None = None
@@ -45,6 +62,27 @@ class Model:
         """The current step's, for an optimizer that runs them again."""
         if stage == "fit":
             self.module.zero_grad()
+
+    def _place(self) -> None:
+        """Puts the model on its device, with values and, if the run says so, in shards."""
+        filler = meta.Materializer(self.module, self.context)
+        self.awaits_values = bool(filler.on_meta)
+        if not self.context.is_sharded:
+            if any(hasattr(own, "placements") for own in self.module.parameters()):
+                raise SettingsError('the model is sharded; set trainer.strategy = "fsdp"')
+            filler.fill(self.module)
+            self.module.to(self.device)
+            return
+        # These take a second to import.
+        from roundpen._training import sharding, shards
+
+        self.replacements = sharding.shard(self.module, self.context, filler)
+        self.module.to(self.device)
+        self.shards = shards.Shards(self.module)
+
+    def tensor_of(self, parameter: torch.Tensor) -> "tuple[torch.Tensor, shards.Place | None]":
+        """What the host holds of a parameter: all of it, or this rank's shard."""
+        return self.shards.tensor_of(parameter) if self.shards else (parameter, None)
 
     def _compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         compiles = self.context.settings["model"].get("compile")
@@ -57,25 +95,50 @@ class Model:
 
     def weights(self) -> Weights:
         parameters = _by_tensor(self.module.named_parameters(remove_duplicate=False))
-        roles = [(names, t, "trained" if t.requires_grad else "frozen") for names, t in parameters]
-        return roles + [(names, t, "buffer") for names, t in _by_tensor(self.buffers.named())]
+        weights: Weights = []
+        for names, parameter in parameters:
+            tensor, place = self.tensor_of(parameter)
+            weights.append(
+                (names, tensor, "trained" if parameter.requires_grad else "frozen", place)
+            )
+        return weights + [
+            (names, t, "buffer", None) for names, t in _by_tensor(self.buffers.named())
+        ]
 
     def reshaped_buffers(self) -> Weights:
-        return [(names, t, "buffer") for names, t in _by_tensor(self.buffers.reshaped())]
+        return [(names, t, "buffer", None) for names, t in _by_tensor(self.buffers.reshaped())]
 
     def frozen_hash(self) -> str | None:
         """With it, checkpoints leave out the frozen parameters."""
-        if not self.context.settings["model"]["save_trained_only"]:
+        table = self.context.settings["model"]
+        # Frozen shards that a file gives values are saved like the others.
+        if not table["save_trained_only"] or self.shards and table["weights"]:
             return None
         digest = hashlib.sha256()
         for parameter in self.module.parameters():
-            if not parameter.requires_grad:
-                digest.update(parameter.detach().cpu().reshape(-1).view(torch.uint8).numpy())
+            if not self.tensor_of(parameter)[0].requires_grad:
+                whole = getattr(parameter, "full_tensor", parameter.detach)()
+                digest.update(whole.detach().cpu().reshape(-1).view(torch.uint8).numpy())
         return digest.hexdigest()
 
     def attach(self, trackers: Any) -> None:
         self.context.current.trackers = Trackers(trackers)
-        self.frozen = [(n, p) for n, p in self.module.named_parameters() if not p.requires_grad]
+        named = self.module.named_parameters()
+        self.frozen = [(n, p) for n, p in named if not self.tensor_of(p)[0].requires_grad]
+        for _, parameter in self.frozen:
+            parameter.requires_grad_(False)
+
+    def set_values(self, values: dict[str, float]) -> None:
+        """An argument of forward that has a value's name gets it, as in an exported model."""
+        self.context.current.values = values
+        for name in values.keys() & self.named_arguments.keys():
+            self.arguments[name] = torch.full((), values[name], device=self.device)
+
+    def split_batch(self, batch: Any) -> list[tuple[Any, int]]:
+        return sequences.split(batch, self.tuple_names(), self.context.settings["trainer"])
+
+    def carry_state(self, continues: bool, training: bool) -> None:
+        self.hidden[training].carry(continues)
 
     def select(self, tensors: dict[str, torch.Tensor]) -> Any:
         """The batch for the tensors of one of the host's own sources."""
@@ -97,14 +160,46 @@ class Model:
         if self.passes is not None and training:
             self.passes.append((batch, samples, seed, place))
         seeds.seed_python(seed)
+        if self.awaits_values:
+            self._check_values()
+        if self.manual is not None and training:
+            with self.manual.step():
+                outputs = self.call(batch, training, place)
+            return {**outputs, manual.OUTCOME: self.manual.outcome()}
+        if self.shards is not None and training:
+            self.shards.begin_training_pass()
+            outputs = self.call(batch, training, place)
+            self.shards.note_outputs(outputs, samples)
+            return outputs
         return self.call(batch, training, place)
 
+    def end_pass(self) -> None:
+        self.buffers.take_back()
+        if self.shards is not None:
+            self.shards.reshard()
+            if self.is_training:
+                self.shards.end_training_pass()
+
+    def _check_values(self) -> None:
+        self.awaits_values = False
+        named = [(name, self.tensor_of(own)[0]) for name, own in self.module.named_parameters()]
+        meta.check_filled([*named, *self.module.named_buffers()])
+
     def call(self, batch: Any, training: bool, place: Place) -> dict[str, torch.Tensor]:
-        if isinstance(batch, (list, tuple)):
-            return self.tensors_of(self.forward(*batch, **self.arguments), training)
-        if not isinstance(batch, Mapping):
-            return self.tensors_of(self.forward(batch, **self.arguments), training)
-        result = self.forward(**{**self.arguments, **batch})
+        if isinstance(batch, Mapping):
+            items, named = (), {**self.arguments, **batch}
+        else:
+            items, named = batch if isinstance(batch, (list, tuple)) else (batch,), self.arguments
+        if self.hidden:
+            free = list(self.named_arguments.values())[len(items) :]
+            function = functools.partial(self.forward, *items, **named)
+            result = self.with_state(
+                function, [own for own in free if own.name not in named], training
+            )
+        else:
+            result = self.forward(*items, **named)
+        if items:
+            return self.tensors_of(result, training)
         tensors = self.tensors_of(result, training)
         if (
             "weight" not in tensors
@@ -113,7 +208,23 @@ class Model:
             tensors["weight"] = weight
         return tensors
 
+    def with_state(
+        self, function: Callable[..., Any], free: list[inspect.Parameter], training: bool
+    ) -> Any:
+        """Calls `function` with the hidden state for the `free` arguments, and keeps the new one."""
+        state, samples = self.hidden[training], self.context.current.samples
+        result = state.call(function, free, samples)
+        if training and samples and not (state.outgoing or self.has_missed_state):
+            self.has_missed_state = True
+            warn(
+                "the model has no hidden state to carry; that is an argument which the batch lacks, "
+                "with an entry of the same name in the result"
+            )
+        return result
+
     def tensors_of(self, result: Any, training: bool) -> dict[str, torch.Tensor]:
+        if result is None and training and self.manual is not None:
+            return {}
         if (tensors := _outputs.named_tensors(result)) is not None:
             return tensors
         if isinstance(result, torch.Tensor) and result.numel() == 1 and self.stage != "predict":
@@ -134,15 +245,19 @@ class Model:
         context.current.step, context.current.epoch, *_ = place
         self._switch(not evaluates)
         seeds.seed_all(seeds.derive(event, context.seed, place[0], context.seat.rank), self.device)
-        with torch.set_grad_enabled(not evaluates), self._autocast(evaluates):
+        gathered = self.shards.root_gathered() if self.shards else contextlib.nullcontext()
+        with torch.set_grad_enabled(not evaluates), self._autocast(evaluates), gathered:
             reported = self.on_event(event, place, metrics)
+        if event == "fit-end" and context.is_sharded and context.seat.rank == 0:
+            self._save_config()
         # The code may have changed the mode, as generating text often does.
         self.is_training = None
         self.buffers.take_back()
         if unfrozen := [name for name, parameter in self.frozen if parameter.requires_grad]:
             raise SettingsError(
                 f"{unfrozen[0]} was frozen when the run began, and now requires a gradient. "
-                "Unfreezing in a run is not supported; start a second run from this one's weights"
+                "To train it later, leave it unfrozen in a parameter group of its own, and freeze "
+                'that with the hook "unfreeze"'
             )
         return {str(name): float(value) for name, value in reported.items()}
 
@@ -152,12 +267,33 @@ class Model:
             return {}
         return (method(metrics) if inspect.signature(method).parameters else method()) or {}
 
+    def _save_config(self) -> None:
+        """With it, `from_pretrained` loads the run folder. A sharded model cannot save itself."""
+        is_whole = not (
+            self.context.settings["model"]["save_trained_only"]
+            or hasattr(self.module, "peft_config")
+        )
+        if (
+            is_whole
+            and hasattr(self.module, "from_pretrained")
+            and os.path.isdir(self.context.settings["out"])
+        ):
+            config = copy.deepcopy(self.module.config)
+            config.architectures = [type(self.module).__name__.removeprefix("FSDP")]
+            config.save_pretrained(self.context.settings["out"])
+
     def _autocast(self, wanted: bool) -> contextlib.AbstractContextManager[Any]:
         dtype = _AUTOCAST.get(self.context.settings["trainer"]["precision"]) if wanted else None
         return torch.autocast(self.device.type, dtype) if dtype else contextlib.nullcontext()
 
     def state(self) -> dict[str, Any]:
-        return self.buffers.state()
+        state = self.buffers.state()
+        if self.hidden and self.hidden[True].outgoing:
+            own = self.hidden[True]
+            state["hidden"] = (own.outgoing, own.samples, self.context.seat.ranks)
+        if self.manual is not None:
+            state["loss_scale"] = (self.manual.scales, self.manual.scale, self.manual.streak)
+        return state
 
     def save(self) -> bytes:
         return dump(state) if (state := self.state()) else b""
@@ -168,9 +304,17 @@ class Model:
 
     def load_state(self, state: dict[str, Any]) -> None:
         self.buffers.restore(state)
+        # A hidden state belongs to the samples that its rank had.
+        if self.hidden and "hidden" in state and state["hidden"][2] == self.context.seat.ranks:
+            self.hidden[True].outgoing, self.hidden[True].samples, _ = state["hidden"]
+        if self.manual is not None and self.manual.scales and state.get("loss_scale", [False])[0]:
+            _, self.manual.scale, self.manual.streak = state["loss_scale"]
 
     def close(self) -> None:
         """Leaves the module in the modes that it came in, and without gradients."""
+        for part in (self.manual, self.shards):
+            if part is not None:
+                part.close()
         self.modes.restore()
         for parameter, requires_grad in self.requires_grad:
             parameter.requires_grad_(requires_grad)
@@ -191,9 +335,15 @@ def unwrap(given: Any) -> nn.Module:
     for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
         if nn.parameter.is_lazy(tensor):
             raise SettingsError(f"{name} has no shape yet; run the model on one batch first")
-        if tensor.is_meta:
-            raise SettingsError(f"{name} is on the meta device; load its values first")
     return module
+
+
+def named_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """Those of a function's parameters that are neither `*args` nor `**kwargs`."""
+    parameters = inspect.signature(function).parameters.items()
+    return {
+        n: own for n, own in parameters if own.kind not in (own.VAR_POSITIONAL, own.VAR_KEYWORD)
+    }
 
 
 def _by_tensor(named: Iterable[tuple[str, torch.Tensor]]) -> list[tuple[list[str], torch.Tensor]]:

@@ -12,15 +12,31 @@ from roundpen._training.context import dump
 from roundpen._training.model import Model
 
 Values = dict[str, float]
-"""What schedulers may set in a parameter group: `lr` and `momentum`."""
+"""What schedulers may set in a parameter group: `lr`, `momentum` and `weight_decay`."""
+
+_ELEMENTWISE = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "NAdam",
+    "RAdam",
+    "Adamax",
+    "Adagrad",
+    "Adadelta",
+    "RMSprop",
+    "Rprop",
+    "ASGD",
+]
 
 
 class Optimizer:
     def __init__(self, optimizer: torch.optim.Optimizer, name: str, model: Model) -> None:
         self.optimizer, self.name, self.model = optimizer, name, model
         self.kind = type(optimizer).__name__
+        if model.shards is not None:
+            _point_at_shards(optimizer, model)
         self.parameters = [own for group in optimizer.param_groups for own in group["params"]]
-        names = {id(parameter): name for name, parameter in model.module.named_parameters()}
+        names = {id(model.tensor_of(own)[0]): name for name, own in model.module.named_parameters()}
         if strangers := [own for own in self.parameters if id(own) not in names]:
             raise SettingsError(
                 f"the {self.kind} optimizer has a tensor of shape {list(strangers[0].shape)} that "
@@ -47,8 +63,12 @@ class Optimizer:
     def read(self) -> list[Values]:
         def values(group: dict[str, Any]) -> Values:
             momentum = group["betas"][0] if "betas" in group else group.get("momentum")
-            both = {"lr": group.get("lr"), "momentum": momentum}
-            return {key: float(value) for key, value in both.items() if value is not None}
+            own = {
+                "lr": group.get("lr"),
+                "momentum": momentum,
+                "weight_decay": group.get("weight_decay"),
+            }
+            return {key: float(value) for key, value in own.items() if value is not None}
 
         return [values(group) for group in self.optimizer.param_groups]
 
@@ -64,13 +84,17 @@ class Optimizer:
                     group[key].fill_(value)
                 else:
                     group[key] = value
-        self.known = values
+        self.known = [old | new for old, new in zip(self.known, values, strict=True)]
 
     def step(self, values: list[Values]) -> None:
         self.write(values)
         self.update()
 
+    def prepare_gradients(self) -> None:
+        """Gives the gradients the form that the optimizer takes."""
+
     def update(self) -> None:
+        self.prepare_gradients()
         self.optimizer.step()
 
     def save(self) -> tuple[dict[str, torch.Tensor], bytes]:
@@ -82,6 +106,11 @@ class Optimizer:
                 if type(value) is torch.Tensor and not value.is_sparse and isinstance(index, int):
                     name = f"{self.names[id(self.parameters[index])]}.{key}"
                     tensors[name], places[name] = own.pop(key).detach(), (index, key)
+        # The model may be accumulating gradients from one step to the next.
+        for index, parameter in enumerate(self.parameters if self.model.manual else []):
+            if parameter.grad is not None:
+                name = f"{self.names[id(parameter)]}.grad"
+                tensors[name], places[name] = parameter.grad.detach().to_dense(), (index, None)
         rest = {"state": state, "places": places, "at_start": self.at_start, "known": self.known}
         return tensors, dump(rest)
 
@@ -95,7 +124,10 @@ class Optimizer:
             # Fused kernels assume that the state is laid out like its parameter.
             like = parameter if tensor.shape == parameter.shape else tensor
             laid_out = torch.empty_like(like, dtype=tensor.dtype, device="cpu").copy_(tensor)
-            saved["state"]["state"][index][key] = laid_out
+            if key is not None:
+                saved["state"]["state"][index][key] = laid_out
+            elif self.model.manual is not None:
+                parameter.grad = laid_out.to(parameter.device)
         self.optimizer.load_state_dict(saved["state"])
         self.known = saved["known"]
         # A setting that the program has changed since takes effect.
@@ -109,11 +141,10 @@ class Optimizer:
 class _Sparse(Optimizer):
     """The host sums dense gradients."""
 
-    def update(self) -> None:
+    def prepare_gradients(self) -> None:
         for parameter in self.parameters:
             if parameter.grad is not None:
                 parameter.grad = parameter.grad.to_sparse(1)
-        self.optimizer.step()
 
 
 class _Reevaluating(Optimizer):
@@ -158,10 +189,36 @@ class _Reevaluating(Optimizer):
 
 
 def adapt(optimizer: torch.optim.Optimizer, name: str, model: Model) -> Optimizer:
-    if isinstance(optimizer, torch.optim.LBFGS):
+    if isinstance(optimizer, torch.optim.LBFGS) and model.manual is None and model.shards is None:
         return _Reevaluating(optimizer, name, model)
     kind = _Sparse if isinstance(optimizer, torch.optim.SparseAdam) else Optimizer
     return kind(optimizer, name, model)
+
+
+def _point_at_shards(optimizer: torch.optim.Optimizer, model: Model) -> None:
+    """Has it update this rank's shards, which is right only if it treats each element by itself."""
+    kind = type(optimizer)
+    if kind.__name__ not in _ELEMENTWISE or not kind.__module__.startswith("torch.optim."):
+        raise SettingsError(
+            f"{kind.__name__} may need whole parameters, so it does not work with trainer.strategy = "
+            f'"fsdp"; use one of torch.optim\'s {", ".join(_ELEMENTWISE)}'
+        )
+    for group in optimizer.param_groups:
+        for i, given in enumerate(group["params"]):
+            tensor, place = model.tensor_of(model.replacements.get(id(given), given))
+            group["params"][i] = tensor
+            if place is not None and given in optimizer.state:
+                rows = slice(place[0], place[0] + len(tensor))
+                optimizer.state[tensor] = {
+                    key: _rows_of(value, rows)
+                    if getattr(value, "shape", None) == given.shape
+                    else value
+                    for key, value in optimizer.state.pop(given).items()
+                }
+
+
+def _rows_of(state: torch.Tensor, rows: slice) -> torch.Tensor:
+    return state.to_local() if hasattr(state, "to_local") else state[rows].clone()
 
 
 def _hyperparameters(group: dict[str, Any]) -> dict[str, Any]:

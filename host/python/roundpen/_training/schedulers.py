@@ -50,30 +50,36 @@ class Scheduler:
         self.follows = given.get("reduce_on_plateau") or isinstance(
             self.scheduler, ReduceLROnPlateau
         )
-        if self.follows and not given.get("monitor"):
+        if self.follows and not given.get("monitor") and self.optimizer.model.manual is None:
             raise SettingsError(f'{kind} needs a "monitor", such as "val/loss"')
         if interval not in ("step", "epoch") or given.get("frequency", 1) < 1:
             raise SettingsError(
                 f'{kind} needs an interval of "step" or "epoch", and a frequency above 0'
             )
+        self.name = f"{kind}-{number}"
         entry = {
-            "name": f"{kind}-{number}",
+            "name": self.name,
             "optimizer": self.optimizer.name,
             "interval": interval,
             "frequency": given.get("frequency", 1),
-            "monitor": given["monitor"] if self.follows else None,
+            "monitor": given.get("monitor") if self.follows else None,
             "strict": given.get("strict", True),
         }
         self.entry = json.dumps(entry)
 
     def step(self, metric: float | None, values: list[Values]) -> list[Values]:
         self.optimizer.write(values)
-        self.scheduler.step(*([metric] if self.follows else []))
-        self.optimizer.known = self.optimizer.read()
-        return self.optimizer.known
+        # In manual optimization the instance's own `step` tells the host of a move.
+        if metric is not None or not self.follows:
+            type(self.scheduler).step(self.scheduler, *([metric] if self.follows else []))
+        both = zip(values, self.optimizer.read(), strict=True)
+        moved = [{key: now[key] for key in given} for given, now in both]
+        for known, new in zip(self.optimizer.known, moved, strict=True):
+            known.update(new)
+        return moved
 
     def save(self) -> bytes:
-        return dump(self.scheduler.state_dict())
+        return dump({key: own for key, own in self.scheduler.state_dict().items() if key != "step"})
 
     def restore(self, state: bytes) -> None:
         self.scheduler.load_state_dict(self.optimizer.model.context.load(state))

@@ -1,5 +1,7 @@
 """The front end: it hands Python's objects to the native loop, and gives back how that ended."""
 
+import copy
+import itertools
 import json
 import math
 import os
@@ -10,9 +12,12 @@ from typing import Any
 
 import torch
 
+from roundpen._current import Current
 from roundpen._errors import RunError, SettingsError, describe
 from roundpen._native import native
+from roundpen._training import distributed
 from roundpen._training.batches import Collate
+from roundpen._training.context import Context, Seat
 from roundpen._training.job import Job
 from roundpen._training.process import catching_signals
 from roundpen._training.ranks import RANKS
@@ -47,10 +52,15 @@ class Trainer:
             else:
                 text = json.dumps(_plain(settings or {}, "settings"), allow_nan=False)
                 self._settings = host.Settings.from_json(text)
-            asked = json.loads(self._settings.json())["trainer"]["ranks"]
-            self.rank, self.ranks = RANKS.settle(self._settings, asked)
+            table = json.loads(self._settings.json())["trainer"]
+            self.rank, self.ranks = RANKS.settle(self._settings, table["ranks"])
         except ValueError as error:
             raise SettingsError(str(error)) from None
+        if table.get("strategy") == "fsdp":
+            # The program may call fully_shard before it calls fit.
+            rank = RANKS.join(self._settings, self.ranks)
+            context = Context(Seat(**rank.seat()), {}, Current(), rank.peers())
+            distributed.connect_for_good(context, self._settings.timeout())
 
     def fit(
         self,
@@ -88,6 +98,42 @@ class Trainer:
             RANKS.was_cut_short = True
             raise KeyboardInterrupt if signal.SIGINT in received else SystemExit(_INTERRUPTED)
         return summary
+
+    def find_lr(
+        self,
+        model: torch.nn.Module | None = None,
+        train: Any = None,
+        collate_fn: Collate | None = None,
+        optimizer: Callable[..., Any] | None = None,
+        min_lr: float = 1e-8,
+        max_lr: float = 1.0,
+        steps: int = 100,
+    ) -> float | None:
+        """Trains a copy of `model` at rising learning rates, and suggests the one at which the loss
+        falls fastest. The curve is in the report in a new folder beside the run's.
+
+        `optimizer` is a function from parameters to an optimizer, since the copy has its own.
+        """
+        if optimizer is not None and not callable(optimizer):
+            raise SettingsError("find_lr takes the optimizer as a function of the parameters")
+        job = Job(
+            "fit",
+            {"model": copy.deepcopy(model), "train": train, "optimizer": optimizer},
+            collate_fn,
+        )
+
+        def sweep(rank: Any) -> Any:
+            out = json.loads(self._settings.json())["out"]
+            folders = (f"{out}-lr-finder-{number}" for number in itertools.count(1))
+            free = next(folder for folder in folders if not os.path.exists(folder))
+            agreed = os.fsdecode(rank.peers().all_gather(os.fsencode(free))[0])
+            try:
+                settings = self._settings.sweeping(min_lr, max_lr, steps, agreed)
+            except ValueError as error:
+                raise SettingsError(str(error)) from None
+            return rank.fit(settings, job, native().Interrupt(), False, None)
+
+        return self._run(job, sweep)["metrics"].get("lr_finder/suggestion")
 
     def validate(
         self,
@@ -145,11 +191,22 @@ class Trainer:
             return summary
         RANKS.was_cut_short |= how != "refused"
         # An exception may be only the consequence of another rank's failure.
-        if exception is not None and describe(exception).splitlines()[-1] in cause:
+        if exception is not None and _is_behind(exception, cause):
             raise exception
         if how == "refused":
             raise SettingsError(_for_python(cause)) from exception
         raise RunError(cause) from exception
+
+
+def _is_behind(exception: BaseException, cause: str) -> bool:
+    """Of an exception in the backward pass, the host learns only the message."""
+    if cause.startswith("rank ") and "by peer" in str(exception):
+        return False
+    return (
+        describe(exception).splitlines()[-1] in cause
+        or bool(str(exception))
+        and str(exception) in cause
+    )
 
 
 def _plain(value: Any, key: str) -> Any:

@@ -2,12 +2,19 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
-use roundpen_core::config::{Amount, Checked, OptimizerConfig, PluginConfig, require, within};
-use roundpen_core::plugin::Kind;
+use anyhow::{Result, ensure};
+use roundpen_core::config::{
+    Amount, Checked, EmaConfig, OnNonFinite, OptimizerConfig, PluginConfig, is_default, require,
+    within,
+};
+use roundpen_core::plugin::{INITIAL_LR, Kind};
 use roundpen_core::suggest;
+use roundpen_loop::CheckpointConfig;
 
 use super::RunConfig;
+
+/// What schedulers can set in each parameter group.
+const GROUP_VALUES: [&str; 3] = ["lr", "momentum", "weight_decay"];
 
 impl RunConfig {
     /// Every plugin with its kind, and its position among those of its kind.
@@ -31,7 +38,38 @@ impl RunConfig {
         trainer.limit_val_batches = Amount::Count(batches);
         trainer.limit_test_batches = Amount::Count(batches);
         (trainer.val_check_interval, trainer.check_val_every_n_epoch) = (Amount::ALL, 1);
-        trainer.log_every_n_steps = 1;
+        (trainer.log_every_n_steps, trainer.val_every_n_steps) = (1, None);
+    }
+
+    /// Makes it a sweep of the learning rate from `least` to `most` in `steps` steps, with a folder of
+    /// its own, a report and no other plugin.
+    pub fn sweep_learning_rate(&mut self, (least, most): (f64, f64), steps: u64) -> Result<()> {
+        ensure!(
+            0.0 < least && least < most && most.is_finite() && steps >= 20,
+            "finding a learning rate takes 20 steps or more, from a rate above 0 up to a higher one"
+        );
+        self.shorten_to(0);
+        let trainer = &mut self.trainer;
+        (trainer.max_epochs, trainer.max_steps) = (Some(-1), steps.try_into()?);
+        (trainer.limit_train_batches, trainer.test_weights) = (Amount::ALL, Default::default());
+        trainer.on_non_finite = OnNonFinite::Skip;
+        let sweep = |optimizer: &OptimizerConfig| PluginConfig {
+            name: format!("lr-sweep-{}", optimizer.name),
+            optimizer: Some(optimizer.name.clone()).filter(|_| self.optimizer.len() > 1),
+            config: [("min_lr".into(), least.into()), ("max_lr".into(), most.into())]
+                .into_iter()
+                .collect(),
+            ..PluginConfig::new("lr-sweep")
+        };
+        self.scheduler = self.optimizer.iter().map(sweep).collect();
+        let monitor = format!("train/{}", self.optimizer[0].loss());
+        let config = [("monitor".into(), monitor.into())].into_iter().collect();
+        self.hook = vec![PluginConfig { config, ..PluginConfig::new("lr-finder") }];
+        self.tracker = vec![PluginConfig::new("report")];
+        self.checkpoint = CheckpointConfig { every_n_steps: Some(steps), ..Default::default() };
+        self.ema = None;
+        self.out.as_mut_os_string().push("-lr-finder");
+        Ok(())
     }
 
     /// Gives a name to all that has none, and the run its folder and optimizer.
@@ -48,8 +86,8 @@ impl RunConfig {
         let several = self.optimizer.len() > 1;
         for (i, optimizer) in self.optimizer.iter_mut().enumerate().filter(|o| o.1.name.is_empty())
         {
-            let kind = optimizer.kind.name();
-            optimizer.name = if several { format!("{kind}-{i}") } else { kind.into() };
+            let kind = &optimizer.kind;
+            optimizer.name = if several { format!("{kind}-{i}") } else { kind.clone() };
         }
         for plugin in self.hook.iter_mut().chain(&mut self.tracker).filter(|p| p.name.is_empty()) {
             plugin.name = PluginConfig::new(&plugin.source).name;
@@ -72,11 +110,24 @@ impl RunConfig {
         require(self.data.batch_size > 0, "data.batch_size", "is 0; give 1 or more")?;
         within("trainer", self.trainer.check())?;
         within("checkpoint", self.checkpoint.check())?;
+        within("ema", self.ema.as_ref().map_or(Ok(()), EmaConfig::check))?;
+        within("fsdp", self.fsdp.check())?;
+        let problem = "does nothing without trainer.strategy = \"fsdp\"; set that, or remove it";
+        require(self.trainer.is_sharded() || is_default(&self.fsdp), "fsdp", problem)?;
+        for (name, value) in &self.values {
+            let (key, is_taken) = (format!("values.{name}"), GROUP_VALUES.contains(&name.as_str()));
+            require(
+                !is_taken && ![INITIAL_LR, "name"].contains(&&**name),
+                &key,
+                "is a parameter group's; choose another name",
+            )?;
+            require(value.is_finite(), &key, format!("is {value}; give a finite number"))?;
+        }
         for (i, metric) in self.metric.iter().enumerate() {
             within(&format!("metric.{i}"), metric.check())?;
         }
         for (i, optimizer) in self.optimizer.iter().enumerate() {
-            within(&format!("optimizer.{i}"), optimizer.check())?;
+            within(&format!("optimizer.{i}"), roundpen_torch::check_optimizer(optimizer))?;
             let taken = self.optimizer[..i].iter().any(|other| other.name == optimizer.name);
             require(!taken, &format!("optimizer.{i}.name"), "is taken; give each its own name")?;
         }
@@ -88,7 +139,14 @@ impl RunConfig {
             names.push(&plugin.name);
         }
         self.scheduler.iter().enumerate().try_for_each(|(i, scheduler)| {
-            within(&format!("scheduler.{i}.optimizer"), self.check_optimizer_of(scheduler))
+            within(&format!("scheduler.{i}.optimizer"), self.check_optimizer_of(scheduler))?;
+            let Some(target) = &scheduler.target else { return Ok(()) };
+            let known = || GROUP_VALUES.into_iter().chain(self.values.keys().map(String::as_str));
+            let problem = format!(
+                "cannot be \"{target}\"; {}. A value that the model reads needs an entry in [values]",
+                suggest::hint(target, known())
+            );
+            require(known().any(|own| own == target), &format!("scheduler.{i}.target"), problem)
         })
     }
 
@@ -108,6 +166,12 @@ impl RunConfig {
     pub(super) fn check_inputs(&self) -> Checked {
         within("model", self.model.check())?;
         within("data", self.data.check())?;
+        require(
+            !self.trainer.is_sharded() || self.model.python.is_some(),
+            "trainer.strategy",
+            "\"fsdp\" needs a model in Python, and cannot shard an exported or built-in one; set \
+             model.python, or use trainer.shard_optimizer",
+        )?;
         require(self.data.train.is_some(), "data.train", "is missing; add [data.train] with a file")
     }
 

@@ -5,14 +5,12 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use roundpen_core::config::Mistake;
+use roundpen_core::config::{Mistake, Problem, deserialize};
 use roundpen_data::config::matching_files;
-use serde_path_to_error::Segment;
 use toml::de::{DeTable, DeValue};
 use toml::{Table, Value};
 
 use super::RunConfig;
-use super::deserialize::{Problem, Setting};
 use super::limits::{self, DEEPEST, LARGEST_FILE, shortened};
 use super::overrides::{self, Override};
 
@@ -145,16 +143,10 @@ impl RunFile {
 
     fn deserialize(&self, mut root: Value) -> Result<RunConfig, Mistake> {
         loop {
-            let error = match serde_path_to_error::deserialize(Setting(&root)) {
+            let (key, Problem { message, needs_string }) = match deserialize(&root) {
                 Ok(config) => return Ok(config),
                 Err(error) => error,
             };
-            let parts = error.path().iter().map(|segment| match segment {
-                Segment::Seq { index } => index.to_string(),
-                other => other.to_string(),
-            });
-            let key = parts.collect::<Vec<_>>().join(".");
-            let Problem { message, needs_string } = error.into_inner();
             let typed = self.override_of(&key).and_then(Override::bare_text);
             match (overrides::find(&mut root, &key), typed) {
                 // A shell takes the quotes off `name="2024"`, so try again with a string.

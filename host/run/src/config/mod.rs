@@ -1,7 +1,6 @@
 //! The run file, composed of the tables that the other crates define.
 
 mod complete;
-mod deserialize;
 mod limits;
 mod load;
 mod overrides;
@@ -14,11 +13,14 @@ use std::path::PathBuf;
 use anyhow::Result;
 pub use load::RunFile;
 pub use overrides::Override;
-use roundpen_core::config::{OptimizerConfig, PluginConfig, TrainerConfig, TrainingConfig};
+use roundpen_core::config::{
+    EmaConfig, OptimizerConfig, PluginConfig, TrainerConfig, TrainingConfig, is_default,
+};
+use roundpen_core::metrics::Metrics;
 use roundpen_data::config::DataConfig;
 use roundpen_loop::CheckpointConfig;
 use roundpen_outputs::config::MetricConfig;
-use roundpen_torch::config::ModelConfig;
+use roundpen_torch::config::{FsdpConfig, ModelConfig};
 use serde::{Deserialize, Serialize};
 
 /// The settings of a run. Once loaded, every path in it is absolute.
@@ -35,7 +37,13 @@ pub struct RunConfig {
     pub model: ModelConfig,
     pub data: DataConfig,
     pub trainer: TrainerConfig,
+    #[serde(skip_serializing_if = "is_default")]
+    pub fsdp: FsdpConfig,
     pub checkpoint: CheckpointConfig,
+    pub ema: Option<EmaConfig>,
+    /// What the model can read and schedulers can set, each with its first value.
+    #[serde(skip_serializing_if = "is_default")]
+    pub values: Metrics,
     /// Never empty once loaded: the default is one AdamW.
     pub optimizer: Vec<OptimizerConfig>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -66,9 +74,12 @@ impl RunConfig {
             drop_last: self.data.drop_last,
             trainer: self.trainer.clone(),
             optimizer: self.optimizer.clone(),
+            ema: self.ema.clone(),
+            values: self.values.clone(),
             starting_weights: self.model.weights.clone(),
             model_is_python: self.model.python.is_some(),
             hooks_read_tensors: self.hook.iter().any(|hook| hook.grant.tensors),
+            hooks_read_checkpoints: self.hook.iter().any(|hook| hook.grant.checkpoints),
             public: self.without_secrets()?,
             comparable: self.comparable()?,
         })

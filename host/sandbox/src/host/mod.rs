@@ -1,6 +1,7 @@
 //! The data of one instance's store: all that the interfaces in `imports` work on.
 
 pub mod attachments;
+pub mod checkpoints;
 pub mod current_event;
 mod limiter;
 mod logger;

@@ -1,5 +1,6 @@
 //! What a hook reads and asks for during an event. Nothing is copied until the hook asks for it.
 
+use anyhow::Context;
 use roundpen_core::array::Array;
 use roundpen_core::engine::TensorKind;
 use roundpen_core::plugin::{Event, Requests};
@@ -9,6 +10,7 @@ use wasmtime::component::Resource;
 use crate::bindings::events::{self, TensorInfo, TensorSlice};
 use crate::budget::MAX_METRICS;
 use crate::fault::{Fault, FaultKind};
+use crate::host::checkpoints::CheckpointDir;
 use crate::host::current_event::CurrentEvent;
 use crate::host::{Answer, Host};
 
@@ -44,10 +46,21 @@ impl Host {
     fn granted_family(&self, name: &str) -> Result<TensorKind, String> {
         self.profile.grants.check_tensors().map_err(|refusal| self.logger.note_denial(refusal))?;
         let found = FAMILIES.iter().find(|(own, _)| *own == name);
-        found.map(|(_, kind)| *kind).ok_or_else(|| {
+        let &(_, kind) = found.ok_or_else(|| {
             let hint = suggest::hint(name, FAMILIES.map(|(name, _)| name));
             format!("no family of tensors \"{name}\"; {hint}")
-        })
+        })?;
+        let event = self.current_event.as_ref().map(CurrentEvent::event);
+        event.map_or(Ok(()), |event| event.tensors.check(kind)).map_err(|e| format!("{e:#}"))?;
+        Ok(kind)
+    }
+
+    /// `None` on all ranks but the main one.
+    fn granted_checkpoint(&mut self, name: &str) -> anyhow::Result<Option<CheckpointDir>> {
+        let granted = self.profile.grants.check_checkpoints();
+        granted.map_err(|refusal| anyhow::Error::msg(self.logger.note_denial(refusal)))?;
+        let run = self.event()?.trackers.run();
+        (run.rank == 0).then(|| CheckpointDir::open(&run.folder, name)).transpose()
     }
 }
 
@@ -78,6 +91,7 @@ impl events::HostEvent for Host {
         let details = self.event()?.details;
         Ok(match key.as_str() {
             "batch" => details.batch,
+            "split" => details.split,
             "set" => details.set.map(|(position, _)| position as u64),
             "optimizer" => details.optimizer.map(|(position, _)| position as u64),
             "sanity" => Some(details.sanity.into()),
@@ -152,8 +166,12 @@ impl events::HostEvent for Host {
 
     fn request(&mut self, _: Handle, name: String) -> wasmtime::Result<()> {
         let request = request_named(&name)?;
-        if (Requests::REPORT | Requests::KEEP).contains(request) {
-            Err(Fault::contract(format!("\"{name}\" is asked for by the event's method {name}")))?;
+        if (Requests::REPORT | Requests::KEEP | Requests::FREEZE | Requests::SUM).contains(request)
+        {
+            let method = if request == Requests::FREEZE { "set-frozen" } else { &name };
+            Err(Fault::contract(format!(
+                "\"{name}\" is asked for by the event's method {method}"
+            )))?;
         }
         self.current_event()?.response.requests |= request;
         Ok(())
@@ -187,6 +205,67 @@ impl events::HostEvent for Host {
         response.requests |= Requests::KEEP;
         response.keep = Some(checkpoints);
         Ok(())
+    }
+
+    fn set_frozen(&mut self, _: Handle, group: String, frozen: bool) -> wasmtime::Result<()> {
+        let names =
+            || self.current_event.iter().flat_map(|own| own.event().groups).map(|g| &*g.name);
+        if !names().any(|name| name == group) {
+            let group = self.profile.secrets.mask(group);
+            let hint = suggest::hint(&group, names());
+            return Err(Fault::contract(format!(
+                "there is no parameter group \"{group}\"; {hint}"
+            ))
+            .into());
+        }
+        let response = &mut self.current_event()?.response;
+        response.requests |= Requests::FREEZE;
+        response.frozen.insert(group, frozen);
+        Ok(())
+    }
+
+    fn frozen_groups(&mut self, _: Handle) -> wasmtime::Result<Vec<String>> {
+        Ok(self.event()?.details.frozen_groups.into_iter().flatten().cloned().collect())
+    }
+
+    fn add_to_sum(&mut self, _: Handle, name: String, values: Vec<f64>) -> wasmtime::Result<()> {
+        let name = self.profile.secrets.mask(name);
+        let added = self.current_event()?.response.addends.add(&name, &values);
+        Ok(added.map_err(|error| Fault::contract(error.to_string()))?)
+    }
+
+    fn sum(&mut self, _: Handle, name: String) -> wasmtime::Result<Option<Vec<f64>>> {
+        let name = self.profile.secrets.mask(name);
+        let Event { kind, details, .. } = self.event()?;
+        let undeclared = || {
+            let event = kind.name();
+            Fault::contract(format!(
+                "asked for sum at {event} without declaring it; add it to that subscription"
+            ))
+        };
+        Ok(details.sums.ok_or_else(undeclared)?.get(&name))
+    }
+
+    fn checkpoint_files(&mut self, _: Handle, checkpoint: String) -> Answer<Vec<(String, u64)>> {
+        let folder = self.granted_checkpoint(&checkpoint);
+        let files = folder.and_then(|own| Ok(own.map(|own| own.files()).transpose()?));
+        Ok(files.map(Option::unwrap_or_default).map_err(|error| format!("{error:#}")))
+    }
+
+    fn read_checkpoint(
+        &mut self,
+        _: Handle,
+        checkpoint: String,
+        file: String,
+        offset: u64,
+        count: u64,
+    ) -> Answer<Vec<u8>> {
+        let bytes = self.granted_checkpoint(&checkpoint).and_then(|folder| {
+            let folder = folder.context("only the main rank has a checkpoint's files")?;
+            let check = |bytes| self.check_transfer(bytes).map_err(anyhow::Error::msg);
+            folder.read(&file, (offset, count), check)
+        });
+        Ok(bytes.map_err(|error| format!("{error:#}")))
     }
 
     fn drop(&mut self, _: Handle) -> wasmtime::Result<()> {

@@ -51,7 +51,8 @@ impl system::Host for Host {
             "http" => parse_url(&target).and_then(|url| grants.check_origin(&url)),
             "env" => grants.variable(&target).map(drop),
             "tensors" => grants.check_tensors(),
-            _ => Err(format!("no grant \"{kind}\"; there are http, env and tensors")),
+            "checkpoints" => grants.check_checkpoints(),
+            _ => Err(format!("no grant \"{kind}\"; there are http, env, tensors and checkpoints")),
         })
     }
 }

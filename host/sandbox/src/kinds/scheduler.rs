@@ -21,6 +21,7 @@ pub struct WasmScheduler {
     instance: Instance,
     exports: Guest,
     default_monitor: Option<String>,
+    sees_all_values: bool,
     seed: u64,
     /// With the seed, all that its randomness depends on.
     steps: u64,
@@ -29,12 +30,20 @@ pub struct WasmScheduler {
 }
 
 impl WasmScheduler {
-    pub fn new(mut instance: Instance, seed: u64) -> Result<Self> {
+    pub fn new(mut instance: Instance, seed: u64, sees_all_values: bool) -> Result<Self> {
         instance.host().rng = Some(SchedulerRng::new(seed, 0, "configure"));
         instance.configure()?;
         let default_monitor = default_monitor(&mut instance)?;
         let exports = exports(&mut instance)?;
-        Ok(Self { instance, exports, default_monitor, seed, steps: 0, shown: Vec::new() })
+        Ok(Self {
+            instance,
+            exports,
+            default_monitor,
+            sees_all_values,
+            seed,
+            steps: 0,
+            shown: Vec::new(),
+        })
     }
 
     fn reseed(&mut self, what: &'static str) {
@@ -81,6 +90,10 @@ impl Scheduler for WasmScheduler {
         self.default_monitor.clone()
     }
 
+    fn sees_all_values(&self) -> bool {
+        self.sees_all_values
+    }
+
     fn save(&mut self) -> Result<Vec<u8>> {
         self.reseed("save");
         Ok([format!("{HEADER}{}\n", self.steps).into_bytes(), self.instance.save()?].concat())
@@ -106,7 +119,7 @@ fn refresh(shown: &mut Vec<Group>, groups: &[ParameterGroup]) {
             *shown_value = *value;
         }
         // A plugin may take `lr` to be the first value.
-        shown.values.sort_by_key(|(key, _)| key == INITIAL_LR);
+        shown.values.sort_by_key(|(key, _)| (key != "lr", key == INITIAL_LR));
     }
 }
 

@@ -9,6 +9,7 @@ mod block;
 mod bridge;
 mod call;
 mod compile;
+mod eager;
 mod expression;
 mod guard;
 mod label_mean;
@@ -25,6 +26,7 @@ mod value;
 mod weights;
 
 pub use archive::export_notes;
+pub use eager::{Argument, aten};
 pub use guard::Guard;
 pub use label_mean::LabelMean;
 pub use mode::Mode;

@@ -75,11 +75,7 @@ struct RawList<'a> {
     list: PhantomData<&'a ()>,
 }
 
-impl<'a> List<'a> {
-    pub fn push(&mut self, tensor: &'a Tensor) {
-        self.0.push(tensor.as_ptr());
-    }
-
+impl List<'_> {
     fn raw(&self) -> RawList<'_> {
         RawList { items: self.0.as_ptr(), count: self.0.len(), list: PhantomData }
     }

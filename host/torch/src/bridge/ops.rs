@@ -3,13 +3,13 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::{null, null_mut};
 
-use anyhow::{Result, bail};
-use roundpen_core::config::{GroupSettings, OptimizerKind};
+use anyhow::Result;
 use tch::Tensor;
 use torch_sys::C_tensor;
 
 use super::transfer::Readback;
 use super::{List, NewTensor, Outcome, RawList, pointer};
+use crate::algorithms::{Rates, Slot, Update};
 
 /// `Update` in `optimizers.cpp`.
 #[repr(C)]
@@ -80,54 +80,58 @@ pub fn all_finite(gradients: &List) -> Result<bool> {
     unsafe { rp_all_finite(gradients.raw(), &mut out) }.result().map(|()| out)
 }
 
-/// Tensors that one fused kernel updates. All are of one type and dense, and each parameter is laid
-/// out like its gradient and its state.
-#[derive(Default)]
-pub struct Fused<'a> {
-    pub parameters: List<'a>,
-    pub gradients: List<'a>,
-    pub steps: List<'a>,
-    /// SGD's momentum; or Adam's two averages, and AMSGrad's maximum.
-    pub state: [List<'a>; 3],
-    /// Whether SGD's momentum is yet to be set.
-    pub first: bool,
+/// `Update::algorithm` in `optimizers.cpp`.
+#[derive(Clone, Copy, Default)]
+pub enum Kernel {
+    #[default]
+    Sgd,
+    Adam,
+    AdamW,
 }
 
-impl Fused<'_> {
-    /// Applies the gradients over `divisor`, unless `found_inf` is 1.
-    pub fn update(
-        &self,
-        kind: OptimizerKind,
-        settings: &GroupSettings,
-        divisor: Option<&Tensor>,
-        found_inf: &Tensor,
-    ) -> Result<()> {
-        let update = RawUpdate {
-            parameters: self.parameters.raw(),
-            gradients: self.gradients.raw(),
-            steps: self.steps.raw(),
-            state: self.state.each_ref().map(List::raw),
-            divisor: pointer(divisor),
-            found_inf: found_inf.as_ptr(),
-            lr: settings.lr,
-            momentum: settings.momentum,
-            beta2: settings.beta2,
-            eps: settings.eps,
-            weight_decay: settings.weight_decay,
-            dampening: settings.dampening,
-            algorithm: match kind {
-                OptimizerKind::Sgd => 0,
-                OptimizerKind::Adam => 1,
-                OptimizerKind::AdamW => 2,
-                OptimizerKind::Python => bail!("an optimizer in Python has no fused kernel"),
-            },
-            amsgrad: settings.amsgrad,
-            nesterov: settings.nesterov,
-            maximize: settings.maximize,
-            first: self.first,
+/// One of torch's fused optimizers, with the arguments that never change.
+#[derive(Default)]
+pub struct Fused {
+    pub kernel: Kernel,
+    pub beta2: f64,
+    pub eps: f64,
+    pub dampening: f64,
+    pub amsgrad: bool,
+    pub nesterov: bool,
+    pub maximize: bool,
+}
+
+impl Fused {
+    pub fn run<'a>(&self, update: &Update<'a>) -> Result<()> {
+        let Self { kernel, beta2, eps, dampening, amsgrad, nesterov, maximize } = *self;
+        let Rates { lr, momentum, weight_decay } = update.rates;
+        let list = |of: &dyn Fn(&Slot<'a>) -> Option<&'a Tensor>| -> List<'a> {
+            update.slots.iter().filter_map(of).collect()
+        };
+        let (parameters, gradients) = (list(&|s| Some(s.parameter)), list(&|s| Some(s.gradient)));
+        let (steps, state) =
+            (list(&|s| Some(s.step)), [0, 1, 2].map(|i| list(&|s| s.state.get(i))));
+        let raw = RawUpdate {
+            parameters: parameters.raw(),
+            gradients: gradients.raw(),
+            steps: steps.raw(),
+            state: state.each_ref().map(List::raw),
+            divisor: pointer(update.divisor),
+            found_inf: update.found_inf.as_ptr(),
+            lr,
+            momentum,
+            beta2,
+            eps,
+            weight_decay,
+            dampening,
+            algorithm: kernel as c_int,
+            amsgrad,
+            nesterov,
+            maximize,
+            first: update.is_first,
         };
         // SAFETY: every tensor is borrowed for the call.
-        unsafe { rp_update(&update) }.result()
+        unsafe { rp_update(&raw) }.result()
     }
 }
 

@@ -4,6 +4,7 @@
 //! the total weight, by the loss scale and for clipping is one number, which the fused kernel
 //! applies: it costs no pass over the gradients.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -15,7 +16,8 @@ use tch::{Device, Kind, Tensor};
 
 use super::exchange::{Decode, Exchange};
 use super::finite_check::{FiniteCheck, found_inf, total_norm};
-use super::optimizer::Optimizer;
+use super::fsdp;
+use super::optimizer::{Optimizer, Parameter};
 use super::runner::{Loss, LossWeight};
 use super::scaler::Scaler;
 use super::tally::Tally;
@@ -32,6 +34,8 @@ pub struct Accumulator {
     clipping: Option<(Clipping, f64)>,
     /// Whether other optimizers' parameters must be kept out of its backward passes.
     has_siblings: bool,
+    /// Whether the model calls backward and steps the optimizer, which leaves only its scalars here.
+    is_manual: bool,
     exchange: Option<Exchange>,
     /// A mean over nothing is NaN, and so is its gradient, even times 0. The gate keeps it from the
     /// gradients of other batches.
@@ -77,9 +81,10 @@ impl Accumulator {
         loss: &str,
         config: &TrainingConfig,
         device: Device,
+        is_manual: bool,
     ) -> Result<Self> {
         let trainer = &config.trainer;
-        let scales = trainer.precision == Precision::F16Mixed;
+        let scales = trainer.precision == Precision::F16Mixed && !is_manual;
         let limit = trainer.gradient_clip_val.filter(|&limit| limit > 0.0);
         Ok(Self {
             optimizer,
@@ -88,6 +93,7 @@ impl Accumulator {
             device,
             clipping: limit.map(|limit| (trainer.gradient_clip_algorithm, limit)),
             has_siblings: config.optimizer.len() > 1,
+            is_manual,
             exchange: None,
             gate: None,
             tally: Tally::new(device)?,
@@ -97,13 +103,19 @@ impl Accumulator {
     }
 
     pub fn join(&mut self, group: Arc<Group>) -> Result<()> {
-        let parameters: Vec<_> = self.parameters().collect();
+        let replicated = self.own_parameters().iter().filter(|own| own.shard.is_none());
+        let parameters: Vec<_> = replicated.map(|own| &own.tensor).collect();
         self.exchange = Some(Exchange::new(group, &parameters, self.device)?);
         Ok(())
     }
 
+    /// The parameters whose gradients it looks after.
+    fn own_parameters(&self) -> &[Parameter] {
+        if self.is_manual { &[] } else { &self.optimizer.parameters }
+    }
+
     fn parameters(&self) -> impl Iterator<Item = &Tensor> {
-        self.optimizer.parameters.iter().map(|parameter| &parameter.tensor)
+        self.own_parameters().iter().map(|parameter| &parameter.tensor)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -115,15 +127,29 @@ impl Accumulator {
         let weighted = !(is_last && self.is_empty() && self.exchange.is_none());
         self.stage = if is_last { Stage::Complete { weighted } } else { Stage::Accumulating };
         if let (Some(exchange), true) = (&mut self.exchange, is_last) {
-            exchange.begin(loss.as_ref().map(|loss| &loss.tensor))?;
+            exchange.begin(loss.as_ref().map(|loss| &loss.tensor).filter(|_| !self.is_manual))?;
         }
         let Some(Loss { tensor, weight, scalars, is_stand_in }) = loss else { return Ok(()) };
+        if !self.is_manual {
+            self.differentiate(&tensor, &weight, weighted, is_stand_in)?;
+        }
+        // With the backward pass queued, waiting for the forward pass leaves the device busy.
+        if is_stand_in { Ok(()) } else { self.tally.add(&scalars, weight.read()?) }
+    }
+
+    fn differentiate(
+        &mut self,
+        tensor: &Tensor,
+        weight: &LossWeight,
+        weighted: bool,
+        is_stand_in: bool,
+    ) -> Result<()> {
         if self.scaler.is_some() {
             self.synchronize()?;
         }
         let scale = if is_stand_in { 0.0 } else { self.scale(weighted) };
         let options = (tensor.kind(), self.device);
-        let (factor, awaited) = match &weight {
+        let (factor, awaited) = match weight {
             _ if !weighted => (Tensor::f_scalar_tensor(scale, options)?, None),
             LossWeight::Samples(count) => (Tensor::f_scalar_tensor(count * scale, options)?, None),
             LossWeight::Output(weight, readback) => {
@@ -131,12 +157,25 @@ impl Accumulator {
             }
         };
         if awaited.is_some() && self.gate.is_none() {
-            self.gate = Some(Gate::new(&self.parameters().collect())?);
+            self.gate = Some(Gate::new(&self.trained().collect())?);
         }
-        let only = if self.has_siblings { self.parameters().collect() } else { List::default() };
-        ops::backward(&tensor, &factor, &only, self.gate.as_ref().zip(awaited))?;
-        // With the backward pass queued, waiting for the forward pass leaves the device busy.
-        if is_stand_in { Ok(()) } else { self.tally.add(&scalars, weight.read()?) }
+        let only = if self.has_siblings { self.trained().collect() } else { List::default() };
+        ops::backward(tensor, &factor, &only, self.gate.as_ref().zip(awaited))
+    }
+
+    /// The parameters that no hook has frozen.
+    fn trained(&self) -> impl Iterator<Item = &Tensor> {
+        self.parameters().filter(|parameter| parameter.requires_grad())
+    }
+
+    /// Between steps: has the groups of these names get no gradient, and its others train.
+    pub fn freeze(&mut self, names: &BTreeSet<String>) -> Result<()> {
+        self.gate = None;
+        let Optimizer { parameters, groups, .. } = &self.optimizer;
+        for Parameter { tensor, group, .. } in parameters {
+            drop(tensor.f_set_requires_grad(!names.contains(&groups[*group].name))?);
+        }
+        Ok(())
     }
 
     /// What gradients are multiplied by, besides their weight if they are `weighted`.
@@ -154,7 +193,9 @@ impl Accumulator {
         }
         let weighted = self.stage == Stage::Complete { weighted: true };
         let mut gradients = self.gradients()?;
-        let used: Vec<bool> = gradients.iter().map(Option::is_some).collect();
+        let replicated: Vec<usize> =
+            (0..gradients.len()).filter(|&i| self.own_parameters()[i].shard.is_none()).collect();
+        let used: Vec<bool> = replicated.iter().map(|&i| gradients[i].is_some()).collect();
         let (totals, decode) = self.sum_over_ranks(signals, &used)?;
         let group = self.exchange.as_ref().map(|exchange| exchange.group.clone());
         if group.is_some() {
@@ -163,15 +204,24 @@ impl Accumulator {
 
         let needs_norm =
             self.device != Device::Cpu || matches!(self.clipping, Some((Clipping::Norm, _)));
-        let norm = needs_norm.then(|| total_norm(&gradients, self.device)).transpose()?;
+        let norm = match &group {
+            Some(group) if replicated.len() < gradients.len() => {
+                Some(fsdp::total_norm(self.own_parameters(), &gradients, self.device, group)?)
+            }
+            _ => needs_norm.then(|| total_norm(&gradients, self.device)).transpose()?,
+        };
         let found_inf = found_inf(&totals, &gradients, norm.as_ref())?;
         let may_overflow = self.scaler.as_ref().is_some_and(Scaler::can_shrink);
         let check = Rc::new(FiniteCheck::new(&totals, &found_inf, may_overflow, group)?);
-        if self.exchange.is_some() && used.contains(&false) {
-            // As in torch, a parameter that no rank used gets no update. Finding that out is a wait.
-            let used = Exchange::used(check.totals()?);
-            gradients =
-                gradients.into_iter().zip(used).map(|(own, used)| own.filter(|_| used)).collect();
+        // As in torch, a parameter that no rank used gets no update. Finding that out is a wait.
+        for (n, i) in replicated.into_iter().enumerate() {
+            let is_unused = !used[n]
+                && self.exchange.is_some()
+                && (!self.own_parameters()[i].tensor.requires_grad()
+                    || !Exchange::is_used(check.totals()?, n));
+            if is_unused {
+                gradients[i] = None;
+            }
         }
         let divisor = match self.scale(weighted) {
             1.0 if weighted => Some(totals.f_get(0)?),
@@ -232,7 +282,7 @@ impl Accumulator {
         let divisor = divisor.map(|divisor| divisor.f_to_kind(Kind::Float)).transpose()?;
         if self.optimizer.foreign.is_none() {
             self.optimizer.update(&reduced.gradients, divisor.as_ref(), &reduced.found_inf)?;
-        } else if reduced.check.outcome()? == Outcome::Finite {
+        } else if !self.is_manual && reduced.check.outcome()? == Outcome::Finite {
             // It cannot be told on the device to do nothing, so the host waits.
             self.optimizer.update_in_python(&mut reduced.gradients, divisor.as_ref())?;
         }

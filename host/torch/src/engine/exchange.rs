@@ -125,9 +125,9 @@ impl Exchange {
         Ok((sums, Box::new(decode)))
     }
 
-    /// Whether any rank has a gradient for each parameter in turn, from the summed tail.
-    pub fn used(tail: &[f64]) -> impl Iterator<Item = bool> {
-        tail[TOTALS + FLAGS..].iter().map(|&ranks| ranks > 0.0)
+    /// Whether any rank has a gradient for its nth parameter, from the summed tail.
+    pub fn is_used(tail: &[f64], n: usize) -> bool {
+        tail[TOTALS + FLAGS + n] > 0.0
     }
 }
 

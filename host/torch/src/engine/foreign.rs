@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use anyhow::{Context, Result, ensure};
 use roundpen_core::array::{Array, DType};
-use roundpen_core::config::{GroupConfig, OptimizerConfig};
 use roundpen_core::metrics::Metrics;
 use roundpen_core::weights::TensorSource;
 use tch::Tensor;
@@ -30,13 +29,12 @@ pub fn plan(
 ) -> Result<Vec<(Vec<PlannedGroup>, Option<Foreign>)>> {
     let trained = plan::freeze(freeze, weights)?;
     let mut free: HashMap<&str, usize> = trained.iter().map(|&i| (&*weights[i].name, i)).collect();
-    let settings = OptimizerConfig::default().settings(&GroupConfig::default());
     let mut planned = Vec::new();
     for optimizer in optimizers {
         let (mut groups, mut all_values) = (Vec::new(), Vec::new());
         for ForeignGroup { name, values, parameters } in optimizer.groups()? {
             let members = parameters.iter().filter_map(|name| free.remove(&**name)).collect();
-            groups.push(PlannedGroup { name, settings, members });
+            groups.push(PlannedGroup { name, algorithm: None, rates: Default::default(), members });
             all_values.push(values);
         }
         ensure!(
@@ -71,17 +69,15 @@ impl Optimizer {
 }
 
 impl Foreign {
-    /// Reads its own tensors from `saved`, and takes their names out of `unused`.
+    /// Takes up its own state, of which `take` gives each tensor.
     pub fn restore(
         &self,
-        saved: &dyn TensorSource,
+        mut take: impl FnMut(String) -> Result<Option<Array>>,
         rest: &[u8],
-        unused: &mut BTreeSet<String>,
     ) -> Result<()> {
         let read = |name: String| {
-            unused.remove(&name);
-            let tensor = to_tensor(saved.read(&name)?)?;
-            Ok((name, tensor))
+            let array = take(name.clone())?.with_context(|| format!("the checkpoint lacks {name}"));
+            Ok((name, to_tensor(array?)?))
         };
         let names = self.optimizer.tensor_names(rest)?.into_iter();
         self.optimizer.restore(names.map(read).collect::<Result<NamedTensors>>()?, rest)

@@ -1,6 +1,6 @@
 //! What hooks, metrics and predictions may read of the engine's tensors.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use roundpen_core::array::{Array, DType};
 use roundpen_core::data::{Outputs, Statistic};
 use roundpen_core::engine::{TensorKind, Tensors};
@@ -84,6 +84,15 @@ impl Outputs for View<'_> {
 }
 
 impl Tensors for View<'_> {
+    fn check(&self, kind: TensorKind) -> Result<()> {
+        let is_parameter = matches!(kind, TensorKind::Weight | TensorKind::Gradient);
+        ensure!(
+            !(is_parameter && self.weights.are_sharded()),
+            "with trainer.strategy = \"fsdp\" no rank holds whole weights or gradients to read"
+        );
+        Ok(())
+    }
+
     fn list(&self, kind: TensorKind) -> Vec<(String, Vec<usize>)> {
         self.family(kind)
             .into_iter()

@@ -1,52 +1,54 @@
 //! The core's `Engine`, on libtorch.
 
 mod accumulator;
+mod cuts;
+mod ema;
+mod evaluation;
 mod exchange;
 mod finite_check;
 mod foreign;
+mod fsdp;
+mod hidden_state;
 mod inspection;
 mod optimizer;
 mod plan;
 mod runner;
+mod saving;
 mod scaler;
 mod scoring;
-mod shards;
 mod tally;
 #[cfg(test)]
 mod tests;
 mod weights;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use accumulator::{Accumulator, Reduced};
 use anyhow::{Result, bail, ensure};
-use foreign::JoinedState;
+use ema::Ema;
+use evaluation::TorchEvaluation;
 use inspection::View;
-use optimizer::{Optimizer, OptimizerState};
-use roundpen_core::config::{OnNonFinite, OptimizerKind, Precision, TrainingConfig};
-use roundpen_core::data::{Outputs, Staged, Uploader};
+use optimizer::Optimizer;
+use roundpen_core::config::{OnNonFinite, OptimizerConfig, Precision, TrainingConfig};
+use roundpen_core::data::{Staged, Uploader};
 use roundpen_core::engine::{
-    Engine, EngineState, Evaluation, Gradients, Listener, MicroBatch, ParameterGroup, Reduction,
-    Selection, Signals, Tensors,
+    Engine, EngineState, Evaluation, Gradients, Listener, ManualOptimization, MicroBatch,
+    ParameterGroup, Reduction, Selection, Signals, Tensors,
 };
-use roundpen_core::metrics::{Metrics, Sums};
+use roundpen_core::metrics::Metrics;
 use roundpen_core::ranks::Ranks;
-use roundpen_core::storage::Bytes;
 use roundpen_core::weights::TensorSource;
 use runner::{Loss, LossWeight, Runner, no_such_loss};
-use scaler::Scaler;
-use serde::{Deserialize, Serialize};
-use tally::Tally;
 use tch::{Device, Tensor};
-use weights::{Amended, Backup, Weights};
+use weights::{Backup, Weights};
 
 use crate::arrays::upload;
 use crate::config::ModelConfig;
 use crate::errors::{attempt, readable};
 use crate::foreign::ForeignOptimizer;
 use crate::group::Group;
-use crate::model::{Mode, Model, NamedTensors, Role};
+use crate::model::{Mode, Model, NamedTensors};
 
 const MIB: f64 = (1 << 20) as f64;
 
@@ -57,7 +59,9 @@ pub struct TorchEngine {
     /// One for each optimizer.
     accumulators: Vec<Accumulator>,
     group: Option<Arc<Group>>,
-    shards: bool,
+    ema: Option<Ema>,
+    /// Whether ranks divide the optimizers' state, and only that.
+    divides_state: bool,
     saves_trained_only: bool,
     /// Whether a hook may read a training batch's outputs. Otherwise they go before the backward
     /// pass, which lowers the peak of memory.
@@ -66,22 +70,6 @@ pub struct TorchEngine {
     /// back as they were before the step.
     may_skip_updates: bool,
     before_step: Backup,
-}
-
-/// [`EngineState::extra`].
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
-struct Extra {
-    /// Of the file that holds the tensors which a checkpoint leaves out.
-    model_file_sha256: Option<String>,
-    /// For each optimizer, under `16-mixed`.
-    loss_scalers: Vec<Scaler>,
-    /// Of a model in Python: each rank's state beyond the weights.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    model_states: Vec<Bytes>,
-    /// Of each optimizer in Python: all but its tensors.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    optimizer_states: Vec<Bytes>,
 }
 
 impl TorchEngine {
@@ -130,9 +118,9 @@ impl TorchEngine {
             plan::freeze(&model_config.freeze, &mut all).map(|_| Vec::new())?
         } else if optimizers.is_empty() {
             ensure!(
-                config.optimizer.iter().all(|own| own.kind != OptimizerKind::Python),
+                config.optimizer.iter().all(|own| own.kind != OptimizerConfig::PYTHON),
                 "optimizer.kind is \"python\", but the program brings no optimizer; pass one as \
-                 optimizer=, or choose sgd, adam or adamw"
+                 optimizer=, or choose another kind"
             );
             let plans = plan::plan(&config.optimizer, &model_config.freeze, &mut all)?;
             plans.into_iter().map(|groups| (groups, None)).collect()
@@ -144,18 +132,30 @@ impl TorchEngine {
             foreign::plan(optimizers, &model_config.freeze, &mut all)?
         };
         let weights = Weights::new(all, &*model, model_config)?;
+        let is_manual = model.foreign().is_some_and(|own| own.manual_optimization().is_some());
         let mut accumulators = Vec::new();
         for (own, (groups, foreign)) in config.optimizer.iter().zip(plans) {
-            let mut optimizer = Optimizer::new(own.kind, groups, &weights.all)?;
+            let mut optimizer = Optimizer::new(&own.kind, groups, &weights.all)?;
             optimizer.foreign = foreign;
-            accumulators.push(Accumulator::new(optimizer, own.loss(), config, device)?);
+            if let Some(group) = optimizer.indivisible_group()
+                && (trainer.shard_optimizer || trainer.is_sharded())
+            {
+                bail!(
+                    "the optimizer of group \"{group}\" needs whole matrices, so it works with neither \
+                     trainer.shard_optimizer nor trainer.strategy = \"fsdp\"; choose another kind"
+                );
+            }
+            accumulators.push(Accumulator::new(optimizer, own.loss(), config, device, is_manual)?);
         }
+        let trains = !accumulators.is_empty();
+        let ema = config.ema.as_ref().filter(|_| trains).map(|own| Ema::new(own, &weights));
         Ok(Self {
-            runner: Runner::new(model, trainer.precision, device),
+            runner: Runner::new(model, config, device)?,
             weights,
             accumulators,
             group: None,
-            shards: trainer.shard_optimizer,
+            ema,
+            divides_state: trainer.shard_optimizer,
             saves_trained_only: model_config.save_trained_only,
             keeps_outputs: config.hooks_read_tensors,
             may_skip_updates: trainer.on_non_finite == OnNonFinite::Skip
@@ -171,8 +171,8 @@ impl TorchEngine {
             self.weights.broadcast(&group)?;
             for accumulator in &mut self.accumulators {
                 accumulator.join(Arc::clone(&group))?;
-                if self.shards {
-                    accumulator.optimizer.shard(group.rank(), group.count())?;
+                if self.divides_state {
+                    accumulator.optimizer.divide(group.rank(), group.count())?;
                 }
             }
             self.group = Some(group);
@@ -190,7 +190,10 @@ impl TorchEngine {
         // Such a weight can be 0.
         self.may_skip_updates |= matches!(weight, LossWeight::Output(..));
         let is_loss = |name: &str| self.accumulators.iter().any(|other| other.loss == name);
-        let loss = self.runner.loss(&self.accumulators[optimizer].loss, weight, is_loss)?;
+        let loss = match self.manual_optimization() {
+            Some(_) => Some(self.runner.manual_result(weight)?),
+            None => self.runner.loss(&self.accumulators[optimizer].loss, weight, is_loss)?,
+        };
         if has_one_sample
             && !self.runner.model.checks_batch_norm()
             && self.weights.buffers().next().is_some()
@@ -243,13 +246,9 @@ impl Engine for TorchEngine {
         let mut groups = Vec::new();
         for (optimizer, accumulator) in self.accumulators.iter().enumerate() {
             let Optimizer { groups: own, foreign, .. } = &accumulator.optimizer;
-            for (n, plan::PlannedGroup { name, settings, .. }) in own.iter().enumerate() {
-                let values = match foreign {
-                    Some(foreign) => foreign.values[n].clone(),
-                    None => {
-                        [("lr".into(), settings.lr), ("momentum".into(), settings.momentum)].into()
-                    }
-                };
+            for (n, plan::PlannedGroup { name, rates, .. }) in own.iter().enumerate() {
+                let values =
+                    foreign.as_ref().map_or_else(|| rates.values(), |own| own.values[n].clone());
                 groups.push(ParameterGroup { name: name.clone(), optimizer, values });
             }
         }
@@ -262,7 +261,7 @@ impl Engine for TorchEngine {
         for (n, Accumulator { optimizer, .. }) in self.accumulators.iter().enumerate() {
             let kind = optimizer.foreign.as_ref().map(|foreign| foreign.optimizer.kind());
             let (kind, count) =
-                (kind.unwrap_or(optimizer.kind.name().into()), optimizer.parameters.len());
+                (kind.unwrap_or_else(|| optimizer.kind.clone()), optimizer.parameters.len());
             identity.insert(format!("optimizer.{n}.kind"), kind);
             identity.insert(format!("optimizer.{n}.params"), format!("{count} tensors"));
         }
@@ -285,6 +284,22 @@ impl Engine for TorchEngine {
         Some(self.runner.model.foreign()?)
     }
 
+    fn manual_optimization(&self) -> Option<&dyn ManualOptimization> {
+        self.runner.model.foreign()?.manual_optimization()
+    }
+
+    fn freeze(&mut self, groups: &BTreeSet<String>) -> Result<()> {
+        attempt(|| self.accumulators.iter_mut().try_for_each(|own| own.freeze(groups)))
+    }
+
+    fn set_values(&mut self, values: &Metrics) -> Result<()> {
+        attempt(|| self.runner.set_values(values))
+    }
+
+    fn carry_state(&mut self, continues: bool) -> Result<()> {
+        self.runner.carry_state(continues, Mode::Training)
+    }
+
     fn accumulate(&mut self, batch: MicroBatch<'_>) -> Result<()> {
         let MicroBatch { data, optimizer, seed, is_last, profiler } = batch;
         let span = profiler.span("forward");
@@ -301,100 +316,30 @@ impl Engine for TorchEngine {
         Ok(Reduction { gradients, result: Box::new(|| attempt(result)) })
     }
 
+    fn end_step(&mut self, step: u64) -> Result<()> {
+        self.ema.as_mut().map_or(Ok(()), |ema| attempt(|| ema.end_step(step, &self.weights)))
+    }
+
     fn evaluation(&mut self) -> Result<Box<dyn Evaluation + '_>> {
-        let mut own_buffers = Backup::default();
-        let tally = attempt(|| {
-            own_buffers.save(&self.weights)?;
-            self.weights.broadcast_buffers(self.group.as_deref())?;
-            Tally::new(self.runner.device)
-        })?;
-        Ok(Box::new(TorchEvaluation { engine: self, own_buffers, tally }))
+        Ok(Box::new(attempt(|| TorchEvaluation::begin(self))?))
     }
 
     fn weights(&self, selection: Selection) -> Box<dyn TensorSource + '_> {
-        match selection {
-            Selection::Checkpoint => return Box::new(self.weights.for_checkpoint()),
-            Selection::Replaced => return Box::new(self.weights.replaced()),
-            Selection::Final => {}
-        }
-        let newer =
-            self.runner.model.foreign().map_or(Ok(Vec::new()), |own| own.reshaped_buffers());
-        Box::new(Amended(self.weights.state_dict(self.saves_trained_only), newer))
+        self.select(selection, None)
+    }
+
+    fn averaged_weights(&self, selection: Selection) -> Option<Box<dyn TensorSource + '_>> {
+        Some(self.select(selection, Some(self.ema.as_ref()?)))
     }
 
     fn state(&mut self) -> Result<EngineState<'_>> {
         self.synchronize()?;
-        let mut extra = Extra {
-            model_file_sha256: self.weights.file_hash.clone(),
-            loss_scalers: self.accumulators.iter().filter_map(|own| own.scaler.clone()).collect(),
-            ..Extra::default()
-        };
-        if let Some(own) = self.runner.model.foreign().map(|model| model.save()).transpose()? {
-            let all = self.group.as_ref().map(|group| group.all_gather(&own)).transpose()?;
-            extra.model_states = all.unwrap_or_else(|| vec![own]).into_iter().map(Bytes).collect();
-        }
-        let optimizers = || self.accumulators.iter().map(|accumulator| &accumulator.optimizer);
-        let mut state =
-            JoinedState(OptimizerState::of(optimizers(), self.group.as_deref()), BTreeMap::new());
-        for foreign in
-            optimizers().filter_map(|own| own.foreign.as_ref()).filter(|_| self.rank() == 0)
-        {
-            let (tensors, rest) = foreign.optimizer.save()?;
-            state.1.extend(tensors.0);
-            extra.optimizer_states.push(Bytes(rest));
-        }
-        Ok(EngineState {
-            weights: Box::new(self.weights.for_checkpoint()),
-            optimizer: Some(Box::new(state)),
-            extra: serde_json::to_value(extra)?,
-        })
+        self.gather_state()
     }
 
-    fn restore(
-        &mut self,
-        EngineState { weights, optimizer, extra }: EngineState<'_>,
-    ) -> Result<()> {
+    fn restore(&mut self, state: EngineState<'_>) -> Result<()> {
         self.synchronize()?;
-        let extra: Extra = serde_json::from_value::<Option<_>>(extra)?.unwrap_or_default();
-        let mut has_its_file = false;
-        if let Some(old) = &extra.model_file_sha256
-            && let Some(new) = &self.model_file_hash()?
-        {
-            has_its_file = true;
-            ensure!(
-                old == new || self.runner.model.foreign().is_none(),
-                "the checkpoint leaves out the frozen weights (model.save_trained_only), and this \
-                 model has others; make it as the run did"
-            );
-            ensure!(
-                old == new,
-                "the checkpoint leaves its frozen tensors to a model file with SHA-256 {old}, \
-                 but model.file has {new}; use the file that the run started with"
-            );
-        }
-        attempt(|| self.weights.restore(&*weights, has_its_file))?;
-        // A rank that is new takes the main rank's state.
-        let own = extra.model_states.get(self.rank()).or(extra.model_states.first());
-        if let (Some(model), Some(Bytes(state))) = (self.runner.model.foreign(), own) {
-            model.restore(state)?;
-        }
-        let scalers = self.accumulators.iter_mut().filter_map(|own| own.scaler.as_mut());
-        scalers.zip(extra.loss_scalers).for_each(|(own, saved)| *own = saved);
-        let Some(saved) = optimizer else { return Ok(()) };
-        let mut unused = saved.names().into_iter().collect();
-        for (n, Accumulator { optimizer, .. }) in self.accumulators.iter_mut().enumerate() {
-            attempt(|| match (&optimizer.foreign, extra.optimizer_states.get(n)) {
-                (Some(foreign), Some(Bytes(rest))) => foreign.restore(&*saved, rest, &mut unused),
-                _ => optimizer.restore(&*saved, &mut unused),
-            })?;
-        }
-        // A parameter that has been frozen since needs its state no more.
-        let owner = |name: &str| self.weights.find(name.rsplit_once('.')?.0);
-        let is_frozen = |name: &str| owner(name).is_some_and(|weight| weight.role == Role::Frozen);
-        if let Some(name) = unused.iter().find(|name| !is_frozen(name)) {
-            bail!("the checkpoint's optimizer state has {name}, which this run cannot use");
-        }
-        Ok(())
+        attempt(|| self.take_up_state(state))
     }
 
     fn device_metrics(&mut self) -> Result<Metrics> {
@@ -405,7 +350,7 @@ impl Engine for TorchEngine {
         {
             metrics.insert("gpu_memory_mib".into(), (total - free) as f64 / MIB);
         }
-        if self.shards {
+        if self.divides_state || self.weights.are_sharded() {
             let bytes: usize = self.accumulators.iter().map(|own| own.optimizer.state_size()).sum();
             metrics.insert("optimizer_state_mib".into(), bytes as f64 / MIB);
         }
@@ -435,16 +380,15 @@ impl Gradients for TorchGradients<'_> {
         if let Some(foreign) = &mut accumulator.optimizer.foreign {
             foreign.values = current.clone().map(|group| group.values.clone()).collect();
         }
-        for (own, ParameterGroup { values, .. }) in
-            accumulator.optimizer.groups.iter_mut().zip(current)
-        {
-            let settings = &mut own.settings;
-            settings.lr = values.get("lr").copied().unwrap_or(settings.lr);
-            settings.momentum = values.get("momentum").copied().unwrap_or(settings.momentum);
+        for (own, group) in accumulator.optimizer.groups.iter_mut().zip(current) {
+            own.rates.take_up(&group.values);
         }
         attempt(|| {
             if engine.may_skip_updates {
                 engine.before_step.restore_if(&engine.weights, &reduced.found_inf)?;
+            }
+            if let Some(ema) = &mut engine.ema {
+                ema.note_update(&reduced.found_inf)?;
             }
             accumulator.apply(reduced)?;
             if let Some(group) = &engine.group {
@@ -461,44 +405,5 @@ impl Gradients for TorchGradients<'_> {
             engine.before_step.restore(&engine.weights)?;
             engine.accumulators[optimizer].discard(reduced)
         })
-    }
-}
-
-struct TorchEvaluation<'a> {
-    engine: &'a mut TorchEngine,
-    own_buffers: Backup,
-    tally: Tally,
-}
-
-impl Evaluation for TorchEvaluation<'_> {
-    fn run(&mut self, data: Staged, seed: u64) -> Result<()> {
-        let runner = &mut self.engine.runner;
-        attempt(|| match runner.run(data, Mode::Evaluation, seed)? {
-            Some(weight) if !runner.ran_stand_in => {
-                self.tally.add(&runner.scalars(|_| false)?, weight.read()?)
-            }
-            _ => Ok(()),
-        })?;
-        runner.end_pass()
-    }
-
-    fn listener(&self) -> Option<&dyn Listener> {
-        self.engine.listener()
-    }
-
-    fn tensors(&self) -> Box<dyn Tensors + '_> {
-        Box::new(self.engine.view())
-    }
-
-    fn outputs(&self) -> Box<dyn Outputs + '_> {
-        Box::new(self.engine.view())
-    }
-
-    fn take_sums(&mut self) -> Result<Sums> {
-        attempt(|| self.tally.take_sums())
-    }
-
-    fn finish(self: Box<Self>) -> Result<()> {
-        attempt(|| self.own_buffers.restore(&self.engine.weights))
     }
 }

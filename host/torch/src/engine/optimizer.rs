@@ -1,19 +1,18 @@
-//! SGD, Adam and AdamW on torch's fused kernels, with state that can be saved and divided.
+//! An optimizer's parameters and their state, which can be saved and divided between ranks.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use roundpen_core::array::{Array, DType};
-use roundpen_core::config::{GroupSettings, OptimizerKind};
 use roundpen_core::ranks::Ranks;
-use roundpen_core::weights::TensorSource;
+use roundpen_core::weights::{Shard, TensorSource};
 use tch::{Kind, Tensor};
 
+use super::cuts::Cuts;
 use super::foreign::Foreign;
 use super::plan::PlannedGroup;
-use super::shards::Cuts;
+use crate::algorithms::{Algorithm, Slot, Update};
 use crate::arrays::{download, dtype_of, shape_of, to_tensor};
-use crate::bridge::ops::Fused;
 use crate::errors::readable;
 use crate::group::Group;
 use crate::model::Weight;
@@ -22,36 +21,39 @@ use crate::model::Weight;
 pub struct Parameter {
     pub name: String,
     pub tensor: Tensor,
+    /// Under FSDP, `tensor` is this shard, whose gradient comes reduced.
+    pub shard: Option<Shard>,
     kind: Kind,
-    group: usize,
+    pub group: usize,
     /// Adam's count of updates.
     step: Tensor,
-    /// As in torch, there is none before the first gradient. When sharded, it is this rank's part.
+    /// As in torch, there is none before the first gradient. When divided, it is this rank's part.
     state: Vec<Tensor>,
     cuts: Option<Cuts>,
 }
 
 pub struct Optimizer {
-    pub kind: OptimizerKind,
+    pub kind: String,
     pub groups: Vec<PlannedGroup>,
     /// In the model's order.
     pub parameters: Vec<Parameter>,
-    /// What makes the updates in place of the fused kernels.
+    /// What makes the updates in place of the groups' algorithms.
     pub foreign: Option<Foreign>,
     /// This rank, once the state is divided.
-    shard: Option<usize>,
+    part: Option<usize>,
     /// The parameters that got state in the latest update, each with how much it had before.
     new_state: Vec<(usize, usize)>,
 }
 
 impl Optimizer {
-    pub fn new(kind: OptimizerKind, groups: Vec<PlannedGroup>, weights: &[Weight]) -> Result<Self> {
+    pub fn new(kind: &str, groups: Vec<PlannedGroup>, weights: &[Weight]) -> Result<Self> {
         let mut parameters = Vec::new();
-        for (i, Weight { name, tensor, .. }) in weights.iter().enumerate() {
+        for (i, Weight { name, tensor, shard, .. }) in weights.iter().enumerate() {
             if let Some(group) = groups.iter().position(|group| group.members.contains(&i)) {
                 parameters.push(Parameter {
                     name: name.clone(),
                     tensor: tensor.shallow_clone(),
+                    shard: *shard,
                     kind: tensor.f_kind()?,
                     group,
                     step: Tensor::f_scalar_tensor(0, (Kind::Float, tensor.device()))?,
@@ -60,17 +62,18 @@ impl Optimizer {
                 });
             }
         }
-        Ok(Self { kind, groups, parameters, foreign: None, shard: None, new_state: Vec::new() })
+        let kind = kind.into();
+        Ok(Self { kind, groups, parameters, foreign: None, part: None, new_state: Vec::new() })
     }
 
     /// Keeps only the part of the state that belongs to `rank`.
-    pub fn shard(&mut self, rank: usize, ranks: usize) -> Result<()> {
+    pub fn divide(&mut self, rank: usize, ranks: usize) -> Result<()> {
         let sizes: Vec<_> = self.parameters.iter().map(|p| p.tensor.numel()).collect();
         for (parameter, cuts) in self.parameters.iter_mut().zip(Cuts::of(&sizes, ranks)) {
             parameter.cuts = Some(cuts);
             parameter.keep_part(rank)?;
         }
-        self.shard = Some(rank);
+        self.part = Some(rank);
         Ok(())
     }
 
@@ -85,13 +88,14 @@ impl Optimizer {
         for (i, gradient) in gradients.iter().enumerate() {
             let Some(gradient) = gradient else { continue };
             let parameter = &mut self.parameters[i];
-            let part = |tensor: &Tensor| match (&parameter.cuts, self.shard) {
+            let part = |tensor: &Tensor| match (&parameter.cuts, self.part) {
                 (Some(cuts), Some(rank)) => cuts.part(tensor, rank),
                 _ => Ok(tensor.shallow_clone()),
             };
             let (values, gradient) = (part(&parameter.tensor)?, part(gradient)?);
-            let needed = state_count(self.kind, &self.groups[parameter.group].settings);
-            let first = self.kind == OptimizerKind::Sgd && parameter.state.len() < needed;
+            let group = &self.groups[parameter.group];
+            let needed = group.algorithm()?.state_count(group.rates);
+            let first = parameter.state.is_empty() && needed > 0;
             if parameter.state.len() < needed {
                 self.new_state.push((i, parameter.state.len()));
             }
@@ -101,26 +105,26 @@ impl Optimizer {
             due.push((i, values, gradient, needed, first));
         }
 
-        let mut calls: Vec<(usize, Kind, Fused)> = Vec::new();
-        for (i, values, gradient, needed, first) in &due {
-            let Parameter { group, kind, step, state, .. } = &self.parameters[*i];
-            let fits = |call: &(usize, Kind, Fused)| {
-                (call.0, call.1, call.2.first) == (*group, *kind, *first)
+        let mut updates: Vec<(usize, Kind, Update)> = Vec::new();
+        for (i, parameter, gradient, needed, is_first) in &due {
+            let &Parameter { group, kind, ref step, ref state, .. } = &self.parameters[*i];
+            let fits = |own: &(usize, Kind, Update)| {
+                (own.0, own.1, own.2.is_first) == (group, kind, *is_first)
             };
-            let n = calls.iter().position(fits).unwrap_or_else(|| {
-                calls.push((*group, *kind, Fused { first: *first, ..Fused::default() }));
-                calls.len() - 1
+            let n = updates.iter().position(fits).unwrap_or_else(|| {
+                let (slots, rates, is_first) = (Vec::new(), self.groups[group].rates, *is_first);
+                updates.push((group, kind, Update { slots, rates, is_first, divisor, found_inf }));
+                updates.len() - 1
             });
-            let fused = &mut calls[n].2;
-            fused.parameters.push(values);
-            fused.gradients.push(gradient);
-            fused.steps.push(step);
-            fused.state.iter_mut().zip(&state[..*needed]).for_each(|(list, own)| list.push(own));
+            updates[n].2.slots.push(Slot { parameter, gradient, step, state: &state[..*needed] });
         }
-        for (group, _, fused) in calls {
-            fused.update(self.kind, &self.groups[group].settings, divisor, found_inf)?;
-        }
-        Ok(())
+        updates.iter().try_for_each(|(group, _, own)| self.groups[*group].algorithm()?.update(own))
+    }
+
+    /// The name of a group whose algorithm cannot work on parts of its parameters.
+    pub fn indivisible_group(&self) -> Option<&str> {
+        let is_whole = |group: &&PlannedGroup| group.algorithm().is_ok_and(|a| a.needs_matrices());
+        self.groups.iter().find(is_whole).map(|group| group.name.as_str())
     }
 
     /// Drops the state that the latest update made, unless the device did apply that update.
@@ -130,9 +134,9 @@ impl Optimizer {
         }
     }
 
-    /// Collective: after a sharded update, gives every rank the parts that the others updated.
+    /// Collective: after a divided update, gives every rank the parts that the others updated.
     pub fn all_gather_parameters(&self, group: &Group) -> Result<()> {
-        for rank in (0..group.count()).filter(|_| self.shard.is_some()) {
+        for rank in (0..group.count()).filter(|_| self.part.is_some()) {
             let mut parts = Vec::new();
             for Parameter { tensor, cuts, .. } in &self.parameters {
                 if let Some(cuts) = cuts.as_ref().filter(|cuts| cuts.has_part(rank)) {
@@ -150,20 +154,15 @@ impl Optimizer {
         state.map(|tensor| tensor.numel() * tensor.kind().elt_size_in_bytes()).sum()
     }
 
-    /// Reads its own state from `saved`, and takes the names of that out of `unused`.
-    pub fn restore(
-        &mut self,
-        saved: &dyn TensorSource,
-        unused: &mut BTreeSet<String>,
-    ) -> Result<()> {
-        let mut take = |name: String| unused.remove(&name).then(|| saved.read(&name)).transpose();
+    /// Takes up its own state, of which `take` gives each tensor that was saved.
+    pub fn restore(&mut self, mut take: impl FnMut(String) -> Result<Option<Array>>) -> Result<()> {
         for parameter in &mut self.parameters {
             let name = &parameter.name;
             let step =
                 take(format!("{name}.step"))?.and_then(|step| step.to_f64().first().copied());
             drop(parameter.step.f_fill_(step.unwrap_or(0.0))?);
             parameter.state.clear();
-            for key in state_names(self.kind) {
+            for key in self.groups[parameter.group].algorithm()?.state_names() {
                 let Some(array) = take(format!("{name}.{key}"))? else { break };
                 let (found, needed) = (array.shape(), shape_of(&parameter.tensor));
                 ensure!(found == needed, "{name}.{key} has shape {found:?}, not {needed:?}");
@@ -171,14 +170,14 @@ impl Optimizer {
                 state.f_copy_(&to_tensor(array)?)?;
                 parameter.state.push(state);
             }
-            self.shard.map_or(Ok(()), |rank| parameter.keep_part(rank))?;
+            self.part.map_or(Ok(()), |rank| parameter.keep_part(rank))?;
         }
         Ok(())
     }
 }
 
-/// The whole state of some optimizers, under torch's names. Reading a sharded tensor is collective,
-/// and ranks other than the main one are offered no others.
+/// The whole state of some optimizers, under torch's names. Reading a divided tensor is collective.
+/// Ranks other than the main one are offered only those, and their own shards.
 pub struct OptimizerState<'a> {
     /// Each tensor's parameter, and its position in that one's state; `None` for the count of steps.
     tensors: BTreeMap<String, (&'a Parameter, Option<usize>)>,
@@ -188,13 +187,14 @@ pub struct OptimizerState<'a> {
 impl<'a> OptimizerState<'a> {
     pub fn of(optimizers: impl Iterator<Item = &'a Optimizer>, group: Option<&'a Group>) -> Self {
         let (mut tensors, is_main) = (BTreeMap::new(), group.is_none_or(|group| group.rank() == 0));
-        for Optimizer { kind, parameters, shard, .. } in optimizers {
-            for parameter @ Parameter { name, state, .. } in parameters {
-                if is_main && *kind != OptimizerKind::Sgd && !state.is_empty() {
+        for Optimizer { groups, parameters, part, .. } in optimizers {
+            for parameter @ Parameter { name, state, shard, .. } in parameters {
+                let Some(algorithm) = &groups[parameter.group].algorithm else { continue };
+                if is_main && algorithm.counts_steps() && !state.is_empty() {
                     tensors.insert(format!("{name}.step"), (parameter, None));
                 }
-                let keys = state_names(*kind).iter().take(state.len()).enumerate();
-                let keys = keys.filter(|_| is_main || shard.is_some());
+                let keys = algorithm.state_names().iter().take(state.len()).enumerate();
+                let keys = keys.filter(|_| is_main || part.is_some() || shard.is_some());
                 tensors
                     .extend(keys.map(|(i, key)| (format!("{name}.{key}"), (parameter, Some(i)))));
             }
@@ -251,16 +251,8 @@ impl Parameter {
     }
 }
 
-fn state_names(kind: OptimizerKind) -> &'static [&'static str] {
-    match kind {
-        OptimizerKind::Sgd => &["momentum_buffer"],
-        _ => &["exp_avg", "exp_avg_sq", "max_exp_avg_sq"],
-    }
-}
-
-fn state_count(kind: OptimizerKind, settings: &GroupSettings) -> usize {
-    match kind {
-        OptimizerKind::Sgd => usize::from(settings.momentum != 0.0),
-        _ => 2 + usize::from(settings.amsgrad),
+impl PlannedGroup {
+    fn algorithm(&self) -> Result<&dyn Algorithm> {
+        self.algorithm.as_deref().context("the optimizer is in Python")
     }
 }

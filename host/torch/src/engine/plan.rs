@@ -1,16 +1,20 @@
 //! Which optimizer and which group each parameter belongs to.
 
-use anyhow::{Context, Result, bail, ensure};
-use roundpen_core::config::{GroupConfig, GroupSettings, OptimizerConfig};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use roundpen_core::config::{GroupConfig, Mistake, OptimizerConfig};
 use roundpen_core::suggest::closest;
 use wildmatch::WildMatch;
 
+use crate::algorithms::{self, Algorithm, Rates};
 use crate::model::{Role, Weight};
 
 /// Parameters that share their settings.
 pub struct PlannedGroup {
     pub name: String,
-    pub settings: GroupSettings,
+    /// `None` where an optimizer in Python makes the updates.
+    pub algorithm: Option<Box<dyn Algorithm>>,
+    /// For the coming update.
+    pub rates: Rates,
     /// Positions among the model's weights, in order.
     pub members: Vec<usize>,
 }
@@ -47,7 +51,7 @@ pub fn plan(
 }
 
 /// Says what a group holds, with one name for the like tensors of all layers.
-fn log_group(PlannedGroup { name, settings, members }: &PlannedGroup, weights: &[Weight]) {
+fn log_group(PlannedGroup { name, rates, members, .. }: &PlannedGroup, weights: &[Weight]) {
     const SHOWN: usize = 24;
     let mut patterns: Vec<String> = Vec::new();
     for &i in members {
@@ -61,9 +65,9 @@ fn log_group(PlannedGroup { name, settings, members }: &PlannedGroup, weights: &
     tracing::info!(
         "group \"{name}\" has {} tensors of {} values, with lr {} and weight_decay {}: {}{}",
         members.len(),
-        members.iter().map(|&i| weights[i].tensor.numel()).sum::<usize>(),
-        settings.lr,
-        settings.weight_decay,
+        members.iter().map(|&i| weights[i].whole_shape().iter().product::<usize>()).sum::<usize>(),
+        rates.lr,
+        rates.weight_decay,
         shown.join(", "),
         if rest.is_empty() { "" } else { ", …" }
     );
@@ -94,7 +98,7 @@ pub fn leave_idle(idle: &[usize], weights: &mut [Weight]) {
 }
 
 fn name_of(optimizer: &OptimizerConfig) -> &str {
-    if optimizer.name.is_empty() { optimizer.kind.name() } else { &optimizer.name }
+    if optimizer.name.is_empty() { &optimizer.kind } else { &optimizer.name }
 }
 
 /// Each optimizer's share of `trained`.
@@ -151,13 +155,32 @@ fn group(
             "earlier groups take all the parameters of group \"{name}\"; list it before them"
         );
         rest.retain(|i| !members.contains(i));
-        groups.push(PlannedGroup { name, settings: optimizer.settings(config), members });
+        groups.push(planned(name, (optimizer, config), members, weights)?);
     }
     if !rest.is_empty() {
-        let settings = optimizer.settings(&GroupConfig::default());
-        groups.insert(0, PlannedGroup { name: own.into(), settings, members: rest });
+        groups.insert(0, planned(own.into(), (optimizer, &GroupConfig::default()), rest, weights)?);
     }
     Ok(groups)
+}
+
+fn planned(
+    name: String,
+    (optimizer, config): (&OptimizerConfig, &GroupConfig),
+    members: Vec<usize>,
+    weights: &[Weight],
+) -> Result<PlannedGroup> {
+    let algorithm = algorithms::of_group(optimizer, config)
+        .map_err(|Mistake { key, problem }| anyhow!("{key} of group \"{name}\" {problem}"))?;
+    let others = members.iter().map(|&i| &weights[i]).filter(|weight| weight.tensor.dim() != 2);
+    let others: Vec<_> = others.map(|weight| weight.name.as_str()).collect();
+    ensure!(
+        !algorithm.needs_matrices() || others.is_empty(),
+        "{} takes only matrices, but group \"{name}\" has {}. Name those in a group of another \
+         kind, such as group = {{ kind = \"adamw\", params = [\"*bias\", \"*norm*\"] }}",
+        optimizer.of_group(config).0,
+        some_of(&others)
+    );
+    Ok(PlannedGroup { name, rates: algorithm.rates(), algorithm: Some(algorithm), members })
 }
 
 /// Those of `candidates` that a pattern matches, unless a later one with `!` before it does too.

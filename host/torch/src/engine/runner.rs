@@ -4,16 +4,18 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use roundpen_core::config::Precision;
+use roundpen_core::config::{Precision, TrainingConfig};
 use roundpen_core::data::{Batch, Staged};
 use roundpen_core::logging::LogMemory;
+use roundpen_core::metrics::Metrics;
 use roundpen_core::suggest::hint;
 use tch::{Device, Kind, Tensor};
 
+use super::hidden_state::HiddenState;
 use crate::arrays::{to_tensor, upload};
 use crate::bridge::state::{self, Autocast};
 use crate::bridge::transfer::Readback;
-use crate::foreign::Pass;
+use crate::foreign::{MANUAL_OUTCOME, Pass};
 use crate::model::{Mode, Model, NamedTensors};
 
 /// New batch shapes beyond this many are logged at debug level.
@@ -21,7 +23,7 @@ const SHAPES_WORTH_SAYING: usize = 3;
 
 /// What a batch's loss and other scalars are means over.
 pub enum LossWeight {
-    /// Its samples.
+    /// Its samples, times their length if they were split along time.
     Samples(f64),
     /// The model's output `weight`, as `float64` on the device and on its way to the host.
     Output(Tensor, Readback),
@@ -56,24 +58,53 @@ pub struct Runner {
     pub outputs: NamedTensors,
     pub device: Device,
     precision: Precision,
+    /// `[values]`. A model in Python has a copy, and the others get `value_tensors` with each batch.
+    pub values: Metrics,
+    value_tensors: NamedTensors,
+    /// Of a model that is not in Python, where the run carries any.
+    pub hidden_state: Option<HiddenState>,
     pub ran_stand_in: bool,
     shapes: LogMemory,
     shape_count: usize,
 }
 
 impl Runner {
-    pub fn new(model: Box<dyn Model>, precision: Precision, device: Device) -> Self {
-        let (inputs, outputs, shapes) = Default::default();
-        Self {
+    pub fn new(model: Box<dyn Model>, config: &TrainingConfig, device: Device) -> Result<Self> {
+        let (inputs, outputs, values, value_tensors, shapes) = Default::default();
+        let carries = config.trainer.has_hidden_state() && model.foreign().is_none();
+        let mut runner = Self {
             model,
             inputs,
             outputs,
             device,
-            precision,
+            precision: config.trainer.precision,
+            values,
+            value_tensors,
+            hidden_state: carries.then(HiddenState::default),
             ran_stand_in: false,
             shapes,
             shape_count: 0,
+        };
+        runner.set_values(&config.values).map(|()| runner)
+    }
+
+    pub fn set_values(&mut self, values: &Metrics) -> Result<()> {
+        self.values.clone_from(values);
+        if let Some(model) = self.model.foreign() {
+            return model.set_values(values);
         }
+        let tensor = |value: f64| Tensor::f_scalar_tensor(value, (Kind::Float, self.device));
+        let tensors = values.iter().map(|(name, &value)| Ok((name, tensor(value)?)));
+        self.value_tensors = tensors.collect::<Result<_>>()?;
+        Ok(())
+    }
+
+    /// Before a batch: keeps the hidden state that the last one left, or drops it.
+    pub fn carry_state(&mut self, continues: bool, mode: Mode) -> Result<()> {
+        if let Some(state) = &mut self.hidden_state {
+            state.carry(continues);
+        }
+        self.model.foreign().map_or(Ok(()), |model| model.carry_state(continues, mode))
     }
 
     /// Runs the model, and gives the weight of its means; `None` for a batch with neither samples nor
@@ -93,7 +124,12 @@ impl Runner {
             self.note_shape(&staged.batch);
         }
         self.model.check_batch(&staged.batch, mode)?;
+        let time_steps = staged.time_steps.unwrap_or(1);
         self.inputs = input_tensors(staged, device)?;
+        self.inputs.0.extend(self.value_tensors.share().0);
+        if let Some(state) = &mut self.hidden_state {
+            self.inputs.0.extend(state.inputs(&*self.model, rows, device)?.0);
+        }
         state::seed(self.device, seed)?;
         let _autocast = match self.precision {
             Precision::Full => None,
@@ -116,9 +152,18 @@ impl Runner {
                 text.split("\\nException raised").next().unwrap_or(text)
             )
         })??;
+        if let Some(state) = &mut self.hidden_state {
+            state.take_from(&self.outputs)?;
+            if state.is_empty() && self.shapes.once("no hidden state") {
+                tracing::warn!(
+                    "the model has no hidden state to carry; that is an input which the data lacks, \
+                     with an output of the same name"
+                );
+            }
+        }
 
         let Some(weight) = self.outputs.find("weight") else {
-            return Ok(Some(LossWeight::Samples(rows as f64)));
+            return Ok(Some(LossWeight::Samples((rows * time_steps) as f64)));
         };
         let weight = self.detached("weight", weight)?.f_to_dtype(Kind::Double, false, true)?;
         let readback = Readback::start(&weight)?;
@@ -170,6 +215,15 @@ impl Runner {
         let mut scalars = self.scalars(losses)?;
         scalars.insert(0, (name.into(), tensor.f_detach()?));
         Ok(Some(Loss { tensor, weight, scalars, is_stand_in: self.ran_stand_in }))
+    }
+
+    /// What is left of a step in which the model ran its backward passes itself: the scalars.
+    pub fn manual_result(&mut self, weight: LossWeight) -> Result<Loss> {
+        let tensor = self.outputs.get(MANUAL_OUTCOME)?.f_to_device(self.device)?;
+        self.outputs.0.retain(|(name, _)| name != MANUAL_OUTCOME);
+        let mut scalars = self.scalars(|_| false)?;
+        scalars.insert(0, (MANUAL_OUTCOME.into(), tensor.shallow_clone()));
+        Ok(Loss { tensor, weight, scalars, is_stand_in: self.ran_stand_in })
     }
 
     fn detached(&self, name: &str, output: &Tensor) -> Result<Tensor> {

@@ -5,6 +5,8 @@ use roundpen_core::metrics::{Sum, Sums, number};
 use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 
+use crate::foreign::MANUAL_OUTCOME;
+
 /// What the numbers of a [`Tally`] mean: the total weight, and then one total for each name.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Layout(Vec<Column>);
@@ -28,7 +30,9 @@ impl Layout {
             return;
         };
         for (Column { name, absent_weight }, &total) in self.0.iter().zip(totals) {
-            sums.add_sum(name, Sum { total, weight: weight - absent_weight });
+            if name != MANUAL_OUTCOME {
+                sums.add_sum(name, Sum { total, weight: weight - absent_weight });
+            }
         }
     }
 }

@@ -1,7 +1,7 @@
 //! What a run through the binary cannot reach, or cannot count.
 
 use roundpen_core::array::Array;
-use roundpen_core::config::{OptimizerConfig, OptimizerKind, TrainerConfig};
+use roundpen_core::config::TrainerConfig;
 use roundpen_core::data::Batch;
 use roundpen_core::engine::{Outcome, PendingResult, TensorKind};
 use roundpen_core::profile::Profiler;
@@ -54,7 +54,9 @@ fn line() -> Line {
 }
 
 fn engine_of(line: Line, optimizer: OptimizerConfig, trainer: TrainerConfig) -> TorchEngine {
-    let optimizer = vec![OptimizerConfig { lr: Some(1.0), ..optimizer }];
+    let mut arguments = optimizer.arguments.clone();
+    arguments.insert("lr".into(), 1.into());
+    let optimizer = vec![OptimizerConfig { arguments, ..optimizer }];
     let config = TrainingConfig { optimizer, trainer, batch_size: 64, ..Default::default() };
     TorchEngine::new(Box::new(line), &ModelConfig::default(), &config, Device::Cpu).unwrap()
 }
@@ -62,7 +64,7 @@ fn engine_of(line: Line, optimizer: OptimizerConfig, trainer: TrainerConfig) -> 
 fn sgd(line: Line) -> TorchEngine {
     engine_of(
         line,
-        OptimizerConfig { kind: OptimizerKind::Sgd, ..Default::default() },
+        OptimizerConfig { kind: "sgd".into(), ..Default::default() },
         Default::default(),
     )
 }
@@ -156,8 +158,8 @@ fn an_unused_parameter_that_fills_the_first_bucket_holds_nothing_up() {
 #[test]
 fn a_step_that_cannot_be_applied_leaves_no_trace_before_anyone_reads_its_result() {
     let dampened = OptimizerConfig {
-        kind: OptimizerKind::Sgd,
-        momentum: Some(0.9),
+        kind: "sgd".into(),
+        arguments: toml::toml!(momentum = 0.9),
         dampening: Some(0.5),
         ..Default::default()
     };

@@ -1,19 +1,19 @@
 //! The model's parameters and buffers: loading them, saving them, and keeping ranks equal.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use roundpen_core::array::{Array, DType};
-use roundpen_core::weights::{InMemory, TensorFile, TensorSource};
+use roundpen_core::weights::{InMemory, Shard, TensorFiles, TensorSource};
 use tch::{Kind, Tensor};
 
+use super::fsdp::read_own;
 use super::plan::some_of;
 use crate::arrays::{download, dtype_of, is_dense, shape_of, to_tensor};
 use crate::bridge::ops;
 use crate::config::ModelConfig;
-use crate::errors::readable;
+use crate::errors::attempt;
 use crate::group::Group;
 use crate::model::{Model, Role, Weight};
 
@@ -61,19 +61,25 @@ impl Weights {
         self.positions.get(name).map(|&i| &self.all[i])
     }
 
+    pub fn are_sharded(&self) -> bool {
+        self.all.iter().any(|weight| weight.shard.is_some())
+    }
+
     pub fn identity(&self) -> BTreeMap<String, String> {
-        let describe = |Weight { name, tensor, role, .. }: &Weight| {
+        let describe = |weight @ Weight { name, tensor, role, .. }: &Weight| {
             let dtype = dtype_of(tensor.kind()).map_or("", DType::name);
             let role = format!("{role:?}").to_lowercase();
-            (format!("weight {name}"), format!("{role} {dtype} {:?}", tensor.size()))
+            (format!("weight {name}"), format!("{role} {dtype} {:?}", weight.whole_shape()))
         };
         let hash = self.file_hash.iter().map(|hash| ("model file's SHA-256".into(), hash.clone()));
         self.all.iter().map(describe).chain(hash).collect()
     }
 
-    /// Collective: gives every rank the main rank's weights, but for those that the same file gave.
+    /// Collective: gives every rank the main rank's weights, but for shards and for those that the
+    /// same file gave.
     pub fn broadcast(&self, group: &Group) -> Result<()> {
-        let own = (0..self.all.len()).filter(|&i| !self.is_in_file(i));
+        let own =
+            (0..self.all.len()).filter(|&i| !self.is_in_file(i) && self.all[i].shard.is_none());
         group.broadcast_tensors(own.map(|i| &self.all[i].tensor), 0)
     }
 
@@ -104,12 +110,11 @@ impl Weights {
         missing.retain(|&name| !left_some_to_file || self.replaced[self.positions[name]]);
         ensure!(unknown.is_empty(), "the model has no {}", some_of(&unknown));
         ensure!(missing.is_empty(), "the checkpoint lacks {}", some_of(&missing));
-        names.iter().try_for_each(|name| self.assign(name, &to_tensor(saved.read(name)?)?))
+        names.iter().try_for_each(|name| self.assign(name, saved))
     }
 
     fn start_from(&mut self, file: &Path, partial: bool) -> Result<()> {
-        let file =
-            TensorFile::new(File::open(file)?).context("this is no whole safetensors file")?;
+        let file = TensorFiles::open(file)?;
         let names = file.names();
         let mut names: Vec<&str> = names.iter().map(String::as_str).collect();
         let (unknown, missing) = self.compare(names.iter().copied());
@@ -125,7 +130,7 @@ impl Weights {
             }
         }
         names.retain(|name| self.positions.contains_key(*name));
-        names.into_iter().try_for_each(|name| self.assign(name, &to_tensor(file.read(name)?)?))
+        names.into_iter().try_for_each(|name| self.assign(name, &file))
     }
 
     /// The names that the model lacks, and the weights that change in training but are not named.
@@ -143,14 +148,16 @@ impl Weights {
         (unknown, missing.map(|(weight, _)| weight.name.as_str()).collect())
     }
 
-    fn assign(&mut self, name: &str, value: &Tensor) -> Result<()> {
-        let i = self.positions[name];
+    fn assign(&mut self, name: &str, saved: &dyn TensorSource) -> Result<()> {
+        let (i, value) = (self.positions[name], &to_tensor(read_own(saved, name, self)?)?);
         let mut tensor = self.all[i].tensor.f_detach()?;
         let (found, needed) = (shape_of(value), shape_of(&tensor));
         ensure!(found == needed, "{name} has shape {found:?}, but {needed:?} in the model");
         let (found, needed) = (dtype_of(value.kind())?, dtype_of(tensor.kind())?);
         let converts = found.is_float() == needed.is_float() || !changes(&self.all[i]);
         ensure!(converts, "{name} is {found}, but {needed} in the model");
+        // Ranks must agree on this, and each sees its own shard alone.
+        self.replaced[i] |= self.all[i].shard.is_some();
         if !self.replaced[i] {
             let value = value.f_to_device(tensor.device())?.f_to_kind(tensor.kind())?;
             self.replaced[i] = !value.f_equal(&tensor)?;
@@ -185,7 +192,8 @@ impl Amended<'_> {
         if newer.is_empty() {
             return read(&self.0);
         }
-        read(&Selected(self.0.0.clone().into_iter().chain(Selected::of(newer.iter()).0).collect()))
+        let all = self.0.0.clone().into_iter().chain(Selected::of(newer.iter()).0);
+        read(&Selected(all.collect()))
     }
 }
 
@@ -200,6 +208,10 @@ impl TensorSource for Amended<'_> {
 
     fn read(&self, name: &str) -> Result<Array> {
         self.with(|all| all.read(name))
+    }
+
+    fn shard(&self, name: &str) -> Option<Shard> {
+        self.0.shard(name)
     }
 }
 
@@ -252,15 +264,34 @@ fn changes(weight: &Weight) -> bool {
 }
 
 /// Some of the weights under every name, since `load_state_dict` wants each name of a tied weight.
-pub struct Selected<'a>(BTreeMap<&'a str, &'a Weight>);
+pub struct Selected<'a>(BTreeMap<&'a str, Chosen<'a>>);
+
+#[derive(Clone, Copy)]
+struct Chosen<'a> {
+    weight: &'a Weight,
+    /// What is read for it, and in which type.
+    tensor: &'a Tensor,
+    kind: Kind,
+}
 
 impl<'a> Selected<'a> {
     fn of(weights: impl Iterator<Item = &'a Weight>) -> Self {
-        Self(weights.flat_map(|weight| weight.names().map(move |name| (name, weight))).collect())
+        let named = |weight: &'a Weight| {
+            let chosen = Chosen { weight, tensor: &weight.tensor, kind: weight.tensor.kind() };
+            weight.names().map(move |name| (name, chosen))
+        };
+        Self(weights.flat_map(named).collect())
     }
 
-    fn find(&self, name: &str) -> Result<&Tensor> {
-        Ok(&self.0.get(name).with_context(|| format!("the model has no {name}"))?.tensor)
+    /// Has `tensor` read in place of `weight`, if that is among them.
+    pub fn substitute(&mut self, weight: &'a Weight, tensor: &'a Tensor, kind: Kind) {
+        for name in weight.names() {
+            self.0.entry(name).and_modify(|own| *own = Chosen { weight, tensor, kind });
+        }
+    }
+
+    fn find(&self, name: &str) -> Result<Chosen<'a>> {
+        self.0.get(name).copied().with_context(|| format!("the model has no {name}"))
     }
 }
 
@@ -270,22 +301,27 @@ impl TensorSource for Selected<'_> {
     }
 
     fn describe(&self, name: &str) -> Result<(DType, Vec<usize>)> {
-        let tensor = self.find(name)?;
-        Ok((dtype_of(tensor.f_kind()?)?, shape_of(tensor)))
+        let Chosen { tensor, kind, .. } = self.find(name)?;
+        Ok((dtype_of(kind)?, shape_of(tensor)))
     }
 
     fn read(&self, name: &str) -> Result<Array> {
-        download(self.find(name)?).map_err(readable)
+        let Chosen { tensor, kind, .. } = self.find(name)?;
+        attempt(|| download(&tensor.f_to_kind(kind)?))
+    }
+
+    fn shard(&self, name: &str) -> Option<Shard> {
+        self.0.get(name)?.weight.shard
     }
 
     /// The names of a tied weight share one copy.
     fn read_all(&self) -> Result<InMemory> {
         // The copy of a large model is not to come on top of what the activations left in the allocator.
-        if self.0.values().map(|weight| weight.tensor.numel()).sum::<usize>() > 1 << 23 {
+        if self.0.values().map(|own| own.tensor.numel()).sum::<usize>() > 1 << 23 {
             crate::memory::release();
         }
         let mut copies = InMemory::new();
-        for (_, weight) in self.0.iter().filter(|(name, weight)| **name == weight.name) {
+        for (_, Chosen { weight, .. }) in self.0.iter().filter(|(n, own)| **n == own.weight.name) {
             let array = self.read(&weight.name)?;
             copies.extend(weight.names().map(|name| (name.to_owned(), array.clone())));
         }

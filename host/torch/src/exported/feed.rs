@@ -14,11 +14,24 @@ use crate::arrays::dtype_of;
 use crate::model::NamedTensors;
 
 /// Finds, before training, all that the fields show will not fit, and gives the inputs' shapes.
-pub fn check_fields(inputs: &[Input], fields: &[Field]) -> Result<Shapes> {
+/// Those that the engine supplies need no field.
+pub fn check_fields(
+    inputs: &[Input],
+    fields: &[Field],
+    is_supplied: impl Fn(&str) -> bool,
+) -> Result<Shapes> {
     let mut equal = EqualSizes::default();
     let mut shapes = Vec::new();
     for input @ Input { name, .. } in inputs {
         let Some(field) = fields.iter().find(|field| field.name == *name) else {
+            if is_supplied(name) {
+                shapes.push(vec![None; input.shape.len()]);
+                continue;
+            }
+            ensure!(
+                !input.shape.is_empty(),
+                "the model takes the number \"{name}\"; give it in the run file, under [values]"
+            );
             let hint = hint(name, fields.iter().map(|field| field.name.as_str()));
             bail!(
                 "the model takes \"{name}\", and the data has no tensor of that name; {hint}. \
@@ -182,8 +195,10 @@ mod tests {
             (&text, vec![field("x", DType::F32, &[None])], "float32 in the data"),
         ];
         for (inputs, fields, cause) in table {
-            let error =
-                check_fields(inputs, &fields).err().map(|e| e.to_string()).unwrap_or_default();
+            let error = check_fields(inputs, &fields, |_| false)
+                .err()
+                .map(|e| e.to_string())
+                .unwrap_or_default();
             assert!(
                 error.contains(cause) && error.is_empty() == cause.is_empty(),
                 "{cause}: {error}"

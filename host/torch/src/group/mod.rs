@@ -69,8 +69,13 @@ impl Group {
     /// Collective: the sum of all ranks' `values`, computed on `device`.
     pub fn sum(&self, values: &[f32], device: Device) -> Result<Vec<f32>> {
         let mut tensor = Tensor::f_from_slice(values)?.f_to_device(device)?;
-        self.collective(|| self.ranks.sum(&mut tensor))?;
+        self.sum_in_place(&mut tensor)?;
         Ok(Vec::try_from(&tensor)?)
+    }
+
+    /// Collective: replaces `tensor` by the sum of all ranks', without waiting for a GPU.
+    pub(crate) fn sum_in_place(&self, tensor: &mut Tensor) -> Result<()> {
+        self.collective(|| self.ranks.sum(tensor))
     }
 
     /// Collective: overwrites `tensors`, which are on one device, with those of rank `root`.
@@ -227,6 +232,10 @@ impl Ranks for Group {
     }
 
     fn fail(&self, cause: &str) -> Option<String> {
+        // A collective in the model's own code has lost a peer, and the watchdog can find out which.
+        if cause.contains("gloo/transport") && cause.contains("by peer") {
+            return Some(self.watchdog.explain(cause));
+        }
         self.watchdog.fail(cause)
     }
 }

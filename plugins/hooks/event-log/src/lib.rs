@@ -52,7 +52,10 @@ fn words(event: &Event) -> String {
     let (name, batch) = (event.kind().name(), || event.batch().unwrap_or(0));
     match event.kind() {
         On::EpochStart | On::EpochEnd => format!("{name} {}", event.epoch()),
-        On::BatchStart | On::BatchEnd => format!("{name} {} {}", event.epoch(), batch()),
+        On::BatchStart | On::BatchEnd => {
+            let split = event.split().map(|split| format!(" split={split}")).unwrap_or_default();
+            format!("{name} {} {}{split}", event.epoch(), batch())
+        }
         On::ValidationBatch | On::TestBatch => {
             format!("{name} {} {}", event.number("set").unwrap_or(0), batch())
         }

@@ -65,8 +65,9 @@ pub mod system {
             "http" if host(|host| host.servers.contains_key(origin)) => Ok(()),
             "http" => Err(format!("add grant = {{ http = [\"{origin}\"] }}")),
             "env" => variable(target).map(drop),
-            _ if host(|host| host.tensors) => Ok(()),
-            _ => Err("add grant = { tensors = true }".into()),
+            "tensors" if host(|host| host.tensors) => Ok(()),
+            "checkpoints" if host(|host| host.checkpoints) => Ok(()),
+            _ => Err(format!("add grant = {{ {kind} = true }}")),
         }
     }
 }

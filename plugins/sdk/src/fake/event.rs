@@ -18,6 +18,9 @@ pub struct FakeEvent {
     lr: f64,
     gradient_norm: Option<f64>,
     tensors: Vec<(Family, String, TensorSlice)>,
+    frozen: Vec<String>,
+    sums: BTreeMap<String, Vec<f64>>,
+    checkpoint_files: BTreeMap<String, Vec<u8>>,
 }
 
 impl FakeEvent {
@@ -31,6 +34,9 @@ impl FakeEvent {
             lr: 0.1,
             gradient_norm: None,
             tensors: Vec::new(),
+            frozen: Vec::new(),
+            sums: BTreeMap::new(),
+            checkpoint_files: BTreeMap::new(),
         }
     }
 
@@ -62,6 +68,24 @@ impl FakeEvent {
         Self { gradient_norm: Some(norm), ..self }
     }
 
+    /// Has a group be frozen.
+    pub fn frozen(mut self, group: &str) -> Self {
+        self.frozen.push(group.into());
+        self
+    }
+
+    /// Sets what all ranks have added to the array `name`.
+    pub fn sum(mut self, name: &str, values: &[f64]) -> Self {
+        self.sums.insert(name.into(), values.into());
+        self
+    }
+
+    /// Adds a file to the checkpoint that the text `checkpoint` names.
+    pub fn checkpoint_file(mut self, path: &str, content: impl Into<Vec<u8>>) -> Self {
+        self.checkpoint_files.insert(path.into(), content.into());
+        self
+    }
+
     /// Adds a `float32` tensor.
     pub fn tensor(mut self, family: Family, name: &str, shape: &[u64], values: &[f64]) -> Self {
         let tensor =
@@ -81,6 +105,10 @@ pub struct Outcome {
     pub reports: Vec<(String, f64, f64)>,
     /// The checkpoints to spare.
     pub keep: Option<Vec<String>>,
+    /// Each group that is to be frozen, or to train.
+    pub frozen: BTreeMap<String, bool>,
+    /// What was added to each array.
+    pub added: BTreeMap<String, Vec<f64>>,
 }
 
 /// An event while a hook has it, in the shape of the generated bindings.
@@ -166,5 +194,47 @@ impl Delivered {
     pub fn keep(&self, checkpoints: &[String]) {
         self.request("keep");
         self.outcome.borrow_mut().keep = Some(checkpoints.into());
+    }
+
+    pub fn set_frozen(&self, group: &str, frozen: bool) {
+        self.request("freeze");
+        self.outcome.borrow_mut().frozen.insert(group.into(), frozen);
+    }
+
+    pub fn frozen_groups(&self) -> Vec<String> {
+        self.event.frozen.clone()
+    }
+
+    pub fn add_to_sum(&self, name: &str, values: &[f64]) {
+        let added = &mut self.outcome.borrow_mut().added;
+        let sum = added.entry(name.into()).or_insert_with(|| vec![0.0; values.len()]);
+        assert_eq!(sum.len(), values.len(), "the sum \"{name}\" has another length");
+        sum.iter_mut().zip(values).for_each(|(sum, value)| *sum += value);
+    }
+
+    pub fn sum(&self, name: &str) -> Option<Vec<f64>> {
+        self.request("sum");
+        self.event.sums.get(name).cloned()
+    }
+
+    pub fn checkpoint_files(&self, checkpoint: &str) -> Result<Vec<(String, u64)>, String> {
+        check_grant("checkpoints", "")?;
+        if self.text("checkpoint").is_none_or(|own| own != checkpoint) {
+            return Err(format!("cannot open the checkpoint {checkpoint}"));
+        }
+        let files = self.event.checkpoint_files.iter();
+        Ok(files.map(|(path, content)| (path.clone(), content.len() as u64)).collect())
+    }
+
+    pub fn read_checkpoint(
+        &self,
+        checkpoint: &str,
+        file: &str,
+        offset: u64,
+        count: u64,
+    ) -> Result<Vec<u8>, String> {
+        self.checkpoint_files(checkpoint)?;
+        let content = self.event.checkpoint_files.get(file).ok_or(format!("cannot open {file}"))?;
+        Ok(content.iter().skip(offset as usize).take(count as usize).copied().collect())
     }
 }

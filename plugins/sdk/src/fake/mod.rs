@@ -34,6 +34,7 @@ struct Host {
     said: BTreeMap<String, String>,
     variables: BTreeMap<String, String>,
     tensors: bool,
+    checkpoints: bool,
     servers: BTreeMap<String, Server>,
     sent: Vec<Sent>,
     tracked: Vec<Body>,
@@ -93,6 +94,11 @@ pub fn grant_env(name: &str, value: &str) {
 /// Grants `tensors = true`.
 pub fn grant_tensors() {
     host(|host| host.tensors = true);
+}
+
+/// Grants `checkpoints = true`.
+pub fn grant_checkpoints() {
+    host(|host| host.checkpoints = true);
 }
 
 /// Grants an origin, and answers its requests; `None` is a server that cannot be reached.

@@ -207,8 +207,9 @@ impl<S: Scheduler> FakeScheduler<S> {
     }
 
     fn check(&self) -> Result {
+        let is_rate = |key: &str| ["lr", "momentum", "weight_decay"].contains(&key);
         let mut values = self.groups.iter().flat_map(|group| &group.values);
-        match values.find(|(_, value)| !value.is_finite() || *value < 0.0) {
+        match values.find(|(key, value)| !value.is_finite() || *value < 0.0 && is_rate(key)) {
             Some((key, value)) => bail!("the scheduler set {key} to {value}"),
             None => Ok(()),
         }

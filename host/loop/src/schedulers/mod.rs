@@ -1,17 +1,20 @@
-//! Moves schedulers when they are due, and holds the learning rates that they set.
+//! Moves schedulers when they are due, and holds the learning rates and other values that they set.
+
+mod values;
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use roundpen_core::config::{Interval, PluginConfig, TrainingConfig};
-use roundpen_core::engine::ParameterGroup;
+use roundpen_core::engine::{Engine, ParameterGroup, SchedulerMove};
 use roundpen_core::logging::LogMemory;
 use roundpen_core::metrics::Metrics;
-use roundpen_core::plugin::{INITIAL_LR, Scheduler};
+use roundpen_core::plugin::Scheduler;
 use roundpen_core::profile::Profiler;
 use roundpen_core::progress::Progress;
 use roundpen_core::suggest;
 use serde::{Deserialize, Serialize};
+use values::{Values, View};
 
 use crate::cadence::Length;
 
@@ -20,15 +23,20 @@ use crate::cadence::Length;
 pub(crate) struct ScheduleState {
     /// The updates that each optimizer has applied.
     updates: Vec<u64>,
-    /// The groups with the run file's values.
-    initial_groups: Vec<ParameterGroup>,
-    /// The groups with the values of the coming update.
-    groups: Vec<ParameterGroup>,
+    /// In manual optimization: how often the model has moved each scheduler.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    moves: BTreeMap<String, u64>,
+    #[serde(flatten)]
+    values: Values,
 }
 
 pub(crate) struct Schedulers {
     slots: Vec<Slot>,
     state: ScheduleState,
+    /// Whether only the model moves them.
+    is_manual: bool,
+    /// The named values as the model has them.
+    shared: Metrics,
     rank: usize,
     warned: LogMemory,
     profiler: Profiler,
@@ -38,42 +46,55 @@ impl Schedulers {
     pub fn new(
         config: &TrainingConfig,
         schedulers: Vec<(PluginConfig, Box<dyn Scheduler>)>,
-        groups: Vec<ParameterGroup>,
+        engine: &dyn Engine,
         rank: usize,
         profiler: Profiler,
     ) -> Self {
         let slots = schedulers.into_iter().map(|scheduler| Slot::new(config, scheduler)).collect();
         let updates = vec![0; config.optimizer.len()];
-        let state = ScheduleState { updates, initial_groups: groups.clone(), groups };
-        Self { slots, state, rank, warned: LogMemory::default(), profiler }
+        let values = Values::new(engine.groups(), config.values.clone());
+        let state = ScheduleState { updates, moves: BTreeMap::new(), values };
+        let (is_manual, shared) = (engine.manual_optimization().is_some(), config.values.clone());
+        Self { slots, state, is_manual, shared, rank, warned: LogMemory::default(), profiler }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.slots.is_empty()
     }
 
     /// The parameter groups, with the values of the coming update.
     pub fn groups(&self) -> &[ParameterGroup] {
-        &self.state.groups
+        &self.state.values.groups
+    }
+
+    /// The named values, if they have changed since the last call.
+    pub fn take_new_values(&mut self) -> Option<&Metrics> {
+        (self.shared != self.state.values.named).then(|| {
+            self.shared.clone_from(&self.state.values.named);
+            &self.shared
+        })
+    }
+
+    /// The values of the coming update that are logged, under their metrics' names.
+    pub fn metrics(&self) -> Vec<(String, f64)> {
+        self.state.values.metrics(|key| self.targets(key))
+    }
+
+    fn targets(&self, key: &str) -> bool {
+        self.slots.iter().any(|slot| slot.view.target == key)
     }
 
     pub fn start(&mut self, config: &TrainingConfig, length: Length) -> Result<()> {
         (0..self.slots.len()).try_for_each(|position| {
-            let Slot { interval, frequency, optimizer, .. } = self.slots[position];
+            let Slot { interval, frequency, view: View { optimizer, .. }, .. } =
+                self.slots[position];
             let steps =
                 config.optimizer[optimizer].frequency.filter(|_| interval == Interval::Step);
             let plan = length.plan(interval, frequency.saturating_mul(steps.unwrap_or(1)));
-            let is_chained = self.follows_another(position);
-            let initial = self.state.initial_groups.clone();
-            self.call(position, 0, |scheduler, groups| {
-                let initial = initial.iter().filter(|group| group.optimizer == optimizer);
-                for (group, initial) in groups.iter_mut().zip(initial).filter(|_| is_chained) {
-                    group
-                        .values
-                        .extend(initial.values.get("lr").map(|&lr| (INITIAL_LR.into(), lr)));
-                }
-                let started = scheduler.start(plan, groups);
-                for group in groups {
-                    group.values.remove(INITIAL_LR);
-                }
-                started
-            })
+            self.slots[position].view.shows_initial_lr = self.follows_another(position);
+            let started = self.call(position, 0, |scheduler, groups| scheduler.start(plan, groups));
+            self.slots[position].view.shows_initial_lr = false;
+            started
         })
     }
 
@@ -92,9 +113,35 @@ impl Schedulers {
         slots.for_each(|(slot, &count)| slot.waiting = count);
     }
 
-    /// Whether one of them follows a metric from step to step.
-    pub fn monitor_each_step(&self) -> bool {
-        self.slots.iter().any(|slot| slot.interval == Interval::Step && slot.monitor.is_some())
+    /// Whether the next batch must wait for each step's result: a scheduler follows a metric from step
+    /// to step, or the model can see that one has moved.
+    pub fn need_each_step(&self) -> bool {
+        let feeds_model = !self.state.values.named.is_empty();
+        let is_urgent = |own: &Slot| own.monitor.is_some() || feeds_model;
+        self.is_manual || self.slots.iter().any(|s| s.interval == Interval::Step && is_urgent(s))
+    }
+
+    /// In manual optimization: takes in the `values` that the model's groups have, and its `moves`.
+    pub fn follow(
+        &mut self,
+        values: Vec<Metrics>,
+        moves: &[SchedulerMove],
+        progress: &mut Progress,
+        metrics: &Metrics,
+    ) -> Result<()> {
+        self.state.values.groups.iter_mut().zip(values).for_each(|(group, own)| group.values = own);
+        for SchedulerMove { scheduler, metric, is_made } in moves {
+            let position = self.slots.iter().position(|slot| slot.name == *scheduler);
+            let position =
+                position.with_context(|| format!("there is no scheduler {scheduler}"))?;
+            *self.state.moves.entry(scheduler.clone()).or_default() += 1;
+            match metric {
+                _ if *is_made => {}
+                Some(_) => self.call(position, progress.step, |own, all| own.step(*metric, all))?,
+                None => self.step(position, progress, metrics)?,
+            }
+        }
+        Ok(())
     }
 
     /// After a step in which the optimizers in `updated` applied their gradients. Those that follow a
@@ -108,8 +155,9 @@ impl Schedulers {
         updated.iter().for_each(|&optimizer| self.state.updates[optimizer] += 1);
         for position in 0..self.slots.len() {
             let slot = &mut self.slots[position];
-            if updated.contains(&slot.optimizer)
-                && slot.is_due(Interval::Step, self.state.updates[slot.optimizer])
+            if !self.is_manual
+                && updated.contains(&slot.view.optimizer)
+                && slot.is_due(Interval::Step, self.state.updates[slot.view.optimizer])
             {
                 match slot.monitor {
                     Some(_) => slot.waiting += 1,
@@ -139,7 +187,7 @@ impl Schedulers {
         metrics: &Metrics,
     ) -> Result<()> {
         for position in 0..self.slots.len() {
-            if self.slots[position].is_due(interval, count) {
+            if !self.is_manual && self.slots[position].is_due(interval, count) {
                 self.step(position, progress, metrics)?;
             }
         }
@@ -164,13 +212,17 @@ impl Schedulers {
         have_changed: bool,
         progress: &Progress,
     ) -> Result<()> {
-        let go_on = !have_changed && saved.initial_groups == self.state.initial_groups;
-        if go_on {
-            self.state = saved.clone();
-        } else {
-            tracing::info!("rates follow the new settings, as if they had held from the start");
-            self.state.updates.clone_from(&saved.updates);
+        let values = self.state.values.continued_from(&saved.values, |key| self.targets(key));
+        let go_on = !have_changed && values.is_some();
+        (self.state.updates, self.state.moves) = (saved.updates.clone(), saved.moves.clone());
+        match values.filter(|_| go_on) {
+            Some(values) => self.state.values = values,
+            None => {
+                tracing::info!("rates follow the new settings, as if they had held from the start")
+            }
         }
+        // The engine has taken up the checkpoint's, which need not be these.
+        self.shared.clear();
         let mut new = Vec::new();
         for position in 0..self.slots.len() {
             match states.get(&self.slots[position].name).filter(|_| go_on) {
@@ -194,7 +246,9 @@ impl Schedulers {
     }
 
     fn follows_another(&self, position: usize) -> bool {
-        self.slots[..position].iter().any(|other| other.optimizer == self.slots[position].optimizer)
+        let View { optimizer, target, .. } = &self.slots[position].view;
+        let mut earlier = self.slots[..position].iter().map(|slot| &slot.view);
+        earlier.any(|other| other.optimizer == *optimizer && other.target == *target)
     }
 
     /// Brings new schedulers to where they would be had they run from the start, taking turns as they
@@ -203,9 +257,11 @@ impl Schedulers {
         // Each move, after the share of its optimizer's updates at which it falls.
         let mut moves = Vec::new();
         for &position in positions.iter().filter(|&&i| self.slots[i].monitor.is_none()) {
-            let Slot { interval, frequency, optimizer, .. } = self.slots[position];
+            let Slot { interval, frequency, ref name, ref view, .. } = self.slots[position];
+            let frequency = if self.is_manual { 1 } else { frequency };
             let (count, turn) = match interval {
-                Interval::Step => (self.state.updates[optimizer], 0),
+                _ if self.is_manual => (self.state.moves.get(name).copied().unwrap_or(0), 0),
+                Interval::Step => (self.state.updates[view.optimizer], 0),
                 Interval::Validation => (progress.validations, 1),
                 Interval::Epoch => (progress.epoch, 2),
             };
@@ -249,17 +305,11 @@ impl Schedulers {
         step: u64,
         call: impl FnOnce(&mut dyn Scheduler, &mut [ParameterGroup]) -> Result<T>,
     ) -> Result<T> {
-        let Slot { label, scheduler, optimizer, .. } = &mut self.slots[position];
-        let _span = self.profiler.span(label);
-        let own = |group: &ParameterGroup| group.optimizer == *optimizer;
-        let mut groups: Vec<_> =
-            self.state.groups.iter().filter(|group| own(group)).cloned().collect();
-        let result = call(scheduler.as_mut(), &mut groups).and_then(|result| {
-            for (old, new) in self.state.groups.iter_mut().filter(|group| own(group)).zip(groups) {
-                check_values(old, &new)?;
-                old.values.extend(new.values);
-            }
-            Ok(result)
+        let Slot { label, scheduler, view, .. } = &mut self.slots[position];
+        let (_span, values) = (self.profiler.span(label), &mut self.state.values);
+        let result = values.show(view).and_then(|mut groups| {
+            let result = call(scheduler.as_mut(), &mut groups)?;
+            values.take_in(view, groups).map(|()| result)
         });
         result.with_context(|| format!("{label}, rank {}, step {step}", self.rank))
     }
@@ -270,7 +320,7 @@ struct Slot {
     /// `scheduler "NAME"`, for messages and the profile.
     label: String,
     scheduler: Box<dyn Scheduler>,
-    optimizer: usize,
+    view: View,
     interval: Interval,
     frequency: u64,
     monitor: Option<String>,
@@ -288,8 +338,13 @@ impl Slot {
         let usual = if follows_validation { Interval::Validation } else { Interval::Step };
         Self {
             label: format!("scheduler \"{}\"", config.name),
+            view: View {
+                optimizer: run.optimizer_of(&config),
+                target: config.target.unwrap_or_else(|| "lr".into()),
+                shows_all: scheduler.sees_all_values(),
+                shows_initial_lr: false,
+            },
             scheduler,
-            optimizer: run.optimizer_of(&config),
             interval: config.interval.unwrap_or(usual),
             frequency: config.frequency.unwrap_or(1),
             monitor,
@@ -302,21 +357,4 @@ impl Slot {
     fn is_due(&self, interval: Interval, count: u64) -> bool {
         self.interval == interval && count.is_multiple_of(self.frequency)
     }
-}
-
-fn check_values(old: &ParameterGroup, new: &ParameterGroup) -> Result<()> {
-    for (name, value) in &new.values {
-        ensure!(
-            old.values.contains_key(name),
-            "set \"{name}\", which group \"{}\" does not have; {}",
-            old.name,
-            suggest::hint(name, old.values.keys().map(String::as_str))
-        );
-        ensure!(
-            value.is_finite() && *value >= 0.0,
-            "set {name} = {value} for group \"{}\"; it must be finite and not negative",
-            old.name
-        );
-    }
-    Ok(())
 }

@@ -1,13 +1,17 @@
 //! Safetensors files, which are written and read one tensor at a time.
 
+mod pieces;
+
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{Read, Write};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+pub use pieces::{Shard, TensorFiles, write_shards};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
@@ -40,6 +44,16 @@ pub trait TensorSource {
 
     /// A copy of one.
     fn read(&self, name: &str) -> Result<Array>;
+
+    /// A copy of a part of one, along dimension 0.
+    fn read_rows(&self, name: &str, rows: Range<usize>) -> Result<Array> {
+        self.read(name)?.narrow(0, rows)
+    }
+
+    /// Where one lies in the whole tensor, if it is only this rank's shard.
+    fn shard(&self, _name: &str) -> Option<Shard> {
+        None
+    }
 
     /// A copy of all.
     fn read_all(&self) -> Result<InMemory> {
@@ -79,15 +93,25 @@ pub fn file_order(source: &(impl TensorSource + ?Sized)) -> Result<Vec<Entry>> {
 
 /// Writes all of `source` to `file`.
 pub fn write(source: &dyn TensorSource, file: &mut dyn Write) -> Result<()> {
-    let (entries, mut index, mut end) = (file_order(source)?, Vec::new(), 0);
-    for (name, own, shape) in entries.clone() {
+    write_entries(source, &file_order(source)?, None, file)
+}
+
+/// Writes some of `source`, given in [`file_order`], with a further entry of metadata.
+pub fn write_entries(
+    source: &dyn TensorSource,
+    entries: &[Entry],
+    metadata: Option<(String, String)>,
+    file: &mut dyn Write,
+) -> Result<()> {
+    let (mut index, mut end) = (Vec::new(), 0);
+    for (name, own, shape) in entries.iter().cloned() {
         let (_, dtype) = TYPES.into_iter().find(|t| t.0 == own).context("unknown type")?;
         let data_offsets = (end, end + shape.iter().product::<usize>() * own.size());
         end = data_offsets.1;
         index.push((name, TensorInfo { dtype, shape, data_offsets }));
     }
     // `transformers` loads only files that say they are PyTorch's.
-    let format = [("format".to_owned(), "pt".to_owned())].into();
+    let format = metadata.into_iter().chain([("format".into(), "pt".into())]).collect();
     let mut header = serde_json::to_vec(&Metadata::new(Some(format), index)?)?;
     header.resize(header.len().next_multiple_of(8), b' ');
     file.write_all(&(header.len() as u64).to_le_bytes())?;
@@ -144,6 +168,16 @@ impl TensorSource for TensorFile {
         let ((dtype, shape), (from, to)) = (self.describe(name)?, self.info(name)?.data_offsets);
         let mut bytes = vec![0; to - from];
         self.file.read_exact_at(&mut bytes, self.start + from as u64)?;
+        Array::new(dtype, shape, bytes)
+    }
+
+    fn read_rows(&self, name: &str, rows: Range<usize>) -> Result<Array> {
+        let ((dtype, mut shape), (from, _)) = (self.describe(name)?, self.info(name)?.data_offsets);
+        ensure!(shape.first().is_some_and(|&all| rows.end <= all), "{name} has no rows {rows:?}");
+        let row = shape[1..].iter().product::<usize>() * dtype.size();
+        let mut bytes = vec![0; rows.len() * row];
+        self.file.read_exact_at(&mut bytes, self.start + (from + rows.start * row) as u64)?;
+        shape[0] = rows.len();
         Array::new(dtype, shape, bytes)
     }
 }

@@ -5,14 +5,28 @@
 
 use std::fmt;
 
-use roundpen_core::suggest;
 use serde::de::value::{MapAccessDeserializer, MapDeserializer, SeqDeserializer};
 use serde::de::{self, Deserializer, IntoDeserializer, Visitor};
+use serde_path_to_error::Segment;
 use toml::{Table, Value};
+
+use crate::suggest;
+
+/// The settings in `value`, or the dotted key of the first that is wrong.
+pub fn deserialize<T: de::DeserializeOwned>(value: &Value) -> Result<T, (String, Problem)> {
+    serde_path_to_error::deserialize(Setting(value)).map_err(|error| {
+        let parts = error.path().iter().map(|segment| match segment {
+            Segment::Seq { index } => index.to_string(),
+            other => other.to_string(),
+        });
+        (parts.collect::<Vec<_>>().join("."), error.into_inner())
+    })
+}
 
 /// What is wrong with a setting, worded to follow its key.
 #[derive(Debug)]
 pub struct Problem {
+    /// The words.
     pub message: String,
     /// Whether the fault is only that the value is not a string.
     pub needs_string: bool,
@@ -69,7 +83,7 @@ type Visited<'de, V> = Result<<V as Visitor<'de>>::Value, Problem>;
 
 /// A value of the run file, as a deserializer.
 #[derive(Clone, Copy)]
-pub struct Setting<'a>(pub &'a Value);
+struct Setting<'a>(&'a Value);
 
 impl IntoDeserializer<'_, Problem> for Setting<'_> {
     type Deserializer = Self;

@@ -1,0 +1,78 @@
+//! The engine in evaluation mode.
+
+use anyhow::Result;
+use roundpen_core::data::{Outputs, Staged};
+use roundpen_core::engine::{Engine, Evaluation, Listener, Tensors};
+use roundpen_core::metrics::Sums;
+use tch::Tensor;
+
+use super::TorchEngine;
+use super::hidden_state::HiddenState;
+use super::tally::Tally;
+use super::weights::Backup;
+use crate::errors::attempt;
+use crate::model::Mode;
+
+pub struct TorchEvaluation<'a> {
+    engine: &'a mut TorchEngine,
+    tally: Tally,
+    /// What training goes on with.
+    own_buffers: Backup,
+    own_weights: Vec<Tensor>,
+    own_state: Option<HiddenState>,
+}
+
+impl<'a> TorchEvaluation<'a> {
+    /// Collective.
+    pub fn begin(engine: &'a mut TorchEngine) -> Result<Self> {
+        let TorchEngine { runner, weights, group, ema, .. } = &mut *engine;
+        let mut own_buffers = Backup::default();
+        own_buffers.save(weights)?;
+        let own_weights = ema.as_ref().map_or(Ok(Vec::new()), |ema| ema.swap_in(weights))?;
+        weights.broadcast_buffers(group.as_deref())?;
+        let own_state = runner.hidden_state.as_mut().map(std::mem::take);
+        Ok(Self { tally: Tally::new(runner.device)?, engine, own_buffers, own_weights, own_state })
+    }
+}
+
+impl Evaluation for TorchEvaluation<'_> {
+    fn run(&mut self, data: Staged, seed: u64) -> Result<()> {
+        let runner = &mut self.engine.runner;
+        attempt(|| match runner.run(data, Mode::Evaluation, seed)? {
+            Some(weight) if !runner.ran_stand_in => {
+                self.tally.add(&runner.scalars(|_| false)?, weight.read()?)
+            }
+            _ => Ok(()),
+        })?;
+        runner.end_pass()
+    }
+
+    fn carry_state(&mut self, continues: bool) -> Result<()> {
+        self.engine.runner.carry_state(continues, Mode::Evaluation)
+    }
+
+    fn listener(&self) -> Option<&dyn Listener> {
+        self.engine.listener()
+    }
+
+    fn tensors(&self) -> Box<dyn Tensors + '_> {
+        Box::new(self.engine.view())
+    }
+
+    fn outputs(&self) -> Box<dyn Outputs + '_> {
+        Box::new(self.engine.view())
+    }
+
+    fn take_sums(&mut self) -> Result<Sums> {
+        attempt(|| self.tally.take_sums())
+    }
+
+    fn finish(self: Box<Self>) -> Result<()> {
+        let TorchEngine { runner, weights, ema, .. } = self.engine;
+        runner.hidden_state = self.own_state;
+        attempt(|| {
+            ema.as_ref().map_or(Ok(()), |ema| ema.swap_out(weights, &self.own_weights))?;
+            self.own_buffers.restore(weights)
+        })
+    }
+}
