@@ -1,19 +1,13 @@
 //! Writes `report.html`, one page with the whole run that needs no server.
 
-mod curve;
-mod page;
-mod thinned;
-
-use std::collections::BTreeMap;
-
-use curve::Curve;
+use roundpen_report_page::{self as page, Budget, Heading, History, Panel};
 use roundpen_sdk::prelude::*;
-use roundpen_support::{ExactlyOnce, NameIndex, OutputDir, Writer, values};
-use thinned::Thinned;
+use roundpen_support::{ExactlyOnce, Output, OutputDir, Writer};
 
-/// The buckets of all curves together. One takes at most 75 bytes of the page.
-const BUCKETS_IN_ALL: usize = 60_000;
-const BUCKETS_A_CURVE: usize = 2048;
+/// It keeps the curves under 5 MB, since the page is written again every few seconds.
+const BUDGET: Budget = Budget { buckets: 48_000, buckets_a_curve: 2048, panel_bytes: 16 << 20 };
+/// Images are copied here, since an attachment can be read during one `write` alone.
+const IMAGES: &str = ".images/";
 
 #[derive(Deserialize)]
 #[serde(default)]
@@ -50,8 +44,8 @@ impl Tracker for Report {
     }
 
     fn start(&mut self, run: &Run) -> Result {
-        let page = &mut self.state.writer;
-        (page.name, page.id, page.every_seconds) =
+        let dashboard = &mut self.state.writer;
+        (dashboard.name, dashboard.id, dashboard.every_seconds) =
             (run.name.clone(), run.id.clone(), self.every_seconds);
         self.state.start()
     }
@@ -62,28 +56,13 @@ impl Tracker for Report {
 
     fn close(&mut self) -> Result {
         self.state.close()?;
-        if self.state.writer.is_stale { page::write(&self.state.writer) } else { Ok(()) }
+        if self.state.writer.is_stale { self.state.writer.write_page() } else { Ok(()) }
     }
 }
 
-/// What the page shows, in bounded memory.
-#[derive(Default)]
-struct Content {
-    names: NameIndex,
-    /// By the position of the scalar's name.
-    curves: Vec<Curve>,
-    /// Images, histograms, tables and texts, by kind and name.
-    panels: BTreeMap<(&'static str, String), Thinned<Record>>,
-    /// The size of each artifact.
-    artifacts: BTreeMap<String, u64>,
-    config: Settings,
-    first: Option<At>,
-    last: At,
-    status: Option<Status>,
-}
-
 /// Saves nothing, since that would cost more than the page does: each start asks for a replay.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
+#[serde(default)]
 struct Dashboard {
     #[serde(skip)]
     name: String,
@@ -92,11 +71,18 @@ struct Dashboard {
     #[serde(skip)]
     every_seconds: f64,
     #[serde(skip)]
-    content: Content,
+    history: History,
     #[serde(skip)]
     next_write: f64,
     #[serde(skip)]
     is_stale: bool,
+}
+
+impl Default for Dashboard {
+    fn default() -> Self {
+        let (name, id, history) = (String::new(), String::new(), History::new(BUDGET));
+        Self { name, id, every_seconds: 0.0, history, next_write: 0.0, is_stale: false }
+    }
 }
 
 impl Writer for Dashboard {
@@ -105,31 +91,35 @@ impl Writer for Dashboard {
     }
 
     fn reset(&mut self) -> Result {
-        (self.content, self.next_write, self.is_stale) = (Content::default(), 0.0, false);
+        (self.history, self.next_write, self.is_stale) = (History::new(BUDGET), 0.0, false);
         Ok(())
     }
 
     fn take(&mut self, record: &Record, dir: &mut OutputDir) -> Result {
-        let (content, at) = (&mut self.content, record.at);
-        content.first.get_or_insert(at);
-        content.last = at;
+        let At { seq, step, epoch, time, .. } = record.at;
+        let (history, at) = (&mut self.history, page::At { step, epoch, time });
         match &record.body {
-            Body::Scalars(scalars) => content.add_scalars(at, scalars),
-            Body::Config(more) => values::merge(&mut content.config, more),
+            Body::Start => history.start(at),
+            Body::Config(values) => history.config(values),
+            Body::Scalars(values) => {
+                history.scalars(at, values.iter().map(|(name, value)| (name.as_str(), *value)));
+            }
             Body::Image(Image { name, png, .. }) => {
-                if dir.copy_once(*png, &page::image_path(at)).is_some() {
-                    content.add_to_panel("images", name, record);
+                let copy = format!("{IMAGES}{seq}.png");
+                if dir.copy_once(*png, &copy).is_some() {
+                    history.panel(at, name, Panel::image(copy, png.size));
                 }
             }
-            Body::Histogram(Histogram { name, .. }) => {
-                content.add_to_panel("histograms", name, record)
+            Body::Histogram(Histogram { name, edges, counts, .. }) => {
+                history.panel(at, name, Panel::histogram(edges, counts));
             }
-            Body::Table(Table { name, .. }) => content.add_to_panel("tables", name, record),
-            Body::Text(Text { name, .. }) => content.add_to_panel("texts", name, record),
-            Body::Artifact(Artifact { name, file, .. }) => {
-                content.artifacts.insert(name.clone(), file.size);
+            Body::Table(Table { name, columns, rows, .. }) => {
+                history.panel(at, name, Panel::table(columns, rows));
             }
-            Body::Finish(status) => content.status = Some(*status),
+            Body::Text(Text { name, text, .. }) => history.panel(at, name, Panel::text(text)),
+            Body::Artifact(Artifact { name, file, .. }) => history.artifact(at, name, file.size),
+            Body::Rewind { .. } => history.resume(at),
+            Body::Finish(status) => history.finish(at, status.name()),
             _ => {}
         }
         Ok(())
@@ -137,39 +127,32 @@ impl Writer for Dashboard {
 
     fn flush(&mut self, _: &mut OutputDir) -> Result {
         let began = system::now();
-        self.is_stale = began < self.next_write && self.content.status.is_none();
+        self.is_stale = began < self.next_write && !self.history.has_ended();
         if !self.is_stale {
-            page::write(self)?;
+            self.write_page()?;
             // A large page is written less often: a fiftieth of one core at most.
             let pause = self.every_seconds.max(50.0 * (system::now() - began));
-            let has_curves = !self.content.curves.is_empty();
-            self.next_write =
-                if has_curves && self.every_seconds > 0.0 { began + pause } else { 0.0 };
+            let is_paced = self.history.has_curves() && self.every_seconds > 0.0;
+            self.next_write = if is_paced { began + pause } else { 0.0 };
         }
         Ok(())
     }
 
     fn outputs(&self) -> Vec<String> {
-        vec![page::IMAGES.into()]
+        vec![IMAGES.into()]
     }
 }
 
-impl Content {
-    fn add_scalars(&mut self, at: At, scalars: &[(String, f64)]) {
-        let indices: Vec<_> = scalars.iter().map(|(name, _)| self.names.index_of(name)).collect();
-        let curves = self.names.names().len();
-        let most = (BUCKETS_IN_ALL / curves.max(1)).clamp(2, BUCKETS_A_CURVE);
-        if self.curves.len() < curves {
-            self.curves.resize_with(curves, Curve::default);
-            self.curves.iter_mut().for_each(|curve| curve.shrink_to(most));
+impl Dashboard {
+    fn write_page(&self) -> Result {
+        let heading = Heading { name: &self.name, id: &self.id, is_live: true };
+        let runs = [self.history.render(&heading, |copy| files::read(copy).ok())];
+        let mut output = Output::anew("report.html")?;
+        for piece in page::page(&runs).flat_map(|text| text.as_bytes().chunks(1 << 20)) {
+            output.pending.extend_from_slice(piece);
+            output.spill()?;
         }
-        for (index, (_, value)) in indices.into_iter().zip(scalars) {
-            self.curves[index].push(at.step, *value, most);
-        }
-    }
-
-    fn add_to_panel(&mut self, kind: &'static str, name: &str, record: &Record) {
-        self.panels.entry((kind, name.into())).or_default().push(page::shortened(record.clone()));
+        output.flush(&[])
     }
 }
 
@@ -185,7 +168,7 @@ mod tests {
     fn many_long_curves_stay_under_five_megabytes_and_keep_their_spikes() {
         let mut report = FakeTracker::<Report>::start(json!({})).unwrap();
         // Just under the bucket count at which each curve would halve.
-        for step in 1..=1190 {
+        for step in 1..=950 {
             let value = |i| {
                 if (step, i) == (777, 42) {
                     12345.0
@@ -198,7 +181,7 @@ mod tests {
         }
         report.close().unwrap();
         let page = files::read_text("report.html").unwrap();
-        assert!((3_000_000..5_000_000).contains(&page.len()), "{}", page.len());
-        assert!(page.contains("9000777,1.234500e4"));
+        assert!((2_000_000..5_000_000).contains(&page.len()), "{}", page.len());
+        assert!(page.contains(",1.234500e4"));
     }
 }
