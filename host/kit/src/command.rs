@@ -49,7 +49,7 @@ pub enum Command {
     #[command(after_help = "Examples:\n  roundpen plugin check my-tracker/my-tracker.wasm\n  \
         roundpen plugin check early-stopping --config patience=5 --junit report.xml")]
     Check {
-        /// A bundled name or a .wasm file
+        /// A bundled name, a .wasm file, or an https:// or oci:// address
         #[arg(value_name = "NAME_OR_WASM")]
         plugin: String,
         /// Its config, grants and limits
@@ -65,10 +65,10 @@ pub enum Command {
         #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "-")]
         junit: Option<PathBuf>,
     },
-    /// Show a plugin's kind, API version, config, subscriptions and the grants it asks for
+    /// Show a plugin's kind, version, SHA-256, config, subscriptions and the grants it asks for
     #[command(after_help = "Example:\n  roundpen plugin inspect torch-lr")]
     Inspect {
-        /// A bundled name or a .wasm file
+        /// A bundled name, a .wasm file, or an https:// or oci:// address
         #[arg(value_name = "NAME_OR_WASM")]
         plugin: String,
         /// Its config, grants and limits

@@ -51,11 +51,15 @@ pub struct PluginFlags {
     /// A limit, such as memory=64MiB or call=5s; may be repeated
     #[arg(long, value_name = "KEY=VALUE")]
     pub limit: Vec<String>,
+    /// The SHA-256 that its file must have; an https:// or oci:// address needs one
+    #[arg(long, value_name = "HASH")]
+    pub sha256: Option<String>,
 }
 
 impl PluginFlags {
     /// Adds the flags to `plugin`; a key given here replaces the same key there.
     pub fn apply(&self, plugin: &mut PluginConfig) -> Result<()> {
+        plugin.sha256 = self.sha256.clone().or(plugin.sha256.take());
         for flag in &self.config {
             set(&mut plugin.config, flag).with_context(|| format!("--config {flag}"))?;
         }
@@ -121,7 +125,7 @@ mod tests {
     fn apply(config: &[&str], grant: &[&str], limit: &[&str]) -> Result<PluginConfig> {
         let own = |flags: &[&str]| flags.iter().map(|&flag| flag.into()).collect();
         let mut plugin = PluginConfig::new("csv");
-        PluginFlags { config: own(config), grant: own(grant), limit: own(limit) }
+        PluginFlags { config: own(config), grant: own(grant), limit: own(limit), sha256: None }
             .apply(&mut plugin)?;
         Ok(plugin)
     }

@@ -14,10 +14,12 @@ use crate::check::Subject;
 /// What a plugin is, and what it asks for.
 #[derive(Clone, Debug, Serialize)]
 pub struct Inspection {
-    /// The bundled name or the file.
+    /// The bundled name, the file or the address.
     pub plugin: String,
     /// `tracker`, `hook` or `scheduler`.
     pub kind: String,
+    /// Its own version, if its file has one.
+    pub version: Option<String>,
     /// The version of the contract that it was built for.
     pub api_version: String,
     /// For pinning it in a run file.
@@ -46,10 +48,13 @@ pub struct Subscribed {
 
 /// Asks a plugin about itself. Keys that its config lacks come from the plugin's own example.
 pub fn inspect(plugin: &PluginConfig) -> Result<Inspection> {
+    let plugin = &mut plugin.clone();
+    Sandbox::pin(plugin)?;
     let component = Sandbox::new(roundpen_bundled::ALL)?.open(plugin)?;
     let mut inspection = Inspection {
-        plugin: plugin.source.clone(),
+        plugin: plugin.shown_source(),
         kind: component.kind().to_string(),
+        version: component.version().map(String::from),
         api_version: component.api_version().into(),
         sha256: component.sha256().into(),
         size: component.size() as u64,
@@ -127,6 +132,7 @@ impl fmt::Display for Inspection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut rows = vec![
             ("kind", vec![self.kind.clone()]),
+            ("version", Vec::from_iter(self.version.clone())),
             ("plugin API", vec![self.api_version.clone()]),
             ("size", vec![Size(self.size).to_string()]),
             ("sha256", vec![self.sha256.clone()]),

@@ -11,6 +11,7 @@ mod project;
 mod replay;
 mod scaffold;
 mod toolchain;
+mod version;
 
 pub use check::{Outcome, Report, Status, check};
 pub use roundpen_core::config::PluginConfig;

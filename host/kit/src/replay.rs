@@ -10,7 +10,7 @@ use roundpen_core::config::{PluginConfig, Seconds};
 use roundpen_core::plugin::Kind;
 use roundpen_core::run::RunInfo;
 use roundpen_core::tracking::{self, Delivery, Feeds, TrackerEntry};
-use roundpen_sandbox::{Plugin, Sandbox};
+use roundpen_sandbox::{Plugin, Sandbox, record_plugins};
 use serde::Deserialize;
 
 use crate::command::print_line;
@@ -34,7 +34,7 @@ pub struct Replay {
     /// The run's folder
     #[arg(value_name = "RUN_DIR")]
     folder: PathBuf,
-    /// One of the run's trackers, a bundled name or a .wasm file; may be repeated
+    /// One of the run's trackers, a bundled name, a .wasm file or an address; may be repeated
     #[arg(long = "tracker", value_name = "NAME_OR_WASM")]
     trackers: Vec<String>,
     /// Another name for the tracker, under which it has its own position and folder
@@ -121,6 +121,7 @@ impl Replay {
                 .try_for_each(|rank| tracking::forget(&out, &config.name, *rank))?;
         }
 
+        record_plugins(&out, trackers.iter().map(|(plugin, _)| plugin))?;
         let mut feeds = Vec::new();
         for &rank in &ranks {
             let here = trackers.iter().filter(|(_, config)| ranks_of(config).contains(&rank));
@@ -155,8 +156,11 @@ impl Replay {
             print_line("This run has no trackers of its own. Name one, such as --tracker report.");
         }
         ensure!(
-            chosen.len() == 1 || (self.flags.config.is_empty() && self.name.is_none()),
-            "--config and --name are for one tracker; name it with a single --tracker"
+            chosen.len() == 1
+                || (self.flags.config.is_empty()
+                    && self.name.is_none()
+                    && self.flags.sha256.is_none()),
+            "--config, --name and --sha256 are for one tracker; name it with a single --tracker"
         );
         let mut names = Vec::new();
         for config in &mut chosen {

@@ -42,6 +42,7 @@ pub fn build(folder: &Path, output: Option<&Path>) -> Result<PathBuf> {
         Language::Rust => build_rust(&project)?,
         Language::Python | Language::Js => build_script(&project, language)?,
     };
+    let component = crate::version::stamped(component, &project, language)?;
     let made = output.parent().map_or(Ok(()), fs::create_dir_all);
     made.with_context(|| format!("cannot write {}", output.display()))?;
     storage::replace(&output, &component)?;

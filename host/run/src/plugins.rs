@@ -39,6 +39,11 @@ impl LoadedPlugins {
         self.0.iter().map(hash).collect()
     }
 
+    /// Notes each plugin's version and hash in the run folder `out`.
+    pub(crate) fn record(&self, out: &Path) -> Result<()> {
+        roundpen_sandbox::record_plugins(out, self.0.iter().map(|(.., plugin)| plugin))
+    }
+
     /// Instances for one session.
     pub(crate) fn instantiate(&self, config: &RunConfig, out: &Path) -> Result<Plugins> {
         let mut plugins = Plugins { trackers: self.trackers(), ..Plugins::default() };

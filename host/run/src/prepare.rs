@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result};
-use roundpen_core::config::{Device, Flat, PluginConfig, TrainingConfig};
+use roundpen_core::config::{Device, PluginConfig, TrainingConfig};
 use roundpen_core::data::{Scorer, Sources};
 use roundpen_core::engine::Engine;
 use roundpen_core::folder::FolderLock;
@@ -94,7 +94,7 @@ pub struct Prepared<'a, E> {
     out: Option<PathBuf>,
     scorer: Option<Box<dyn Scorer>>,
     plugins: Plugins,
-    plugin_hashes: Flat,
+    loaded: LoadedPlugins,
     checkpoint: Option<Checkpoint>,
 }
 
@@ -136,7 +136,7 @@ pub fn prepare<'a, E: DerefMut<Target: Engine + Sized>>(
     let out = temporary.as_ref().map(|folder| folder.path().to_owned());
     let out = out.or((output == Output::RunFolder).then(|| config.out.clone()));
     let plugins = out.as_ref().map(|out| loaded.instantiate(config, out)).transpose()?;
-    let (mut plugins, plugin_hashes) = (plugins.unwrap_or_default(), loaded.hashes());
+    let mut plugins = plugins.unwrap_or_default();
     if out.is_some() && matches!(weights, Weights::Trained(_)) {
         plugins.check(&training, &*inputs.engine)?;
     }
@@ -150,7 +150,7 @@ pub fn prepare<'a, E: DerefMut<Target: Engine + Sized>>(
         out,
         scorer,
         plugins,
-        plugin_hashes,
+        loaded,
         checkpoint,
     })
 }
@@ -164,7 +164,7 @@ impl<'a, E: DerefMut<Target: Engine + Sized>> Prepared<'a, E> {
     /// Collective: refuses ranks that differ in what they run, or on which kind of device. Every rank
     /// finds the same.
     pub fn compare_ranks(&self, ranks: &dyn Ranks, device: Device) -> Result<()> {
-        let mut more = self.plugin_hashes.clone();
+        let mut more = self.loaded.hashes();
         more.insert("the device".into(), device.to_string());
         let Inputs { engine, sources, record, .. } = &self.inputs;
         if let Some(record) = record {
@@ -217,12 +217,16 @@ impl<E: DerefMut<Target: Engine + Sized>> Ready<'_, E> {
             out,
             scorer,
             plugins,
+            loaded,
             checkpoint,
             ..
         } = self.prepared;
         let trains = request.is_main && matches!(request.weights, Weights::Trained(_));
         if let (true, Some(out), Some(record)) = (trains, &out, &inputs.record) {
             record.write(out)?;
+        }
+        if let (true, Some(out)) = (request.is_main, &out) {
+            loaded.record(out)?;
         }
         let Inputs { mut engine, sources, class_names, .. } = inputs;
         if let (true, Some(out), Some(names)) = (request.is_main, &out, &class_names) {

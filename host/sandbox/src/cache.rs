@@ -27,25 +27,7 @@ pub struct Cache {
 impl Cache {
     /// The cache in `wanted` or, where that cannot be used, in the folder for temporary files.
     pub fn new(engine: &Engine, wanted: Option<PathBuf>) -> Self {
-        let user = rustix::process::geteuid().as_raw();
-        let fallback = std::env::temp_dir().join(format!("roundpen-plugins-{user}"));
-        let folder = wanted.into_iter().chain([fallback]).find_map(|folder| {
-            DirBuilder::new().recursive(true).mode(0o700).create(&folder).ok()?;
-            let real = folder.canonicalize().ok()?;
-            let is_private = [&folder, &real].iter().all(|path| {
-                fs::symlink_metadata(path).is_ok_and(|about| {
-                    about.uid() == user && (about.is_symlink() || about.mode() & 0o022 == 0)
-                })
-            });
-            if !is_private {
-                tracing::debug!(
-                    "no compiled plugins in {}: others can write there",
-                    real.display()
-                );
-            }
-            is_private.then_some(real)
-        });
-        Self { engine: engine.clone(), folder }
+        Self { engine: engine.clone(), folder: private_folder(wanted) }
     }
 
     pub fn folder(&self) -> Option<&Path> {
@@ -109,6 +91,29 @@ impl Cache {
         // the folder, no plugin's folder holds it, and the checksum shows that they are whole.
         unsafe { Component::deserialize(&self.engine, code) }.ok()
     }
+}
+
+/// `wanted` or else the [`fallback_folder`], if it can be made and only this user can write to it.
+pub fn private_folder(wanted: Option<PathBuf>) -> Option<PathBuf> {
+    let user = rustix::process::geteuid().as_raw();
+    wanted.into_iter().chain([fallback_folder()]).find_map(|folder| {
+        DirBuilder::new().recursive(true).mode(0o700).create(&folder).ok()?;
+        let real = folder.canonicalize().ok()?;
+        let is_private = [&folder, &real].iter().all(|path| {
+            fs::symlink_metadata(path).is_ok_and(|about| {
+                about.uid() == user && (about.is_symlink() || about.mode() & 0o022 == 0)
+            })
+        });
+        if !is_private {
+            tracing::debug!("no plugins are kept in {}: others can write there", real.display());
+        }
+        is_private.then_some(real)
+    })
+}
+
+/// Where plugins are kept if the user's cache cannot be used.
+pub fn fallback_folder() -> PathBuf {
+    std::env::temp_dir().join(format!("roundpen-plugins-{}", rustix::process::geteuid().as_raw()))
 }
 
 fn write(entry: &Path, mut code: Vec<u8>) -> Result<()> {

@@ -32,14 +32,20 @@ impl Component {
         compiler: &Compiler,
         config: &PluginConfig,
         bytes: &[u8],
-        outline: Outline,
+        mut outline: Outline,
         sha256: String,
     ) -> Result<Self> {
-        let label = &config.source;
-        let compile = || match config.path() {
-            Some(_) => compiler.compile(label, bytes, &Budget::new(outline.kind, &config.limits)),
-            // A bundled plugin compiles in less time than a process with libtorch takes to start.
-            None => runtime.engine.precompile_component(bytes).map_err(anyhow::Error::from),
+        let label = &config.shown_source();
+        let is_bundled = config.path().is_none() && !config.is_remote();
+        if is_bundled {
+            outline.version = Some(env!("CARGO_PKG_VERSION").into());
+        }
+        let compile = || {
+            if is_bundled {
+                // It compiles in less time than a process with libtorch takes to start.
+                return runtime.engine.precompile_component(bytes).map_err(anyhow::Error::from);
+            }
+            compiler.compile(label, bytes, &Budget::new(outline.kind, &config.limits))
         };
         // SAFETY: both ways give the output of `precompile_component`, unchanged.
         let code = unsafe { runtime.cache.get(label, &sha256, compile) }?;
@@ -58,6 +64,11 @@ impl Component {
     /// Whether it is a tracker, a hook or a scheduler.
     pub fn kind(&self) -> Kind {
         self.0.outline.kind
+    }
+
+    /// Its own version: that in its file, if there is one, or Roundpen's for a bundled plugin.
+    pub fn version(&self) -> Option<&str> {
+        self.0.outline.version.as_deref()
     }
 
     /// The version of the contract that it was built for.

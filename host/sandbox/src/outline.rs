@@ -1,4 +1,4 @@
-//! What a component's file shows before it is compiled: its kind and its API version.
+//! What a component's file shows before it is compiled: its kind, its version and its API version.
 
 use anyhow::{Result, anyhow, bail, ensure};
 use roundpen_core::plugin::Kind;
@@ -6,6 +6,8 @@ use wasmparser::{Parser, Payload};
 
 /// The version of the plugin contract that this host offers.
 pub const API_VERSION: &str = "0.1.1";
+/// The custom section that holds a plugin's own version, as in `wasm-tools metadata`.
+pub const VERSION_SECTION: &str = "version";
 const PACKAGE: &str = "roundpen:plugin/";
 /// This much is read in the host's own process, so what a file can make it hold is bounded.
 const MAX_NAMES: usize = 10_000;
@@ -17,23 +19,37 @@ pub struct Outline {
     pub kind: Kind,
     pub api_version: String,
     pub uses_wasi: bool,
+    pub version: Option<String>,
 }
 
 impl Outline {
     pub fn read(label: &str, bytes: &[u8]) -> Result<Self> {
         check_header(label, bytes)?;
-        let (imports, exports) = outer_names(bytes)
+        let Outer { imports, exports, version } = outer_parts(bytes)
             .map_err(|error| anyhow!("{label} is not a valid WebAssembly component: {error}"))?;
         Ok(Self {
             api_version: check_version(label, imports.iter().chain(&exports).copied())?,
             kind: kind_of(label, &exports)?,
             uses_wasi: imports.iter().any(|name| name.starts_with("wasi:")),
+            version: version.map(String::from),
         })
     }
 }
 
-/// The imports and exports of the outermost component.
-fn outer_names(bytes: &[u8]) -> Result<(Vec<&str>, Vec<&str>)> {
+/// Whether `text` can be a plugin's version. It may follow any scheme, but must be short and printable.
+pub fn is_version(text: &str) -> bool {
+    (1..=64).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_graphic())
+}
+
+/// What belongs to the outermost component.
+struct Outer<'a> {
+    imports: Vec<&'a str>,
+    exports: Vec<&'a str>,
+    version: Option<&'a str>,
+}
+
+fn outer_parts(bytes: &[u8]) -> Result<Outer<'_>> {
+    let mut version = None;
     let (mut imports, mut exports, mut depth) = (Vec::new(), Vec::new(), 0);
     for payload in Parser::new(0).parse_all(bytes) {
         match payload? {
@@ -49,13 +65,16 @@ fn outer_names(bytes: &[u8]) -> Result<(Vec<&str>, Vec<&str>)> {
                     exports.push(export?.name.name);
                 }
             }
+            Payload::CustomSection(section) if depth == 1 && section.name() == VERSION_SECTION => {
+                version = str::from_utf8(section.data()).ok().filter(|text| is_version(text));
+            }
             _ => {}
         }
         ensure!(depth <= DEEPEST, "it nests more than {DEEPEST} components");
         let names = imports.len() + exports.len();
         ensure!(names <= MAX_NAMES, "it has more than {MAX_NAMES} imports and exports");
     }
-    Ok((imports, exports))
+    Ok(Outer { imports, exports, version })
 }
 
 fn check_header(label: &str, bytes: &[u8]) -> Result<()> {

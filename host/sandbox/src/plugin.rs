@@ -71,6 +71,11 @@ impl Plugin {
         Box::new(tracker::Factory(self.component.clone(), self.profile.clone()))
     }
 
+    /// Its name in the run.
+    pub fn name(&self) -> &str {
+        &self.profile.name
+    }
+
     /// Its code.
     pub fn component(&self) -> &Component {
         &self.component

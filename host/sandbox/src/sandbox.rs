@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use roundpen_core::config::{PluginConfig, Size};
+use roundpen_core::config::{Mistake, PluginConfig, Size};
 use roundpen_core::plugin::Kind;
 use roundpen_core::{storage, suggest};
 
@@ -15,10 +15,11 @@ use crate::compiler::Compiler;
 use crate::component::Component;
 use crate::outline::Outline;
 use crate::plugin::Plugin;
+use crate::remote;
 use crate::runtime::Runtime;
 
 /// Far above a plugin that carries a whole Python, and low enough to refuse a data set unread.
-const LARGEST_FILE: Size = Size(512 << 20);
+pub const LARGEST_FILE: Size = Size(512 << 20);
 
 static COMPILER: OnceLock<Compiler> = OnceLock::new();
 
@@ -51,7 +52,7 @@ impl Sandbox {
     }
 
     /// Loads one plugin of a run file, and finds all that is wrong with it: the file, its kind,
-    /// API version and SHA-256, the grants, and its own settings. Writes nothing but the cache.
+    /// API version and SHA-256, the grants, and its own settings. Writes nothing but the caches.
     pub fn load(&self, config: &PluginConfig, kind: Kind) -> Result<Plugin> {
         let component = self.compile(config, Some(kind));
         Plugin::new(&component.with_context(|| format!("{kind} \"{}\"", config.name))?, config)
@@ -62,8 +63,18 @@ impl Sandbox {
         self.compile(config, None)
     }
 
+    /// Pins an address that has no `sha256` to what it holds now, so that a person can look at it.
+    pub fn pin(config: &mut PluginConfig) -> Result<()> {
+        if config.is_remote() && config.sha256.is_none() {
+            config.check_scheme().map_err(explain)?;
+            config.sha256 = Some(remote::current_sha256(config)?);
+        }
+        Ok(())
+    }
+
     fn compile(&self, config: &PluginConfig, wanted: Option<Kind>) -> Result<Component> {
-        let (source, bytes) = (&config.source, self.read(config)?);
+        config.check_source().map_err(explain)?;
+        let (source, bytes) = (&config.shown_source(), self.read(config)?);
         let sha256 = storage::sha256(&bytes);
         check_pin(config, &sha256)?;
         let outline = Outline::read(source, &bytes)?;
@@ -81,6 +92,9 @@ impl Sandbox {
     }
 
     fn read(&self, config: &PluginConfig) -> Result<Cow<'static, [u8]>> {
+        if let Some(pin) = config.sha256.as_ref().filter(|_| config.is_remote()) {
+            return remote::read(config, pin).map(Cow::Owned);
+        }
         if let Some(path) = config.path() {
             return read_file(path).map(Cow::Owned);
         }
@@ -91,6 +105,10 @@ impl Sandbox {
             anyhow!("no bundled plugin \"{source}\"; {hint}. For your own, give its .wasm file")
         })
     }
+}
+
+fn explain(Mistake { key, problem }: Mistake) -> anyhow::Error {
+    anyhow!("{key} {problem}")
 }
 
 fn read_file(path: &Path) -> Result<Vec<u8>> {

@@ -8,6 +8,7 @@ mod factory;
 mod flat;
 mod optimizer;
 mod plugin;
+mod source;
 mod trainer;
 mod values;
 

@@ -1,7 +1,5 @@
 //! `[[tracker]]`, `[[hook]]` and `[[scheduler]]`.
 
-use std::path::Path;
-
 use serde::{Deserialize, Serialize};
 
 use super::{Checked, Seconds, Size, is_default, require};
@@ -11,13 +9,13 @@ use crate::plugin::Kind;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct PluginConfig {
-    /// A bundled name, or the path of a component.
+    /// A bundled name, the path of a component, or its `https://` or `oci://` address.
     #[serde(rename = "use")]
     pub source: String,
     /// Unique in the run, and the name of its folder. Once loaded: the bundled name or the file's
     /// stem, unless set.
     pub name: String,
-    /// The SHA-256 that the component must have.
+    /// The SHA-256 that the component must have. An address needs one.
     pub sha256: Option<String>,
     /// The plugin's own settings.
     pub config: serde_json::Map<String, serde_json::Value>,
@@ -48,18 +46,13 @@ pub struct PluginConfig {
 impl PluginConfig {
     /// The plugin at `source`, under its default name, with no settings and no grants.
     pub fn new(source: &str) -> Self {
-        let stem = Path::new(source).file_stem().unwrap_or_default().to_string_lossy();
-        Self { source: source.into(), name: stem.into(), ..Self::default() }
-    }
-
-    /// The component's file, unless `use` is a bundled name.
-    pub fn path(&self) -> Option<&Path> {
-        self.source.contains(['/', '.']).then(|| Path::new(&self.source))
+        let plugin = Self { source: source.into(), ..Self::default() };
+        Self { name: plugin.default_name(), ..plugin }
     }
 
     /// Checks the keys for a plugin of that kind.
     pub fn check(&self, kind: Kind) -> Checked {
-        require(!self.source.is_empty(), "use", "is missing; give a bundled name or a .wasm file")?;
+        self.check_source()?;
         let name = &self.name;
         require(
             !name.is_empty()
@@ -93,15 +86,11 @@ impl PluginConfig {
             "grant",
             "is not for schedulers, which must give the same rates on every rank; remove it",
         )?;
-        require(
-            self.sha256.as_ref().is_none_or(|sum| {
-                sum.len() == 64 && sum.bytes().all(|digit| digit.is_ascii_hexdigit())
-            }),
-            "sha256",
-            "is not 64 hexadecimal digits; `sha256sum FILE` prints them",
-        )?;
-        for (key, time) in [("limits.call", self.limits.call), ("limits.start", self.limits.start)]
-        {
+        for (key, time) in [
+            ("limits.call", self.limits.call),
+            ("limits.start", self.limits.start),
+            ("limits.fetch", self.limits.fetch),
+        ] {
             let is_zero = time.is_some_and(|time| time.0.is_zero());
             require(!is_zero, key, "is 0, which no plugin can meet; give a time such as \"30s\"")?;
         }
@@ -134,6 +123,8 @@ pub struct Limits {
     pub call: Option<Seconds>,
     /// Starting up.
     pub start: Option<Seconds>,
+    /// Fetching its file from an address.
+    pub fetch: Option<Seconds>,
     /// Compiling its file.
     pub compile: Option<Seconds>,
     /// The memory that compiling takes.

@@ -72,7 +72,7 @@ impl Outcome {
 impl Report {
     pub(super) fn new(plugin: &PluginConfig, component: &Component) -> Self {
         Self {
-            plugin: plugin.source.clone(),
+            plugin: plugin.shown_source(),
             kind: component.kind().to_string(),
             api_version: component.api_version().into(),
             checks: Vec::new(),

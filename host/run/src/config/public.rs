@@ -15,6 +15,9 @@ impl RunConfig {
         for plugin in public.scheduler.iter_mut().chain(&mut public.hook).chain(&mut public.tracker)
         {
             drop_secrets(&mut plugin.config);
+            if plugin.is_remote() {
+                plugin.source = without_secret_parameters(&without_login(&plugin.source));
+            }
         }
         let data = &mut public.data;
         let sets = data.train.iter_mut().chain(&mut data.val).chain(&mut data.test);

@@ -111,7 +111,7 @@ fn explain(error: &ureq::Error, origin: &str, agent: &Agent, limit: Size) -> Htt
     }
 }
 
-fn new_agent(url: &Url) -> Result<Agent, String> {
+pub fn new_agent(url: &Url) -> Result<Agent, String> {
     let proxy = proxy_for(url, |name| std::env::var(name).ok()).map(|(name, address)| {
         Proxy::new(&address)
             .ok()
@@ -172,7 +172,7 @@ fn proxy_for(url: &Url, variable: impl Fn(&str) -> Option<String>) -> Option<(St
     (!(is_loopback(url) && is_elsewhere)).then_some((name, address))
 }
 
-fn is_loopback(url: &Url) -> bool {
+pub fn is_loopback(url: &Url) -> bool {
     ["localhost", "127.0.0.0/8", "::1"].iter().any(|entry| covers(entry, url))
 }
 
