@@ -1,19 +1,16 @@
 """Opens a page in headless Chromium, and drives it through the DevTools pipe."""
 
 import base64
-import fcntl
 import json
 import os
 import select
 import shutil
 import signal
 import subprocess
-import tempfile
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-HOME = Path(os.environ.get("ROUNDPEN_HOME") or CACHE / "roundpen") / "chromium"
+import debian
+from harness import wait_for
 
 FLAGS = [
     "--headless",
@@ -31,37 +28,17 @@ FLAGS = [
 ]
 
 
-def unpack_debian_packages(root):
-    """Unpacks Chromium and the libraries that this system lacks. Needs no root."""
-    assert shutil.which("apt-get"), "no chromium on PATH, and no apt-get to fetch it with"
-    with tempfile.TemporaryDirectory() as scratch:
-        for folder in ("lists/partial", "archives/partial"):
-            Path(scratch, folder).mkdir(parents=True)
-        options = [f"Dir::State::lists={scratch}/lists", f"Dir::Cache={scratch}"]
-        apt = ["apt-get", "-qq", "-oDebug::NoLocking=1", *(f"-o{option}" for option in options)]
-        download = ["install", "--download-only", "--no-install-recommends", "--reinstall"]
-        subprocess.run([*apt, "update"], check=True, timeout=200)
-        subprocess.run([*apt, *download, "chromium", "fonts-dejavu-core"], check=True, timeout=400)
-        for package in Path(scratch, "archives").glob("*.deb"):
-            subprocess.run(["dpkg-deb", "--extract", package, root], check=True)
-    fonts = f"<dir>{root}/usr/share/fonts</dir><cachedir>{root}/font-cache</cachedir>"
-    default = "<edit name='family' mode='append'><string>DejaVu Sans</string></edit>"
-    (root / "fonts.conf").write_text(f"<fontconfig>{fonts}<match>{default}</match></fontconfig>")
-
-
-def find():
+def find(folder):
     """The program, and the environment that it needs."""
     if program := shutil.which("chromium") or shutil.which("chromium-browser"):
         return program, {}
-    root = HOME / "root"
-    root.mkdir(parents=True, exist_ok=True)
-    with open(HOME / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (root / "fonts.conf").exists():
-            unpack_debian_packages(root)
+    root = debian.unpacked("chromium", "fonts-dejavu-core")
+    fonts = f"<dir>{root}/usr/share/fonts</dir><cachedir>{root}/font-cache</cachedir>"
+    default = "<edit name='family' mode='append'><string>DejaVu Sans</string></edit>"
+    (folder / "fonts.conf").write_text(f"<fontconfig>{fonts}<match>{default}</match></fontconfig>")
     patterns = ("lib/*-linux-gnu", "usr/lib/*-linux-gnu", "usr/lib/*-linux-gnu/pulseaudio")
     libraries = ":".join(str(path) for pattern in patterns for path in root.glob(pattern))
-    env = {"LD_LIBRARY_PATH": libraries, "FONTCONFIG_FILE": str(root / "fonts.conf")}
+    env = {"LD_LIBRARY_PATH": libraries, "FONTCONFIG_FILE": str(folder / "fonts.conf")}
     return root / "usr/lib/chromium/chromium", env
 
 
@@ -98,11 +75,16 @@ class Page:
             self.call(f"{domain}.enable")
         size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
         self.call("Emulation.setDeviceMetricsOverride", **size)
-        self.call("Page.navigate", url=path.as_uri())
-        while not self.evaluate(
-            "location.protocol == 'file:' && document.readyState == 'complete'"
-        ):
-            pass
+        answer = self.call("Page.navigate", url=path.as_uri())
+        assert "errorText" not in answer, f"{path}: {answer['errorText']}"
+        has_loaded = "location.protocol == 'file:' && document.readyState == 'complete'"
+        wait_for(lambda: self.evaluate(has_loaded))
+
+    def reload(self):
+        loads = len(self.happened("Page.loadEventFired"))
+        self.call("Page.reload")
+        while len(self.happened("Page.loadEventFired")) == loads:
+            self.receive()
 
     def evaluate(self, expression):
         answer = self.call("Runtime.evaluate", expression=expression, returnByValue=True)
@@ -111,6 +93,27 @@ class Page:
 
     def move_pointer(self, x, y):
         self.call("Input.dispatchMouseEvent", type="mouseMoved", x=x, y=y)
+
+    def press_or_release(self, kind, x, y, count=1):
+        self.call("Input.dispatchMouseEvent", type=kind, x=x, y=y, button="left", clickCount=count)
+
+    def place(self, selector, across=0.5, down=0.5):
+        """A place on an element, given as fractions of its size. It is scrolled into view."""
+        element = f"document.querySelector({json.dumps(selector)})"
+        self.evaluate(f"{element}.scrollIntoView({{ block: 'center', inline: 'nearest' }})")
+        box = self.evaluate(f"{element}.getBoundingClientRect().toJSON()")
+        return box["x"] + box["width"] * across, box["y"] + box["height"] * down
+
+    def click(self, selector, times=1):
+        place = self.place(selector)
+        for count in range(1, times + 1):
+            self.press_or_release("mousePressed", *place, count)
+            self.press_or_release("mouseReleased", *place, count)
+
+    def drag(self, start, end):
+        self.press_or_release("mousePressed", *start)
+        self.call("Input.dispatchMouseEvent", type="mouseMoved", x=end[0], y=end[1], button="left")
+        self.press_or_release("mouseReleased", *end)
 
     def screenshot(self, path):
         path.write_bytes(base64.b64decode(self.call("Page.captureScreenshot")["data"]))
@@ -127,7 +130,7 @@ class Page:
 
 @contextmanager
 def browser(folder):
-    program, env = find()
+    program, env = find(folder)
     (their_in, commands), (answers, their_out) = os.pipe(), os.pipe()
     # Chromium's own sandbox starts neither for root nor from an unpacked package.
     unsandboxed = ["--no-sandbox"] if os.geteuid() == 0 or env else []

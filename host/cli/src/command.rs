@@ -22,6 +22,7 @@ Examples:
   roundpen train run.toml --set trainer.max_epochs=20 --resume
   roundpen eval run.toml --checkpoint runs/spirals --split test
   roundpen replay runs/spirals --tracker report
+  roundpen report runs/* --output runs.html
   roundpen plugin new my-tracker --kind tracker --lang python
 
 Exit status: 0 finished, or stopped by a hook; 1 failed; 2 bad input, before any training;
@@ -61,6 +62,8 @@ enum Command {
     Predict(predict::Args),
     /// Feed a finished or running run to trackers
     Replay(roundpen_plugin::Replay),
+    /// Write one page that compares runs
+    Report(roundpen_plugin::RunReport),
     /// Make, build, inspect and check plugins
     #[command(subcommand, after_help = PLUGIN_EXAMPLES)]
     Plugin(roundpen_plugin::Command),
@@ -126,6 +129,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Eval(args) => eval::run(args),
         Command::Predict(args) => predict::run(args),
         Command::Replay(args) => args.run(),
+        Command::Report(args) => args.run(),
         Command::Plugin(command) => command.run(),
         Command::Doctor => doctor::run(),
         // The wheel's command handles this itself, since the binary cannot start without a bridge.

@@ -9,6 +9,7 @@ mod flags;
 mod inspect;
 mod project;
 mod replay;
+mod run_report;
 mod scaffold;
 mod toolchain;
 mod version;
@@ -23,5 +24,6 @@ pub use {
     flags::{LogFlags, log_filter},
     project::Language,
     replay::Replay,
+    run_report::RunReport,
     toolchain::find_toolchain,
 };

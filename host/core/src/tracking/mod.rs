@@ -11,6 +11,7 @@ mod position;
 mod reader;
 mod record;
 mod replay;
+mod scan;
 mod status;
 #[cfg(test)]
 mod tests;
@@ -24,4 +25,5 @@ pub use position::forget;
 pub use reader::{FORMAT, Identity, has_ended, identity, journal_path, run_id};
 pub use record::{Artifact, Body, Histogram, Image, Record, Table};
 pub use replay::ReplayRequest;
+pub use scan::scan;
 pub use tracker::{Tracker, TrackerEntry, TrackerError, TrackerFactory};

@@ -1,0 +1,93 @@
+//! `roundpen report`: one page that lays runs over each other.
+
+mod reading;
+mod selection;
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use roundpen_core::storage;
+use roundpen_report_page::{Budget, DOCTYPE, page};
+
+use crate::command::print_line;
+
+const EXAMPLES: &str = "\
+Examples:
+  roundpen report runs/small runs/large --output sizes.html
+  roundpen report runs/*
+
+It reads each run's journal, finished or not, and changes nothing in a run's folder.";
+
+/// What all runs share. It keeps the curves under 20 MB.
+const BUCKETS: usize = 200_000;
+const PANEL_BYTES: usize = 32 << 20;
+const BUCKETS_A_CURVE: usize = 16_384;
+
+/// Write one page that compares runs
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct RunReport {
+    /// The runs' folders
+    #[arg(value_name = "RUN_DIR", required = true)]
+    folders: Vec<PathBuf>,
+    /// The page to write, or - to print it
+    #[arg(long, short, value_name = "FILE", default_value = "report.html")]
+    output: PathBuf,
+}
+
+impl RunReport {
+    /// Runs the command. An error is bad input, and leaves an earlier page as it was.
+    pub fn run(self) -> Result<ExitCode> {
+        let prints = self.output == Path::new("-");
+        if !prints {
+            check_replaceable(&self.output)?;
+        }
+        let runs = selection::select(&self.folders)?;
+        let budget = Budget {
+            buckets: BUCKETS / runs.len(),
+            buckets_a_curve: BUCKETS_A_CURVE,
+            panel_bytes: PANEL_BYTES / runs.len(),
+        };
+        let data = runs.iter().map(|run| reading::read(run, budget)).collect::<Result<Vec<_>>>()?;
+        let write =
+            |to: &mut dyn Write| page(&data).try_for_each(|text| to.write_all(text.as_bytes()));
+        if prints {
+            write(&mut io::stdout()).context("cannot print the page")?;
+            return Ok(ExitCode::SUCCESS);
+        }
+        let shown = self.output.display();
+        let made = self.output.parent().map_or(Ok(()), fs::create_dir_all);
+        made.with_context(|| format!("cannot write {shown}"))?;
+        storage::replace_with(&self.output, |file| Ok(write(file)?))?;
+        let plural = if runs.len() == 1 { "" } else { "s" };
+        print_line(format!("Wrote {shown}, with {} run{plural}", runs.len()));
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// A slip after `--output` must not cost a journal or a model.
+fn check_replaceable(output: &Path) -> Result<()> {
+    let Ok(about) = fs::metadata(output) else { return Ok(()) };
+    let shown = output.display();
+    ensure!(
+        about.is_file() && !output.starts_with("/dev"),
+        "--output {shown} is no plain file; name one such as report.html, or - to print the page"
+    );
+    ensure!(
+        about.len() == 0 || is_page(output),
+        "--output {shown} exists and is no HTML page; choose another name, or remove it"
+    );
+    Ok(())
+}
+
+fn is_page(path: &Path) -> bool {
+    let mut start = [0; DOCTYPE.len()];
+    let mut begins_as_one = || {
+        File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
+            && start == DOCTYPE.as_bytes()
+    };
+    path.is_file() && (path.extension().is_some_and(|end| end == "html") || begins_as_one())
+}
