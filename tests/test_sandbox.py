@@ -207,7 +207,7 @@ def test_a_plugin_sees_only_what_is_granted(tmp_path, plain):
     folder = run.out / "plugins"
     worlds = [json.loads((folder / f"looks/{r}world.json").read_text()) for r in ["", "rank-1/"]]
     for world in worlds:
-        assert world["variables"] == [] and world["folders"] == 0
+        assert world["variables"] == [["GRANTED", "yes"]] and world["folders"] == 1
         assert began <= world["time"] <= time.time() and abs(world["wasi_time"] - world["time"]) < 9
     assert len({number for world in worlds for number in world["random"]}) == 4
     assert (folder / "may/variable").read_text() == "yes"

@@ -10,6 +10,8 @@ const GIB: u64 = 1 << 30;
 
 /// Handles that one instance may hold at a time.
 pub const MAX_HANDLES: usize = 100_000;
+/// Files that one instance may have open. Each takes a descriptor, which training needs too.
+pub const MAX_OPEN_FILES: usize = 128;
 /// Elements in all of an instance's tables.
 pub const MAX_TABLE_ELEMENTS: usize = 1_000_000;
 /// Bytes of the calling thread's stack, of which Rust gives a new thread 2 MiB.

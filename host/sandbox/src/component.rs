@@ -52,7 +52,7 @@ impl Component {
         let linked = runtime.linker.instantiate_pre(&code).map_err(|error| {
             anyhow!(
                 "{label} imports what the sandbox does not offer: {error:#}. A plugin has the \
-                 interfaces of roundpen:plugin@{API_VERSION}, and WASI 0.2 without wasi:http; \
+                 interfaces of roundpen:plugin@{API_VERSION}, and WASI 0.2; \
                  rebuild it with `roundpen plugin build` or, for a newer part of WASI, upgrade \
                  roundpen"
             )

@@ -17,15 +17,15 @@ use crate::budget::{MAX_HANDLES, MAX_STACK};
 use crate::component::Component;
 use crate::description::Description;
 use crate::fault::{Fault, FaultKind};
-use crate::host::plugin_dir::PluginDir;
+use crate::host::plugin_dir::SharedDir;
 use crate::host::wasi::timers;
 use crate::host::{Host, Phase};
 use crate::outline::API_VERSION;
 use crate::profile::Profile;
 use crate::secrets::names_a_credential;
 
-/// A plugin's error message is cut to this many bytes.
-const LONGEST_ERROR: usize = 4096;
+/// A plugin's error message, with its traceback, is cut to this many bytes.
+const LONGEST_ERROR: usize = 32 << 10;
 
 pub struct Instance {
     component: Component,
@@ -95,6 +95,7 @@ impl Instance {
 
     /// An error that the plugin returned, shortened and without secrets.
     pub fn refusal(&mut self, message: String) -> Fault {
+        let message = self.host().wasi.with_refusal(message);
         Fault::new(FaultKind::Refused, self.host().logger.clean(message, LONGEST_ERROR))
     }
 
@@ -126,7 +127,7 @@ impl Instance {
             );
         }
         let (host, path) = (self.host(), plugin_folder(out, &plugin_name, run.rank));
-        host.dir = Some(PluginDir::new(path, host.profile.budget.disk, FolderGuard::new(out)));
+        host.dir = Some(SharedDir::new(path, &host.profile, FolderGuard::new(out)));
         Ok(types::RunInfo {
             id: run.id.clone(),
             name: run.name.clone(),
@@ -253,7 +254,7 @@ fn explain(error: &wasmtime::Error, what: &str, host: &mut Host) -> Fault {
             }
         }
     };
-    Fault::new(FaultKind::Trap, message)
+    Fault::new(FaultKind::Trap, host.wasi.with_refusal(message))
 }
 
 fn innermost_function(error: &wasmtime::Error) -> Option<String> {

@@ -23,7 +23,7 @@ use wasmtime::component::ResourceTable;
 
 use self::attachments::Attachments;
 use self::current_event::CurrentEvent;
-use self::plugin_dir::{FileError, PluginDir};
+use self::plugin_dir::{FileError, PluginDir, SharedDir};
 use self::rng::SchedulerRng;
 use crate::budget::{MAX_HANDLES, ticks};
 use crate::fault::Fault;
@@ -48,7 +48,7 @@ pub struct Host {
     pub panic: Option<String>,
     pub rng: Option<SchedulerRng>,
     /// Set at `start`, for trackers and hooks.
-    pub dir: Option<PluginDir>,
+    pub dir: Option<SharedDir>,
     /// Set at `start`, for hooks.
     pub trackers: Option<TrackerHandle>,
     pub attachments: Attachments,
@@ -97,7 +97,7 @@ impl Host {
             longest_call: Duration::ZERO,
             uses_wasi,
             table,
-            wasi: wasi::Wasi::new(&logger, profile.kind),
+            wasi: wasi::Wasi::new(&logger, &profile),
             transport: transport::Transport::default(),
             current_event: None,
             reported_metrics: HashSet::new(),
@@ -145,12 +145,17 @@ impl Host {
         self.time_limit().saturating_sub(self.call.began.elapsed())
     }
 
-    /// Why `what` cannot be used by this plugin, or not yet.
+    /// Counts a refusal of `what`, and says why.
     pub fn unavailable(&self, what: &str) -> String {
-        self.logger.note_denial(match self.profile.kind {
+        self.logger.note_denial(self.why_unavailable(what))
+    }
+
+    /// Why `what` cannot be used by this plugin, or not yet.
+    pub fn why_unavailable(&self, what: &str) -> String {
+        match self.profile.kind {
             Kind::Scheduler => format!("a scheduler cannot use {what}"),
             _ => format!("{what} cannot be used before start, and this is {}", self.call.what),
-        })
+        }
     }
 
     /// Refuses to hand the plugin more at once than it may hand the host.
@@ -172,23 +177,13 @@ impl Host {
         path: &str,
         action: impl FnOnce(&mut PluginDir) -> Result<T, FileError>,
     ) -> Answer<T> {
-        let Some(folder) = &mut self.dir else { return Ok(Err(self.unavailable("files"))) };
-        let result = action(folder);
-        {
-            let mut usage = self.profile.usage();
-            usage.disk = usage.disk.max(folder.used());
-        }
-        Ok(match result {
-            Ok(value) => Ok(value),
-            Err(FileError::Io(error)) => Err(format!("cannot {verb} \"{path}\": {error}")),
-            Err(FileError::Path(rule)) => {
-                Err(self.logger.note_denial(format!("cannot {verb} \"{path}\": {rule}")))
+        let Some(dir) = &self.dir else { return Ok(Err(self.unavailable("files"))) };
+        Ok(dir.with(path, action)?.map_err(|error| match error {
+            FileError::Path(rule) => {
+                self.logger.note_denial(format!("cannot {verb} \"{path}\": {rule}"))
             }
-            Err(FileError::Full(size)) => {
-                let did = format!("would have {size} of files after writing \"{path}\"");
-                Err(Fault::limit(&did, "disk", self.profile.budget.disk))?
-            }
-        })
+            error => format!("cannot {verb} \"{path}\": {}", std::io::Error::from(error)),
+        }))
     }
 
     /// Up to `length` bytes from `offset`.

@@ -3,15 +3,23 @@
 //! `cap-std` resolves every path inside the folder, so not even a link that someone else put there
 //! leads out of it.
 
+pub mod posix;
+
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Component, Path, PathBuf};
+use std::sync::{Arc, Mutex};
 
 use cap_std::ambient_authority;
 use cap_std::fs::{Dir, OpenOptions};
 use roundpen_core::config::Size;
 use roundpen_core::folder::FolderGuard;
+
+use self::posix::OpenFiles;
+use crate::budget::MAX_OPEN_FILES;
+use crate::fault::{Fault, FaultKind};
+use crate::profile::{Profile, lock};
 
 /// What a file or a folder costs beyond its bytes, so that empty ones cannot fill the disk either.
 const ENTRY: u64 = 4096;
@@ -28,12 +36,66 @@ pub enum FileError {
     Path(&'static str),
     /// The folder would hold this much.
     Full(Size),
+    TooManyOpen,
     Io(io::Error),
 }
 
 impl From<io::Error> for FileError {
     fn from(error: io::Error) -> Self {
         Self::Io(error)
+    }
+}
+
+impl From<FileError> for io::Error {
+    fn from(error: FileError) -> Self {
+        match error {
+            FileError::Path(rule) => Self::new(ErrorKind::PermissionDenied, rule),
+            FileError::Full(_) | FileError::TooManyOpen => ErrorKind::QuotaExceeded.into(),
+            FileError::Io(error) => error,
+        }
+    }
+}
+
+/// An instance's folder, which its streams share with it.
+#[derive(Clone)]
+pub struct SharedDir {
+    dir: Arc<Mutex<PluginDir>>,
+    profile: Arc<Profile>,
+}
+
+impl SharedDir {
+    pub fn new(path: PathBuf, profile: &Arc<Profile>, guard: FolderGuard) -> Self {
+        let dir = PluginDir::new(path, profile.budget.disk, guard);
+        Self { dir: Arc::new(Mutex::new(dir)), profile: profile.clone() }
+    }
+
+    /// Does something with the file at `path`. Passing a limit is the outer error.
+    pub fn with<T>(
+        &self,
+        path: &str,
+        action: impl FnOnce(&mut PluginDir) -> Result<T, FileError>,
+    ) -> Result<Result<T, FileError>, Fault> {
+        let mut dir = lock(&self.dir);
+        let result = action(&mut dir);
+        let mut usage = self.profile.usage();
+        usage.disk = usage.disk.max(dir.used());
+        match result {
+            Err(FileError::Full(size)) => {
+                let did = format!("would have {size} of files after writing \"{path}\"");
+                Err(Fault::limit(&did, "disk", dir.limit))
+            }
+            Err(FileError::TooManyOpen) => {
+                let did = format!(
+                    "has {MAX_OPEN_FILES} open files, which is the limit; close them after use"
+                );
+                Err(Fault::new(FaultKind::Limit, did))
+            }
+            result => Ok(result),
+        }
+    }
+
+    pub fn sync(&self) -> io::Result<()> {
+        lock(&self.dir).sync()
     }
 }
 
@@ -46,11 +108,13 @@ pub struct PluginDir {
     used: u64,
     /// Files changed since the last [`PluginDir::sync`].
     unsynced: HashSet<PathBuf>,
+    open: OpenFiles,
 }
 
 impl PluginDir {
     pub fn new(path: PathBuf, limit: Size, guard: FolderGuard) -> Self {
-        Self { path, limit, guard, dir: None, used: 0, unsynced: HashSet::new() }
+        let (unsynced, open) = Default::default();
+        Self { path, limit, guard, dir: None, used: 0, unsynced, open }
     }
 
     /// What the folder holds, as the limit counts it.
@@ -109,6 +173,7 @@ impl PluginDir {
         let dir = self.dir()?;
         dir.rename(&source, dir, &target)?;
         self.used = self.used.saturating_sub(replaced.map_or(0, |length| length + ENTRY));
+        self.open.follow_rename(&source, &target);
         self.unsynced.remove(&source);
         self.unsynced.insert(target);
         Ok(())
@@ -195,7 +260,14 @@ impl PluginDir {
     }
 
     fn reserve(&mut self, added: u64, freed: u64) -> Result<(), FileError> {
-        let after = |used: u64| (used + added).saturating_sub(freed);
+        self.check_room(added, freed)?;
+        self.used = (self.used + added).saturating_sub(freed);
+        Ok(())
+    }
+
+    fn check_room(&mut self, added: u64, freed: u64) -> Result<(), FileError> {
+        let unlinked = self.open.unlinked_bytes();
+        let after = |used: u64| (used + unlinked).saturating_add(added).saturating_sub(freed);
         if added > freed && after(self.used) > self.limit.0 {
             // Another program may have taken files away, as a dashboard does with its inbox.
             self.used = measure(self.dir()?, true)?;
@@ -203,7 +275,6 @@ impl PluginDir {
                 return Err(FileError::Full(Size(after(self.used))));
             }
         }
-        self.used = after(self.used);
         Ok(())
     }
 }
@@ -273,7 +344,7 @@ fn measure(dir: &Dir, is_top: bool) -> io::Result<u64> {
 mod tests {
     use super::*;
 
-    fn folder(limit: u64) -> (tempfile::TempDir, PluginDir) {
+    pub(super) fn folder(limit: u64) -> (tempfile::TempDir, PluginDir) {
         let root = tempfile::tempdir().unwrap();
         let folder = PluginDir::new(root.path().join("own"), Size(limit), FolderGuard::default());
         (root, folder)

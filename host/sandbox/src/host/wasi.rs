@@ -1,9 +1,10 @@
-//! Just enough WASI for any language's runtime to start: no folders, sockets or environment, output
-//! that goes to the log, and no wait that outlasts the call's deadline.
+//! An instance's WASI: the granted variables, no sockets, output that goes to the log, and no wait
+//! that outlasts the call's deadline.
 //!
 //! Calls run on the caller's own stack, which makes them cheap. That is safe because a timer is the
 //! only thing here to wait for, and the timers are ours.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -20,7 +21,7 @@ use wasmtime_wasi::p2::{OutputStream, Pollable, StreamResult};
 use wasmtime_wasi::{HostWallClock, WasiCtx, async_trait};
 
 use super::logger::Logger;
-use crate::profile::lock;
+use crate::profile::{Profile, lock};
 
 /// Output without a line break is logged once there is this much of it.
 const LONGEST_PENDING: usize = 1 << 16;
@@ -29,6 +30,10 @@ pub struct Wasi {
     pub context: WasiCtx,
     /// `None` for a frozen clock.
     pub created: Option<Instant>,
+    /// The words for this call's latest refusal, of which WASI gave the plugin only a code.
+    pub refusal: Option<String>,
+    /// What the resources of `wasi:http` hold.
+    pub http_bytes: Arc<AtomicU64>,
     call: Arc<Mutex<CallDeadline>>,
     stdout: LogStream,
     stderr: LogStream,
@@ -41,22 +46,34 @@ struct CallDeadline {
 }
 
 impl Wasi {
-    pub fn new(logger: &Logger, kind: Kind) -> Self {
+    pub fn new(logger: &Logger, profile: &Profile) -> Self {
         let [stdout, stderr] =
             [Level::INFO, Level::WARN].map(|level| LogStream::new(logger, level));
         let mut builder = WasiCtx::builder();
         builder.stdout(stdout.clone()).stderr(stderr.clone());
         builder.allow_tcp(false).allow_udp(false).allow_ip_name_lookup(false);
-        let frozen = kind == Kind::Scheduler;
+        for (name, value) in profile.grants.variables() {
+            builder.env(name, value);
+        }
+        let frozen = profile.kind == Kind::Scheduler;
         if frozen {
             builder.wall_clock(FrozenClock).insecure_random_seed(0);
         }
         let now = Instant::now();
         let call = Arc::new(Mutex::new(CallDeadline { deadline: now, timed_out: false }));
-        Self { context: builder.build(), created: (!frozen).then_some(now), call, stdout, stderr }
+        Self {
+            context: builder.build(),
+            created: (!frozen).then_some(now),
+            refusal: None,
+            http_bytes: Arc::default(),
+            call,
+            stdout,
+            stderr,
+        }
     }
 
-    pub fn begin_call(&self, deadline: Instant) {
+    pub fn begin_call(&mut self, deadline: Instant) {
+        self.refusal = None;
         lock(&self.call).deadline = deadline;
         lock(&self.stderr.0).last = None;
     }
@@ -74,7 +91,20 @@ impl Wasi {
     }
 
     pub fn timer(&self, wait: Duration) -> Timer {
-        Timer { due: Instant::now() + wait, call: self.call.clone() }
+        Timer { due: Some(Instant::now() + wait), call: self.call.clone() }
+    }
+
+    pub fn endless_timer(&self) -> Timer {
+        Timer { due: None, call: self.call.clone() }
+    }
+
+    /// A plugin's error, with the refusal that may have caused it after its first line.
+    pub fn with_refusal(&mut self, mut error: String) -> String {
+        if let Some(refusal) = self.refusal.take() {
+            let end = error.find('\n').unwrap_or(error.len());
+            error.insert_str(end, &format!("; the sandbox said: {refusal}"));
+        }
+        error
     }
 
     pub fn secure_bits(&mut self) -> wasmtime::Result<u64> {
@@ -111,8 +141,9 @@ impl HostWallClock for FrozenClock {
 }
 
 /// Is ready when it is due. If the deadline of the waiting call comes first, that call fails.
+#[derive(Clone)]
 pub struct Timer {
-    due: Instant,
+    due: Option<Instant>,
     call: Arc<Mutex<CallDeadline>>,
 }
 
@@ -120,11 +151,11 @@ pub struct Timer {
 impl Pollable for Timer {
     async fn ready(&mut self) {
         let deadline = lock(&self.call).deadline;
-        let wake = self.due.min(deadline);
+        let wake = self.due.map_or(deadline, |due| due.min(deadline));
         if wake > Instant::now() {
             tokio::time::sleep_until(wake.into()).await;
         }
-        lock(&self.call).timed_out |= self.due > deadline;
+        lock(&self.call).timed_out |= self.due.is_none_or(|due| due > deadline);
     }
 }
 

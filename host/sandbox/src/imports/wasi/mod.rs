@@ -1,10 +1,16 @@
-//! Links WASI, with our own timers and random numbers in place of wasmtime's.
+//! Links WASI, with our own files, HTTP, timers and random numbers in place of wasmtime's.
+
+mod file_streams;
+mod filesystem;
+mod http;
 
 use std::time::Duration;
 
 use wasmtime::component::{HasSelf, Linker, Resource};
 use wasmtime_wasi::p2::bindings::clocks::monotonic_clock;
+use wasmtime_wasi::p2::bindings::filesystem::preopens;
 use wasmtime_wasi::p2::bindings::random::{insecure, random};
+use wasmtime_wasi::p2::bindings::sync::filesystem::types as files;
 use wasmtime_wasi::p2::{DynPollable, subscribe};
 use wasmtime_wasi::{WasiCtxView, WasiView};
 
@@ -20,8 +26,10 @@ pub fn link(linker: &mut Linker<Host>) -> wasmtime::Result<()> {
     monotonic_clock::add_to_linker::<_, HasSelf<_>>(linker, |host| host)?;
     random::add_to_linker::<_, HasSelf<_>>(linker, |host| host)?;
     insecure::add_to_linker::<_, HasSelf<_>>(linker, |host| host)?;
+    files::add_to_linker::<_, HasSelf<_>>(linker, |host| host)?;
+    preopens::add_to_linker::<_, HasSelf<_>>(linker, |host| host)?;
     linker.allow_shadowing(false);
-    Ok(())
+    http::link(linker)
 }
 
 impl WasiView for Host {
