@@ -1,19 +1,24 @@
 """Makes, builds and checks plugins as their authors do, outside the repository."""
 
 import fcntl
+import hashlib
 import json
 import os
+import re
+import shutil
 import subprocess
 from functools import cache
 
 from components import TARGET, kit
-from harness import ROOT
+from harness import ROOT, contents
+
+SOURCES = {"rust": "src/lib.rs", "python": "plugin.py", "js": "plugin.js", "ts": "plugin.ts"}
 
 
 @cache
 def node_modules():
-    """The packages that a JavaScript scaffold asks for, installed once beside the build."""
-    template = (ROOT / "host/kit/templates/js/package.json.in").read_text()
+    """The packages that a JavaScript or TypeScript scaffold asks for, installed once beside the build."""
+    template = (ROOT / "host/kit/templates/ts/package.json.in").read_text()
     manifest, folder = template.replace("{{name}}", "tools"), TARGET / "node"
     folder.mkdir(parents=True, exist_ok=True)
     with open(folder / "lock", "w") as lock:
@@ -31,17 +36,28 @@ def scaffold(parent, kind, lang, source=None):
     """The folder of a new plugin, with `source` in place of the scaffold's code if it is given."""
     folder = parent / f"{lang}-{kind}"
     kit("new", folder.name, "--kind", kind, "--lang", lang, cwd=parent)
-    if lang == "js":
+    if lang in ("js", "ts"):
         (folder / "node_modules").symlink_to(node_modules())
     if source:
-        file = {"rust": "src/lib.rs", "python": "plugin.py", "js": "plugin.js"}[lang]
-        (folder / file).write_text(source)
+        (folder / SOURCES[lang]).write_text(source)
     return folder
 
 
 def build(folder):
     kit("build", cwd=folder)
     return folder / f"{folder.name}.wasm"
+
+
+def build_once(folder):
+    """Like `build`, but keeps the component until the project, the SDK or the toolchain changes."""
+    inputs = contents(folder) | contents(ROOT / "host/kit/src/toolchain")
+    parts = [inputs[file] for file in sorted(inputs)] + [(ROOT / "pixi.toml").read_bytes()]
+    kept = TARGET / "fixtures" / folder.name
+    plugin = kept / f"{hashlib.sha256(b''.join(parts)).hexdigest()[:16]}.wasm"
+    if not plugin.exists():
+        shutil.rmtree(kept, ignore_errors=True)
+        kit("build", folder, "--output", plugin)
+    return plugin
 
 
 def check(plugin, *flags, status=0, **options):
@@ -65,3 +81,23 @@ def cargo_test(folder):
         check=False,
     )
     assert result.returncode == 0 and "1 passed" in result.stdout, result.stdout + result.stderr
+
+
+def own_tests(folder, lang):
+    """Runs a plugin's tests against the fake host, as its README says."""
+    if lang == "rust":
+        return cargo_test(folder)
+    command = {"python": "pytest", "js": "node --test", "ts": "npm test --no-update-notifier"}[lang]
+    # An author has neither this repository's packages nor the plugins of our own pytest.
+    env = {**os.environ, "PYTHONPATH": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    result = subprocess.run(
+        command.split(),
+        cwd=folder,
+        env=env,
+        capture_output=True,
+        text=True,
+        timeout=300,
+        check=False,
+    )
+    output = result.stdout + result.stderr
+    assert result.returncode == 0 and re.search(r"[1-9] passed|pass [1-9]", output), output

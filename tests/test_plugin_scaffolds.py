@@ -8,16 +8,25 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from components import KIT, kit
 from harness import ROOT, Run, roundpen
-from scaffolds import build, cargo_test, check, scaffold
+from scaffolds import build, cargo_test, check, own_tests, scaffold
 from test_sandbox_http import DIRECT, certificate
 
 # Each test builds a component, and some wait for cargo's lock or compile an interpreter.
 pytestmark = pytest.mark.timeout(1200)
 
-LANGUAGES = ["rust", "python", "js"]
-# Building and compiling an interpreter takes about a minute each time.
-RUST_THEN_SLOW = ["rust", *(pytest.param(lang, marks=pytest.mark.slow) for lang in LANGUAGES[1:])]
+LANGUAGES = ["rust", "python", "js", "ts"]
 TUTORIAL = (ROOT / "docs/tracker-tutorial.md").read_text()
+
+
+def all_but(slow):
+    """Building an interpreter takes about a minute, and TypeScript's is JavaScript's."""
+    return [pytest.param(lang, marks=[pytest.mark.slow] * (lang == slow)) for lang in LANGUAGES]
+
+
+@pytest.mark.parametrize("kind", ["tracker", "hook", "scheduler"])
+@pytest.mark.parametrize("lang", LANGUAGES[1:])
+def test_a_new_script_passes_its_own_test_without_a_build(tmp_path, lang, kind):
+    own_tests(scaffold(tmp_path, kind, lang), lang)
 
 
 def built_and_checked(parent, kind, lang):
@@ -30,7 +39,7 @@ def built_and_checked(parent, kind, lang):
     return plugin
 
 
-@pytest.mark.parametrize("lang", LANGUAGES)
+@pytest.mark.parametrize("lang", all_but(slow="js"))
 def test_a_new_tracker_follows_a_run(tmp_path, lang):
     tracker = {"use": built_and_checked(tmp_path, "tracker", lang), "config": {"prefix": "train/"}}
     run = Run(tmp_path, tracker=tracker, trainer={"ranks": 2})
@@ -42,7 +51,7 @@ def test_a_new_tracker_follows_a_run(tmp_path, lang):
     assert all(name.startswith("train/") for _, name, _ in rows)
 
 
-@pytest.mark.parametrize("lang", RUST_THEN_SLOW)
+@pytest.mark.parametrize("lang", all_but(slow="ts"))
 def test_a_new_hook_stops_a_run(tmp_path, lang):
     hook = {"use": built_and_checked(tmp_path, "hook", lang), "config": {"goal": 0.5}}
     run = Run(tmp_path, hook=hook, trainer={"max_epochs": 50})
@@ -52,7 +61,7 @@ def test_a_new_hook_stops_a_run(tmp_path, lang):
     assert run.summary()["metrics"]["train/lowest_loss"] == pytest.approx(last)
 
 
-@pytest.mark.parametrize("lang", RUST_THEN_SLOW)
+@pytest.mark.parametrize("lang", all_but(slow="ts"))
 def test_a_new_scheduler_sets_rates_across_a_resume(tmp_path, lang):
     scheduler = {"use": built_and_checked(tmp_path, "scheduler", lang), "config": {"every": 3}}
     run = Run(tmp_path, scheduler=scheduler, trainer={"max_epochs": 1})
@@ -61,7 +70,7 @@ def test_a_new_scheduler_sets_rates_across_a_resume(tmp_path, lang):
     assert run.values("lr") == [0.01] * 3 + [0.005] * 3 + [0.0025] * 2
     refused = run.change(scheduler={"config": {"every": 0}}).train("--resume", status=2)
     assert "every is 0; give 1 or more" in refused.stderr
-    assert lang != "python" or re.search(r"ValueError: .* \(plugin.py:\d+\)", refused.stderr)
+    assert lang == "rust" or re.search(r"1 or more \(plugin.(py|js|ts):\d+\)", refused.stderr)
 
 
 def tutorial_code(language):

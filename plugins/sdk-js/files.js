@@ -1,7 +1,7 @@
 // The plugin's own folder, `OUT/plugins/NAME/`, from `start` on. Paths are relative, with `/`
 // between their parts and no `..`. Folders are made as needed. Content is a string or a Uint8Array.
 
-import * as host from "roundpen:plugin/files@0.1.1";
+import * as host from "#roundpen/files";
 import { bytesOf, call, numberOf, readWhole } from "./plugin.js";
 
 /** A whole file. */

@@ -1,7 +1,7 @@
 // All that a hook imports.
 
-import { allTrackers } from "roundpen:plugin/trackers@0.1.1";
-import { answering, explain, lifecycleOf } from "./lifecycle.js";
+import { allTrackers } from "#roundpen/trackers";
+import { answering, explain, fatal, lifecycleOf } from "./lifecycle.js";
 import { Plugin, Retry, bytesOf, call, jsonOf, numberOf } from "./plugin.js";
 
 export * as files from "./files.js";
@@ -179,11 +179,14 @@ export const trackers = () => (all ??= new Trackers(call(() => allTrackers())));
 /** The component's exports, for `roundpen plugin build` alone. */
 export function exportsOf(Exported) {
   const { lifecycle, current } = lifecycleOf(Hook, Exported);
+  all = undefined;
   const api = {
-    subscriptions: () =>
-      Object.entries(current().subscriptions()).map(([event, requests]) => ({ event, requests })),
-    start: answering(explain, (run) => void current().start(run)),
-    onEvent: answering(explain, (event) => void current().onEvent(new Event(event))),
+    subscriptions: answering(fatal, async () => {
+      const wanted = Object.entries(await current().subscriptions());
+      return wanted.map(([event, requests]) => ({ event, requests }));
+    }),
+    start: answering(explain, async (run) => void (await current().start(run))),
+    onEvent: answering(explain, async (event) => void (await current().onEvent(new Event(event)))),
   };
-  return { lifecycle, api };
+  return { lifecycle, api, current };
 }

@@ -1,6 +1,6 @@
-// HTTP and HTTPS, to the origins that the run file grants. Calls wait; `fetch` does not work.
+// HTTP and HTTPS, to the origins that the run file grants. Calls wait. `fetch` uses them too.
 
-import { Request, send } from "roundpen:plugin/http@0.1.1";
+import { Request, send } from "#roundpen/http";
 import { Retry, bytesOf, jsonOf } from "./plugin.js";
 
 /** A server's answer: its `status`, `body`, and `headers`, whose names are in lower case. */
@@ -60,3 +60,9 @@ export function request(method, url, { headers = {}, json, body, file, timeout }
 export const get = (url, options) => request("GET", url, options);
 export const post = (url, options) => request("POST", url, options);
 export const put = (url, options) => request("PUT", url, options);
+
+export function requireSuccess(response) {
+  const { status, headers, url } = response;
+  new Response(url.split("?")[0], { status, headers, body: new Uint8Array() }).requireSuccess();
+  return response;
+}

@@ -1,7 +1,11 @@
 // The export that all three worlds have, and what their other exports share. This file is the SDK's
 // own, and no plugin imports it.
 
-import { Retry, bytesOf } from "./plugin.js";
+import { reportPanic } from "#roundpen/log";
+import { bytesOf } from "./plugin.js";
+import { openEnvironment } from "./runtime/environment.js";
+import { explain } from "./runtime/explain.js";
+import { withFloating } from "./runtime/promises.js";
 
 const FITS = {
   string: (value) => typeof value === "string",
@@ -14,20 +18,24 @@ const FITS = {
 
 const isRequired = (setting) => !("default" in setting) && !setting.optional;
 
-/** An exception in one line. */
-export const explain = (error) =>
-  error instanceof Retry || error?.name === "Error" ? error.message : String(error);
+export { explain };
 
-/** Makes a function answer any exception with the contract's error. */
+/**
+ * Makes a function answer any exception with the contract's error. The call lasts until the
+ * function's promise has settled, and so has each one that the plugin forgot to await.
+ */
 export function answering(failure, method) {
-  return (...given) => {
+  return async (...given) => {
     try {
-      return method(...given);
-    } catch (error) {
-      throw Object.assign(new Error(), { payload: failure(error) });
+      return await withFloating(() => method(...given));
+    } catch (cause) {
+      throw Object.assign(new Error(), { payload: failure(cause), cause });
     }
   };
 }
+
+/** The failure of an export that has no error to answer with: says why it is about to trap. */
+export const fatal = (error) => reportPanic(explain(error), "");
 
 function withDefaults(settings, config) {
   const entries = Object.entries(settings).map(([key, setting]) => {
@@ -57,12 +65,7 @@ const unpacked = (_, value) => (typeof value?.$number === "string" ? Number(valu
 /** The export `lifecycle`, and a function that gives the instance which it has configured. */
 export function lifecycleOf(Kind, Exported) {
   if (!(Exported?.prototype instanceof Kind)) {
-    throw new Error(`the default export of plugin.js must be a class that extends ${Kind.name}`);
-  }
-  for (const name of Object.getOwnPropertyNames(Exported.prototype)) {
-    if (name in Kind.prototype && Exported.prototype[name][Symbol.toStringTag] === "AsyncFunction") {
-      throw new Error(`${name} must not be async: nothing would await it`);
-    }
+    throw new Error(`the plugin's default export must be a class that extends ${Kind.name}`);
   }
   let plugin;
   const lifecycle = {
@@ -78,10 +81,11 @@ export function lifecycleOf(Kind, Exported) {
         example: Exported.example,
         example_answer: Exported.exampleAnswer,
       }),
-    configure: answering(explain, (config) => {
+    configure: answering(explain, async (config) => {
+      openEnvironment(Exported.needs.env);
       plugin = new Exported();
       plugin.settings = withDefaults(Exported.settings, JSON.parse(config));
-      plugin.configure();
+      await plugin.configure();
     }),
     save: answering(explain, () => bytesOf(JSON.stringify(plugin.state ?? null, packed))),
     restore: answering(explain, (saved) => {

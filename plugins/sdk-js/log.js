@@ -1,6 +1,6 @@
 // The run's log. What a plugin writes to `console` goes there too.
 
-import { emit, emitOnChange, emitOnce } from "roundpen:plugin/log@0.1.1";
+import { emit, emitOnChange, emitOnce } from "#roundpen/log";
 
 /**
  * `ranks` says whose lines show. With `once` a line is not repeated; with `onChange`, a key, it

@@ -1,6 +1,6 @@
 // All that a scheduler imports.
 
-import { answering, explain, lifecycleOf } from "./lifecycle.js";
+import { answering, explain, fatal, lifecycleOf } from "./lifecycle.js";
 import { Plugin, numberOf } from "./plugin.js";
 
 export * as log from "./log.js";
@@ -27,9 +27,9 @@ export class Scheduler extends Plugin {
   step(metric, groups) {}
 }
 
-function changed(given, change) {
+async function changed(given, change) {
   const groups = given.map(({ name, values }) => ({ ...Object.fromEntries(values), name }));
-  change(groups);
+  await change(groups);
   return groups.map(({ name, ...values }) => ({ name, values: Object.entries(values) }));
 }
 
@@ -37,7 +37,7 @@ function changed(given, change) {
 export function exportsOf(Exported) {
   const { lifecycle, current } = lifecycleOf(Scheduler, Exported);
   const api = {
-    defaultMonitor: () => current().defaultMonitor(),
+    defaultMonitor: answering(fatal, () => current().defaultMonitor()),
     start: answering(explain, (plan, given) => {
       const counts = Object.entries(plan).map(([key, count]) => [key, numberOf(count)]);
       return changed(given, (groups) => current().start(Object.fromEntries(counts), groups));
@@ -47,5 +47,5 @@ export function exportsOf(Exported) {
       changed(given, (groups) => current().step(metric, groups)),
     ),
   };
-  return { lifecycle, api };
+  return { lifecycle, api, current };
 }

@@ -1,6 +1,6 @@
 // Time, randomness and granted variables.
 
-import * as host from "roundpen:plugin/system@0.1.1";
+import * as host from "#roundpen/system";
 import { call } from "./plugin.js";
 
 /** Seconds since 1970. For a scheduler it is always 0. */

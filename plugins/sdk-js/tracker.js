@@ -1,6 +1,6 @@
 // All that a tracker imports.
 
-import * as journal from "roundpen:plugin/journal@0.1.1";
+import * as journal from "#roundpen/journal";
 import * as files from "./files.js";
 import { answering, explain, lifecycleOf } from "./lifecycle.js";
 import { CHUNK, Plugin, Retry, call, numberOf, readWhole } from "./plugin.js";
@@ -20,7 +20,7 @@ export { Retry, files };
 export const requestReplay = () => numberOf(journal.requestReplay());
 
 /**
- * Follows a run's journal on a thread of its own. Every method does nothing by default, and none
+ * Follows a run's journal on a thread of its own. Every method does nothing by default, and any
  * may be async.
  *
  * Each record arrives at least once. After `Retry`, this instance gets the whole batch again. After
@@ -121,12 +121,12 @@ function failure(error) {
 export function exportsOf(Exported) {
   const { lifecycle, current } = lifecycleOf(Tracker, Exported);
   const api = {
-    start: answering(failure, (run) => void current().start(run)),
-    write: answering(failure, (entries) => {
-      for (const entry of entries) deliver(current(), entry);
-      current().flush();
+    start: answering(failure, async (run) => void (await current().start(run))),
+    write: answering(failure, async (entries) => {
+      for (const entry of entries) await deliver(current(), entry);
+      await current().flush();
     }),
-    close: answering(failure, () => void current().close()),
+    close: answering(failure, async () => void (await current().close())),
   };
-  return { lifecycle, api };
+  return { lifecycle, api, current };
 }

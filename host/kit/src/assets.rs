@@ -1,7 +1,7 @@
 //! The embedded WIT, SDKs and templates, with which a plugin builds without any published package.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use include_dir::{Dir, include_dir};
@@ -19,24 +19,32 @@ pub fn template(name: &str) -> Result<&'static str> {
     text.with_context(|| format!("this build lacks the template {name}"))
 }
 
-/// Writes a language's SDK, with the WIT, into `target`.
-pub fn unpack_sdk(language: Language, target: &Path) -> Result<()> {
+/// The files of a language's SDK, with the WIT, by their paths in a project's copy.
+pub fn sdk_files(language: Language) -> Vec<(PathBuf, &'static [u8])> {
+    let mut files = Vec::new();
     match language {
         Language::Rust => {
-            write(&target.join("Cargo.toml"), include_str!("../../../plugins/sdk/Cargo.toml"))?;
-            unpack(&RUST_SDK, &target.join("src"))?;
+            let manifest = include_bytes!("../../../plugins/sdk/Cargo.toml");
+            files.push(("Cargo.toml".into(), manifest.as_slice()));
+            collect(&RUST_SDK, "src", &mut files);
         }
-        Language::Python => unpack(&PYTHON_SDK, target)?,
-        Language::Js => unpack(&JS_SDK, target)?,
+        Language::Python => collect(&PYTHON_SDK, "", &mut files),
+        Language::Js | Language::Ts => collect(&JS_SDK, "", &mut files),
     }
-    unpack(&WIT, &target.join("wit"))
+    collect(&WIT, "wit", &mut files);
+    files
 }
 
-fn unpack(dir: &Dir, target: &Path) -> Result<()> {
-    dir.files().try_for_each(|file| write(&target.join(file.path()), file.contents()))?;
-    dir.dirs()
-        .filter(|dir| !dir.path().ends_with("__pycache__"))
-        .try_for_each(|dir| unpack(dir, target))
+fn collect(dir: &'static Dir, folder: &str, files: &mut Vec<(PathBuf, &'static [u8])>) {
+    files.extend(dir.files().map(|file| (Path::new(folder).join(file.path()), file.contents())));
+    for inner in dir.dirs().filter(|inner| !inner.path().ends_with("__pycache__")) {
+        collect(inner, folder, files);
+    }
+}
+
+/// Writes a language's SDK into `target`.
+pub fn unpack_sdk(language: Language, target: &Path) -> Result<()> {
+    sdk_files(language).iter().try_for_each(|(path, content)| write(&target.join(path), content))
 }
 
 /// Writes a file, and the folders above it.

@@ -13,6 +13,7 @@ use roundpen_core::plugin::Kind;
 use crate::assets;
 use crate::flags::PluginFlags;
 use crate::project::{Language, parse_kind};
+use crate::sdk_copy::{self, Update};
 use crate::toolchain::{BuildFailed, build};
 
 /// A component of more bytes than this carries an interpreter.
@@ -44,6 +45,13 @@ pub enum Command {
         /// The file to write [default: DIR/NAME.wasm]
         #[arg(long, short, value_name = "FILE")]
         output: Option<PathBuf>,
+    },
+    /// Bring a plugin's copy of the SDK up to date; its own code stays as it is
+    #[command(after_help = "Example:\n  roundpen plugin update my-tracker")]
+    Update {
+        /// The plugin's folder
+        #[arg(default_value = ".")]
+        dir: PathBuf,
     },
     /// Run the conformance rules on a plugin, in the real sandbox; exits 1 if one fails
     #[command(after_help = "Examples:\n  roundpen plugin check my-tracker/my-tracker.wasm\n  \
@@ -110,6 +118,16 @@ impl Command {
                 }
                 Err(error) => return Err(error),
             },
+            Self::Update { dir } => print_line(match sdk_copy::update(&dir)? {
+                Update::AlreadyCurrent => format!("The SDK in {} is up to date", dir.display()),
+                Update::Replaced(earlier) => format!(
+                    "Updated the SDK{}. Next: roundpen plugin build {}",
+                    earlier
+                        .map(|kept| format!("; the earlier copy is in {}", kept.display()))
+                        .unwrap_or_default(),
+                    dir.display()
+                ),
+            }),
             Self::Check { plugin, flags, only, json, junit } => {
                 return check(&configured(&plugin, &flags)?, &only, json, junit.as_deref());
             }

@@ -11,6 +11,7 @@ mod project;
 mod replay;
 mod run_report;
 mod scaffold;
+mod sdk_copy;
 mod toolchain;
 mod version;
 

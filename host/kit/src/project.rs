@@ -19,6 +19,9 @@ pub enum Language {
     /// JavaScript, built with jco
     #[value(alias = "javascript")]
     Js,
+    /// TypeScript, built with jco
+    #[value(alias = "typescript")]
+    Ts,
 }
 
 impl Language {
@@ -27,6 +30,7 @@ impl Language {
             Self::Rust => "rust",
             Self::Python => "python",
             Self::Js => "js",
+            Self::Ts => "ts",
         }
     }
 
@@ -34,7 +38,7 @@ impl Language {
         match self {
             Self::Rust => "Cargo.toml",
             Self::Python => "pyproject.toml",
-            Self::Js => "package.json",
+            Self::Js | Self::Ts => "package.json",
         }
     }
 
@@ -44,6 +48,7 @@ impl Language {
             Self::Rust => "src/lib.rs",
             Self::Python => "plugin.py",
             Self::Js => "plugin.js",
+            Self::Ts => "plugin.ts",
         }
     }
 
@@ -55,7 +60,7 @@ impl Language {
     pub(crate) fn of_project(folder: &Path) -> Result<Self> {
         ensure!(folder.is_dir(), "{} is no folder", folder.display());
         let has = |name| folder.join(name).is_file();
-        let mut found = [Self::Rust, Self::Python, Self::Js];
+        let mut found = [Self::Rust, Self::Python, Self::Js, Self::Ts];
         // A project may have another language's manifest for its tools.
         found.sort_by_key(|language| !has(language.source()));
         found.into_iter().find(|language| has(language.manifest())).with_context(|| {
@@ -78,13 +83,21 @@ pub fn parse_kind(name: &str) -> Result<Kind> {
     }
 }
 
+/// The target that a Rust project's manifest names under `[package.metadata.roundpen]`.
+pub fn declared_target(folder: &Path) -> Option<String> {
+    // Cargo says what is wrong with a manifest that cannot be read.
+    let manifest: Value =
+        toml::from_str(&fs::read_to_string(folder.join("Cargo.toml")).ok()?).ok()?;
+    Some(manifest.pointer("/package/metadata/roundpen/target")?.as_str()?.to_owned())
+}
+
 /// The kind that a Python or JavaScript project's manifest declares.
 pub fn declared_kind(folder: &Path, language: Language) -> Result<Kind> {
     let path = folder.join(language.manifest());
     let read = || {
         let text = fs::read_to_string(&path)?;
         let (manifest, key, fix): (Value, _, _) = match language {
-            Language::Js => (
+            Language::Js | Language::Ts => (
                 serde_json::from_str(&text)?,
                 "/roundpen/kind",
                 r#""roundpen": {"kind": "tracker"}"#,

@@ -24,23 +24,36 @@ pub fn scaffold(folder: &Path, kind: Kind, language: Language) -> Result<()> {
     fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
 
     let lang = language.name();
-    let (extension, tools) = match language {
-        Language::Rust => ("rs", "rustup target add wasm32-unknown-unknown"),
-        Language::Python => ("py", "pip install componentize-py"),
-        Language::Js => ("js", "npm install"),
+    let (extension, tools, test) = match language {
+        Language::Rust => ("rs", "rustup target add wasm32-unknown-unknown", "cargo test"),
+        Language::Python => ("py", "pip install componentize-py pytest", "pytest"),
+        Language::Js => ("js", "npm install", "node --test"),
+        Language::Ts => ("ts", "npm install", "npm test"),
     };
-    for (template, target) in [
+    let mut files = vec![
         (format!("{lang}/{kind}.{extension}"), language.source()),
         (format!("{lang}/{}.in", language.manifest()), language.manifest()),
         ("README.md.in".into(), "README.md"),
         ("gitignore.in".into(), ".gitignore"),
-    ] {
+    ];
+    match language {
+        // Its test is at the end of its source.
+        Language::Rust => {}
+        Language::Python => files.push((format!("tests/{kind}.py.in"), "test_plugin.py")),
+        Language::Js => files.push((format!("tests/{kind}.js.in"), "plugin.test.js")),
+        Language::Ts => files.extend([
+            (format!("tests/{kind}.js.in"), "plugin.test.ts"),
+            ("ts/tsconfig.json.in".into(), "tsconfig.json"),
+        ]),
+    }
+    for (template, target) in files {
         let text = assets::template(&template)?
             .replace("{{name}}", &name)
             .replace("{{kind}}", &kind.to_string())
             .replace("{{source}}", language.source())
             .replace("{{sdk}}", language.sdk_folder())
-            .replace("{{tools}}", tools);
+            .replace("{{tools}}", tools)
+            .replace("{{test}}", test);
         assets::write(&folder.join(target), &text)?;
     }
 

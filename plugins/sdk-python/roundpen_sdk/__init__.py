@@ -4,16 +4,22 @@ A plugin is one subclass of `Tracker`, `Hook` or `Scheduler` in plugin.py, marke
 Its annotated attributes are its settings, and `self.state` survives a resume.
 
 The modules `log`, `system`, `files` and `http`, and a hook's `trackers()`, are its ways out of the
-sandbox. Import all that a plugin uses at the top of its file: modules are frozen at the build.
+sandbox. `print`, `open`, `os.environ`, `urllib` and `requests` go the same ways, within the same
+grants. `roundpen_sdk.fake` runs a plugin under pytest.
 """
 
-from . import files, http, log, system
+from . import _host, files, http, log, system
 from ._errors import HostError, Retry
 from ._hook import Event, Hook, Tensor, Trackers, trackers
 from ._plugin import Run, export, setting
 from ._records import Artifact, At, Attachment, Histogram, Image, Table, Text
 from ._scheduler import Group, Plan, Scheduler
 from ._tracker import Tracker, request_replay
+
+if _host.IS_COMPONENT:
+    from ._component import begin_build
+
+    begin_build()
 
 __all__ = [
     "Artifact",

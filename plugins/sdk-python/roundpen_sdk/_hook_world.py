@@ -2,17 +2,19 @@
 
 from typing import Any
 
-from wit_world.exports.hook_api import Subscription
-
+from . import _host
 from ._hook import Event, Hook
-from ._lifecycle import Current, Lifecycle, answering, explain, require_one, run_of
+from ._lifecycle import Current, Lifecycle, answering, explain, fatal, require_one, run_of
 
 __all__ = ["HookApi", "Lifecycle"]
 
 require_one(Hook)
 
+Subscription = _host.record("hook_api", "Subscription")
+
 
 class HookApi:
+    @answering(fatal)
     def subscriptions(self) -> list[object]:
         wanted = Current.plugin.subscriptions().items()
         return [Subscription(event, list(requests)) for event, requests in wanted]

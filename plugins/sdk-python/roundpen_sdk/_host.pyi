@@ -24,6 +24,10 @@ class _System(Protocol):
     def variable(self, name: str) -> str | None: ...
     def check_grant(self, kind: str, target: str) -> None: ...
 
+class Missing: ...
+
+IS_COMPONENT: bool
+fake: Any
 files: _Files
 journal: _Journal
 system: _System
@@ -32,6 +36,7 @@ log: Any
 trackers: Any
 Err: Any
 
+def record(interface: str, name: str) -> Any: ...
 def call[*Arguments, Answer](
     function: Callable[[*Arguments], Answer], *arguments: *Arguments
 ) -> Answer: ...

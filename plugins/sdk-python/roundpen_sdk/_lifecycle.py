@@ -1,16 +1,17 @@
 """The export that all three worlds have, and what their other exports share."""
 
 import json
-import os
 import pickle
-import traceback
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from . import _host, _settings
-from ._errors import Retry
+from . import _component, _host, _ordinary, _settings
+from ._explain import explain
+from ._http_client import as_retry
 from ._plugin import Plugin, Run, exported
+
+__all__ = ["Current", "Lifecycle", "answering", "explain", "fatal", "require_one", "run_of"]
 
 
 class Current:
@@ -20,35 +21,36 @@ class Current:
 
 
 def require_one(kind: type[Plugin]) -> None:
-    """Ends the build unless plugin.py exports one plugin of this kind."""
-    if len(exported) != 1 or not issubclass(exported[0], kind):
-        raise TypeError(f"plugin.py must mark one subclass of {kind.__name__} with @export")
+    """In a component's build, plugin.py must export one plugin of this kind."""
+    if _host.IS_COMPONENT:
+        _component.finish_build(kind)
 
 
-def explain(error: Exception) -> str:
-    """An exception in one line, with the last place in the author's code that it passed."""
-    places = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
-    places = [place for place in places if "roundpen_sdk" not in place[0]]
-    if not places or isinstance(error, Retry):
-        return str(error)
-    file, line = max(reversed(places), key=lambda place: place[0].endswith("plugin.py"))
-    return f"{type(error).__name__}: {error} ({os.path.basename(file)}:{line})"
-
-
-def answering(failure: Callable[[Exception], object]) -> Callable[[Any], Any]:
+def answering(failure: Callable[[Any], object]) -> Callable[[Any], Any]:
     """Makes a method answer any exception with the contract's error."""
 
     def decorate(method: Any) -> Any:
         @wraps(method)
         def guarded(*arguments: object) -> object:
             try:
-                return method(*arguments)
-            except Exception as error:  # noqa: BLE001 (the host gets each one)
-                raise _host.Err(failure(error)) from None
+                if _host.IS_COMPONENT:
+                    _component.wake()
+                try:
+                    return method(*arguments)
+                finally:
+                    _ordinary.end_call()
+            except (Exception, SystemExit) as error:  # noqa: BLE001 (the host gets each one)
+                cause = as_retry(error)
+                raise _host.Err(failure(cause)) from cause
 
         return guarded
 
     return decorate
+
+
+def fatal(error: BaseException) -> None:
+    """The failure of an export that has no error to answer with: says why it is about to trap."""
+    _host.log.report_panic(explain(error), "")
 
 
 def run_of(info: Any) -> Run:
@@ -57,12 +59,16 @@ def run_of(info: Any) -> Run:
 
 
 class Lifecycle:
+    def __init__(self, plugin: type[Plugin] | None = None) -> None:
+        self._class = plugin or exported[0]
+
+    @answering(fatal)
     def describe(self) -> str:
-        return json.dumps(_settings.describe(exported[0]), default=str)
+        return json.dumps(_settings.describe(self._class), default=str)
 
     @answering(explain)
     def configure(self, config: str) -> None:
-        Current.plugin = _settings.create(exported[0], json.loads(config))
+        Current.plugin = _settings.create(self._class, json.loads(config))
 
     @answering(explain)
     def save(self) -> bytes:

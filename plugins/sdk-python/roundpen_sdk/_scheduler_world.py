@@ -3,26 +3,28 @@
 from collections.abc import Callable
 from typing import Any
 
-from wit_world.exports import scheduler_api
-
-from ._lifecycle import Current, Lifecycle, answering, explain, require_one
+from . import _host
+from ._lifecycle import Current, Lifecycle, answering, explain, fatal, require_one
 from ._scheduler import Group, Plan, Scheduler
 
 __all__ = ["Lifecycle", "SchedulerApi"]
 
 require_one(Scheduler)
 
+ExportedGroup = _host.record("scheduler_api", "Group")
+
 
 def _changed(given: list[Any], method: Callable[..., None], *arguments: object) -> list[object]:
     groups = [Group(group.name, dict(group.values)) for group in given]
     method(*arguments, groups)
     return [
-        scheduler_api.Group(group.name, [(k, float(v)) for k, v in group.values.items()])
+        ExportedGroup(group.name, [(k, float(v)) for k, v in group.values.items()])
         for group in groups
     ]
 
 
 class SchedulerApi:
+    @answering(fatal)
     def default_monitor(self) -> str | None:
         return Current.plugin.default_monitor()
 

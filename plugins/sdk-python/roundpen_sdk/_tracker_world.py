@@ -3,8 +3,7 @@
 import json
 from typing import Any
 
-from wit_world.exports.tracker_api import Failure
-
+from . import _host
 from ._errors import Retry
 from ._lifecycle import Current, Lifecycle, answering, explain, require_one, run_of
 from ._records import Artifact, At, Attachment, Histogram, Image, Table, Text
@@ -13,6 +12,8 @@ from ._tracker import Tracker
 __all__ = ["Lifecycle", "TrackerApi"]
 
 require_one(Tracker)
+
+Failure = _host.record("tracker_api", "Failure")
 
 
 def _failure(error: Exception) -> object:

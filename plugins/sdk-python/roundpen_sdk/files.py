@@ -1,4 +1,4 @@
-"""The plugin's own folder, `OUT/plugins/NAME/`, from `start` on. `open` does not work.
+"""The plugin's own folder, `OUT/plugins/NAME/`, from `start` on. `open` reaches the same files.
 
 Paths are relative, with `/` between their parts and no `..`. Folders are made as needed.
 """

@@ -1,4 +1,4 @@
-"""HTTP and HTTPS, to the origins that the run file grants. Sockets and `urllib` do not work."""
+"""HTTP and HTTPS, to the origins that the run file grants. `urllib` and `requests` use it too."""
 
 import json as _json
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Time, randomness and granted variables. `os.environ` is empty."""
+"""Time, randomness and granted variables. `time`, `random` and `os.environ` work too."""
 
 from . import _host
 from ._errors import HostError

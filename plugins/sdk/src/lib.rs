@@ -24,7 +24,8 @@
 //!
 //! `roundpen plugin new` writes such a crate, and `roundpen plugin build` makes its component.
 //!
-//! A plugin has no sockets, environment or file system of the usual kind. It uses these instead:
+//! These are its ways out of the sandbox. Built for `wasm32-wasip2`, `std` takes the same ways, but
+//! has no sockets; built for the default `wasm32-unknown-unknown`, it does no I/O.
 //!
 //! | | Offers | For |
 //! |---|---|---|

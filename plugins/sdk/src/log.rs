@@ -1,4 +1,4 @@
-//! The run's log. In WebAssembly `println!` goes nowhere; use this instead.
+//! The run's log. On `wasm32-unknown-unknown`, `println!` goes nowhere; use this instead.
 //!
 //! ```
 //! use roundpen_sdk::log;

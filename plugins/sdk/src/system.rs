@@ -1,5 +1,5 @@
-//! Time, randomness and granted environment variables. In WebAssembly `std::time` and `std::env`
-//! do not work; use these instead.
+//! Time, randomness and granted environment variables. On `wasm32-unknown-unknown`, `std::time`
+//! and `std::env` do not work; use these instead.
 
 use std::time::Duration;
 

@@ -20,7 +20,8 @@ thread_local! {
 fn report_panics() {
     std::panic::set_hook(Box::new(|panic| {
         let location = panic.location().map(ToString::to_string).unwrap_or_default();
-        host::log::report_panic(panic.payload_as_str().unwrap_or("no message"), &location);
+        let message = with_advice(panic.payload_as_str().unwrap_or("no message"));
+        host::log::report_panic(&message, &location);
     }));
 }
 
@@ -39,7 +40,17 @@ fn with<P: 'static, T>(call: impl FnOnce(&mut P) -> Result<T>) -> Result<T> {
 }
 
 fn message(error: Error) -> String {
-    format!("{error:#}")
+    with_advice(&format!("{error:#}"))
+}
+
+/// `plugin build` finds such calls in the plugin's own code, but not those in a dependency.
+fn with_advice(message: &str) -> String {
+    let is_about_std = message.contains("on this platform") || message == "can't sleep";
+    if is_about_std && cfg!(target_os = "unknown") {
+        let advice = "use the SDK's system, files and http, or build for wasm32-wasip2";
+        return format!("{message}; std does no I/O on wasm32-unknown-unknown, so {advice}");
+    }
+    message.into()
 }
 
 /// A component gets two small worlds, `lifecycle` and that of its kind, which merge into one.

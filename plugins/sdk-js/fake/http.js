@@ -1,0 +1,57 @@
+import { bytesOf } from "../plugin.js";
+import * as files from "./files.js";
+import { host, refuse, requireStart } from "./host.js";
+import { readAttachment } from "./journal.js";
+import { checkGrant } from "./system.js";
+
+const WHOLE = [0n, 1n << 52n];
+
+export class Request {
+  headers = {};
+  readBody = () => new Uint8Array();
+
+  constructor(method, url) {
+    Object.assign(this, { method: method.toUpperCase(), url });
+  }
+  header(name, value) {
+    this.headers[name.toLowerCase()] = value;
+  }
+  body(content) {
+    this.readBody = () => content;
+  }
+  bodyFromAttachment(seq) {
+    this.readBody = () => readAttachment(seq, ...WHOLE);
+  }
+  bodyFromFile(path) {
+    this.readBody = () => files.read(path, ...WHOLE);
+  }
+  /** A fake server answers at once. */
+  timeout() {}
+}
+
+/** Gives what `action` does, or its refusal as an `http-error` of that kind. */
+function failingAs(kind, action) {
+  try {
+    return action();
+  } catch ({ message }) {
+    refuse({ kind, message });
+  }
+}
+
+export function send({ method, url, headers, readBody }) {
+  failingAs("denied", () => (requireStart("HTTP"), checkGrant("http", url)));
+  const body = failingAs("invalid", readBody);
+  const text = () => new TextDecoder().decode(body);
+  const sent = { method, url, headers, body, text, json: () => JSON.parse(text()) };
+  host().sent.push(sent);
+  const { origin } = new URL(url);
+  const answer = host().inner.servers[origin](sent);
+  if (!answer) refuse({ kind: "unreachable", message: `cannot reach ${origin}` });
+  const content = answer.body ?? {};
+  const isRaw = typeof content === "string" || content instanceof Uint8Array;
+  return {
+    status: answer.status ?? 200,
+    headers: [...new Headers(answer.headers)],
+    body: bytesOf(isRaw ? content : JSON.stringify(content)),
+  };
+}

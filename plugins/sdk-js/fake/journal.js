@@ -1,0 +1,14 @@
+import { host, refuse } from "./host.js";
+
+export function readAttachment(seq, offset, length) {
+  const content = host().inner.attachments?.[seq];
+  if (!content) refuse(`record ${seq} is no image or artifact among those of the current write`);
+  return content.slice(Number(offset), Number(offset + length));
+}
+
+export function requestReplay() {
+  const { inner } = host();
+  // Without it, the tracker may not ask.
+  inner.wantsReplay ||= inner.newestSeq !== undefined;
+  return inner.newestSeq;
+}

@@ -1,0 +1,28 @@
+import { createHash } from "node:crypto";
+import { host, refuse } from "./host.js";
+
+export const now = () => host().clock;
+
+export function sleep(seconds) {
+  host().clock += Math.max(seconds, 0);
+}
+
+export const randomBits = () =>
+  createHash("sha256").update(`${host().inner.random++}`).digest().readBigUInt64BE();
+
+export function variable(name) {
+  checkGrant("env", name);
+  return host().inner.variables[name];
+}
+
+export function checkGrant(kind, target) {
+  const { servers, variables, hasTensors } = host().inner;
+  if (kind === "http") {
+    const origin = URL.parse(target)?.origin ?? refuse("the address is no URL");
+    if (!servers[origin]) refuse(`${origin} is not granted; call serve("${origin}") on the fake host`);
+  } else if (kind === "env" && !Object.hasOwn(variables, target)) {
+    refuse(`the variable ${target} is not granted; call grantEnv on the fake host`);
+  } else if (kind === "tensors" && !hasTensors) {
+    refuse("reading tensors is not granted; call grantTensors on the fake host");
+  }
+}
