@@ -152,6 +152,31 @@ def test_a_hook_keeps_its_state_and_needs_its_grants_and_declarations():
         hook.send(event(3))
 
 
+class Archivist(Hook):
+    def subscriptions(self):
+        return {"epoch-end": ["freeze", "sum"]}
+
+    def on_event(self, event):
+        event.add_to_sum("seen", event.sum("seen"))
+        event.add_to_sum("seen", [1, 1])
+        for group in event.frozen_groups():
+            event.unfreeze(group)
+        for path, size in event.checkpoint_files(event.checkpoint).items():
+            files.replace(path, event.read_checkpoint(event.checkpoint, path, 1, size))
+
+
+def test_a_hook_sums_freezes_and_reads_checkpoints():
+    hook = FakeHook(Archivist)
+    saved = {"texts": {"checkpoint": "step-1"}, "checkpoint_files": {"a": b"abc"}}
+    event = FakeEvent("epoch-end", frozen=["body"], sums={"seen": [1, 2]}, **saved)
+    with pytest.raises(HostError, match="grant_checkpoints"):
+        hook.send(event)
+    hook.host.grant_checkpoints()
+    outcome = hook.send(event)
+    assert (outcome.added, outcome.frozen) == ({"seen": [2, 3]}, {"body": False})
+    assert files.read("a") == b"bc"
+
+
 class Linear(Scheduler):
     def start(self, plan, groups):
         self.decrement = groups[0].lr / plan.scheduler_steps
@@ -242,7 +267,9 @@ def test_the_types_declare_what_javascript_has(module):
         return "".join((ROOT / "plugins/sdk-js" / file).read_text() for file in files)
 
     def exports(text):
-        single = re.findall(r"^export (?:const|function|class|\* as) (\w+)", text, flags=re.MULTILINE)
+        single = re.findall(
+            r"^export (?:const|function|class|\* as) (\w+)", text, flags=re.MULTILINE
+        )
         listed = re.findall(r"^export \{(.*?)\}", text, flags=re.MULTILINE)
         return {*single, *re.findall(r"(?:^|,) *(?!type )(\w+)", ",".join(listed))} - UNTYPED
 
@@ -255,7 +282,9 @@ def test_the_types_declare_what_javascript_has(module):
     )
     member = r"^  (?:static |async |get |readonly )*+(\w+)[(<:? ]"
     declared = re.findall(member, read(f"{module}.d.ts", "plugin.d.ts"), flags=re.MULTILINE)
-    assert set(re.findall(member, "\n".join(classes), flags=re.MULTILINE)) - UNTYPED <= set(declared)
+    assert set(re.findall(member, "\n".join(classes), flags=re.MULTILINE)) - UNTYPED <= set(
+        declared
+    )
 
 
 def test_the_types_name_every_event_and_request():

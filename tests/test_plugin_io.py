@@ -114,8 +114,15 @@ def probed(request, tmp_path_factory):
         began = time.time()
         log = run.train(env=env, deadline=600).stderr
     return Probed(
-        lang=lang, source=source, plugin=plugin, out=run.out, log=log,
-        began=began, plain=plain, secure=secure, ungranted=ungranted,
+        lang=lang,
+        source=source,
+        plugin=plugin,
+        out=run.out,
+        log=log,
+        began=began,
+        plain=plain,
+        secure=secure,
+        ungranted=ungranted,
         deliveries={delivery["name"]: delivery for delivery in run.summary()["trackers"]},
     )
 

@@ -60,6 +60,8 @@ export class FakeHost {
   grantEnv(name: string, value: string): void;
   /** Grants `tensors = true`. */
   grantTensors(): void;
+  /** Grants `checkpoints = true`. */
+  grantCheckpoints(): void;
   /** Grants an origin. `server` answers its requests, or gives nothing if it cannot be reached. */
   serve(origin: string, server?: (request: Sent) => Answer | undefined | null): void;
 }
@@ -109,6 +111,11 @@ export interface FakeEvent {
   lr?: number;
   gradientNorm?: number;
   tensors?: { [family in Family]?: Record<string, { shape: number[]; values: number[]; dtype?: string }> };
+  frozen?: string[];
+  /** What all ranks have added to each array. */
+  sums?: Record<string, number[]>;
+  /** Those of the checkpoint that the text `checkpoint` names. */
+  checkpointFiles?: Record<string, Content>;
 }
 
 /** What a hook asked for during one event. */
@@ -118,6 +125,10 @@ export interface Outcome {
   reports: Record<string, { value: number; weight: number }>;
   /** The checkpoints to spare. */
   keep?: string[];
+  /** Each group that is to be frozen, or to train. */
+  frozen: Record<string, boolean>;
+  /** What was added to each array. */
+  added: Record<string, number[]>;
 }
 
 /** A hook under test. */

@@ -202,7 +202,10 @@ export class FakeScheduler extends Fake {
     const given = groups.map(({ name, ...values }) => ({ name, values: Object.entries(values) }));
     const changed = await call(this, ({ api }) => action(api, given));
     for (const [key, value] of changed.flatMap(({ values }) => values)) {
-      if (!(value >= 0 && value < Infinity)) throw new Error(`the scheduler set ${key} to ${value}`);
+      const isNegativeRate = value < 0 && ["lr", "momentum", "weight_decay"].includes(key);
+      if (isNegativeRate || !Number.isFinite(value)) {
+        throw new Error(`the scheduler set ${key} to ${value}`);
+      }
     }
     this.groups = changed.map(({ name, values }) => ({ name, ...Object.fromEntries(values) }));
   }

@@ -32,7 +32,7 @@ export type EventKind =
 export type Request = "stop" | "save" | "validate" | "end-epoch" | "skip-update";
 
 /** Each event that a hook wants, with the requests that it may make there. */
-export type Subscriptions = { [kind in EventKind]?: (Request | "report" | "keep" | (string & {}))[] };
+export type Subscriptions = { [kind in EventKind]?: (Request | "report" | "keep" | "freeze" | "sum" | (string & {}))[] };
 
 export type Family = "input" | "output" | "weight" | "gradient";
 
@@ -61,13 +61,15 @@ export interface Event {
   readonly epoch: number;
   /** The batch's number from 0: in its epoch, or in its evaluation set. */
   readonly batch: number | undefined;
+  /** The number from 0 of the batch's part, where batches are split along time. */
+  readonly split: number | undefined;
   /** The checkpoint saved or loaded. Where `keep` is allowed: the name of this very moment. */
   readonly checkpoint: string | undefined;
   /** Whether this validation is the sanity pass, whose metrics count for nothing. */
   readonly isSanity: boolean;
   /** A counter, such as `validations` or `batches.epoch.completed`. */
   progress(counter: string): number | undefined;
-  /** A number that only some events have: `batch`, `set`, `optimizer` or `sanity`. */
+  /** A number that only some events have: `batch`, `split`, `set`, `optimizer` or `sanity`. */
   number(key: string): number | undefined;
   /** A text that only some events have: `checkpoint`, `error`, `set` or `optimizer`. */
   text(key: string): string | undefined;
@@ -77,7 +79,7 @@ export interface Event {
   requireMetric(name: string): number;
   /** The latest value of every metric. */
   metrics(): Record<string, number>;
-  /** One value of the coming update, `lr` or `momentum`, for each parameter group. */
+  /** One value of the coming update for each group: `lr`, `momentum` or `weight_decay`. */
   rates(key?: string): Record<string, number>;
   /** The 2-norm of all reduced gradients before clipping, during `before-update` alone. */
   gradientNorm(): number | undefined;
@@ -93,6 +95,23 @@ export interface Event {
   report(name: string, value: number, weight?: number): void;
   /** Names the checkpoints to spare. The subscription must declare `keep`. */
   keep(checkpoints: string[]): void;
+  /** Freezes a parameter group from the next step on. The subscription must declare `freeze`. */
+  freeze(group: string): void;
+  /** Lets a frozen group train again, likewise. */
+  unfreeze(group: string): void;
+  /** The groups that hooks have frozen. */
+  frozenGroups(): string[];
+  /** Adds `values`, element by element, to the array `name` on this rank. Any event may. */
+  addToSum(name: string, values: ArrayLike<number>): void;
+  /** What all ranks have added to `name` since the last event that declared `sum`, as this one must. */
+  sum(name: string): Float64Array | undefined;
+  /**
+   * The size of each file in a saved checkpoint, by path; none but on the main rank. Needs
+   * `grant = { checkpoints = true }`.
+   */
+  checkpointFiles(checkpoint: string): Record<string, number>;
+  /** Up to `count` bytes of such a file from `offset`; fewer at its end. */
+  readCheckpoint(checkpoint: string, file: string, offset: number, count: number): Uint8Array;
 }
 
 /** Logs to trackers. Where none runs, calls check their arguments and do nothing else. */

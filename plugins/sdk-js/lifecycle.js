@@ -78,6 +78,7 @@ export function lifecycleOf(Kind, Exported) {
           required: isRequired(setting),
         })),
         grants: Exported.needs,
+        all_values: Exported.allValues,
         example: Exported.example,
         example_answer: Exported.exampleAnswer,
       }),

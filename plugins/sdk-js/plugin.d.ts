@@ -33,7 +33,7 @@ export class Plugin<Settings = Record<string, any>> {
   /** The keys of the run file's `config`. */
   static settings: Record<string, Setting>;
   /** The grants to ask people for: `{ http: ["the origin of url"], env: ["TOKEN"] }`. */
-  static needs: { http?: string[]; env?: string[]; tensors?: boolean };
+  static needs: { http?: string[]; env?: string[]; tensors?: boolean; checkpoints?: boolean };
   /** A config that works, for `roundpen plugin check`, which stands in for https://example.org. */
   static example: Record<string, unknown> | null;
   /** What that mock server answers to every request; by default `{}`. */

@@ -6,7 +6,7 @@ export * as log from "./log.js";
 export type { Setting } from "./plugin.js";
 export * as system from "./system.js";
 
-/** Parameters that share their values. */
+/** Parameters that share their values. Extend it with the `[values]` that a scheduler sets. */
 export interface Group {
   readonly name: string;
   lr: number;
@@ -14,6 +14,8 @@ export interface Group {
   momentum?: number;
   /** The run file's `lr`, in `start`, where another scheduler comes before this one. */
   readonly initial_lr?: number;
+  /** With `allValues`. */
+  weight_decay?: number;
 }
 
 /** How long the run is expected to be; undefined where it has no known end. */
@@ -28,6 +30,9 @@ export interface Plan {
  * seeded randomness, no files and no grants. An exception ends the run.
  */
 export class Scheduler<Settings = Record<string, any>> extends Plugin<Settings> {
+  /** Has the groups show `weight_decay` and the run file's `[values]` too. */
+  static allValues: boolean;
+
   /**
    * The metric to follow where the run file names no `monitor`. With a `val/` metric, the default
    * `interval` is "validation".

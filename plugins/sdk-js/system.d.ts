@@ -16,3 +16,5 @@ export function envIfGranted(name: string): string | undefined;
 export function requireHttp(url: string): void;
 /** Throws, naming the grant to add, unless a hook may read tensors. */
 export function requireTensors(): void;
+/** Throws, naming the grant to add, unless a hook may read checkpoints. */
+export function requireCheckpoints(): void;

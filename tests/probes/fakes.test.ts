@@ -106,6 +106,31 @@ test("a hook keeps its state, and needs its grants and declarations", async () =
   await assert.rejects(send(3), /stop is not declared/);
 });
 
+class Archivist extends Hook {
+  subscriptions(): Subscriptions {
+    return { "epoch-end": ["freeze", "sum"] };
+  }
+  onEvent(event: Event) {
+    event.addToSum("seen", event.sum("seen") ?? []);
+    event.addToSum("seen", [1, 1]);
+    for (const group of event.frozenGroups()) event.unfreeze(group);
+    for (const [path, size] of Object.entries(event.checkpointFiles("step-1"))) {
+      sdk.files.replace(path, event.readCheckpoint("step-1", path, 1, size));
+    }
+  }
+}
+
+test("a hook sums, freezes and reads checkpoints", async () => {
+  const hook = await FakeHook.start(Archivist);
+  const saved = { texts: { checkpoint: "step-1" }, checkpointFiles: { a: "abc" } };
+  const send = () => hook.send({ kind: "epoch-end", frozen: ["body"], sums: { seen: [1, 2] }, ...saved });
+  await assert.rejects(send(), /grantCheckpoints/);
+  hook.host.grantCheckpoints();
+  const { added, frozen } = await send();
+  assert.deepEqual([added, frozen], [{ seen: [2, 3] }, { body: false }]);
+  assert.equal(sdk.files.readText("a"), "bc");
+});
+
 class Linear extends Scheduler {
   decrement = 0;
 

@@ -1,10 +1,11 @@
+import { bytesOf } from "../plugin.js";
 import { refuse } from "./host.js";
 import { checkGrant } from "./system.js";
 
 const countOf = (value) => (value === undefined ? undefined : BigInt(value));
 
 export class Event {
-  outcome = { requests: [], reports: {}, keep: undefined };
+  outcome = { requests: [], reports: {}, keep: undefined, frozen: {}, added: {} };
   #event;
   #declared;
 
@@ -71,5 +72,32 @@ export class Event {
   keep(checkpoints) {
     this.request("keep");
     this.outcome.keep = [...checkpoints];
+  }
+  setFrozen(group, frozen) {
+    this.request("freeze");
+    this.outcome.frozen[group] = frozen;
+  }
+  frozenGroups() {
+    return this.#event.frozen ?? [];
+  }
+  addToSum(name, values) {
+    const earlier = this.outcome.added[name] ?? Array(values.length).fill(0);
+    if (earlier.length !== values.length) throw new Error(`the sum "${name}" has another length`);
+    this.outcome.added[name] = earlier.map((sum, index) => sum + values[index]);
+  }
+  sum(name) {
+    this.request("sum");
+    const sum = this.#event.sums?.[name];
+    return sum && Float64Array.from(sum);
+  }
+  checkpointFiles(checkpoint) {
+    checkGrant("checkpoints", "");
+    if (checkpoint !== this.text("checkpoint")) refuse(`cannot open the checkpoint ${checkpoint}`);
+    const files = Object.entries(this.#event.checkpointFiles ?? {});
+    return files.map(([path, content]) => [path, BigInt(bytesOf(content).length)]);
+  }
+  readCheckpoint(checkpoint, file, offset, count) {
+    if (!new Map(this.checkpointFiles(checkpoint)).has(file)) refuse(`cannot open ${file}`);
+    return bytesOf(this.#event.checkpointFiles[file]).slice(Number(offset), Number(offset + count));
   }
 }

@@ -15,7 +15,7 @@ export class FakeHost {
   sent = [];
   tracked = [];
   /** What the interfaces keep. */
-  inner = { variables: {}, servers: {}, hasTensors: false, latestLines: {}, random: 0n };
+  inner = { variables: {}, servers: {}, granted: new Set(), latestLines: {}, random: 0n };
 
   constructor({ rank = 0 } = {}) {
     const [id, ranks] = ["0123456789abcdef".repeat(2), rank + 1];
@@ -27,7 +27,11 @@ export class FakeHost {
   }
 
   grantTensors() {
-    this.inner.hasTensors = true;
+    this.inner.granted.add("tensors");
+  }
+
+  grantCheckpoints() {
+    this.inner.granted.add("checkpoints");
   }
 
   serve(origin, server = () => ({})) {

@@ -16,13 +16,14 @@ export function variable(name) {
 }
 
 export function checkGrant(kind, target) {
-  const { servers, variables, hasTensors } = host().inner;
+  const { servers, variables, granted } = host().inner;
   if (kind === "http") {
     const origin = URL.parse(target)?.origin ?? refuse("the address is no URL");
     if (!servers[origin]) refuse(`${origin} is not granted; call serve("${origin}") on the fake host`);
   } else if (kind === "env" && !Object.hasOwn(variables, target)) {
     refuse(`the variable ${target} is not granted; call grantEnv on the fake host`);
-  } else if (kind === "tensors" && !hasTensors) {
-    refuse("reading tensors is not granted; call grantTensors on the fake host");
+  } else if (kind !== "env" && !granted.has(kind)) {
+    const grant = `grant${kind[0].toUpperCase()}${kind.slice(1)}`;
+    refuse(`reading ${kind} is not granted; call ${grant} on the fake host`);
   }
 }

@@ -51,6 +51,11 @@ class Event:
         return self.number("batch")
 
     @property
+    def split(self) -> int | None:
+        """The number from 0 of the batch's part, where batches are split along time."""
+        return self.number("split")
+
+    @property
     def checkpoint(self) -> str | None:
         """The checkpoint saved or loaded. Where `keep` is allowed: the name of this very moment."""
         return self.text("checkpoint")
@@ -64,7 +69,7 @@ class Event:
         """A counter, such as `validations` or `batches.epoch.completed`."""
         return self._inner.progress(counter)
 
-    def number(self, key: Literal["batch", "set", "optimizer", "sanity"]) -> int | None:
+    def number(self, key: Literal["batch", "split", "set", "optimizer", "sanity"]) -> int | None:
         """A number that only some events have."""
         return self._inner.number(key)
 
@@ -89,7 +94,7 @@ class Event:
         return dict(self._inner.metrics())
 
     def rates(self, key: str = "lr") -> dict[str, float]:
-        """One value of the coming update, `lr` or `momentum`, for each parameter group."""
+        """One value of the coming update for each group: `lr`, `momentum` or `weight_decay`."""
         return dict(self._inner.rates(key))
 
     def gradient_norm(self) -> float | None:
@@ -120,6 +125,40 @@ class Event:
     def keep(self, checkpoints: Iterable[str]) -> None:
         """Names the checkpoints to spare. The subscription must declare `keep`."""
         self._inner.keep(list(checkpoints))
+
+    def freeze(self, group: str) -> None:
+        """Freezes a parameter group from the next step on. The subscription must declare `freeze`."""
+        self._inner.set_frozen(group, True)
+
+    def unfreeze(self, group: str) -> None:
+        """Lets a frozen group train again, likewise."""
+        self._inner.set_frozen(group, False)
+
+    def frozen_groups(self) -> list[str]:
+        """The groups that hooks have frozen."""
+        return list(self._inner.frozen_groups())
+
+    def add_to_sum(self, name: str, values: Iterable[float]) -> None:
+        """Adds `values`, element by element, to the array `name` on this rank. Any event may."""
+        self._inner.add_to_sum(name, [float(value) for value in values])
+
+    def sum(self, name: str) -> list[float] | None:
+        """What all ranks have added to `name` since the last event that declared `sum`.
+
+        This one must declare it too. Gives None if no rank has added anything.
+        """
+        return self._inner.sum(name)
+
+    def checkpoint_files(self, checkpoint: str) -> dict[str, int]:
+        """The size of each file in a saved checkpoint, by path; none but on the main rank.
+
+        Needs `grant = { checkpoints = true }`.
+        """
+        return dict(call(self._inner.checkpoint_files, checkpoint))
+
+    def read_checkpoint(self, checkpoint: str, file: str, offset: int, count: int) -> bytes:
+        """Up to `count` bytes of such a file from `offset`; fewer at its end."""
+        return call(self._inner.read_checkpoint, checkpoint, file, offset, count)
 
 
 class Hook(Plugin):

@@ -1,6 +1,7 @@
 """Learning-rate schedulers."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from ._plugin import Plugin
 
@@ -45,6 +46,9 @@ class Scheduler(Plugin):
 
     It has a frozen clock, seeded randomness, no files and no grants. An exception ends the run.
     """
+
+    all_values: ClassVar[bool] = False
+    """Has the groups' `values` show `weight_decay` and the run file's `[values]` too."""
 
     def default_monitor(self) -> str | None:
         """The metric to follow where the run file names no `monitor`.

@@ -37,6 +37,7 @@ def describe(plugin: Any) -> dict[str, object]:
         "summary": "" if doc.startswith(f"{plugin.__name__}(") else doc.partition("\n")[0],
         "config": settings,
         "grants": plugin.needs,
+        "all_values": getattr(plugin, "all_values", False),
         "example": plugin.example,
         "example_answer": plugin.example_answer,
     }

@@ -10,6 +10,7 @@ __all__ = [
     "now",
     "random",
     "random_bits",
+    "require_checkpoints",
     "require_http",
     "require_tensors",
     "sleep",
@@ -58,3 +59,8 @@ def require_http(url: str) -> None:
 def require_tensors() -> None:
     """Raises, naming the grant to add, unless a hook may read tensors."""
     call(_host.system.check_grant, "tensors", "")
+
+
+def require_checkpoints() -> None:
+    """Raises, naming the grant to add, unless a hook may read checkpoints."""
+    call(_host.system.check_grant, "checkpoints", "")

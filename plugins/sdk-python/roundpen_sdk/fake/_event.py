@@ -25,6 +25,11 @@ class FakeEvent:
     gradient_norm: float | None = None
     tensors: Mapping[str, Mapping[str, Tensor]] = field(default_factory=dict)
     """By family, then by name."""
+    frozen: Sequence[str] = ()
+    sums: Mapping[str, list[float]] = field(default_factory=dict)
+    """What all ranks have added to each array."""
+    checkpoint_files: Mapping[str, bytes] = field(default_factory=dict)
+    """Those of the checkpoint that the text `checkpoint` names."""
 
 
 @dataclass
@@ -37,6 +42,10 @@ class Outcome:
     """The value and the weight of each reported metric."""
     keep: list[str] | None = None
     """The checkpoints to spare."""
+    frozen: dict[str, bool] = field(default_factory=dict)
+    """Each group that is to be frozen, or to train."""
+    added: dict[str, list[float]] = field(default_factory=dict)
+    """What was added to each array."""
 
 
 class Event:
@@ -103,3 +112,29 @@ class Event:
     def keep(self, checkpoints: list[str]) -> None:
         self.request("keep")
         self.outcome.keep = checkpoints
+
+    def set_frozen(self, group: str, frozen: bool) -> None:
+        self.request("freeze")
+        self.outcome.frozen[group] = frozen
+
+    def frozen_groups(self) -> list[str]:
+        return list(self._event.frozen)
+
+    def add_to_sum(self, name: str, values: list[float]) -> None:
+        earlier = self.outcome.added.get(name, [0.0] * len(values))
+        self.outcome.added[name] = [a + b for a, b in zip(earlier, values, strict=True)]
+
+    def sum(self, name: str) -> list[float] | None:
+        self.request("sum")
+        return self._event.sums.get(name)
+
+    def checkpoint_files(self, checkpoint: str) -> list[tuple[str, int]]:
+        _host.system.check_grant("checkpoints", "")
+        if checkpoint != self.text("checkpoint"):
+            raise _host.Err(f"cannot open the checkpoint {checkpoint}")
+        return [(path, len(content)) for path, content in self._event.checkpoint_files.items()]
+
+    def read_checkpoint(self, checkpoint: str, file: str, offset: int, count: int) -> bytes:
+        if file not in dict(self.checkpoint_files(checkpoint)):
+            raise _host.Err(f"cannot open {file}")
+        return self._event.checkpoint_files[file][offset : offset + count]

@@ -76,7 +76,7 @@ class FakeHost:
         """What a hook has logged to its one tracker, `csv`. An image's file has the raw pixels."""
         self.variables: dict[str, str] = {}
         self.servers: dict[str, Callable[[Sent], Answer | None]] = {}
-        self.has_tensors = False
+        self.granted: set[str] = set()
         self.interfaces: dict[str, Any] = {}
 
     def grant_env(self, name: str, value: str) -> None:
@@ -85,7 +85,11 @@ class FakeHost:
 
     def grant_tensors(self) -> None:
         """Grants `tensors = true`."""
-        self.has_tensors = True
+        self.granted.add("tensors")
+
+    def grant_checkpoints(self) -> None:
+        """Grants `checkpoints = true`."""
+        self.granted.add("checkpoints")
 
     def serve(self, origin: str, server: Callable[[Sent], Answer | None] | None = None) -> None:
         """Grants an origin. `server` answers its requests, or gives None if it cannot be reached.

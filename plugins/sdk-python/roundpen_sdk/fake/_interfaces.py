@@ -74,8 +74,8 @@ class System(_Interface):
             raise Err(f'{origin} is not granted; call serve("{origin}") on the fake host')
         if kind == "env" and target not in host.variables:
             raise Err(f"the variable {target} is not granted; call grant_env on the fake host")
-        if kind == "tensors" and not host.has_tensors:
-            raise Err("reading tensors is not granted; call grant_tensors on the fake host")
+        if kind not in ("http", "env", *host.granted):
+            raise Err(f"reading {kind} is not granted; call grant_{kind} on the fake host")
 
 
 class Files(_Interface):

@@ -233,5 +233,5 @@ class FakeScheduler[S: Scheduler](_Fake[S]):
         changed = {name: dict(values) for name, values in self._call(export, *arguments, groups)}
         self.groups = [Group(old.name, old.values | changed.get(old.name, {})) for old in groups]
         for key, value in (item for group in self.groups for item in group.values.items()):
-            if not 0 <= value < math.inf:
+            if not math.isfinite(value) or value < 0 and key in ("lr", "momentum", "weight_decay"):
                 raise AssertionError(f"the scheduler set {key} to {value}")
