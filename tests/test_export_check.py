@@ -202,6 +202,19 @@ def own_generator(self, h):
     return h * self.generator.uniform()
 
 
+def new_generator(self, h):
+    return h if np.random.default_rng().random() < 1e-9 else h.tanh()
+
+
+def new_python_generator(self, h):
+    return h if random.Random().random() < 1e-9 else h.tanh()
+
+
+def fixed_noise(self, h):
+    torch.manual_seed(0)
+    return h + torch.randn_like(h)
+
+
 def warm_up(self, h):
     self.steps += 1
     return h * 2 if self.steps > 1000 else h
@@ -301,6 +314,9 @@ LOST = {
         "draws from self.generator",
         "self.generator.uniform()",
     ),
+    "new generator": (lambda: Net(new_generator), "a new generator", "default_rng()"),
+    "new Random": (lambda: Net(new_python_generator), "a new generator", "random.Random()"),
+    "seed": (lambda: Net(fixed_noise), "seeds PyTorch's generator", "torch.manual_seed(0)"),
     "counter": (lambda: Net(warm_up, steps=0), "changes self.steps", "self.steps += 1"),
     "nested": (lambda: Net(nested_counter, state={"seen": [0]}), "state['seen'][0]", "[0] += 1"),
     "global": (lambda: Net(global_counter), "CALLS in each call", "CALLS += 1"),

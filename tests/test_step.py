@@ -139,10 +139,11 @@ class Sparse(nn.Module):
         return {"loss": errors.sum() / counts.sum(), "weight": counts.sum()}
 
 
-def test_sparse_gradients_accumulate_under_the_models_own_weight(tmp_path):
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_sparse_gradients_accumulate_under_the_models_own_weight(tmp_path, ranks):
     data, model = {**masked_data(), "x": torch.arange(32) % 5}, Sparse()
     run = run_of(tmp_path, export(model, data, tmp_path / "model.pt2"), data, scheduler=[])
-    trainer = {"accumulate_grad_batches": 8, "max_epochs": 1}
+    trainer = {"accumulate_grad_batches": 8, "max_epochs": 1, "ranks": ranks}
     run.change(trainer=trainer, optimizer={"kind": "sgd", "lr": 1.0}).train()
     model(**data)["loss"].backward()
     expected = model.table.weight.detach() - model.table.weight.grad.to_dense()

@@ -69,6 +69,7 @@ class Call(torch.nn.Module):
                 settings.buffers.kept(self.model, batch.values()),
                 _observer.checkpointing_noted(settings.caveats if self.training else Caveats()),
                 _observer.ranks_noted(settings.caveats),
+                _observer.seeding_noted(settings.caveats),
                 _observer.Observer(self.model, means, settings.caveats),
                 # Entered last, the recorder sees the model's calls before any other mode does.
                 settings.recorder,

@@ -1,8 +1,10 @@
 """Watches a traced model for what a graph would lose: hooks, collectives and the like."""
 
+import random
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 from unittest import mock
 
@@ -24,6 +26,7 @@ _HOOK_LISTS = ("_backward_hooks", "_backward_pre_hooks", "_post_accumulate_grad_
 _INSTEAD_OF_HOOKS = "Remove it, or write its effect with detach: s * x + ((1 - s) * x).detach() scales a gradient by s"
 # These ask about ranks to choose between ways of computing the same.
 _ASK_ABOUT_RANKS = ("torch.", "transformers.", "accelerate.", "peft.")
+_GENERATORS = ("random", "secrets", "numpy")
 
 
 class Observer(TorchFunctionMode):
@@ -149,3 +152,42 @@ def ranks_noted(caveats: Caveats) -> Iterator[None]:
 
     with mock.patch.object(torch.distributed, "is_initialized", is_initialized, create=True):
         yield
+
+
+@contextmanager
+def seeding_noted(caveats: Caveats) -> Iterator[None]:
+    """Notes randomness that leaves no state to watch: a generator that `forward` makes or seeds."""
+    fresh = (
+        "forward draws from a new generator, and the graph repeats one draw in every step. Draw "
+        "with torch.rand or torch.distributions, and choose with torch.where"
+    )
+    seeded = (
+        "forward seeds PyTorch's generator, and the graph does not, so it draws other numbers in "
+        "each step. Keep noise that must not change in a buffer"
+    )
+
+    def noting(owner: Any, name: str, text: str, applies: Callable[..., bool] | None = None) -> Any:
+        original = getattr(owner, name)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if (not applies or applies(*args, **kwargs)) and _is_model_asking(sys._getframe(1)):
+                caveats.add(text, _source.running(), changes_results=True)
+            return original(*args, **kwargs)
+
+        return mock.patch.object(owner, name, call)
+
+    with (
+        # `secrets`, `SystemRandom` and NumPy's generators without a seed all ask this.
+        noting(random, "_urandom", fresh),
+        noting(random.Random, "seed", fresh, lambda _, a=None, version=2: a is None),
+        noting(torch, "manual_seed", seeded),
+        noting(torch.random, "manual_seed", seeded),
+    ):
+        yield
+
+
+def _is_model_asking(frame: FrameType) -> bool:
+    """Whether the model made this call, and not PyTorch or a module that is being imported."""
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _GENERATORS:
+        frame = frame.f_back
+    return _source.is_model_file(frame.f_code.co_filename) and frame.f_code.co_name != "<module>"
