@@ -15,9 +15,10 @@ usage: ./x TASK [ARGUMENTS]
   lint          rustfmt, clippy, rustdoc, ruff and mypy
   test          run the tests; arguments go to pytest, and select end-to-end tests alone
   test-all      what `test` leaves out: slow tests, every torch version, the installs, the GPU
-                bundle's rehearsal and, which needs root, the network tests
+                bundle's rehearsal and, which need root, the network and SLURM tests
   test-gpu      the tests that need a GPU
   test-network  as root: two nodes in network namespaces, and a cut link
+  test-slurm    as root: the manual's batch script on a real SLURM, on loopback
   check-cuda    make the CUDA build, and try it as far as a machine without a GPU can
   bench         compare speed and memory with the Python trainers
   package       build the wheel, in dist/; --torch VERSION... limits it to some torch versions
@@ -131,6 +132,7 @@ case $task in
     ;;
   test)
     use_test_tools
+    install mpich
     build
     cd "$root"
     if (($# == 0)); then
@@ -141,6 +143,7 @@ case $task in
     ;;
   test-all)
     use_test_tools
+    install mpich
     build
     cd "$root"
     python -m pytest --numprocesses 2 --dist loadfile -m slow
@@ -151,10 +154,11 @@ case $task in
     oldest=$(python tools/pypi_torch.py "$scratch/venv" "torch==2.11.*")
     python tools/gpu_bundle.py "$wheel" --rehearse "$oldest" --hide "$root" "$home"
     python tools/check_install.py "$wheel"
-    python -m pytest tests/network
+    python -m pytest tests/network tests/slurm
     ;;
-  test-gpu | test-network)
+  test-gpu | test-network | test-slurm)
     use_test_tools
+    if [[ $task == test-slurm ]]; then install mpich; fi
     build
     cd "$root"
     # The tests compare with eager PyTorch on the same device, so Python needs the CUDA build too.

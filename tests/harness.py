@@ -61,11 +61,11 @@ def roundpen(*args, status=0, deadline=180, **options):
         return finish(process, status, deadline)
 
 
-def wait_for(condition, deadline=120):
+def wait_for(condition, deadline=120, pause=0.01):
     end = time.monotonic() + deadline
     while not (result := condition()):
         assert time.monotonic() < end, "the condition did not come true in time"
-        time.sleep(0.01)
+        time.sleep(pause)
     return result
 
 

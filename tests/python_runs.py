@@ -20,11 +20,15 @@ def settings(out="out", **tables):
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
 
 
-def script_started(folder, code, *arguments, ranks=1, program=(sys.executable,), env=None):
+def write_script(folder, code):
+    """Writes `script.py`, and gives the variables that it needs."""
     folder.mkdir(exist_ok=True)
     (folder / "script.py").write_text(PRELUDE + textwrap.dedent(code))
-    path = f"{ROOT / 'tests'}:{os.environ['PYTHONPATH']}"
-    env = {"PYTHONPATH": path, "RANKS": str(ranks), "HF_HUB_OFFLINE": "1", **(env or {})}
+    return {"PYTHONPATH": f"{ROOT / 'tests'}:{os.environ['PYTHONPATH']}", "HF_HUB_OFFLINE": "1"}
+
+
+def script_started(folder, code, *arguments, ranks=1, program=(sys.executable,), env=None):
+    env = {**write_script(folder, code), "RANKS": str(ranks), **(env or {})}
     return started("script.py", *arguments, program=program, cwd=folder, env=env)
 
 

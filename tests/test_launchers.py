@@ -1,7 +1,8 @@
-"""Ranks that torchrun, mpirun, srun or several launchers of ours start."""
+"""Ranks that torchrun, mpirun, mpiexec, srun or several launchers of ours start."""
 
 import os
 import shutil
+import signal
 import sys
 import time
 from contextlib import ExitStack
@@ -19,6 +20,8 @@ from harness import (
     rank_processes,
     wait_for,
 )
+from launchers import MPIEXEC, SCRIPT, assert_script_trained
+from python_runs import run_script, script_started
 
 TABLES = {
     "model": {"mlp": {"hidden": [16], "dropout": 0.3}},
@@ -98,21 +101,111 @@ def test_mpirun(tmp_path, straight):
     assert_same_weights(run.weights(), straight)
 
 
-def test_the_environment_that_srun_gives(tmp_path, straight):
+@pytest.mark.parametrize(
+    ("flags", "arguments"),
+    [
+        (["-n", 2], []),
+        (["-n", 2, "-launcher", "fork", "-hosts", "127.0.0.1,127.0.0.2"], ["--master=127.0.0.1"]),
+        (["-n", 1], ["--ranks", 2]),
+    ],
+)
+def test_mpich(tmp_path, straight, flags, arguments):
     run = Run(tmp_path, **TABLES)
-    step = {
-        "JOB_ID": os.getpid(),
-        "STEP_ID": 0,
-        "STEP_NUM_TASKS": 2,
-        "STEP_NODELIST": "localhost",
-        "NODEID": 0,
-    }
-    with ExitStack() as stack:
-        tasks = [{**step, "PROCID": rank, "LOCALID": rank} for rank in [0, 1]]
-        envs = [{f"SLURM_{name}": str(value) for name, value in task.items()} for task in tasks]
-        for process in [stack.enter_context(run.start(env=env)) for env in envs]:
-            finish(process)
+    stderr = run.train(*arguments, program=(*MPIEXEC, *flags, BINARY)).stderr
+    assert stderr.count("2 ranks on cpu") == 1
     assert_same_weights(run.weights(), straight)
+
+
+def test_mpich_starts_the_ranks_of_a_script(tmp_path):
+    result = run_script(tmp_path, SCRIPT, program=(*MPIEXEC, "-n", 2, sys.executable))
+    assert_script_trained(tmp_path, result.stdout, ranks=2)
+
+
+def test_two_jobs_of_mpich_stay_apart_and_one_saves_at_a_signal(tmp_path, straight):
+    program = (*MPIEXEC, "-n", 2, BINARY)
+    first = Run(tmp_path / "first", **TABLES, trainer={"max_epochs": -1})
+    second = Run(tmp_path / "second", **TABLES)
+    with first.start(program=program) as launcher:
+        wait_for(first.checkpoints)
+        second.train(program=program)
+        launcher.send_signal(signal.SIGTERM)
+        finish(launcher, status=75)
+    assert first.checkpoints()[-1] == f"step-{first.summary()['step']:08}"
+    assert_same_weights(second.weights(), straight)
+
+
+def test_bad_input_under_mpich_ends_every_rank(tmp_path):
+    run = Run(tmp_path)
+    cause = use_the_folder(run)
+    stderr = run.train(program=(*MPIEXEC, "-n", 2, BINARY), status=2, deadline=90).stderr
+    assert "rank 0 refused its input" in stderr and cause in stderr
+
+
+def srun(nodes, tasks_a_node):
+    """The variables of each task of a step. tests/slurm has the same cases on a real SLURM."""
+    step = {
+        "JOB_ID": time.monotonic_ns(),
+        "STEP_ID": 0,
+        "STEP_NUM_TASKS": nodes * tasks_a_node,
+        "STEP_NODELIST": f"127.0.0.[1-{nodes}]",
+        "STEP_TASKS_PER_NODE": f"{tasks_a_node}(x{nodes})",
+    }
+    tasks = [
+        {**step, "PROCID": task, "NODEID": task // tasks_a_node, "LOCALID": task % tasks_a_node}
+        for task in range(nodes * tasks_a_node)
+    ]
+    return [{f"SLURM_{name}": str(value) for name, value in task.items()} for task in tasks]
+
+
+def run_tasks(starts, status=0):
+    with ExitStack() as stack:
+        return [finish(task, status) for task in list(map(stack.enter_context, starts))]
+
+
+@pytest.mark.parametrize(
+    ("layout", "exported", "flags"),
+    [
+        ((1, 2), {}, []),
+        ((1, 2), {"WORLD_SIZE": "2"}, []),
+        ((1, 2), {"WORLD_SIZE": "2", "RANK": "0", "LOCAL_RANK": "0"}, []),
+        ((1, 1), {"WORLD_SIZE": "2"}, ["--ranks", 2]),
+        ((2, 1), {}, []),
+        ((2, 1), {}, ["--nodes", 2, "--max-restarts", 1]),
+    ],
+)
+def test_the_environment_that_srun_gives(tmp_path, straight, layout, exported, flags):
+    run = Run(tmp_path, **TABLES)
+    run_tasks(run.start(*flags, env=task | exported) for task in srun(*layout))
+    assert_same_weights(run.weights(), straight)
+
+
+def test_the_only_task_of_each_node_starts_its_ranks(tmp_path):
+    expected, run = Run(tmp_path / "ours", **TABLES), Run(tmp_path / "srun", **TABLES)
+    expected.train("--ranks", 4)
+    run_tasks(run.start("--ranks", 4, env=task) for task in srun(2, 1))
+    assert_same_weights(run.weights(), expected.weights())
+    for result in run_tasks((run.start("--ranks", 4, env=task) for task in srun(2, 1)), status=2):
+        assert "already holds a run" in result.stderr
+
+
+@pytest.mark.slow
+def test_a_script_that_is_its_nodes_only_task_starts_its_ranks(tmp_path):
+    results = run_tasks([script_started(tmp_path, SCRIPT, 4, env=task) for task in srun(2, 1)])
+    assert_script_trained(tmp_path, "".join(result.stdout for result in results), ranks=4)
+
+
+def test_an_interactive_shell_of_srun_is_no_rank(tmp_path, straight):
+    run = Run(tmp_path, **TABLES)
+    run.train("--ranks", 2, env=srun(1, 4)[0] | {"SLURM_PTY_PORT": "1"}, deadline=90)
+    assert_same_weights(run.weights(), straight)
+
+
+@pytest.mark.parametrize(("rank", "what"), [(0, "ranks 1, 2 to join"), (2, "rank 0 to answer")])
+def test_a_wait_says_what_it_is_for(tmp_path, rank, what):
+    port = free_port()
+    with Run(tmp_path).start(env=srun(1, 3)[rank] | {"MASTER_PORT": str(port)}) as task:
+        said = task.stderr.readline()
+    assert f"waiting for {what} at 127.0.0.1:{port}, since SLURM_STEP_NUM_TASKS=3" in said
 
 
 def start_nodes(stack, runs, *flags):

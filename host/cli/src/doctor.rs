@@ -94,6 +94,7 @@ fn all_reduce(hardware: &Hardware, config: &TrainerConfig, ranks: usize) -> Resu
             serves: rank == 0,
             listener: (rank == 0).then_some(listener),
             timeout: Duration::from_secs(60),
+            told_by: "",
         };
         let group = Group::connect(&rendezvous, &device)?;
         let sum = group.sum(&[rank as f32 + 1.0], device.device)?;

@@ -15,6 +15,8 @@ use roundpen_torch::Hardware;
 pub use crate::command::run_with_supplier;
 use crate::inputs;
 pub use crate::inputs::{Opened, Supplied, Supplier};
+use crate::launch::cluster::Cluster;
+pub use crate::launch::cluster::RankVariables;
 use crate::launch::detect;
 use crate::launch::flags::ClusterFlags;
 use crate::launch::member::Member;
@@ -40,6 +42,15 @@ impl Guest {
     /// This process's rank and the number of ranks, if a launcher has started it.
     pub fn launched_as() -> Result<Option<(usize, usize)>> {
         Ok(detect::member(&ClusterFlags::default())?.map(|member| (member.rank, member.ranks)))
+    }
+
+    /// The variables of each rank that the program is to start, itself first. There are none unless
+    /// it is SLURM's only task on its node, and that node is to run several ranks.
+    pub fn ranks_to_start(trainer: &TrainerConfig) -> Result<Vec<RankVariables>> {
+        let task = detect::member(&ClusterFlags::default())?.filter(|task| task.has_whole_node);
+        let Some(task) = task else { return Ok(Vec::new()) };
+        let cluster = Cluster::for_task(&task, trainer, Self::gpus(trainer)?, 0)?;
+        cluster.map_or(Ok(Vec::new()), |cluster| cluster.rank_variables(None))
     }
 
     /// How many GPUs a run with these settings could use.

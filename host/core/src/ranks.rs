@@ -78,6 +78,8 @@ pub struct Rendezvous {
     pub listener: Option<i32>,
     /// How long a rank waits for a missing one.
     pub timeout: Duration,
+    /// The variable that gave the number of ranks, for messages; empty if none did.
+    pub told_by: &'static str,
 }
 
 /// Why a rank will not take part: its input is bad. It is the error of those that meet it.

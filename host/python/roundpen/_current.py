@@ -44,13 +44,22 @@ class Current:
 
 
 _running: Current | None = None
+_place: tuple[int, int] | None = None
 
 
 def current() -> Current:
     """The step, the rank and the tracker handle of the run in this process."""
     if _running is not None:
         return _running
+    if _place is not None:
+        return Current(*_place)
     return Current(int(os.environ.get("RANK") or 0), int(os.environ.get("WORLD_SIZE") or 1))
+
+
+def set_place(rank: int, ranks: int) -> None:
+    """Says what a launcher has made of this process, since srun and mpiexec set no `RANK`."""
+    global _place
+    _place = rank, ranks
 
 
 def set_current(running: Current | None) -> None:

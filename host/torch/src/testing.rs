@@ -24,6 +24,7 @@ pub fn rendezvous(ranks: usize) -> Vec<Rendezvous> {
         serves: rank == 0,
         listener: (rank == 0).then_some(listener),
         timeout: Duration::from_secs(60),
+        told_by: "",
     };
     (0..ranks).map(one).collect()
 }

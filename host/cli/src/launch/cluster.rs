@@ -39,6 +39,9 @@ pub(crate) struct Cluster {
     timeout: Duration,
 }
 
+/// The names and values of the variables that tell a rank its place.
+pub type RankVariables = [(&'static str, String); 6];
+
 /// The run folder, on the node that holds its lock.
 type LockedFolder<'a> = Option<(&'a RunConfig, &'a FolderLock)>;
 
@@ -52,6 +55,33 @@ impl Cluster {
             "--nodes {nodes} needs --node-rank, and --master with an address of node 0"
         );
         ensure!(node < nodes, "--node-rank {node} is none of {nodes} nodes; they count from 0");
+        Self::with_layout(ranks, (node, nodes), flags.master.clone(), trainer)
+    }
+
+    /// The ranks that a task with a whole node is to start, unless it can be the node's only rank.
+    pub fn for_task(
+        task: &Member,
+        trainer: &TrainerConfig,
+        gpus: usize,
+        max_restarts: u32,
+    ) -> Result<Option<Self>> {
+        let (node, nodes) = (task.rank, task.ranks);
+        // Scripts for other trainers export the number of nodes under that name, too.
+        let exported = task.exported_ranks.filter(|&ranks| ranks > nodes);
+        let ranks = trainer.ranks.or(exported).unwrap_or(nodes * gpus.max(1));
+        if !task.has_whole_node || (ranks <= nodes && max_restarts == 0) {
+            return Ok(None);
+        }
+        let master = Address { host: task.host.clone(), port: Some(task.port) };
+        Self::with_layout(ranks, (node, nodes), Some(master), trainer).map(Some)
+    }
+
+    fn with_layout(
+        ranks: usize,
+        (node, nodes): (usize, usize),
+        master: Option<Address>,
+        trainer: &TrainerConfig,
+    ) -> Result<Self> {
         ensure!(
             ranks.is_multiple_of(nodes),
             "{ranks} ranks do not divide between {nodes} nodes; --ranks counts the ranks of all nodes together"
@@ -62,8 +92,23 @@ impl Cluster {
              with its own copy of the model. Lower --ranks, or share them between --nodes",
             ranks / nodes
         );
-        let (master, timeout) = (flags.master.clone(), trainer.timeout.0);
-        Ok(Self { ranks, local_ranks: ranks / nodes, node, master, timeout })
+        Ok(Self { ranks, local_ranks: ranks / nodes, node, master, timeout: trainer.timeout.0 })
+    }
+
+    /// For each of this node's ranks, the variables that tell it its place.
+    pub fn rank_variables(&self, listener: Option<&TcpListener>) -> Result<Vec<RankVariables>> {
+        let (host, port) = self.store_address(listener)?;
+        let of_rank = |local_rank: usize| {
+            [
+                ("RANK", (self.node * self.local_ranks + local_rank).to_string()),
+                ("WORLD_SIZE", self.ranks.to_string()),
+                ("LOCAL_RANK", local_rank.to_string()),
+                ("LOCAL_WORLD_SIZE", self.local_ranks.to_string()),
+                ("MASTER_ADDR", host.clone()),
+                ("MASTER_PORT", port.to_string()),
+            ]
+        };
+        Ok((0..self.local_ranks).map(of_rank).collect())
     }
 
     /// This node's first rank, for the launcher to speak as when it starts none.
@@ -101,8 +146,9 @@ impl Cluster {
         };
         let port = port.unwrap_or(DEFAULT_PORT);
         let address = (host.as_str(), port).to_socket_addrs().ok().and_then(|mut all| all.next());
-        let address =
-            address.with_context(|| format!("--master: cannot find the host \"{host}\""))?;
+        let address = address.with_context(|| {
+            format!("cannot find the host \"{host}\"; give --master an address of node 0")
+        })?;
         // A machine's own name often resolves to loopback, where the other nodes could not reach it.
         let is_loopback =
             address.ip().is_loopback() && (host == "localhost" || host.parse::<IpAddr>().is_ok());
@@ -113,7 +159,7 @@ impl Cluster {
         };
         let bind = || {
             TcpListener::bind((ip, port)).with_context(|| {
-                format!("--master: cannot listen on port {port}; choose a free one")
+                format!("cannot listen on port {port}; give --master a free one, as HOST:PORT")
             })
         };
         (self.node == 0).then(bind).transpose()
@@ -163,26 +209,19 @@ impl Cluster {
         restarts: u32,
     ) -> Result<Ending> {
         let listener = if restarts == 0 { listener } else { self.listen()? };
-        let (host, port) = self.store_address(listener.as_ref())?;
         // An earlier attempt's summary stays until the ranks have accepted their input.
         let summary_time = || folder.and_then(|(config, _)| folder::summary_time(&config.out));
         let earlier = summary_time();
         let mut ranks = Vec::new();
-        for local_rank in 0..self.local_ranks {
+        for (local_rank, variables) in
+            self.rank_variables(listener.as_ref())?.into_iter().enumerate()
+        {
             let rank = self.node * self.local_ranks + local_rank;
             // This path leads to the running program even if its file has been replaced since.
             let mut command = Command::new("/proc/self/exe");
             let mut arguments = std::env::args_os();
             command.arg0(arguments.next().unwrap_or_default()).args(arguments);
-            let numbers = [
-                ("RANK", rank),
-                ("WORLD_SIZE", self.ranks),
-                ("LOCAL_RANK", local_rank),
-                ("LOCAL_WORLD_SIZE", self.local_ranks),
-            ];
-            command.envs(numbers.map(|(name, number)| (name, number.to_string())));
-            command.env("MASTER_ADDR", &host).env("MASTER_PORT", port.to_string());
-            command.env(RESTARTS, restarts.to_string()).env_remove(LISTENER);
+            command.envs(variables).env(RESTARTS, restarts.to_string()).env_remove(LISTENER);
             // Every rank holds the folder's lock, so that it lasts as long as any of them.
             let mut inherited: Vec<_> = folder.iter().map(|(_, lock)| lock.as_raw_fd()).collect();
             if let (0, Some(listener)) = (rank, &listener) {

@@ -18,6 +18,14 @@ pub(crate) struct ClusterFlags {
     pub master: Option<Address>,
 }
 
+impl ClusterFlags {
+    /// Whether each of a job's `tasks` is a launcher of ours that needs nothing from the job's own.
+    pub(super) fn are_launchers(&self, tasks: usize) -> bool {
+        let is_placed = self.node_rank.is_some() && self.master.is_some();
+        tasks == 1 || (is_placed && self.nodes.map(usize::from) == Some(tasks))
+    }
+}
+
 /// A host, perhaps with a port.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Address {

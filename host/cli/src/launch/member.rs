@@ -20,6 +20,10 @@ pub(crate) struct Member {
     pub local_ranks: usize,
     /// How many cores a scheduler has set aside for this rank alone.
     pub own_cores: Option<usize>,
+    /// Whether it is SLURM's only task on its node, and so may start the node's ranks itself.
+    pub has_whole_node: bool,
+    /// A `WORLD_SIZE` that came without a `RANK`.
+    pub exported_ranks: Option<usize>,
     /// Whether our own launcher started it, and so holds the run folder.
     pub is_ours: bool,
     /// Whether its launcher has started it again after a failure.
@@ -109,6 +113,7 @@ impl Member {
             serves,
             listener,
             timeout,
+            told_by: self.told_by,
         })
     }
 }

@@ -1,10 +1,12 @@
-//! How ranks come to exist: started by our own launcher, or by torchrun, srun or mpirun.
+//! How ranks come to exist: started by our own launcher, or by torchrun, srun or mpiexec.
 
+mod ancestors;
 pub(crate) mod cluster;
 pub(crate) mod detect;
 mod environment;
 pub(crate) mod flags;
 pub(crate) mod member;
+mod mpi;
 pub(crate) mod refusal;
 mod slurm;
 mod supervise;
@@ -14,6 +16,7 @@ use cluster::Cluster;
 use flags::ClusterFlags;
 use member::Member;
 use roundpen_core::config::TrainerConfig;
+use roundpen_core::logging;
 use roundpen_torch::Hardware;
 
 /// What this process is to do.
@@ -24,7 +27,8 @@ pub(crate) enum Role {
     Rank(Member),
 }
 
-/// A process that a launcher started is a rank, and so is one that trains alone.
+/// A process that trains alone is a rank. So is one that a launcher started, unless it has a node
+/// to itself and that node is to run several.
 pub(crate) fn role(
     member: Option<Member>,
     flags: &ClusterFlags,
@@ -33,6 +37,11 @@ pub(crate) fn role(
     hardware: &Hardware,
 ) -> Result<Role> {
     if let Some(member) = member {
+        if let Some(cluster) = Cluster::for_task(&member, trainer, hardware.gpus, max_restarts)? {
+            member.check_agreement(None, flags, 0)?;
+            logging::set_rank(0, 1);
+            return Ok(Role::Launcher(cluster));
+        }
         member.check_agreement(trainer.ranks, flags, max_restarts)?;
         return Ok(Role::Rank(member));
     }

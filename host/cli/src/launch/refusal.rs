@@ -24,13 +24,13 @@ pub(crate) fn tell_other_ranks(error: &Error, flags: &ClusterFlags, trainer: &Tr
 }
 
 fn tell(cause: String, flags: &ClusterFlags, trainer: &TrainerConfig) -> Result<()> {
+    let gpus = || Hardware::choose(trainer).map_or(0, |hardware| hardware.gpus);
     let member = match detect::member(flags)? {
+        Some(task) if task.has_whole_node => Cluster::for_task(&task, trainer, gpus(), 0)?
+            .map_or(Ok(task), |cluster| cluster.first_member())?,
         Some(member) => member,
         None if flags.nodes.unwrap_or(1) == 1 => return Ok(()),
-        None => {
-            let gpus = Hardware::choose(trainer).map_or(0, |hardware| hardware.gpus);
-            Cluster::new(flags, trainer, gpus)?.first_member()?
-        }
+        None => Cluster::new(flags, trainer, gpus())?.first_member()?,
     };
     let Member { rank, ranks, ranks_per_launcher, .. } = member;
     if ranks_per_launcher >= ranks {

@@ -2,35 +2,40 @@
 
 use anyhow::{Context, Result};
 
+use super::ancestors::Process;
 use super::environment::{Variables, port_of_job};
+use super::flags::ClusterFlags;
 use super::member::Member;
 
-/// A batch script has `SLURM_PROCID` too, so only a step's variables count. A step of one task, or
-/// of one task on each of `own_nodes`, starts launchers of ours rather than ranks.
-pub(super) fn member(
-    variables: &Variables<'_>,
-    own_nodes: Option<usize>,
-) -> Result<Option<Member>> {
+/// A batch script has `SLURM_PROCID` too, so only a step's variables count. They do not count in a
+/// step of one task, in an interactive shell, or where the flags place a launcher on each task.
+pub(super) fn member(variables: &Variables<'_>, flags: &ClusterFlags) -> Result<Option<Member>> {
     const TASKS: &str = "SLURM_STEP_NUM_TASKS";
-    let Some(ranks) = variables.number(TASKS)?.filter(|&tasks| tasks != own_nodes.unwrap_or(1))
-    else {
+    let Some(ranks) = variables.number(TASKS)? else { return Ok(None) };
+    if flags.are_launchers(ranks) || is_interactive(variables)? {
         return Ok(None);
-    };
+    }
     let list = variables.text("SLURM_STEP_NODELIST").context("srun set no SLURM_STEP_NODELIST")?;
     let (host, nodes) = first_and_count(&list)
         .with_context(|| format!("cannot read SLURM_STEP_NODELIST={list}"))?;
     let node = variables.number("SLURM_NODEID")?.unwrap_or(0);
     let local_rank = variables.required("SLURM_LOCALID", TASKS)?;
-    let local_ranks = match variables.text("SLURM_STEP_TASKS_PER_NODE") {
-        Some(counts) => tasks_on(&counts, node)
-            .with_context(|| format!("cannot read SLURM_STEP_TASKS_PER_NODE={counts}"))?,
-        None => usize::div_ceil(ranks, nodes).max(local_rank + 1),
+    let (local_ranks, is_one_a_node) = match variables.text("SLURM_STEP_TASKS_PER_NODE") {
+        Some(counts) => (
+            tasks_on(&counts, node)
+                .with_context(|| format!("cannot read SLURM_STEP_TASKS_PER_NODE={counts}"))?,
+            counts == format!("1(x{ranks})") || ranks == nodes,
+        ),
+        None => (usize::div_ceil(ranks, nodes).max(local_rank + 1), ranks == nodes),
     };
+    let has_whole_node = is_one_a_node || flags.nodes.map(usize::from) == Some(ranks);
+    let (local_rank, local_ranks) = if has_whole_node { (0, 1) } else { (local_rank, local_ranks) };
     Ok(Some(Member {
         rank: variables.required("SLURM_PROCID", TASKS)?,
         ranks,
         local_rank,
         local_ranks,
+        has_whole_node,
         own_cores: variables.number("SLURM_CPUS_PER_TASK")?,
         ranks_per_launcher: 1,
         told_by: TASKS,
@@ -41,6 +46,24 @@ pub(super) fn member(
         ),
         ..Member::default()
     }))
+}
+
+/// Whether someone typed this command in `srun --pty bash`, where the other tasks do not run it.
+///
+/// The variables are the same for `srun --pty roundpen`, and a step that is started from such a
+/// shell inherits them, so the processes have to tell the difference.
+fn is_interactive(variables: &Variables<'_>) -> Result<bool> {
+    if variables.text("SLURM_PTY_PORT").is_none() || variables.number("SLURM_PROCID")? != Some(0) {
+        return Ok(false);
+    }
+    let Some(task) = variables.number("SLURM_TASK_PID")? else { return Ok(true) };
+    // An interactive shell puts each command in a process group of its own.
+    let is_the_task = Process::current().is_some_and(|own| [task, 0].contains(&own.group));
+    // So does `timeout`, but only a task with a terminal leads a session.
+    let has_no_terminal = Process::find(task).is_some_and(|task| {
+        task.session != task.id && task.parent().is_some_and(|parent| parent.name == "slurmstepd")
+    });
+    Ok(!is_the_task && !has_no_terminal)
 }
 
 /// The first host and the number of hosts in a list such as `gpu[08-11,14],login1`.
@@ -89,9 +112,10 @@ fn tasks_on(counts: &str, mut node: usize) -> Option<usize> {
 #[cfg(test)]
 mod tests {
     use proptest::test_runner::{Config, RngSeed};
+    use roundpen_core::config::TrainerConfig;
 
+    use super::super::cluster::Cluster;
     use super::super::detect::read;
-    use super::super::flags::ClusterFlags;
     use super::*;
 
     #[test]
@@ -153,5 +177,28 @@ mod tests {
             .unwrap()
             .unwrap();
         assert_eq!((inner.rank, inner.ranks), (1, 2));
+    }
+
+    #[test]
+    fn the_only_task_of_a_node_starts_as_many_ranks_as_are_wanted() {
+        let step =
+            "SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NODELIST=n[1-2] SLURM_LOCALID=0 SLURM_PROCID=1";
+        for (exported, ranks, gpus, max_restarts, expected) in [
+            ("", None, 0, 0, None),
+            ("", None, 1, 0, None),
+            ("", None, 4, 0, Some(4)),
+            ("", Some(2), 4, 0, None),
+            ("", Some(6), 0, 0, Some(3)),
+            ("", None, 0, 1, Some(1)),
+            ("WORLD_SIZE=4", None, 4, 0, Some(2)),
+            ("WORLD_SIZE=2", None, 4, 0, Some(4)),
+            ("WORLD_SIZE=2 RANK=1", None, 4, 0, None),
+        ] {
+            let task = read(&format!("{step} {exported}"), &ClusterFlags::default());
+            let trainer = TrainerConfig { ranks, ..TrainerConfig::default() };
+            let cluster = Cluster::for_task(&task.unwrap().unwrap(), &trainer, gpus, max_restarts);
+            let local_ranks = cluster.unwrap().map(|cluster| cluster.local_ranks);
+            assert_eq!(local_ranks, expected, "{exported} {ranks:?} {gpus} {max_restarts}");
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use pyo3::prelude::*;
-use roundpen::guest::Guest;
+use roundpen::guest::{Guest, RankVariables};
 use roundpen_core::logging::{self, Audience};
 use roundpen_run::{RunConfig, RunFile};
 
@@ -56,6 +56,10 @@ impl Settings {
 
     fn gpus(&self) -> PyResult<usize> {
         Guest::gpus(&self.0.trainer).map_err(value_error)
+    }
+
+    fn ranks_to_start(&self) -> PyResult<Vec<RankVariables>> {
+        Guest::ranks_to_start(&self.0.trainer).map_err(value_error)
     }
 
     fn planned_updates(&self, samples: Option<usize>) -> PyResult<Option<u64>> {

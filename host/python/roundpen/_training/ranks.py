@@ -1,4 +1,4 @@
-"""This process's ranks. It is rank 0 itself, and starts the others as copies of the script."""
+"""This process's ranks. It is its node's first rank, and starts the others as copies of the script."""
 
 import atexit
 import os
@@ -9,6 +9,9 @@ import threading
 import time
 from typing import Any
 
+import torch.distributed as dist
+
+from roundpen._current import set_place
 from roundpen._errors import RunError, SettingsError
 from roundpen._native import native
 from roundpen._training import distributed
@@ -24,7 +27,7 @@ class Ranks:
     """A process has one. Its ranks meet at the first run, and stay together for all later ones."""
 
     def __init__(self) -> None:
-        self.children: list[subprocess.Popen[bytes]] = []
+        self.children: dict[int, subprocess.Popen[bytes]] = {}
         self.met: Any = None
         self.has_run_alone = False
         self.was_cut_short = False
@@ -32,17 +35,23 @@ class Ranks:
     def settle(self, settings: Any, asked: int | None) -> tuple[int, int]:
         """This process's rank and the number of ranks, which it starts if nobody has."""
         place = native().launched_as()
+        can_start = _why_not_a_script() is None and not self.has_run_alone
         if place is None:
-            can_start = _why_not_a_script() is None and not self.has_run_alone
             count = asked or (settings.gpus() if can_start else 1)
-            return (0, 1) if count <= 1 else self._start(count)
+            return (0, 1) if count <= 1 else self._start_on_loopback(count)
+        # A script that has made its own process group has settled its number of ranks.
+        may_start = asked or (can_start and not dist.is_initialized())
+        if may_start and self.met is None and (ranks := settings.ranks_to_start()):
+            self._check_can_start(asked)
+            return self._start([dict(variables) for variables in ranks])
+        set_place(*place)
         if asked == 1 and (self.met is not None or place[1] == 1):
             return 0, 1
         if asked not in (None, place[1]):
             fix = "start a new process for it" if self.children else "have it start that many"
             raise SettingsError(
                 f"trainer.ranks = {asked} was asked for, but this process is one of {place[1]} "
-                f"ranks that a launcher started (WORLD_SIZE); remove it, or {fix}"
+                f"ranks that a launcher started; remove it, or {fix}"
             )
         return place
 
@@ -56,7 +65,7 @@ class Ranks:
             os.environ.pop(_STORE, None)
         return self.met
 
-    def _start(self, count: int) -> tuple[int, int]:
+    def _check_can_start(self, count: int | None) -> None:
         why = _why_not_a_script()
         if self.has_run_alone:
             why = "this process has already run on one rank, which each copy would repeat"
@@ -66,27 +75,34 @@ class Ranks:
                 f"{why}. Use one rank here, or run a script that begins with this run, with python "
                 "or torchrun"
             )
+
+    def _start_on_loopback(self, count: int) -> tuple[int, int]:
+        self._check_can_start(count)
         listener = socket.create_server(("127.0.0.1", 0))
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(listener.getsockname()[1])}
         shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+        place = self._start([shared | {"RANK": str(n), "LOCAL_RANK": str(n)} for n in range(count)])
+        os.environ[_STORE] = str(listener.detach())
+        return place
+
+    def _start(self, ranks: list[dict[str, str]]) -> tuple[int, int]:
+        """Takes the first of these ranks' variables, and starts a copy for each of the others."""
         atexit.register(self._end, os.getpid())
         script = getattr(sys.modules["__main__"], "__file__", None)
         arguments = sys.orig_argv[1:]
         # The script may have changed the folder that its own path was relative to.
         arguments = [script if script and own == sys.argv[0] else own for own in arguments]
-        for rank in range(1, count):
-            env = {**os.environ, **shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}
-            self.children.append(
-                subprocess.Popen(
-                    [sys.executable, *arguments],
-                    stdin=subprocess.DEVNULL,
-                    cwd=_FOLDER,
-                    env=env,
-                    preexec_fn=die_with_parent,  # noqa: PLW1509 (it makes one system call)
-                )
+        first, *others = ranks
+        for variables in others:
+            self.children[int(variables["RANK"])] = subprocess.Popen(
+                [sys.executable, *arguments],
+                stdin=subprocess.DEVNULL,
+                cwd=_FOLDER,
+                env={**os.environ, **variables},
+                preexec_fn=die_with_parent,  # noqa: PLW1509 (it makes one system call)
             )
-        os.environ.update(shared, RANK="0", LOCAL_RANK="0", **{_STORE: str(listener.detach())})
-        return 0, count
+        os.environ.update(first)
+        return int(first["RANK"]), int(first["WORLD_SIZE"])
 
     def _meet(self, settings: Any) -> Any:
         """Waits on a thread, so that Ctrl-C and the death of a rank end the wait."""
@@ -102,7 +118,7 @@ class Ranks:
         thread.start()
         while not outcome:
             thread.join(0.05)
-            for rank, child in enumerate(self.children, 1):
+            for rank, child in self.children.items():
                 if child.poll() is not None:
                     raise RunError(
                         f"rank {rank} ended with status {child.returncode} before its first run; "
@@ -122,13 +138,13 @@ class Ranks:
         # A rank that waits for this one in a collective then fails at once.
         self.met = None
         distributed.disconnect()
-        for child in self.children:
+        for child in self.children.values():
             try:
                 child.wait(None if is_patient else max(deadline - time.monotonic(), 0))
             except subprocess.TimeoutExpired:
                 child.kill()
                 child.wait()
-        failed = [(n, own.returncode) for n, own in enumerate(self.children, 1) if own.returncode]
+        failed = [(n, own.returncode) for n, own in self.children.items() if own.returncode]
         if failed and is_patient:
             print("error: rank {} ended with status {}".format(*failed[0]), file=sys.stderr)
             sys.stdout.flush()

@@ -4,6 +4,7 @@ mod liveness;
 mod rendezvous;
 #[cfg(test)]
 mod tests;
+mod waiting;
 mod watchdog;
 
 use std::sync::Arc;

@@ -20,6 +20,7 @@ use roundpen_core::ranks::{Refusal, Rendezvous};
 use serde::{Deserialize, Serialize};
 
 use super::liveness::{LivenessSocket, PeerWatch};
+use super::waiting::{Awaited, Waiting};
 use crate::bridge::distributed::{Listen, ProcessGroup, Store};
 use crate::hardware::RankDevice;
 
@@ -88,18 +89,26 @@ impl Connection {
     ) -> Result<(Self, ProcessGroup)> {
         let (sender, receiver) = mpsc::channel();
         let (own, device) = (rendezvous.clone(), device.clone());
+        let (waiting, refuses) = (Waiting::new(rendezvous), refusal.is_some());
+        let progress = waiting.clone();
         // A frozen store blocks its clients for good, so the wait happens on a thread.
         thread::Builder::new().name("rendezvous".into()).spawn(move || {
-            let _ = sender.send(Self::connect(own, &device, refusal));
+            let _ = sender.send(Self::connect(own, &device, refusal, &progress));
         })?;
         let patience = rendezvous.timeout + Duration::from_secs(2);
-        receiver.recv_timeout(patience).map_err(|_| anyhow!(unreachable_store(rendezvous)))?
+        // A rank that refuses has already said why it waits.
+        let outcome = match refuses {
+            true => receiver.recv_timeout(patience).ok(),
+            false => waiting.receive(&receiver, Instant::now() + patience, rendezvous),
+        };
+        outcome.ok_or_else(|| anyhow!(unreachable_store(rendezvous)))?
     }
 
     fn connect(
         rendezvous: Rendezvous,
         device: &RankDevice,
         refusal: Option<Refusal>,
+        waiting: &Waiting,
     ) -> Result<(Self, ProcessGroup)> {
         let Rendezvous { rank, ranks, port, serves, timeout, ref host, .. } = rendezvous;
         let deadline = Instant::now() + timeout;
@@ -127,10 +136,11 @@ impl Connection {
         };
         let own = Arrival { main_node: address, nccl_gpu: device.nccl_gpu.clone(), refusal };
         let conclusion = match rank {
-            0 => connection.admit_ranks(own, deadline)?,
-            _ => connection.arrive(&own, deadline)?,
+            0 => connection.admit_ranks(own, deadline, waiting)?,
+            _ => connection.arrive(&own, deadline, waiting)?,
         };
         let main_node = conclusion.main_node()?;
+        waiting.set(Awaited::Connections);
         let own_address = match is_local {
             true => Ipv4Addr::LOCALHOST.into(),
             false => own_address_towards(main_node, port)?,
@@ -169,7 +179,12 @@ impl Connection {
     }
 
     /// The main rank's part.
-    fn admit_ranks(&mut self, own: Arrival, deadline: Instant) -> Result<Conclusion> {
+    fn admit_ranks(
+        &mut self,
+        own: Arrival,
+        deadline: Instant,
+        waiting: &Waiting,
+    ) -> Result<Conclusion> {
         let Rendezvous { ranks, serves, timeout, .. } = self.rendezvous;
         let Arrival { mut main_node, nccl_gpu, mut refusal } = own;
         let mut users_of_gpus: HashMap<_, _> = nccl_gpu.map(|uuid| (uuid, 0)).into_iter().collect();
@@ -192,6 +207,7 @@ impl Connection {
                 });
                 refusal = refusal.take().or(arrival.refusal).or(shared);
             }
+            waiting.set(Awaited::Ranks(absent.clone()));
             let together = refusal.as_ref().map_or(1, |refusal| refusal.ranks_per_launcher);
             let mut by_launcher = absent.chunk_by(|a, b| a / together == b / together);
             Ok(by_launcher.all(|absent| absent.len() < together).then_some(()))
@@ -231,7 +247,12 @@ impl Connection {
     }
 
     /// Every other rank's part.
-    fn arrive(&mut self, own: &Arrival, deadline: Instant) -> Result<Conclusion> {
+    fn arrive(
+        &mut self,
+        own: &Arrival,
+        deadline: Instant,
+        waiting: &Waiting,
+    ) -> Result<Conclusion> {
         let Rendezvous { rank, ranks, timeout, .. } = self.rendezvous;
         let (store, ticket) = (&self.store, ticket());
         let gone = "rank 0 went missing while the ranks were meeting";
@@ -251,6 +272,7 @@ impl Connection {
             "rank {rank} was started as one of {ranks} ranks, but rank 0 as one of {expected}"
         );
         store.set(&format!("{prefix}/here/{rank}"), &serde_json::to_string(own)?).context(gone)?;
+        waiting.set(Awaited::OtherRanks);
         let conclusion = read(&format!("{prefix}/conclusion"), deadline + Duration::from_secs(1))?
             .with_context(|| {
                 format!(
