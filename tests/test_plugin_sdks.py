@@ -54,8 +54,9 @@ export default class extends Hook {
     return { "before-update": [] };
   }
 
-  onEvent(event) {
+  async onEvent(event) {
     if (event.step !== 1) return;
+    await new Promise((resolve) => setTimeout(resolve, 1));
     system.requireTensors();
     log.warn("js says this once", { once: true });
     log.warn("js says this once", { once: true });
