@@ -7,6 +7,7 @@ import pytest
 from components import component, kit
 from harness import ROOT, roundpen
 from scaffolds import check
+from test_check_suite import CARELESS
 from test_sandbox_http import serve  # noqa: F401
 
 BUNDLED = {
@@ -27,10 +28,10 @@ TOLD = {
         "unicode": "not a char boundary",
         "long-names": 'under the name "nnnn',
         "many-keys": "the service takes 1,000 metrics",
-        "state": "lacks step 1, 2, 3,",
-        "rewind": "lacks step 4, 5, 6,",
-        "failed-run": "with the status failed: its output lacks",
-        "server-down": "lacks step 4, 5,",
+        "state": "step 400: train/loss",
+        "rewind": "step 440: train/loss",
+        "failed-run": "with the status failed: its files lack",
+        "server-down": "step 400: train/loss",
         "limits": "memory limit",
         "grants": "../shared.txt",
     },
@@ -56,10 +57,16 @@ TOLD = {
         "finite-rates": "at step 2 it sets lr to -0.1",
         "repeatable": "when saved at each step",
         "state": "after a resume",
+        "new-length": "resumed at step 40 for 120",
         "non-finite": "with a metric of NaN",
         "unicode": "not a char boundary",
         "limits": "memory limit",
     },
+}
+NEED_A_SERVER = {
+    "tracker": {"server-down", "unreachable", "lost-answer", "one-run"},
+    "hook": {"server-down", "ranks"},
+    "scheduler": set(),
 }
 # A low log rate is passed on a loaded machine too.
 LIMITS = ["--limit", "memory=32MiB", "--limit", "log_rate=5"]
@@ -68,18 +75,19 @@ LIMITS = ["--limit", "memory=32MiB", "--limit", "log_rate=5"]
 @pytest.mark.parametrize("name", BUNDLED)
 def test_every_bundled_plugin_passes(name):
     checks = check(name)
-    skipped = {rule for rule, outcome in checks.items() if outcome["status"] != "passed"}
-    is_offline_tracker = BUNDLED[name] == "tracker" and name != "mlflow"
-    assert skipped == ({"server-down"} if is_offline_tracker else set())
+    unverified = {rule for rule, outcome in checks.items() if not outcome["verified"]}
+    has_service = "https://example.org" in kit("inspect", name, "--json").stdout
+    # After a resume the page has other numbers than after a straight run, to mark the resume.
+    unverified -= {"rewind"} if name == "report" else set()
+    assert unverified == (set() if has_service else NEED_A_SERVER[BUNDLED[name]])
 
 
 @pytest.mark.parametrize("kind", TOLD)
 def test_without_its_fault_a_broken_plugin_passes_and_no_rule_lacks_one(kind):
     flags = ["--config", "url=https://example.org"] if kind == "tracker" else []
     checks = check(component(f"broken-{kind}"), *flags, *LIMITS)
-    assert {rule: outcome["status"] for rule, outcome in checks.items()} == dict.fromkeys(
-        TOLD[kind], "passed"
-    )
+    assert all(checks[rule]["verified"] for rule in TOLD[kind])
+    assert set(checks) - set(TOLD[kind]) <= {rule for rule, _, _ in CARELESS.values()}
 
 
 @pytest.mark.parametrize(("kind", "rule"), [(kind, rule) for kind in TOLD for rule in TOLD[kind]])
@@ -96,11 +104,11 @@ def test_the_report_reads_well_and_agrees_with_its_junit_file(tmp_path):
     file = tmp_path / "reports/junit.xml"
     flags = ["--config", "breaks=empty-run", "--junit", file]
     text = roundpen("plugin", "check", component("broken-hook"), *flags, status=1).stdout
-    assert "FAIL  empty-run" in text and "fix: " in text and "13 passed, 1 failed" in text
+    assert "FAIL  empty-run" in text and "fix: " in text and "14 passed, 1 failed" in text
     assert "index out of bounds" in text and "broken-hook/src/lib.rs:" in text
 
     suite = ElementTree.parse(file).find("testsuite")
-    assert (suite.get("tests"), suite.get("failures")) == ("14", "1")
+    assert (suite.get("tests"), suite.get("failures")) == ("17", "1")
     [failed] = suite.findall("testcase[failure]")
     assert failed.get("name") == "empty-run"
     assert "index out of bounds" in failed.find("failure").get("message")
@@ -109,6 +117,7 @@ def test_the_report_reads_well_and_agrees_with_its_junit_file(tmp_path):
 def test_one_missed_deadline_ends_the_check():
     checks = check(component("broken-tracker"), "--config", "breaks=deadline", status=1)
     assert [rule for rule in checks if checks[rule]["status"] == "failed"] == ["call-order"]
+    assert "Return from each call promptly" in checks["call-order"]["fix"]
     assert checks["grants"]["status"] == "skipped"
 
 
@@ -129,6 +138,8 @@ def test_an_origin_is_reached_only_if_the_author_grants_it(serve):  # noqa: F811
         (["csv", "--only", "rewnd"], 'did you mean "rewind"'),
         (["csv", "--grant", "files"], "write http=ORIGIN"),
         (["csv", "--grant", "http=example.org"], "grant.http"),
+        (["csv", "--service", "rewind"], "write rewind=false"),
+        (["mlflow", "--mock", "missing.json"], "--mock missing.json"),
         (["csv", "--json", "--junit"], "give --junit a file"),
     ],
 )

@@ -260,7 +260,7 @@ UNTYPED = {"constructor", "exportsOf", "inner"}
 
 
 @pytest.mark.parametrize(
-    "module", ["tracker", "hook", "scheduler", "files", "http", "log", "system", "fake"]
+    "module", ["tracker", "hook", "scheduler", "files", "http", "log", "output", "system", "fake"]
 )
 def test_the_types_declare_what_javascript_has(module):
     def read(*files):

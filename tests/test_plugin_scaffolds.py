@@ -33,7 +33,8 @@ def built_and_checked(parent, kind, lang):
     folder = scaffold(parent, kind, lang)
     assert list(folder.glob("*/wit/*.wit")), "it carries the contract"
     plugin = build(folder)
-    check(plugin)
+    checks = check(plugin, "--strict")
+    assert checks["state"]["verified"]
     if lang == "rust":
         cargo_test(folder)
     return plugin
@@ -43,7 +44,9 @@ def built_and_checked(parent, kind, lang):
 def test_a_new_tracker_follows_a_run(tmp_path, lang):
     tracker = {"use": built_and_checked(tmp_path, "tracker", lang), "config": {"prefix": "train/"}}
     run = Run(tmp_path, tracker=tracker, trainer={"ranks": 2})
-    run.train()
+    run.change(checkpoint={"every_n_steps": 3, "keep": 9}).train()
+    run.train("--resume-from", run.out / "checkpoints" / run.checkpoints()[0])
+    assert [record["step"] for record in run.journal() if record["kind"] == "rewind"] == [3]
     text = (run.out / f"plugins/{lang}-tracker/scalars.txt").read_text()
     rows = [line.split("\t") for line in text.splitlines()]
     losses = [(int(step), float(value)) for step, name, value in rows if name == "train/loss"]
@@ -104,7 +107,7 @@ def test_the_tutorials_tracker_posts_over_https_with_a_granted_token(tmp_path, l
         folder = scaffold(tmp_path, "tracker", lang, tutorial_code(lang))
         cargo_test(folder)
     kit("build", folder, "--output", plugin)
-    assert check(plugin)["server-down"]["status"] == "passed"
+    assert all(rule["verified"] for rule in check(plugin).values())
 
     cert, context = certificate(tmp_path, "service")
     token = "token-that-must-not-leak"
@@ -127,6 +130,12 @@ def test_the_tutorials_tracker_posts_over_https_with_a_granted_token(tmp_path, l
     assert posted == [(r["seq"], r["values"]) for r in run.journal() if r["kind"] == "scalars"]
     assert server.records[-1]["status"] == "finished"
     assert not any(token.encode() in f.read_bytes() for f in run.out.rglob("*") if f.is_file())
+
+
+def test_without_its_rewind_the_tutorials_tracker_fails_as_the_tutorial_shows(tmp_path):
+    source = re.sub(r" *Body::Rewind.*\n", "", tutorial_code("rust"))
+    plugin = build(scaffold(tmp_path, "tracker", "rust", source))
+    assert tutorial_code("text") in kit("check", plugin, "--only", "rewind", status=1).stdout
 
 
 @pytest.mark.parametrize(

@@ -165,6 +165,7 @@ EXPECTED = {
 # What is shared, and its files in the Rust, the Python and the JavaScript SDK.
 SOURCES = {
     "files": ("files.rs", "files.py", "files.js"),
+    "output": ("output.rs", "output.py", "output.js"),
     "system": ("system.rs", "system.py", "system.js"),
     "hook": ("hook.rs event.rs handle.rs", "_hook.py", "hook.js"),
     "tracker": ("tracker.rs record.rs", "_tracker.py _records.py", "tracker.js"),
@@ -189,7 +190,7 @@ def test_the_three_sdks_offer_the_same_names(part):
         found = re.findall(pattern, code, flags=re.MULTILINE)
         offered.append({re.sub("(?=[A-Z])", "_", name).lower() for name in found} - IDIOMS)
     rust, python, js = offered
-    assert len(rust) >= 8
+    assert len(rust) >= 7
     assert python == rust
     assert js == rust
 
@@ -201,7 +202,7 @@ def test_every_record_kind_passes_between_the_two_languages(tmp_path, serve):  #
     hooks = [build(scaffold(tmp_path, "hook", *source)) for source in HOOKS.items()]
     trackers = [build(scaffold(tmp_path, "tracker", *source)) for source in TRACKERS.items()]
     for tracker in trackers:
-        check(tracker, "--only", "server-down")
+        check(tracker, "--only", "unreachable")
     online = {"config": {"url": server.origin}, "grant": {"http": [server.origin]}}
     run = Run(
         tmp_path,

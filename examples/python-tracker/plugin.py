@@ -1,4 +1,4 @@
-from roundpen_sdk import At, Run, Tracker, export, http, setting, system
+from roundpen_sdk import At, Run, Tracker, export, http, output, setting, system
 
 
 @export
@@ -14,25 +14,20 @@ class Webhook(Tracker):
         system.require_http(self.url)
         token = system.env("WEBHOOK_TOKEN")
         self.headers = {"Authorization": f"Bearer {token}"} if token else {}
-        self.pending: list[dict[str, object]] = []
+        self.batch = output.Batch()
 
     def start(self, run: Run) -> None:
-        self.address = f"{self.url.rstrip('/')}/runs/{run.id}"
-
-    def add(self, at: At, **content: object) -> None:
-        self.pending.append({"seq": at.seq, "step": at.step, **content})
+        self.address = f"{self.url.rstrip('/')}/runs/{output.run_key(run)}"
 
     def scalars(self, at: At, values: dict[str, float]) -> None:
-        self.add(at, values=values)
+        self.batch.add(at, values=values)
 
     def rewind(self, at: At, kept_seq: int) -> None:
-        self.add(at, drop_after_seq=kept_seq)
+        self.batch.add(at, drop_after_seq=kept_seq)
 
     def finish(self, at: At, status: str) -> None:
-        self.add(at, status=status)
+        self.batch.add(at, status=status)
 
     def flush(self) -> None:
-        # After a failure the same records come again, so none is kept here.
-        batch, self.pending = self.pending, []
-        if batch:
-            http.post(self.address, headers=self.headers, json=batch).require_success()
+        if records := self.batch.take():
+            http.post(self.address, headers=self.headers, json=records).require_success()

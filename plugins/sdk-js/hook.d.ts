@@ -6,6 +6,7 @@ import type { Histogram, Table } from "./tracker.js";
 export * as files from "./files.js";
 export * as http from "./http.js";
 export * as log from "./log.js";
+export * as output from "./output.js";
 export { Retry, type Run, type Setting } from "./plugin.js";
 export * as system from "./system.js";
 

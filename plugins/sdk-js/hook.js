@@ -7,6 +7,7 @@ import { Plugin, Retry, bytesOf, call, jsonOf, numberOf } from "./plugin.js";
 export * as files from "./files.js";
 export * as http from "./http.js";
 export * as log from "./log.js";
+export * as output from "./output.js";
 export * as system from "./system.js";
 export { Retry };
 

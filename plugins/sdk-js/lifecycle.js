@@ -81,6 +81,9 @@ export function lifecycleOf(Kind, Exported) {
         all_values: Exported.allValues,
         example: Exported.example,
         example_answer: Exported.exampleAnswer,
+        example_routes: Exported.exampleRoutes,
+        example_env: Exported.exampleEnv,
+        service_traits: Exported.serviceTraits,
       }),
     configure: answering(explain, async (config) => {
       openEnvironment(Exported.needs.env);

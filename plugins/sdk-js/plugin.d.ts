@@ -38,6 +38,12 @@ export class Plugin<Settings = Record<string, any>> {
   static example: Record<string, unknown> | null;
   /** What that mock server answers to every request; by default `{}`. */
   static exampleAnswer: unknown;
+  /** Its routes, for an API of several endpoints: `[{ path: "/runs", answer: { id: "1" } }]`. */
+  static exampleRoutes: Record<string, unknown>[] | null;
+  /** The values of variables during the check. Credentials get a made-up one without this. */
+  static exampleEnv: Record<string, string> | null;
+  /** Tells the check whether a tracker's service takes steps back, drops copies and holds NaN. */
+  static serviceTraits: { rewind?: boolean; deduplicate?: boolean; non_finite?: boolean };
 
   /** The config, with its defaults; there from `configure` on. */
   settings: Settings;

@@ -21,6 +21,15 @@ export class Plugin {
   static example = null;
   /** What that mock server answers to every request; by default `{}`. */
   static exampleAnswer = null;
+  /** Its routes, for an API of several endpoints: `[{ path: "/runs", answer: { id: "1" } }]`. */
+  static exampleRoutes = null;
+  /** The values of variables during the check. Credentials get a made-up one without this. */
+  static exampleEnv = null;
+  /**
+   * What a tracker's service does: `{ rewind: false, deduplicate: true, non_finite: false }` tells
+   * the check that it cannot take steps back, drops a second copy, and cannot hold NaN.
+   */
+  static serviceTraits = {};
 
   /** The config, with its defaults; there from `configure` on. */
   settings = {};

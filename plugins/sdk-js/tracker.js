@@ -7,6 +7,7 @@ import { CHUNK, Plugin, Retry, call, numberOf, readWhole } from "./plugin.js";
 
 export * as http from "./http.js";
 export * as log from "./log.js";
+export * as output from "./output.js";
 export * as system from "./system.js";
 export { Retry, files };
 

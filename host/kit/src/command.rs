@@ -11,6 +11,7 @@ use roundpen_core::config::PluginConfig;
 use roundpen_core::plugin::Kind;
 
 use crate::assets;
+use crate::check::CheckFlags;
 use crate::flags::PluginFlags;
 use crate::project::{Language, parse_kind};
 use crate::sdk_copy::{self, Update};
@@ -63,9 +64,9 @@ pub enum Command {
         /// Its config, grants and limits
         #[command(flatten)]
         flags: PluginFlags,
-        /// Run this rule alone; may be repeated
-        #[arg(long, value_name = "RULE")]
-        only: Vec<String>,
+        /// What is checked, and against which server
+        #[command(flatten)]
+        options: CheckFlags,
         /// Print the report as JSON
         #[arg(long)]
         json: bool,
@@ -128,8 +129,8 @@ impl Command {
                     dir.display()
                 ),
             }),
-            Self::Check { plugin, flags, only, json, junit } => {
-                return check(&configured(&plugin, &flags)?, &only, json, junit.as_deref());
+            Self::Check { plugin, flags, options, json, junit } => {
+                return check(&configured(&plugin, &flags)?, &options, json, junit.as_deref());
             }
             Self::Inspect { plugin, flags, json } => {
                 let found = crate::inspect::inspect(&configured(&plugin, &flags)?)?;
@@ -161,13 +162,13 @@ fn configured(source: &str, flags: &PluginFlags) -> Result<PluginConfig> {
 
 fn check(
     plugin: &PluginConfig,
-    only: &[String],
+    options: &CheckFlags,
     json: bool,
     junit: Option<&Path>,
 ) -> Result<ExitCode> {
     let prints_junit = junit == Some(Path::new("-"));
     ensure!(!(json && prints_junit), "--json and --junit cannot both print; give --junit a file");
-    let report = crate::check::check_only(plugin, only)?;
+    let report = crate::check::check_with(plugin, options)?;
     match (json, prints_junit) {
         (true, _) => print_line(format!("{:#}", report.to_json())),
         (_, true) => print_line(report.to_junit()),
@@ -176,7 +177,8 @@ fn check(
     if let Some(file) = junit.filter(|_| !prints_junit) {
         assets::write(file, report.to_junit() + "\n")?;
     }
-    Ok(if report.passed() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    let is_in_doubt = options.strict && !report.unverified().is_empty();
+    Ok(if report.passed() && !is_in_doubt { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 /// Like `println!`, but a reader that has gone, such as `head`, is no panic.

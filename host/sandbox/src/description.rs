@@ -1,5 +1,7 @@
 //! What a plugin says about itself.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Result, bail};
 use roundpen_core::suggest;
 use serde::{Deserialize, Serialize};
@@ -23,6 +25,30 @@ pub struct Description {
     pub example: Option<Map<String, Value>>,
     /// What the mock server should answer during checks.
     pub example_answer: Option<Value>,
+    /// The mock server's routes, for an API of several endpoints. The check reads them.
+    pub example_routes: Option<Value>,
+    /// Values for its variables during checks.
+    pub example_env: Option<BTreeMap<String, String>>,
+    /// What a tracker says of whoever reads its output.
+    pub service_traits: ServiceTraits,
+}
+
+/// What a check cannot find out about a tracker's service, or about the reader of its files.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ServiceTraits {
+    /// Whether it can take back the steps that a resume makes void.
+    pub rewind: bool,
+    /// Whether it keeps one copy of a value that it is given twice.
+    pub deduplicate: bool,
+    /// Whether it can hold NaN and the infinities.
+    pub non_finite: bool,
+}
+
+impl Default for ServiceTraits {
+    fn default() -> Self {
+        Self { rewind: true, deduplicate: false, non_finite: true }
+    }
 }
 
 /// One key of a plugin's `config` table.

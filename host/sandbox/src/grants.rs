@@ -42,6 +42,11 @@ impl Grants {
         })
     }
 
+    /// Grants more variables, with values that are not the environment's.
+    pub fn add_variables(&mut self, variables: &[(String, Option<String>)]) {
+        self.variables.extend_from_slice(variables);
+    }
+
     /// The granted variables that are set, with their values.
     pub fn variables(&self) -> impl Iterator<Item = (&str, &str)> {
         self.variables.iter().filter_map(|(name, value)| Some((name.as_str(), value.as_deref()?)))

@@ -151,7 +151,7 @@ impl Instance {
         if size > profile.budget.state {
             Err(Fault::limit(&format!("saved {size}"), "state", profile.budget.state))?;
         }
-        if let Some(dir) = dir {
+        if let Some(dir) = dir.as_mut().filter(|_| !profile.is_rehearsal) {
             dir.sync().context("cannot make its files durable")?;
         }
         // A sealed value can be restored only while its variable is set, and `roundpen replay` may

@@ -28,15 +28,34 @@ pub struct Plugin {
 impl Plugin {
     /// Gives a component its settings, grants and limits. A throwaway instance checks the settings.
     pub fn new(component: &Component, config: &PluginConfig) -> Result<Self> {
-        Self::checked(component.clone(), config).with_context(|| {
+        Self::with_profile(component, config, Profile::new(component.kind(), config))
+    }
+
+    /// Like [`Plugin::new`], for a made-up run. It is also granted `variables`, with these values in
+    /// place of the environment's, and its waits take no real time.
+    pub fn rehearsed(
+        component: &Component,
+        config: &PluginConfig,
+        variables: &[(String, Option<String>)],
+    ) -> Result<Self> {
+        let profile = Profile::new(component.kind(), config);
+        Self::with_profile(component, config, profile.map(|profile| profile.rehearsed(variables)))
+    }
+
+    fn with_profile(
+        component: &Component,
+        config: &PluginConfig,
+        profile: Result<Profile>,
+    ) -> Result<Self> {
+        let checked = |profile| Self::checked(component.clone(), config, Arc::new(profile));
+        profile.and_then(checked).with_context(|| {
             let (kind, name, label) = (component.kind(), &config.name, component.label());
             let file = if name == label { String::new() } else { format!(" ({label})") };
             format!("{kind} \"{name}\"{file}")
         })
     }
 
-    fn checked(component: Component, config: &PluginConfig) -> Result<Self> {
-        let profile = Arc::new(Profile::new(component.kind(), config)?);
+    fn checked(component: Component, config: &PluginConfig, profile: Arc<Profile>) -> Result<Self> {
         // Muted, since the real instance will say the same again.
         let mut trial = Instance::new(&component, profile.clone(), true)?;
         let description = trial.describe()?;
@@ -99,6 +118,11 @@ impl Plugin {
     /// What its instances have used so far.
     pub fn usage(&self) -> Usage {
         self.profile.usage().clone()
+    }
+
+    /// `text` with `[NAME]` in place of the value of each granted variable.
+    pub fn mask(&self, text: String) -> String {
+        self.profile.secrets.mask(text)
     }
 
     /// From now on its log lines count in its [`Usage`], but are not shown.

@@ -19,6 +19,8 @@ pub struct Profile {
     pub budget: Budget,
     pub grants: Grants,
     pub secrets: Secrets,
+    /// Whether the run is made up, so that nothing needs to wait for the clock or the disk.
+    pub is_rehearsal: bool,
     usage: Mutex<Usage>,
     log: Mutex<LogState>,
 }
@@ -34,9 +36,16 @@ impl Profile {
             budget,
             secrets: Secrets::new(grants.variables()),
             grants,
+            is_rehearsal: false,
             usage: Mutex::default(),
             log: Mutex::new(LogState::new(budget.log_rate)),
         })
+    }
+
+    /// The same for a made-up run, with `variables` granted at the values given here.
+    pub fn rehearsed(mut self, variables: &[(String, Option<String>)]) -> Self {
+        self.grants.add_variables(variables);
+        Self { secrets: Secrets::new(self.grants.variables()), is_rehearsal: true, ..self }
     }
 
     pub fn usage(&self) -> MutexGuard<'_, Usage> {

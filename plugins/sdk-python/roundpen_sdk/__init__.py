@@ -8,7 +8,7 @@ sandbox. `print`, `open`, `os.environ`, `urllib` and `requests` go the same ways
 grants. `roundpen_sdk.fake` runs a plugin under pytest.
 """
 
-from . import _host, files, http, log, system
+from . import _host, files, http, log, output, system
 from ._errors import HostError, Retry
 from ._hook import Event, Hook, Tensor, Trackers, trackers
 from ._plugin import Run, export, setting
@@ -44,6 +44,7 @@ __all__ = [
     "files",
     "http",
     "log",
+    "output",
     "request_replay",
     "setting",
     "system",

@@ -42,6 +42,16 @@ class Plugin:
     example_answer: ClassVar[object] = None
     """What that mock server answers to every request; by default `{}`."""
 
+    example_routes: ClassVar[Sequence[Mapping[str, object]] | None] = None
+    """Its routes, for an API of several endpoints: `[{"path": "/runs", "answer": {"id": "1"}}]`."""
+
+    example_env: ClassVar[Mapping[str, str] | None] = None
+    """The values of variables during the check. Credentials get a made-up one without this."""
+
+    service_traits: ClassVar[Mapping[str, bool]] = {}
+    """What a tracker's service does: `{"rewind": False, "deduplicate": True, "non_finite": False}`
+    tells the check that it cannot take steps back, drops a second copy, and cannot hold NaN."""
+
     state: Any = None
     """What survives a resume or a restart: anything that pickle takes. It is no setting."""
 

@@ -40,6 +40,9 @@ def describe(plugin: Any) -> dict[str, object]:
         "all_values": getattr(plugin, "all_values", False),
         "example": plugin.example,
         "example_answer": plugin.example_answer,
+        "example_routes": plugin.example_routes,
+        "example_env": plugin.example_env,
+        "service_traits": plugin.service_traits,
     }
 
 

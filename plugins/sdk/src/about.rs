@@ -69,6 +69,25 @@ impl About {
         self.with("example_answer", answer)
     }
 
+    /// That mock server's routes, for an API of several endpoints: a list such as
+    /// `json!([{"method": "POST", "path": "/runs", "answer": {"id": "{{id}}"}}])`.
+    pub fn example_routes(self, routes: Value) -> Self {
+        self.with("example_routes", routes)
+    }
+
+    /// The value that a variable has during the check. Credentials get a made-up one without this.
+    pub fn example_env(mut self, name: &str, value: &str) -> Self {
+        self.0["example_env"][name] = value.into();
+        self
+    }
+
+    /// Tells the check what a tracker's service does, where that is not the default:
+    /// `json!({"rewind": false, "deduplicate": true, "non_finite": false})` says that it cannot take
+    /// steps back, keeps one copy of a value sent twice, and cannot hold NaN or the infinities.
+    pub fn service_traits(self, traits: Value) -> Self {
+        self.with("service_traits", traits)
+    }
+
     /// Tells people to grant an origin, such as `"the origin of url"`.
     pub fn needs_http(mut self, origin: &str) -> Self {
         list(&mut self.0["grants"]["http"]).push(origin.into());

@@ -12,7 +12,11 @@
 //!
 //! impl Tracker for Lines {
 //!     fn scalars(&mut self, at: At, values: &[(String, f64)]) -> Result {
-//!         files::append("lines.txt", format!("{} {values:?}\n", at.step))
+//!         output::append("lines.txt", at, format!("{} {values:?}\n", at.step))
+//!     }
+//!
+//!     fn rewind(&mut self, _: At, kept_seq: u64) -> Result {
+//!         output::rewind(kept_seq)
 //!     }
 //! }
 //!
@@ -32,6 +36,7 @@
 //! | [`log`] | The run's log | All |
 //! | [`system`] | The clock, randomness and granted variables | All |
 //! | [`files`] | Its own folder | Trackers, hooks |
+//! | [`output`] | Files and requests that hold each record once | Trackers, hooks |
 //! | [`http`] | Requests to granted origins | Trackers, hooks |
 //! | [`trackers()`] | Logging to the run's trackers | Hooks |
 //!
@@ -49,6 +54,7 @@ mod handle;
 mod hook;
 pub mod http;
 pub mod log;
+pub mod output;
 pub mod record;
 mod retry;
 mod run;
@@ -97,6 +103,7 @@ pub mod prelude {
     pub use crate::{
         About, Context, Error, Event, Family, Group, Hook, On, Plan, Request, Result, Retry, Run,
         Scheduler, State, Subscription, Tracker, Trackers, anyhow, bail, ensure, export_hook,
-        export_scheduler, export_tracker, files, http, log, request_replay, system, trackers,
+        export_scheduler, export_tracker, files, http, log, output, request_replay, system,
+        trackers,
     };
 }

@@ -1,8 +1,13 @@
 //! `plugin check`: named rules, each run against the plugin in the real sandbox.
+//!
+//! A rule is a row in its kind's table, with a function that plays a made-up run. `mock` is the
+//! server that such a run talks to, and `output` reads what it wrote and sent.
 
+mod advice;
+mod flags;
 mod hook;
-mod hook_run;
-mod mock_server;
+mod mock;
+mod output;
 mod report;
 mod rule;
 mod samples;
@@ -10,11 +15,11 @@ mod scheduler;
 mod shared;
 mod subject;
 mod tracker;
-mod tracker_run;
 
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+pub use flags::CheckFlags;
 pub use report::{Outcome, Report, Status};
 use roundpen_core::config::PluginConfig;
 use roundpen_core::plugin::Kind;
@@ -34,6 +39,15 @@ fn rules(kind: Kind) -> Vec<Rule> {
     [shared::RULES, own].concat()
 }
 
+/// Plays a run with nothing awkward in it.
+fn ordinary_run(subject: &Subject) -> Result<()> {
+    match subject.component.kind() {
+        Kind::Tracker => tracker::ordinary_run(subject),
+        Kind::Hook => hook::ordinary_run(subject),
+        Kind::Scheduler => scheduler::ordinary_run(subject),
+    }
+}
+
 /// Checks a plugin against every rule of its kind. Keys that its config lacks come from the
 /// plugin's own example. An error means that it could not be checked at all.
 ///
@@ -47,30 +61,29 @@ fn rules(kind: Kind) -> Vec<Rule> {
 /// # anyhow::Ok(())
 /// ```
 pub fn check(plugin: &PluginConfig) -> Result<Report> {
-    check_only(plugin, &[])
+    check_with(plugin, &CheckFlags::default())
 }
 
-/// Like [`check`], for the named rules alone; no names means all.
-pub(crate) fn check_only(plugin: &PluginConfig, names: &[String]) -> Result<Report> {
+/// Like [`check`], with the command's flags.
+pub(crate) fn check_with(plugin: &PluginConfig, flags: &CheckFlags) -> Result<Report> {
     let component = Sandbox::new(roundpen_bundled::ALL)?.open(plugin)?;
     let mut rules = rules(component.kind());
-    for name in names {
+    for name in &flags.only {
         let known = || rules.iter().map(|rule| rule.name);
         let (kind, hint) = (component.kind(), suggest::hint(name, known()));
         ensure!(known().any(|own| own == name), "a {kind} has no rule \"{name}\"; {hint}");
     }
-    rules.retain(|rule| names.is_empty() || names.iter().any(|name| name == rule.name));
+    rules.retain(|rule| flags.only.is_empty() || flags.only.iter().any(|name| name == rule.name));
 
     let mut report = Report::new(plugin, &component);
-    let subject = Subject::new(component, plugin)?;
+    let subject = Subject::with_flags(component, plugin, flags)?;
+    let mut request_log = flags.request_log(&subject)?;
     let mut blocked = None;
     for rule in rules {
         let began = Instant::now();
-        let verdict = blocked.map_or_else(|| (rule.run)(&subject), |why| Ok(Verdict::Skip(why)));
-        let (status, detail) = match verdict {
-            Ok(Verdict::Pass) => (Status::Passed, None),
-            Ok(Verdict::Note(note)) => (Status::Passed, Some(note)),
-            Ok(Verdict::Skip(why)) => (Status::Skipped, Some(why.into())),
+        let skip = |why: &str| Ok(Verdict::Skip(why.into()));
+        let outcome = match blocked.map_or_else(|| (rule.run)(&subject), skip) {
+            Ok(verdict) => Outcome::of(rule, verdict, began.elapsed()),
             Err(error) => {
                 if rule.name == shared::CONFIGURE {
                     blocked = Some("it cannot be configured");
@@ -78,10 +91,14 @@ pub(crate) fn check_only(plugin: &PluginConfig, names: &[String]) -> Result<Repo
                     // Each further rule might wait out the same deadline.
                     blocked = Some("an earlier rule ran out of time");
                 }
-                (Status::Failed, Some(format!("{error:#}")))
+                let fix = advice::advise(&rule, &error, || ordinary_run(&subject));
+                Outcome::failed(rule, format!("{error:#}"), fix, began.elapsed())
             }
         };
-        report.checks.push(Outcome::new(rule, status, detail, began.elapsed()));
+        report.checks.push(outcome);
+        if let Some(log) = &mut request_log {
+            log.write(rule.name, &subject)?;
+        }
     }
     Ok(report)
 }

@@ -8,7 +8,7 @@ use roundpen_sandbox::Component;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::rule::Rule;
+use super::rule::{Rule, Verdict};
 
 /// What a check found.
 #[derive(Clone, Debug)]
@@ -34,6 +34,9 @@ pub struct Outcome {
     pub rule: &'static str,
     /// Whether it held.
     pub status: Status,
+    /// Whether the check saw all that the rule demands. If not, the detail of a pass says what it
+    /// could not see.
+    pub verified: bool,
     /// What went wrong, why it was skipped, or a note on a pass.
     pub detail: Option<String>,
     /// How to mend a failure.
@@ -56,16 +59,23 @@ pub enum Status {
 }
 
 impl Outcome {
-    pub(super) fn new(rule: Rule, status: Status, detail: Option<String>, time: Duration) -> Self {
-        let fix = (status == Status::Failed).then_some(rule.fix);
-        Self {
-            name: rule.name,
-            rule: rule.demand,
-            status,
-            detail,
-            fix,
-            seconds: time.as_secs_f64(),
-        }
+    pub(super) fn of(rule: Rule, verdict: Verdict, time: Duration) -> Self {
+        let (status, verified, detail) = match verdict {
+            Verdict::Pass => (Status::Passed, true, None),
+            Verdict::Note(note) => (Status::Passed, true, Some(note)),
+            Verdict::Unverified(doubt) => (Status::Passed, false, Some(doubt)),
+            Verdict::Skip(why) => (Status::Skipped, false, Some(why)),
+        };
+        let (name, seconds) = (rule.name, time.as_secs_f64());
+        Self { name, rule: rule.demand, status, verified, detail, fix: None, seconds }
+    }
+
+    pub(super) fn failed(rule: Rule, what: String, fix: &'static str, time: Duration) -> Self {
+        Self { status: Status::Failed, fix: Some(fix), ..Self::of(rule, Verdict::Note(what), time) }
+    }
+
+    fn is_unverified_pass(&self) -> bool {
+        self.status == Status::Passed && !self.verified
     }
 }
 
@@ -84,12 +94,18 @@ impl Report {
         self.count(Status::Failed) == 0
     }
 
+    /// The rules that passed although the check could not see all that they demand.
+    pub fn unverified(&self) -> Vec<&'static str> {
+        let unverified = self.checks.iter().filter(|check| check.is_unverified_pass());
+        unverified.map(|check| check.name).collect()
+    }
+
     /// The report as `--json` prints it.
     pub(crate) fn to_json(&self) -> Value {
         let Self { plugin, kind, api_version, checks } = self;
         json!({
             "format": 1, "plugin": plugin, "kind": kind, "api_version": api_version,
-            "passed": self.passed(), "checks": checks,
+            "passed": self.passed(), "unverified": self.unverified(), "checks": checks,
         })
     }
 
@@ -106,6 +122,9 @@ impl Report {
                 ),
                 Status::Skipped => format!("<skipped message=\"{detail}\"/>"),
                 Status::Passed if detail.is_empty() => detail,
+                Status::Passed if !check.verified => {
+                    format!("<system-out>Not verified: {detail}</system-out>")
+                }
                 Status::Passed => format!("<system-out>{detail}</system-out>"),
             };
             format!(
@@ -134,6 +153,7 @@ impl fmt::Display for Report {
         writeln!(f, "{} {} (plugin API {})\n", self.kind, self.plugin, self.api_version)?;
         for check in &self.checks {
             let (mark, label) = match check.status {
+                Status::Passed if !check.verified => ("pass", "NOT VERIFIED"),
                 Status::Passed => ("pass", "note"),
                 Status::Failed => ("FAIL", "what"),
                 Status::Skipped => ("skip", "why"),
@@ -147,7 +167,11 @@ impl fmt::Display for Report {
         }
         let [passed, failed, skipped] =
             [Status::Passed, Status::Failed, Status::Skipped].map(|status| self.count(status));
-        write!(f, "\n{passed} passed, {failed} failed, {skipped} skipped")
+        write!(f, "\n{passed} passed, {failed} failed, {skipped} skipped")?;
+        match self.unverified().join(", ") {
+            names if names.is_empty() => Ok(()),
+            names => write!(f, "; not fully verified: {names}"),
+        }
     }
 }
 

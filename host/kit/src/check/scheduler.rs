@@ -5,6 +5,7 @@ use roundpen_core::engine::ParameterGroup;
 use roundpen_core::plugin::{Plan, Scheduler};
 use roundpen_sandbox::Plugin;
 
+use super::advice::is_deliberate;
 use super::rule::{Rule, Verdict};
 use super::samples::{self, LONG_RUN, NON_FINITE, val_loss};
 use super::shared;
@@ -12,9 +13,9 @@ use super::subject::{Subject, is_refusal};
 
 pub(super) const RULES: &[Rule] = &[
     Rule {
-        name: "call-order",
+        name: shared::CALL_ORDER,
         demand: "It takes a save and a resume before its first step",
-        fix: "Let save, restore and resume work at any time after start",
+        fix: "Mend the error shown. Let save, restore and resume work at any time after start",
         run: |subject| {
             let mut run = Run::start(subject, Some(STEPS))?;
             run.resume()?;
@@ -24,7 +25,7 @@ pub(super) const RULES: &[Rule] = &[
     Rule {
         name: "empty-run",
         demand: "It takes, or refuses with an error, a run of no steps or of unknown length",
-        fix: "Do not divide by the planned steps or count on them; return an error that names the key to set",
+        fix: "Do not divide by the planned steps or count on them; return an error (in Python, a ValueError) that names the key to set",
         run: empty_run,
     },
     Rule {
@@ -46,6 +47,12 @@ pub(super) const RULES: &[Rule] = &[
         demand: "Resumed at any step, it gives the rates of a straight run, bit for bit",
         fix: "Put its step count, and all else that it remembers, into its saved state",
         run: |subject| same_as_straight(subject, "after a resume", Run::resume),
+    },
+    Rule {
+        name: "new-length",
+        demand: "Its rates stay finite when the run is resumed with another length",
+        fix: "Work out in start what depends on the plan, and keep it out of the saved state",
+        run: new_length,
     },
     Rule {
         name: "non-finite",
@@ -105,13 +112,13 @@ impl Run {
 
     fn start_on(subject: &Subject, length: Option<u64>, names: &[String]) -> Result<Self> {
         let group = |(number, name): (u32, &String)| {
-            let values = [("lr".into(), 0.1 / f64::from(number)), ("momentum".into(), 0.9)].into();
+            let values = [("lr".into(), 0.1 / f64::from(number)), ("momentum".into(), 0.9)];
+            let more = subject.description.all_values.then(|| ("weight_decay".into(), 0.01));
+            let values = values.into_iter().chain(more).collect();
             ParameterGroup { name: name.clone(), optimizer: 0, values }
         };
         let first_groups: Vec<_> = (1..).zip(names).map(group).collect();
-        let updates_per_epoch = length.map(|length| length.min(10));
-        let plan = Plan { scheduler_steps: length, updates: length, updates_per_epoch };
-        let plugin = subject.plugin()?;
+        let (plan, plugin) = (plan_of(length), subject.plugin()?);
         let (mut scheduler, mut groups) = (plugin.scheduler(0)?, first_groups.clone());
         scheduler.start(plan, &mut groups).context("starting")?;
         let run = Self { plugin, scheduler, plan, first_groups, groups, step: 0 };
@@ -165,12 +172,22 @@ impl Run {
     }
 }
 
+fn plan_of(length: Option<u64>) -> Plan {
+    let updates_per_epoch = length.map(|length| length.min(10));
+    Plan { scheduler_steps: length, updates: length, updates_per_epoch }
+}
+
+pub(super) fn ordinary_run(subject: &Subject) -> Result<()> {
+    Run::start(subject, Some(STEPS))?.steps(STEPS)
+}
+
 fn empty_run(subject: &Subject) -> Result<Verdict> {
     let mut verdict = Verdict::Pass;
     for (length, steps, run) in [(Some(0), 0, "of no steps"), (None, STEPS, "of unknown length")] {
         match Run::start(subject, length) {
-            Err(error) if is_refusal(&error) => {
-                verdict = Verdict::Note(format!("it refuses a run {run}: {}", error.root_cause()));
+            Err(error) if is_deliberate(&error) => {
+                let note = format!("it refuses a run {run}: {}", error.root_cause());
+                verdict = verdict.and(Verdict::Note(note));
             }
             started => started
                 .and_then(|mut s| s.steps(steps))
@@ -183,8 +200,9 @@ fn empty_run(subject: &Subject) -> Result<Verdict> {
 fn finite_rates(subject: &Subject) -> Result<Verdict> {
     for length in [1, 2, 7, STEPS, 500] {
         // An error of its own is a fair answer to a run that is too short, or that has ended.
-        let fairly =
-            |result: Result<()>| result.or_else(|e| if is_refusal(&e) { Ok(()) } else { Err(e) });
+        let fairly = |result: Result<()>| {
+            result.or_else(|e| if is_deliberate(&e) { Ok(()) } else { Err(e) })
+        };
         let result = match Run::start(subject, Some(length)) {
             Ok(mut run) => run.steps(length).and_then(|()| fairly(run.steps(5))),
             Err(error) if length < STEPS => fairly(Err(error)),
@@ -193,6 +211,25 @@ fn finite_rates(subject: &Subject) -> Result<Verdict> {
         result.with_context(|| format!("in a run planned for {length} steps"))?;
     }
     Ok(Verdict::Pass)
+}
+
+/// A run may be resumed with more steps or fewer.
+fn new_length(subject: &Subject) -> Result<Verdict> {
+    let mut verdict = Verdict::Pass;
+    for (made, length) in [(STEPS, 3 * STEPS), (STEPS / 2, STEPS / 2 + 5)] {
+        let mut run = Run::start(subject, Some(STEPS))?;
+        run.steps(made)?;
+        run.plan = plan_of(Some(length));
+        match run.resume().and_then(|()| run.steps(length - made)) {
+            Err(error) if is_deliberate(&error) => {
+                verdict = Verdict::Note(format!("it refuses another length: {error:#}"));
+            }
+            resumed => resumed.with_context(|| {
+                format!("planned for {STEPS} steps, and resumed at step {made} for {length}")
+            })?,
+        }
+    }
+    Ok(verdict)
 }
 
 /// Compares a straight run with one that is disturbed after each step.

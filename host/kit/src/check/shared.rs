@@ -9,6 +9,7 @@ use super::rule::{Rule, Verdict};
 use super::subject::{Subject, is_refusal};
 
 pub const CONFIGURE: &str = "configure";
+pub const CALL_ORDER: &str = "call-order";
 
 pub(super) const RULES: &[Rule] = &[
     Rule {
@@ -88,7 +89,7 @@ pub fn check_usage(plugin: &Plugin, steps: u64) -> Result<Verdict> {
 pub fn check_grants<T>(plugin: &Plugin, result: Result<T>) -> Result<Verdict> {
     match (&plugin.usage().denied[..], result) {
         ([], Ok(_)) => Ok(Verdict::Pass),
-        ([], Err(_)) => Ok(Verdict::Skip("the run failed for another reason")),
+        ([], Err(_)) => Ok(Verdict::Skip("the run failed for another reason".into())),
         (denied, _) => bail!("{}", denied.join("\n")),
     }
 }

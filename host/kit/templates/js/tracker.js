@@ -1,4 +1,4 @@
-import { Tracker, files } from "./roundpen-sdk/tracker.js";
+import { Tracker, output } from "./roundpen-sdk/tracker.js";
 
 export default class Lines extends Tracker {
   static summary = "Writes each scalar to OUT/plugins/NAME/scalars.txt.";
@@ -8,6 +8,13 @@ export default class Lines extends Tracker {
 
   scalars(at, values) {
     const wanted = Object.keys(values).filter((name) => name.startsWith(this.settings.prefix));
-    files.append("scalars.txt", wanted.map((name) => `${at.step}\t${name}\t${values[name]}\n`).join(""));
+    const lines = wanted.map((name) => `${at.step}\t${name}\t${values[name]}\n`);
+    // A record may come again after a crash. Unlike `files.append`, this keeps one copy.
+    output.append("scalars.txt", at, lines.join(""));
+  }
+
+  /** The run resumed from a checkpoint, and will repeat the steps after it. */
+  rewind(at, keptSeq) {
+    output.rewind(keptSeq);
   }
 }

@@ -14,7 +14,13 @@ impl Tracker for Lines {
     fn scalars(&mut self, at: At, values: &[(String, f64)]) -> Result {
         let wanted = values.iter().filter(|(name, _)| name.starts_with(&self.prefix));
         let lines = wanted.map(|(name, value)| format!("{}\t{name}\t{value}\n", at.step));
-        files::append("scalars.txt", lines.collect::<String>())
+        // A record may come again after a crash. Unlike `files::append`, this keeps one copy.
+        output::append("scalars.txt", at, lines.collect::<String>())
+    }
+
+    /// The run resumed from a checkpoint, and will repeat the steps after it.
+    fn rewind(&mut self, _: At, kept_seq: u64) -> Result {
+        output::rewind(kept_seq)
     }
 }
 

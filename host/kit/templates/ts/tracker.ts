@@ -1,6 +1,4 @@
-import { type At, Tracker, files, requestReplay } from "./roundpen-sdk/tracker.js";
-
-const FILE = "scalars.txt";
+import { type At, Tracker, output } from "./roundpen-sdk/tracker.js";
 
 export default class Lines extends Tracker<{ prefix: string }> {
   static summary = "Writes each scalar to OUT/plugins/NAME/scalars.txt.";
@@ -8,28 +6,15 @@ export default class Lines extends Tracker<{ prefix: string }> {
     prefix: { type: "string", default: "", doc: "Only names that start with this are written" },
   };
 
-  state = { size: 0 };
-
-  // The records after the saved state come again, so their lines must go.
-  start() {
-    files.truncate(FILE, this.state.size);
-  }
-
-  journalStart() {
-    files.replace(FILE, "");
-  }
-
   scalars(at: At, values: Record<string, number>) {
     const wanted = Object.keys(values).filter((name) => name.startsWith(this.settings.prefix));
-    files.append(FILE, wanted.map((name) => `${at.step}\t${name}\t${values[name]}\n`).join(""));
+    const lines = wanted.map((name) => `${at.step}\t${name}\t${values[name]}\n`);
+    // A record may come again after a crash. Unlike `files.append`, this keeps one copy.
+    output.append("scalars.txt", at, lines.join(""));
   }
 
-  // A resumed run repeats steps. The journal comes again, without the void ones.
-  rewind() {
-    requestReplay();
-  }
-
-  flush() {
-    this.state.size = files.size(FILE) ?? 0;
+  /** The run resumed from a checkpoint, and will repeat the steps after it. */
+  rewind(at: At, keptSeq: number) {
+    output.rewind(keptSeq);
   }
 }

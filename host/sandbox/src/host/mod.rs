@@ -27,6 +27,7 @@ use self::plugin_dir::{FileError, PluginDir, SharedDir};
 use self::rng::SchedulerRng;
 use crate::budget::{MAX_HANDLES, ticks};
 use crate::fault::Fault;
+use crate::hook_retry::FailingOrigins;
 use crate::profile::Profile;
 
 /// What an imported function gives: the outer error ends the plugin, the inner one is its to handle.
@@ -63,6 +64,9 @@ pub struct Host {
     pub table: ResourceTable,
     pub wasi: wasi::Wasi,
     pub transport: transport::Transport,
+    pub failing_origins: FailingOrigins,
+    /// The waits that a rehearsal has left out, by which the plugin's clock is ahead.
+    pub skipped_time: Duration,
     pub current_event: Option<CurrentEvent>,
     pub reported_metrics: HashSet<String>,
     /// Bytes logged to trackers.
@@ -99,6 +103,8 @@ impl Host {
             table,
             wasi: wasi::Wasi::new(&logger, &profile),
             transport: transport::Transport::default(),
+            failing_origins: FailingOrigins::default(),
+            skipped_time: Duration::ZERO,
             current_event: None,
             reported_metrics: HashSet::new(),
             journaled: 0,
@@ -143,6 +149,17 @@ impl Host {
 
     pub fn time_left(&self) -> Duration {
         self.time_limit().saturating_sub(self.call.began.elapsed())
+    }
+
+    /// Waits. In a rehearsal the time only counts against the call's deadline.
+    pub fn wait(&mut self, pause: Duration) {
+        match self.call.began.checked_sub(pause).filter(|_| self.profile.is_rehearsal) {
+            Some(earlier) => {
+                self.call.began = earlier;
+                self.skipped_time += pause;
+            }
+            None => std::thread::sleep(pause),
+        }
     }
 
     /// Counts a refusal of `what`, and says why.

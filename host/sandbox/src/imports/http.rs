@@ -62,7 +62,9 @@ impl Host {
                     self.logger.warn_of_denial(format!("{why}{refusal}")),
                 ));
             }
-            let response = self.transport.send(&request, self.profile.budget.transfer)?;
+            let response = self.send_with_retries(&request, |host, request| {
+                host.transport.send(request, host.profile.budget.transfer)
+            })?;
             let location = response.headers.iter().find(|(name, _)| name == "location");
             match (response.status, location) {
                 (301..=303 | 307 | 308, Some((_, location))) => {

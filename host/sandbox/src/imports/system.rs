@@ -1,6 +1,5 @@
 //! Time, randomness, variables and questions about grants.
 
-use std::thread;
 use std::time::{Duration, SystemTime};
 
 use roundpen_core::plugin::Kind;
@@ -14,14 +13,15 @@ impl system::Host for Host {
     fn now(&mut self) -> wasmtime::Result<f64> {
         Ok(match self.profile.kind {
             Kind::Scheduler => 0.0,
-            _ => SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64(),
+            _ => (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() + self.skipped_time)
+                .as_secs_f64(),
         })
     }
 
     fn sleep(&mut self, seconds: f64) -> wasmtime::Result<()> {
         // `max` also turns NaN into 0.
         match Duration::try_from_secs_f64(seconds.max(0.0)) {
-            Ok(pause) if pause <= self.time_left() => thread::sleep(pause),
+            Ok(pause) if pause <= self.time_left() => self.wait(pause),
             _ => Err(self.overrun("asked to sleep"))?,
         }
         Ok(())

@@ -103,6 +103,7 @@ impl Tracker for Mlflow {
             .doc("run_id", "An MLflow run to log into; else MLFLOW_RUN_ID, else a new one.")
             .doc("tags", "The run's tags, as a table of strings.")
             .needs_http("the origin of url, or of MLFLOW_TRACKING_URI")
+            .service_traits(json!({"rewind": false, "deduplicate": true}))
             .example(json!({"url": "https://example.org"}))
             .example_answer(json!({
                 "experiment": {"experiment_id": "1"},

@@ -43,6 +43,10 @@ impl Inbox {
         };
         content += &std::mem::take(&mut self.pending);
         let path = format!("inbox/{}/{:012}.jsonl", self.run_id, self.last_seq);
+        // After a crash the fragment may be there already, with earlier ones folded into it.
+        if old.as_ref() != Some(&path) {
+            content.insert_str(0, &files::read_text(&path).unwrap_or_default());
+        }
         // The dashboard removes folders that it has emptied, perhaps just now.
         files::replace(&path, &content).or_else(|_| files::replace(&path, &content))?;
         old.filter(|old| *old != path).map_or(Ok(()), |old| files::remove(&old))?;

@@ -78,6 +78,8 @@ impl Tracker for Trackio {
         about
             .doc("project", "The project; else the run's name.")
             .doc("name", "The name shown for the run; else the run's name and the start of its id.")
+            // The dashboard ignores a line whose `log_id` it has seen.
+            .service_traits(json!({"deduplicate": true}))
     }
 
     fn state(&mut self) -> Option<&mut dyn State> {

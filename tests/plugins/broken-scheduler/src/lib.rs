@@ -44,6 +44,7 @@ impl Scheduler for Broken {
     }
 
     fn resume(&mut self, _: &mut [Group]) -> Result {
+        assert!(self.breaks != "new-length" || self.length <= 40, "its table has 40 rates");
         ensure!(self.breaks != "call-order" || self.steps > 0, "there is no step to resume from");
         Ok(())
     }

@@ -14,6 +14,16 @@ struct Broken {
     last_step: Option<u64>,
     #[serde(skip)]
     hoard: Vec<Vec<u8>>,
+    #[serde(skip)]
+    run_key: String,
+}
+
+impl Broken {
+    fn emit(&self, at: At, line: String) -> Result {
+        let Some(url) = &self.url else { return output::append("log.txt", at, line) };
+        let answer = http::post(&format!("{url}/{}", self.run_key)).body(line).send()?;
+        if self.breaks == "server-down" { Ok(()) } else { answer.require_success().map(drop) }
+    }
 }
 
 impl Tracker for Broken {
@@ -28,7 +38,8 @@ impl Tracker for Broken {
         Some(&mut self.last_step)
     }
 
-    fn start(&mut self, _: &Run) -> Result {
+    fn start(&mut self, run: &Run) -> Result {
+        self.run_key = output::run_key(run);
         match self.breaks.as_str() {
             "state" => files::replace("log.txt", "")?,
             "grants" => drop(files::append("../shared.txt", "mine")),
@@ -44,22 +55,20 @@ impl Tracker for Broken {
             "unicode" => values.iter().for_each(|(name, _)| log::trace(&name[..1])),
             "long-names" => values.iter().try_for_each(|(name, _)| files::append(name, "1"))?,
             "many-keys" => ensure!(values.len() <= 1000, "the service takes 1,000 metrics"),
-            "rewind" if self.last_step >= Some(at.step) => return Ok(()),
+            "rewind" if self.last_step > Some(at.step) => return Ok(()),
             "limits" => self.hoard.push(vec![1; 1 << 16]),
             _ => {}
         }
-        let line = format!("{} {values:?}\n", at.step);
-        match &self.url {
-            Some(url) => {
-                let sent = http::post(url).body(line).send()?.require_success();
-                if self.breaks != "server-down" {
-                    sent?;
-                }
-            }
-            None => files::append("log.txt", line)?,
-        }
+        self.emit(at, format!("{} {} {values:?}\n", at.seq, at.step))?;
         self.last_step = Some(at.step);
         Ok(())
+    }
+
+    fn rewind(&mut self, at: At, kept_seq: u64) -> Result {
+        match self.url {
+            Some(_) => self.emit(at, format!("void after {kept_seq}")),
+            None => output::rewind(kept_seq),
+        }
     }
 
     fn table(&mut self, _: At, _: &Table) -> Result {

@@ -2,6 +2,8 @@
 //!
 //! A run file picks an act with `act = "spin"` or `act = { sleep = 5 }`.
 
+pub mod gzip;
+pub mod picker;
 pub mod wasi;
 
 use std::hint::black_box;

@@ -1,21 +1,27 @@
 //! Plays a made-up run to a hook, and notes what it does.
 
+use std::collections::BTreeSet;
+use std::fs;
 use std::io::{self, Read};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result, bail};
 use roundpen_core::array::Array;
 use roundpen_core::engine::{ParameterGroup, TensorKind, Tensors};
+use roundpen_core::folder::plugin_folder;
 use roundpen_core::metrics::Metrics;
-use roundpen_core::plugin::{Details, Event, EventKind, Hook, Response};
+use roundpen_core::plugin::{Arrays, Details, Event, EventKind, Hook, Requests, Response};
 use roundpen_core::progress::Progress;
 use roundpen_core::run::RunInfo;
 use roundpen_core::tracking::{Body, Sink, TrackerHandle};
 use roundpen_sandbox::Plugin;
+use serde_json::Value;
 use tempfile::TempDir;
 
-use super::samples::val_loss;
-use super::subject::{Subject, run_folder, run_info};
+use crate::check::mock::MockServer;
+use crate::check::output::Output;
+use crate::check::samples::val_loss;
+use crate::check::subject::{RUN_ID, Subject, run_folder};
 
 pub const BATCHES: u64 = 3;
 
@@ -29,13 +35,32 @@ pub struct Reaction {
     pub records: Vec<Body>,
 }
 
-pub struct HookRun {
+/// What the host keeps for a hook.
+#[derive(Clone, Default)]
+struct Held {
+    frozen_groups: BTreeSet<String>,
+    /// What it has added to its sums since they were last taken.
+    addends: Arrays,
+}
+
+/// What a resume takes up.
+pub struct Checkpoint {
+    state: Vec<u8>,
+    progress: Progress,
+    metrics: Metrics,
+    held: Held,
+    /// How many reactions there had been.
+    reactions: usize,
+}
+
+pub struct HookRun<'a> {
     pub plugin: Plugin,
     pub reactions: Vec<Reaction>,
     /// Beside those that the run makes up.
     pub metrics: Metrics,
     /// In place of every loss, metric and element.
     pub poison: Option<f64>,
+    server: Option<&'a MockServer>,
     hook: Box<dyn Hook>,
     out: TempDir,
     trackers: TrackerHandle,
@@ -43,34 +68,46 @@ pub struct HookRun {
     progress: Progress,
     /// The validation metrics, the one that the hook's config names included.
     monitored: Vec<String>,
+    groups: Vec<ParameterGroup>,
+    held: Held,
 }
 
-impl HookRun {
+impl<'a> HookRun<'a> {
     /// A hook that has not started. Without `is_active`, its tracker handle does nothing.
-    pub fn new(subject: &Subject, rank: usize, is_active: bool) -> Result<Self> {
+    pub fn new(subject: &'a Subject, rank: usize, is_active: bool) -> Result<Self> {
         let (plugin, out, journal) = (subject.plugin()?, run_folder()?, Arc::<Journal>::default());
-        // The same id and folder each time, since runs are compared.
-        let info = RunInfo { id: "0".repeat(32), ..run_info("runs/plugin-check".as_ref(), rank) };
+        // The same id each time, since runs are compared.
+        let mut info = RunInfo { id: RUN_ID.into(), ..subject.run_info(rank) };
+        if subject.config.grant.checkpoints {
+            info.folder = out.path().into();
+        }
+        let server = subject.server.as_ref();
+        if let Some(server) = server {
+            server.begin_run();
+            server.set_rank(rank);
+        }
         let names = ["csv", "tensorboard"].map(|name| (name.into(), is_active)).into();
         let sink = is_active.then(|| journal.clone() as Arc<dyn Sink>);
-        let named = ["monitor", "metric"].map(|key| subject.config.config.get(key)?.as_str());
-        let monitored = ["val/loss", "val/acc"].into_iter().chain(named.into_iter().flatten());
+        let monitored = ["val/loss", "val/acc"].into_iter().chain(subject.named_metrics());
         Ok(Self {
             hook: plugin.hook(out.path())?,
             trackers: TrackerHandle::new(info, names, sink),
             monitored: monitored.map(String::from).collect(),
+            groups: parameter_groups(subject),
+            held: Held::default(),
             reactions: Vec::new(),
             metrics: Metrics::new(),
             poison: None,
             progress: Progress::default(),
             plugin,
+            server,
             out,
             journal,
         })
     }
 
     /// A run on the main rank, just after `fit-start`.
-    pub fn started(subject: &Subject) -> Result<Self> {
+    pub fn started(subject: &'a Subject) -> Result<Self> {
         let mut run = Self::new(subject, 0, true)?;
         run.start()?;
         Ok(run)
@@ -81,27 +118,51 @@ impl HookRun {
         self.send(EventKind::FitStart, Details::default())
     }
 
-    pub fn save(&mut self) -> Result<Vec<u8>> {
-        self.hook.save().with_context(|| format!("saving at step {}", self.progress.step))
+    pub fn save(&mut self) -> Result<Checkpoint> {
+        let (progress, metrics) = (self.progress, self.metrics.clone());
+        let state =
+            self.hook.save().with_context(|| format!("saving at step {}", progress.step))?;
+        // Where the hook may read checkpoints, its run folder is the real one.
+        if self.trackers.run().folder == self.out.path() {
+            let folder = self.out.path().join("checkpoints").join(self.checkpoint());
+            fs::create_dir_all(&folder)?;
+            fs::write(folder.join("model.safetensors"), b"\x02\0\0\0\0\0\0\0{}")?;
+        }
+        let (held, reactions) = (self.held.clone(), self.reactions.len());
+        Ok(Checkpoint { state, progress, metrics, held, reactions })
     }
 
     /// Goes on in a new instance, with the old one's state. What it does meanwhile is not noted.
     pub fn resume(&mut self) -> Result<()> {
-        let (state, checkpoint, noted) = (self.save()?, self.checkpoint(), self.reactions.len());
+        let checkpoint = self.save()?;
+        self.resume_from(checkpoint)
+    }
+
+    /// Like [`HookRun::resume`], for a run that was killed some time after `checkpoint`.
+    pub fn resume_from(&mut self, checkpoint: Checkpoint) -> Result<()> {
+        (self.progress, self.metrics) = (checkpoint.progress, checkpoint.metrics);
+        self.held = checkpoint.held;
         self.hook = self.plugin.hook(self.out.path())?;
         self.hook.start(self.trackers.run(), &self.trackers).context("starting again")?;
-        self.hook.restore(&state)?;
-        let details = Details { checkpoint: Some(&checkpoint), ..Details::default() };
+        self.hook.restore(&checkpoint.state)?;
+        let name = self.checkpoint();
+        let details = Details { checkpoint: Some(&name), ..Details::default() };
         self.send(EventKind::CheckpointLoaded, details)?;
         self.send(EventKind::FitStart, Details::default())?;
-        self.reactions.truncate(noted);
+        self.reactions.truncate(checkpoint.reactions);
         Ok(())
+    }
+
+    /// What it has written and sent.
+    pub fn output(&self) -> Result<Output> {
+        let folder = plugin_folder(self.out.path(), "checked", self.trackers.run().rank);
+        Output::read(&folder, self.server)
     }
 
     /// A sanity pass, `epochs` of training, and the end.
     pub fn play(&mut self, epochs: u64) -> Result<()> {
         self.sanity()?;
-        (0..epochs).try_for_each(|_| self.epoch(BATCHES))?;
+        self.epochs(epochs)?;
         self.end()
     }
 
@@ -114,9 +175,21 @@ impl HookRun {
 
     /// Trains, validates and saves a checkpoint.
     pub fn epoch(&mut self, batches: u64) -> Result<()> {
-        self.progress.batches.epoch = Default::default();
-        self.send(EventKind::EpochStart, Details::default())?;
+        self.begin_epoch()?;
         (0..batches).try_for_each(|batch| self.batch(batch))?;
+        self.end_epoch()
+    }
+
+    pub fn epochs(&mut self, count: u64) -> Result<()> {
+        (0..count).try_for_each(|_| self.epoch(BATCHES))
+    }
+
+    pub fn begin_epoch(&mut self) -> Result<()> {
+        self.progress.batches.epoch = Default::default();
+        self.send(EventKind::EpochStart, Details::default())
+    }
+
+    pub fn end_epoch(&mut self) -> Result<()> {
         let checkpoint = self.checkpoint();
         let details = Details { checkpoint: Some(&checkpoint), ..Details::default() };
         self.validate(details)?;
@@ -156,19 +229,24 @@ impl HookRun {
         self.send(EventKind::TestEnd, Details::default())
     }
 
+    pub fn fail(&mut self) -> Result<()> {
+        let details = Details { error: Some("out of memory"), ..Details::default() };
+        self.send(EventKind::Failure, details)
+    }
+
     /// Delivers one event, if the hook subscribes to it.
     pub fn send(&mut self, kind: EventKind, details: Details<'_>) -> Result<()> {
-        if self.plugin.subscriptions().iter().all(|wanted| wanted.event != kind) {
-            return Ok(());
-        }
+        let wanted = self.plugin.subscriptions().iter().find(|wanted| wanted.event == kind);
+        let Some(declared) = wanted.map(|wanted| wanted.requests) else { return Ok(()) };
+        let sums = declared.contains(Requests::SUM).then(|| std::mem::take(&mut self.held.addends));
+        let frozen_groups = Some(&self.held.frozen_groups);
         self.journal.take();
-        let values = [("lr".into(), 0.1), ("momentum".into(), 0.9)].into();
         let event = Event {
             kind,
-            details,
+            details: Details { sums: sums.as_ref(), frozen_groups, ..details },
             progress: &self.progress,
             metrics: &self.metrics,
-            groups: &[ParameterGroup { name: "default".into(), optimizer: 0, values }],
+            groups: &self.groups,
             tensors: &Model { has_gradients: kind == EventKind::BeforeUpdate, poison: self.poison },
             trackers: &self.trackers,
         };
@@ -176,6 +254,11 @@ impl HookRun {
         let response = self.hook.on_event(&event);
         let response = response.with_context(|| format!("at {}, step {step}", kind.name()))?;
         self.metrics.extend(response.metrics.means().map(|(name, mean)| (name.to_owned(), mean)));
+        self.held.addends.merge(&response.addends)?;
+        for (group, &is_frozen) in &response.frozen {
+            self.held.frozen_groups.retain(|own| own != group);
+            self.held.frozen_groups.extend(is_frozen.then(|| group.clone()));
+        }
         self.reactions.push(Reaction { event: kind, step, response, records: self.journal.take() });
         Ok(())
     }
@@ -201,6 +284,30 @@ impl HookRun {
     fn checkpoint(&self) -> String {
         format!("step-{:08}", self.progress.step)
     }
+}
+
+/// The default group, and any that the hook's config may be naming: the keys of its tables, and the
+/// texts under a key such as `group`.
+fn parameter_groups(subject: &Subject) -> Vec<ParameterGroup> {
+    let mut names = vec!["default"];
+    for (key, value) in &subject.config.config {
+        match value {
+            Value::Object(table) => names.extend(table.keys().map(String::as_str)),
+            _ if !key.contains("group") => {}
+            Value::Array(items) => names.extend(items.iter().filter_map(Value::as_str)),
+            other => names.extend(other.as_str()),
+        }
+    }
+    let mut seen = BTreeSet::new();
+    names.retain(|name| seen.insert(*name));
+    let values = [("lr", 0.1), ("momentum", 0.9), ("weight_decay", 0.01)];
+    let values = values.map(|(key, value)| (key.into(), value));
+    let group = |name: &str| ParameterGroup {
+        name: name.into(),
+        optimizer: 0,
+        values: values.clone().into(),
+    };
+    names.into_iter().map(group).collect()
 }
 
 #[derive(Default)]

@@ -1,19 +1,22 @@
 //! The rules for hooks.
 
-use anyhow::{Context, Result, bail};
-use roundpen_core::plugin::{Details, EventKind, Requests};
+mod effects;
+mod run;
 
-use super::hook_run::{BATCHES, HookRun, Reaction};
-use super::rule::{Rule, Verdict};
+use anyhow::{Context, Result, bail};
+use roundpen_core::plugin::Requests;
+
+use self::run::{BATCHES, HookRun, Reaction};
+use super::rule::{Rule, Verdict, found};
 use super::samples::{self, LONG_RUN, NON_FINITE, metrics_named};
 use super::shared;
 use super::subject::Subject;
 
 pub(super) const RULES: &[Rule] = &[
     Rule {
-        name: "call-order",
+        name: shared::CALL_ORDER,
         demand: "It takes the events of a whole run, and a save between any two epochs",
-        fix: "Let save work at any time, and expect no metric before its first value or in the sanity pass",
+        fix: "Mend the error shown. Let save work at any time, and expect no metric before its first value or in the sanity pass",
         run: |subject| {
             let mut run = HookRun::started(subject)?;
             run.save()?;
@@ -29,7 +32,7 @@ pub(super) const RULES: &[Rule] = &[
     Rule {
         name: "declared-requests",
         demand: "It makes only the requests that its subscriptions declare",
-        fix: "Add the request to that event's subscription, so that ranks vote there",
+        fix: "Mend the error shown. Hooks run on every rank, and not every rank has trackers",
         run: declared_requests,
     },
     Rule {
@@ -63,6 +66,24 @@ pub(super) const RULES: &[Rule] = &[
         run: state,
     },
     Rule {
+        name: "rewind",
+        demand: "After a resume its files hold what came before the checkpoint, and no line twice",
+        fix: "Mend the error shown. Its files may be ahead of the state that it is restored to",
+        run: effects::rewind,
+    },
+    Rule {
+        name: "server-down",
+        demand: "It lets the run go on while its server is down or busy",
+        fix: "Catch the error of each request, log a warning and go on: an error from a hook ends the run",
+        run: effects::server_down,
+    },
+    Rule {
+        name: "ranks",
+        demand: "It sends a message once, and not once from each rank",
+        fix: "Send only where run.rank is 0, or say in each message which rank it is from",
+        run: effects::ranks,
+    },
+    Rule {
         name: "no-op-handle",
         demand: "It behaves the same where the tracker handle does nothing",
         fix: "Use is-active only to skip preparing records, never for requests, reports or state",
@@ -89,11 +110,15 @@ pub(super) const RULES: &[Rule] = &[
 
 const EPOCHS: u64 = 20;
 
-fn whole_run(subject: &Subject, rank: usize, is_active: bool) -> Result<HookRun> {
+fn whole_run(subject: &Subject, rank: usize, is_active: bool) -> Result<HookRun<'_>> {
     let mut run = HookRun::new(subject, rank, is_active)?;
     run.start()?;
     run.play(EPOCHS)?;
     Ok(run)
+}
+
+pub(super) fn ordinary_run(subject: &Subject) -> Result<()> {
+    whole_run(subject, 0, true).map(drop)
 }
 
 /// The requests in a reaction, a report and a list to keep included.
@@ -111,7 +136,10 @@ fn all_declared(run: &HookRun) -> Result<Verdict> {
         let declared = wanted.map_or(Requests::empty(), |wanted| wanted.requests);
         if let Some(request) = requests_of(reaction).difference(declared).names().first() {
             let (event, step) = (reaction.event.name(), reaction.step);
-            bail!("at {event}, step {step}, it makes the undeclared request \"{request}\"");
+            return found(
+                format!("at {event}, step {step}, it makes the undeclared request \"{request}\""),
+                "Add the request to that event's subscription, so that ranks vote there",
+            );
         }
     }
     Ok(Verdict::Pass)
@@ -126,9 +154,9 @@ fn non_finite(subject: &Subject) -> Result<Verdict> {
     // From the first step, and after some finite ones.
     let play = |value, finite_epochs| {
         let mut run = HookRun::started(subject)?;
-        (0..finite_epochs).try_for_each(|_| run.epoch(BATCHES))?;
+        run.epochs(finite_epochs)?;
         run.poison = Some(value);
-        (0..2).try_for_each(|_| run.epoch(BATCHES))?;
+        run.epochs(2)?;
         run.resume()?;
         run.epoch(BATCHES)?;
         run.end()?;
@@ -149,7 +177,9 @@ fn with_metrics(subject: &Subject, names: &[String]) -> Result<Verdict> {
 /// One side of a reaction, in words.
 type Aspect = fn(&Reaction) -> String;
 
-const DECISIONS: [Aspect; 3] = [
+const DECISIONS: [Aspect; 5] = [
+    |reaction| format!("freezes {:?}", reaction.response.frozen),
+    |reaction| format!("adds {:?} to its sums", reaction.response.addends),
     |reaction| format!("asks for {:?}", requests_of(reaction).names()),
     |reaction| format!("keeps {:?}", reaction.response.keep.as_deref().unwrap_or_default()),
     |reaction| format!("reports {:?}", reaction.response.metrics.means().collect::<Vec<_>>()),
@@ -172,7 +202,8 @@ fn same_as_straight(
             pairs.position(|(left, right)| aspect(left) != aspect(right))
         };
         if first_difference(&again).is_some() {
-            verdict = Verdict::Note("two straight runs differ too, so not all was compared".into());
+            let doubt = "two straight runs differ too, so not all was compared";
+            verdict = Verdict::Unverified(doubt.into());
         } else if let Some(index) = first_difference(other) {
             let reaction = &straight.reactions[index];
             let (expected, found) = (aspect(reaction), aspect(&other.reactions[index]));
@@ -186,8 +217,16 @@ fn same_as_straight(
 fn state(subject: &Subject) -> Result<Verdict> {
     let mut run = HookRun::started(subject)?;
     run.sanity()?;
-    for _ in 0..EPOCHS {
-        run.epoch(BATCHES)?;
+    for epoch in 0..EPOCHS {
+        run.begin_epoch()?;
+        for batch in 0..BATCHES {
+            run.batch(batch)?;
+            // A checkpoint may fall inside an epoch, and no `epoch-start` follows its resume.
+            if (epoch % 4, batch) == (1, 0) {
+                run.resume()?;
+            }
+        }
+        run.end_epoch()?;
         run.resume()?;
     }
     run.end()?;
@@ -204,13 +243,10 @@ fn failed_run(subject: &Subject) -> Result<Verdict> {
     for batches in [0, 2] {
         let mut run = HookRun::started(subject)?;
         if batches > 0 {
-            run.send(EventKind::EpochStart, Details::default())?;
+            run.begin_epoch()?;
         }
         (0..batches).try_for_each(|batch| run.batch(batch))?;
-        run.send(
-            EventKind::Failure,
-            Details { error: Some("out of memory"), ..Details::default() },
-        )?;
+        run.fail()?;
     }
     Ok(Verdict::Pass)
 }

@@ -1,0 +1,136 @@
+//! The rules that trouble the delivery of records: crashes, and a server that fails.
+
+use anyhow::{Context, Result};
+use roundpen_core::run::Status;
+use roundpen_core::tracking::Body;
+
+use super::baseline::{Baseline, straight};
+use super::compare::{Cause, Comparison};
+use super::run::{Ended, TrackerRun, Trouble};
+use crate::check::mock::Failure;
+use crate::check::output::{Document, Sink, are_identical};
+use crate::check::rule::{Verdict, found};
+use crate::check::subject::Subject;
+
+const CRASH: Cause = Cause {
+    lost_fix: "Write out or save all that it holds by the end of each batch, and do not empty its \
+        files in start, which comes after a crash too",
+    repeated_fix: "Records after the saved state come again. Write them with output.append, or keep \
+        each file's length in the state and cut it back in start",
+    forces_resending: true,
+};
+pub const SERVER_FAILURE: Cause = Cause {
+    lost_fix: "Do not hide a failed request: answer \"retry later\", as require_success and the \
+        SDK's requests do, and count a record as sent only once the server has it",
+    repeated_fix: "After \"retry later\" the whole batch comes again. Write it with output.append, or \
+        only once the request has succeeded",
+    forces_resending: false,
+};
+
+fn troubled(subject: &Subject, trouble: Trouble) -> Result<Ended> {
+    let batches = Baseline::of(subject)?.history.batches();
+    TrackerRun::new(subject)?.play(batches, Some(trouble))
+}
+
+/// Plays the history with `trouble` at each batch, and compares the output with a straight run's.
+fn survives(subject: &Subject, trouble: Trouble, cause: Cause, when: &str) -> Result<Verdict> {
+    let baseline = Baseline::of(subject)?;
+    let run = troubled(subject, trouble);
+    let verdict = run.and_then(|run| Comparison { subject, baseline, run: &run, cause }.all_once());
+    Ok(baseline.blind_spots(subject).and(verdict.context(when.to_owned())?))
+}
+
+pub fn state(subject: &Subject) -> Result<Verdict> {
+    let restarts = survives(subject, Trouble::Restart, CRASH, "restarted before each batch")?;
+    let crashes = survives(subject, Trouble::Crash, CRASH, "after a crash in each batch")?;
+    unreadable_files_survive(subject)?;
+    Ok(restarts.and(crashes))
+}
+
+/// Files that the check cannot read can still be measured, if the same run gives the same bytes.
+fn unreadable_files_survive(subject: &Subject) -> Result<()> {
+    let baseline = Baseline::of(subject)?;
+    if !baseline.expected(Sink::Files).is_unreadable {
+        return Ok(());
+    }
+    let files = |trouble| troubled(subject, trouble).map(|run| run.output.files);
+    let size = |files: &[Document]| files.iter().map(Document::size).sum::<usize>();
+    let [restarted, crashed] = [files(Trouble::Restart)?, files(Trouble::Crash)?];
+    let (usual, again) = (&baseline.usual().output.files, files(Trouble::Restart)?);
+    let sizes = |own, other| format!("its files have {own} bytes, where {other} were expected");
+    if !are_identical(&restarted, &again) {
+        Ok(())
+    } else if size(&restarted) < size(usual) / 2 {
+        found(format!("after restarts {}", sizes(size(&restarted), size(usual))), CRASH.lost_fix)
+    } else if size(&crashed) > size(&restarted) * 5 / 4 {
+        found(
+            format!("after crashes {}", sizes(size(&crashed), size(&restarted))),
+            CRASH.repeated_fix,
+        )
+    } else {
+        Ok(())
+    }
+}
+
+/// Runs `check` if the tracker talks to the mock server.
+pub fn with_server(subject: &Subject, check: impl FnOnce() -> Result<Verdict>) -> Result<Verdict> {
+    if subject.server.is_none() {
+        Ok(subject.without_server())
+    } else if Baseline::of(subject)?.runs.iter().all(|run| run.output.requests.is_empty()) {
+        Ok(Verdict::Unverified("it made no request in the made-up runs; try other settings".into()))
+    } else {
+        check()
+    }
+}
+
+pub fn server_down(subject: &Subject) -> Result<Verdict> {
+    with_server(subject, || {
+        let mut verdict = Verdict::Pass;
+        // The long outage finds a tracker that gives up after a few tries.
+        for (status, tries) in [(503, 1), (429, 2), (502, 12)] {
+            let trouble = Trouble::Outage(Failure::Status(status), tries);
+            let when = format!("with the server answering {status} to {tries} tries at each batch");
+            verdict = verdict.and(survives(subject, trouble, SERVER_FAILURE, &when)?);
+        }
+        let (trouble, when) = (
+            Trouble::Interruptions(Failure::Status(503)),
+            "with a 503 in the middle of each batch",
+        );
+        let cause = Cause { forces_resending: true, ..SERVER_FAILURE };
+        Ok(verdict.and(survives(subject, trouble, cause, when)?))
+    })
+}
+
+pub fn unreachable(subject: &Subject) -> Result<Verdict> {
+    with_server(subject, || {
+        let when = "with connections refused at each batch";
+        // A tracker cannot tell this from a lost answer, but here nothing has arrived.
+        survives(subject, Trouble::Outage(Failure::Refuse, 2), SERVER_FAILURE, when)
+    })
+}
+
+pub fn lost_answer(subject: &Subject) -> Result<Verdict> {
+    with_server(subject, || {
+        let cause = Cause { forces_resending: true, ..SERVER_FAILURE };
+        let when = "with answers lost after the server has acted";
+        survives(subject, Trouble::Interruptions(Failure::LoseAnswer), cause, when)
+    })
+}
+
+pub fn failed_run(subject: &Subject) -> Result<Verdict> {
+    let baseline = Baseline::of(subject)?;
+    let lost_fix = "Treat every status of the finish record as an end, and write out what it holds";
+    for status in [Status::Failed, Status::Stopped, Status::Interrupted] {
+        let mut history = baseline.history.clone();
+        history.later.last_mut().into_iter().for_each(|last| last.body = Body::Finish { status });
+        let end = || {
+            super::inputs::empty_run(subject, status)?;
+            let (run, cause) = (straight(subject, &history)?, Cause { lost_fix, ..CRASH });
+            // A summary or a message may well be for runs that finish.
+            Comparison { subject, baseline, run: &run, cause }
+                .nothing_lost(|sink, point| baseline.keeps_some(sink, &point.series))
+        };
+        end().with_context(|| format!("with the status {status}"))?;
+    }
+    Ok(baseline.blind_spots(subject))
+}

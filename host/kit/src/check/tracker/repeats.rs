@@ -1,0 +1,174 @@
+//! Values that reach the service twice, and whether it could tell the copy.
+//!
+//! After a crash or a lost answer a tracker cannot know what arrived, so it must send again. That
+//! is harmless if both requests identify the record: by its `seq`, an offset, a hash or the like.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+
+use super::compare::{Comparison, values};
+use super::history::Point;
+use super::sightings::Sightings;
+use crate::check::output::{Document, Sink, has_digit};
+use crate::check::rule::{Verdict, found, with_examples};
+
+pub const DECLARED: &str = "values arrive twice, and it says that its service keeps one copy";
+pub const IDENTITY_FIX: &str = "Send each record with its seq, so that the service can drop a copy; \
+    output.Batch does that. If the service keeps one value for each name and step anyway, say \
+    deduplicate = true in service_traits, or pass --service deduplicate=true";
+
+/// The words of a request that takes earlier ones back.
+const UNDOING: [&str; 8] =
+    ["reset", "clear", "truncat", "delet", "rewind", "rollback", "purge", "drop"];
+
+/// What lets a service tell a copy.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Identity {
+    None,
+    /// Which is enough for some services.
+    Timestamp,
+    Key,
+}
+
+/// Judges the values that a troubled run sent more often than a straight one.
+pub fn in_requests(comparison: &Comparison, seen: &Sightings) -> Result<Verdict> {
+    let Comparison { subject, baseline, cause, .. } = *comparison;
+    let points = seen.points;
+    let usual =
+        baseline.runs.each_ref().map(|run| baseline.find(points, &run.output, Sink::Service));
+    let kept = (0..points.len()).filter(|&i| baseline.keeps_some(Sink::Service, &points[i].series));
+    let is_doubled =
+        |&i: &usize| usual.iter().all(|u| seen.most_in_one(i) > u.most_in_one(i).max(1));
+    // One that sends its whole state with each batch repeats values as a matter of course.
+    let is_resent =
+        |&i: &usize| !copies(seen, i).is_empty() && usual.iter().all(|u| copies(u, i).is_empty());
+    let described =
+        |indices: &[usize]| indices.iter().map(|&i| seen.describe(i)).collect::<Vec<_>>();
+
+    let mut needless: Vec<usize> = kept.clone().filter(is_doubled).collect();
+    let resent: Vec<usize> = kept.filter(is_resent).collect();
+    if !cause.forces_resending {
+        needless = BTreeSet::from_iter([needless, resent.clone()].concat()).into_iter().collect();
+    }
+    if !needless.is_empty() {
+        let needless = described(&needless);
+        return found(
+            with_examples(format!("it sends {} again without need", values(&needless)), needless),
+            "After \"retry later\" the same instance gets the whole batch again, so drop what it has \
+             gathered before it sends, as output.Batch.take does",
+        );
+    }
+
+    // A service replaces a file of the same name, so only scalars need an identity.
+    let resent: Vec<usize> = resent.into_iter().filter(|&i| points[i].is_scalar).collect();
+    let keys = Keys::new(seen);
+    let identity = |i: usize| copies(seen, i).into_iter().map(|pair| keys.identity(i, pair)).min();
+    let identities: Vec<_> = resent.iter().map(|&index| (index, identity(index))).collect();
+    let with = |wanted| -> Vec<usize> {
+        identities.iter().filter(|(_, own)| *own == Some(wanted)).map(|(i, _)| *i).collect()
+    };
+    let (anonymous, timed) = (described(&with(Identity::None)), with(Identity::Timestamp));
+    // One offset or key may equal another number by chance, so a few without are no proof.
+    Ok(if 2 * (anonymous.len() + timed.len()) <= resent.len() {
+        Verdict::Pass
+    } else if subject.description.service_traits.deduplicate {
+        Verdict::Note(DECLARED.into())
+    } else if timed.len() > anonymous.len() {
+        Verdict::Unverified(
+            "values arrive twice with their record's time and no seq, which is right only if the \
+             service keeps one value for each name and time; if it does, say deduplicate = true"
+                .into(),
+        )
+    } else if baseline.whole_curve(Sink::Service).is_none() {
+        let doubt = "values arrive twice without a seq, which is right only if they are messages \
+            that may be repeated";
+        Verdict::Unverified(doubt.into())
+    } else {
+        let summary =
+            format!("{} arrive twice, with nothing that marks the copy", values(&anonymous));
+        return found(with_examples(summary, anonymous), IDENTITY_FIX);
+    })
+}
+
+/// Each request that repeats a point, with the one before it to the same endpoint. A `PUT` replaces
+/// the earlier one, and so does a request after one that takes back.
+pub fn copies(seen: &Sightings, index: usize) -> Vec<[usize; 2]> {
+    let (requests, own) = (seen.documents, Vec::from_iter(seen.documents_of(index)));
+    let copy_of = |(position, &second): (usize, &usize)| {
+        let endpoint = requests[second].endpoint();
+        let first = *own[..position].iter().rfind(|&&i| requests[i].endpoint() == endpoint)?;
+        let is_replaced = replaces(&requests[second], &requests[first])
+            || (first + 1..second).any(|between| takes_back(seen, between));
+        (!is_replaced).then_some([first, second])
+    };
+    own.iter().enumerate().skip(1).filter_map(copy_of).collect()
+}
+
+pub fn replaces(later: &Document, earlier: &Document) -> bool {
+    later.method == "PUT" && earlier.method == "PUT" && later.path == earlier.path
+}
+
+/// Whether a request looks like one that undoes earlier ones.
+pub fn takes_back(seen: &Sightings, request: usize) -> bool {
+    let own = &seen.documents[request];
+    let has = |request: &Document, word: &str| request.text.to_lowercase().contains(word);
+    // Requests with values have such a word only as part of the service's name.
+    let is_usual = |word: &str| seen.carriers().iter().any(|&i| has(&seen.documents[i], word));
+    own.method == "DELETE" || UNDOING.iter().any(|word| has(own, word) && !is_usual(word))
+}
+
+/// Finds what two requests have in common that sets them apart from the rest.
+pub struct Keys<'a> {
+    seen: &'a Sightings<'a>,
+    /// For each request that carries points: its tokens that could be a key or an offset.
+    candidates: Vec<BTreeSet<(String, String)>>,
+}
+
+impl<'a> Keys<'a> {
+    pub fn new(seen: &'a Sightings<'a>) -> Self {
+        let (carriers, mut content) = (seen.carriers(), BTreeSet::new());
+        for point in seen.points {
+            content.extend([point.step, point.epoch].into_iter().filter(|&own| own > 0));
+            content.extend(timestamps(point));
+        }
+        let is_candidate = |(_, token): &(String, String)| {
+            let digits = token.trim_end_matches(".0").trim_end_matches('i');
+            has_digit(token)
+                && !digits.contains('.')
+                && !digits.parse().is_ok_and(|number| content.contains(&number))
+        };
+        let of_request = |(index, request): (usize, &Document)| match carriers.contains(&index) {
+            true => request.labelled_tokens().into_iter().filter(is_candidate).collect(),
+            false => BTreeSet::new(),
+        };
+        Self { seen, candidates: seen.documents.iter().enumerate().map(of_request).collect() }
+    }
+
+    fn identity(&self, index: usize, pair: [usize; 2]) -> Identity {
+        let point = &self.seen.points[index];
+        let both_have = |integer| pair.iter().all(|&i| self.seen.documents[i].has_integer(integer));
+        if both_have(point.seq) || self.share_a_key(pair) {
+            Identity::Key
+        } else if timestamps(point).into_iter().any(both_have) {
+            Identity::Timestamp
+        } else {
+            Identity::None
+        }
+    }
+
+    /// Whether two requests share a token that no request with other records has.
+    pub fn share_a_key(&self, pair: [usize; 2]) -> bool {
+        let of_point = (0..self.seen.points.len()).map(|index| self.seen.documents_of(index));
+        let related: BTreeSet<usize> =
+            of_point.filter(|own| pair.iter().any(|i| own.contains(i))).flatten().collect();
+        let others = || (0..self.candidates.len()).filter(|index| !related.contains(index));
+        let mut shared = self.candidates[pair[0]].intersection(&self.candidates[pair[1]]);
+        shared.any(|token| others().all(|other| !self.candidates[other].contains(token)))
+    }
+}
+
+/// A record's time in seconds, milliseconds, microseconds and nanoseconds.
+fn timestamps(point: &Point) -> [u64; 4] {
+    [1, 1000, 1_000_000, 1_000_000_000].map(|unit| point.time as u64 * unit)
+}
