@@ -1,5 +1,6 @@
 """Plugins that are fetched from an address, their versions, and what a run records of them."""
 
+import base64
 import hashlib
 import json
 import sys
@@ -128,6 +129,23 @@ def test_a_new_address_with_the_old_pin_is_refused_and_a_damaged_copy_replaced(
     assert copy.read_bytes() == wasm and len(site.seen) == 3
 
 
+def test_a_login_is_sent_to_its_own_server_and_not_shown(env, serve, wasm):
+    storage = serve(lambda request: request.send(wasm))
+    site = serve(lambda request: request.send(status=302, location=f"{storage.origin}/blob"))
+    address = f"{site.origin}/a.wasm"
+    assert inspect(address.replace("//", "//me:p%40ss@"), env)["plugin"] == address
+    assert site.seen == [("/a.wasm", "Basic " + base64.b64encode(b"me:p@ss").decode())]
+    assert storage.seen == [("/blob", None)]
+
+
+def test_without_a_cache_that_can_be_written_a_temporary_folder_serves(tmp_path, env, serve, wasm):
+    site = serve(lambda request: request.send(wasm))
+    (tmp_path / "cache/downloads").touch()
+    for _ in range(2):
+        inspect(f"{site.origin}/a.wasm", {**env, "TMPDIR": str(tmp_path)}, "--sha256", sha256(wasm))
+    assert len(site.seen) == 1
+
+
 def test_an_address_needs_a_pin_and_https_before_anything_is_sent(tmp_path, env, serve, wasm):
     site, plain = serve(lambda request: request.send(wasm)), serve(None, tls=None)
     address = f"{site.origin}/a.wasm"
@@ -235,6 +253,27 @@ def test_a_plugin_is_pulled_from_a_real_registry(tmp_path, env, wasm):
         run.train(env=env)
         assert inspect(f"{name}@{digest}", env)["version"] == "1.2.0"
         assert inspect(name, env)["version"] == "2.0.0"
+        manifest = oras(
+            "manifest",
+            "fetch",
+            "--plain-http",
+            "--descriptor",
+            f"{host}/me/poster:1.2.0",
+            cwd=tmp_path,
+        )
+        index = {"schemaVersion": 2, "mediaType": "application/vnd.oci.image.index.v1+json"}
+        (tmp_path / "index.json").write_text(
+            json.dumps({**index, "manifests": [json.loads(manifest)]})
+        )
+        oras(
+            "manifest",
+            "push",
+            "--plain-http",
+            f"{host}/me/poster:index",
+            "index.json",
+            cwd=tmp_path,
+        )
+        assert inspect(f"{name}:index", env)["version"] == "1.2.0"
         for reference, pin, words in [
             (
                 f"{name}:1.2.0",

@@ -61,7 +61,9 @@ impl RunReport {
         let shown = self.output.display();
         let made = self.output.parent().map_or(Ok(()), fs::create_dir_all);
         made.with_context(|| format!("cannot write {shown}"))?;
-        storage::replace_with(&self.output, |file| Ok(write(file)?))?;
+        // A link stays a link.
+        let target = self.output.canonicalize().unwrap_or_else(|_| self.output.clone());
+        storage::replace_with(&target, |file| Ok(write(file)?))?;
         let plural = if runs.len() == 1 { "" } else { "s" };
         print_line(format!("Wrote {shown}, with {} run{plural}", runs.len()));
         Ok(ExitCode::SUCCESS)
@@ -73,7 +75,7 @@ fn check_replaceable(output: &Path) -> Result<()> {
     let Ok(about) = fs::metadata(output) else { return Ok(()) };
     let shown = output.display();
     ensure!(
-        about.is_file() && !output.starts_with("/dev"),
+        about.is_file(),
         "--output {shown} is no plain file; name one such as report.html, or - to print the page"
     );
     ensure!(

@@ -6,6 +6,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD;
+use percent_encoding::percent_decode_str;
 use roundpen_core::config::{Seconds, Size};
 use ureq::http::{HeaderMap, StatusCode};
 use url::Url;
@@ -116,6 +119,12 @@ impl Client {
         let mut request = agent.get(&url[..url::Position::AfterQuery]);
         for (name, value) in headers {
             request = request.header(*name, value);
+        }
+        if !url.username().is_empty() || url.password().is_some() {
+            // The HTTP client would send the login with its escapes.
+            let login = format!("{}:{}", url.username(), url.password().unwrap_or_default());
+            let login: Vec<u8> = percent_decode_str(&login).collect();
+            request = request.header("authorization", format!("Basic {}", STANDARD.encode(login)));
         }
         let request = request.config().timeout_global(Some(self.time_left())).build();
         let (sender, reports) = mpsc::channel();
