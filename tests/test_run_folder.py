@@ -86,6 +86,25 @@ def test_a_signal_cuts_a_long_validation_short(tmp_path, ranks, accumulate):
     assert [line for line in events(run) if line != "fit-start"] == events(straight)[1:]
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_hangup_saves_and_stops_a_run_unless_it_is_under_nohup(tmp_path, ranks):
+    def hang_up(name, program, status):
+        hook = scripted(cue("batch-end", "wait", step=2, rank=0))
+        run = Run(tmp_path / name, trainer={"ranks": ranks}, hook=hook)
+        with run.start(program=program) as process:
+            release = wait_at_gate(run)
+            os.killpg(process.pid, signal.SIGHUP)
+            release()
+            finish(process, status)
+        return run
+
+    stopped = hang_up("stopped", ("env", "--default-signal=HUP", BINARY), status=75)
+    assert stopped.checkpoints() in (["step-00000002"], ["step-00000003"])
+    straight = hang_up("straight", ("nohup", BINARY), status=0)
+    stopped.train("--resume")
+    assert_same_weights(stopped.weights(), straight.weights())
+
+
 def test_a_signal_is_heeded_though_nobody_reads_standard_error(tmp_path):
     run = Run(tmp_path, trainer={"max_epochs": -1})
     reader, writer = os.pipe()

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 /// Raise this whenever the same input would give another entry.
-const VERSION: u32 = 5;
+const VERSION: u32 = 6;
 /// Hexadecimal digits of the hash in an entry's name.
 const DIGITS: usize = 40;
 /// The file that describes an entry's parts.

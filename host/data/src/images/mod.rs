@@ -26,7 +26,7 @@ use crate::Guessing;
 use crate::bytes::{buffer, in_file};
 use crate::cache::{self, Key};
 use crate::progress::Progress;
-use crate::spelling::same_name;
+use crate::records::Vocabulary;
 
 /// The default number of workers, on a machine with more cores.
 const MAX_WORKERS: usize = 8;
@@ -134,10 +134,9 @@ fn inherit(own: &ImagesConfig, first: &ImagesConfig) -> ImagesConfig {
 
 /// Numbers the classes of `listing` as the first dataset does.
 fn renumber(listing: &mut Listing, classes: &[String]) -> Result<()> {
-    let mut numbers = Vec::new();
+    let (vocabulary, mut numbers) = (Vocabulary::new(classes), Vec::new());
     for name in &listing.classes {
-        let alike = || classes.iter().position(|own| same_name(own, name));
-        let Some(number) = classes.iter().position(|own| own == name).or_else(alike) else {
+        let Some(number) = vocabulary.find(name) else {
             let hint = suggest::hint(name, classes.iter().map(String::as_str));
             bail!("the folder \"{name}\" is no class of the training set; {hint}");
         };

@@ -75,7 +75,10 @@ impl Transform {
         };
         let shorter = u64::from(size[0].min(size[1]));
         let [height, width] = size.map(|own| side * u64::from(own) / shorter);
-        ensure!(height * width <= MAX_PIXELS, "resized, it would have {width} x {height} pixels");
+        ensure!(
+            height * width <= MAX_PIXELS,
+            "resized, it would have {width} x {height} pixels; the limit is {MAX_PIXELS} in all"
+        );
         Ok([height as u32, width as u32])
     }
 

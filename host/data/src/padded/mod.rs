@@ -81,6 +81,7 @@ impl Padded {
             let was_said = first.is_some() && later.is_none();
             let (stored, parts) = if was_said { notes::collect(convert).0 } else { convert() }?;
             let first = first.get_or_insert_with(|| {
+                say_tensors(&stored);
                 let columns = stored.iter().flatten().cloned().collect();
                 let mut own = Inherited {
                     key: own_key,
@@ -178,6 +179,16 @@ impl Inherited {
             train.pad.iter().flatten().map(|(name, value)| (name.clone(), value.to_string())),
         );
         self.pad_to_multiple_of = train.pad_to_multiple_of.or(self.pad_to_multiple_of);
+    }
+}
+
+/// A column's type is a guess: labels that are written as `1.0` become floats.
+fn say_tensors(stored: &[Option<Column>]) {
+    for kind in [Kind::Bool, Kind::Integer, Kind::Float] {
+        let names = stored.iter().flatten().filter(|own| own.kind == kind).map(|own| &own.name);
+        if names.clone().next().is_some() {
+            notes::info(format!("these columns become {}: {}", dtype_of(kind), notes::list(names)));
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 
 use super::limits::check_name;
 use super::vocabulary::means_missing;
-use crate::spelling::{canonical, is_padding};
+use crate::spelling::{canonical, fuzzy_key, is_padding};
 
 /// One value of a row.
 #[derive(Clone, Debug, PartialEq)]
@@ -37,6 +37,16 @@ impl Cell<'_> {
             Self::Float(number) => number.is_nan(),
             other => other.is_blank(),
         }
+    }
+
+    /// Whether the cell holds a word with which a spreadsheet's row of totals starts.
+    pub fn names_totals(&self) -> bool {
+        let Self::Text(text) = self else { return false };
+        text.len() <= 64
+            && matches!(
+                fuzzy_key(text).trim_end_matches(':'),
+                "total" | "totals" | "grandtotal" | "sum"
+            )
     }
 
     /// The cell as the name of a class or a category. `what` says which.

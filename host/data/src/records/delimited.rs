@@ -40,6 +40,10 @@ impl Delimited {
         for _ in 0..=title_rows {
             rows.next(&mut cells)?.context("the file is empty")?;
         }
+        if title_rows > 0 {
+            let row = rows.number();
+            notes::warn(format!("row {row} is taken for the header, and all above it is left out"));
+        }
         let names = cells[..filled_width(&cells)].iter().map(|cell| cell.trim());
         names.clone().try_for_each(|name| check_name("column name", name))?;
         let columns: Vec<String> = names.map(String::from).collect();

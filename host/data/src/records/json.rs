@@ -14,6 +14,7 @@ use super::cell::{Cell, Position, Visit, excerpt};
 use super::encoding::{Utf8, count_lines};
 use super::json_list;
 use super::limits::{MAX_ROW_BYTES, check_columns, check_name};
+use crate::notes;
 use crate::spelling::{fuzzy_key, is_padding};
 
 /// How many objects are searched for the names of columns.
@@ -24,6 +25,8 @@ pub struct Json {
     pub text: Utf8,
     /// The keys of the first objects.
     pub columns: Vec<String>,
+    /// The [`fuzzy_key`] of each column.
+    known: HashSet<String>,
 }
 
 impl Json {
@@ -38,7 +41,7 @@ impl Json {
             columns.extend(keys);
             check_columns(columns.len())?;
         }
-        Ok(Self { text, columns })
+        Ok(Self { text, columns, known })
     }
 
     /// Whether `text` starts with a JSON object.
@@ -48,8 +51,19 @@ impl Json {
 
     /// Visits the values of `columns` in each object.
     pub fn for_each(&self, columns: &[usize], visit: Visit) -> Result<()> {
+        let names: HashSet<&String> = self.columns.iter().collect();
+        let is_late = |key: &String| !names.contains(key) && !self.known.contains(&fuzzy_key(key));
+        let mut has_late_key = false;
         for object in Objects::new(self.text.as_str()?) {
             let (line, Object(entries)) = object?;
+            if !has_late_key && let Some((key, _)) = entries.iter().find(|own| is_late(&own.0)) {
+                has_late_key = true;
+                notes::warn(format!(
+                    "the key {:?} is not read, since the first {OBJECTS_SEARCHED} objects lack it; \
+                     if it is needed, add it to the first, even as null",
+                    excerpt(key)
+                ));
+            }
             let exact: HashMap<&str, &RawValue> =
                 entries.iter().map(|(key, value)| (&**key, &**value)).collect();
             let mut by_fuzzy_key: Option<HashMap<String, &RawValue>> = None;

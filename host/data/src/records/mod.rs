@@ -11,6 +11,7 @@ mod labels;
 pub mod limits;
 mod numbers;
 mod parquet;
+mod parquet_lists;
 mod quoting;
 mod reader;
 mod sharded;

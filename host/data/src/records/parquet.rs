@@ -12,7 +12,8 @@ use parquet::record::Field;
 use parquet::schema::types::Type;
 
 use super::cell::{Cell, Position, Visit};
-use super::limits::{MAX_LIST_ITEMS, check_columns, check_name};
+use super::limits::{MAX_LIST_ITEMS, MAX_ROW_BYTES, check_columns, check_name};
+use super::parquet_lists::RowLengths;
 use crate::guard;
 
 /// How a Parquet file starts and ends.
@@ -93,14 +94,20 @@ impl Parquet {
     /// How many values the columns of these `names` hold in an average row of the densest row group.
     fn values_in_a_row(&self, names: &HashSet<&str>) -> Result<usize> {
         let mut most = 1;
-        for group in self.reader.metadata().row_groups() {
+        for (group_number, group) in self.reader.metadata().row_groups().iter().enumerate() {
             let mut values = 0;
-            for chunk in group.columns() {
+            for (column, chunk) in group.columns().iter().enumerate() {
                 let name = chunk.column_path().parts().first();
                 let Some(name) = name.filter(|name| names.contains(&***name)) else { continue };
-                let items = (chunk.num_values() / group.num_rows().max(1)).max(0) as usize;
+                let in_a_row = |all: i64| (all / group.num_rows().max(1)).max(0) as usize;
+                let items = in_a_row(chunk.num_values());
                 ensure!(
-                    items <= MAX_LIST_ITEMS,
+                    in_a_row(chunk.uncompressed_size()) <= MAX_ROW_BYTES,
+                    "the cells of column \"{name}\" are longer than the limit of {} MiB",
+                    MAX_ROW_BYTES >> 20
+                );
+                ensure!(
+                    items <= MAX_LIST_ITEMS && !self.has_too_long_a_list(group_number, column)?,
                     "the lists of column \"{name}\" have more than {MAX_LIST_ITEMS} items, which is the limit"
                 );
                 values += items;
@@ -108,6 +115,22 @@ impl Parquet {
             most = most.max(values);
         }
         Ok(most)
+    }
+
+    /// Whether a row of this column chunk has more than [`MAX_LIST_ITEMS`].
+    fn has_too_long_a_list(&self, group: usize, column: usize) -> Result<bool> {
+        let chunk = self.reader.metadata().row_group(group).column(column);
+        let max_level = chunk.column_descr().max_rep_level();
+        if max_level == 0 || chunk.num_values() <= MAX_LIST_ITEMS as i64 {
+            return Ok(false);
+        }
+        attempt(|| {
+            let mut lengths = RowLengths::default();
+            for page in self.reader.get_row_group(group)?.get_column_page_reader(column)? {
+                lengths.add_page(&page?, max_level);
+            }
+            Ok(lengths.longest > MAX_LIST_ITEMS)
+        })
     }
 
     /// Visits the values of `columns` in each row. No other column is decoded.

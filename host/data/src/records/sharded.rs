@@ -8,7 +8,11 @@ use super::cell::{Position, Visit};
 use super::columns::ColumnIndex;
 use super::reader::{Dialect, Document, FormatHints, Records};
 use crate::bytes::Bytes;
+use crate::notes;
 use crate::shards::Shards;
+
+/// How many different notes the shards after the first may add to the log.
+const MAX_NOTES: usize = 10;
 
 /// Shards whose columns are those of the first. The others have them by name, in any order.
 pub struct Sharded {
@@ -56,10 +60,18 @@ impl Records {
 impl Sharded {
     /// Visits each row's cells at `columns`, which are positions in the first shard.
     pub fn for_each(&self, columns: &[usize], visit: Visit) -> Result<()> {
-        let mut shard = 0;
+        let (mut shard, mut said) = (0, Vec::new());
         self.shards.for_each(|path, bytes| {
             shard += 1;
-            let later = (shard > 1).then(|| self.format.open(path, bytes)).transpose()?;
+            let (later, notes) =
+                notes::collect(|| (shard > 1).then(|| self.format.open(path, bytes)));
+            for note in notes {
+                if said.len() < MAX_NOTES && !said.contains(&note) {
+                    note.about(&format!("shard {shard}, and perhaps later ones")).say();
+                    said.push(note);
+                }
+            }
+            let later = later.transpose()?;
             let records = later.as_ref().unwrap_or(&self.first);
             let index = ColumnIndex::new(records.columns());
             let find = |&at: &usize| match (&*self.first.columns()[at], records.columns().get(at)) {

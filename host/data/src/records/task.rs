@@ -87,8 +87,7 @@ impl Survey {
     ) -> Result<()> {
         let word = cell.name("label")?;
         // `true` and `false` make better names than 1 and 0, and sort the same.
-        let has_digit =
-            matches!(cell, Cell::Float(_)) || word.contains(|c: char| c.is_ascii_digit());
+        let has_digit = matches!(cell, Cell::Float(_)) || word.contains(char::is_numeric);
         self.rows += 1;
         match number_format.try_number(at, cell)?.filter(|_| has_digit) {
             None => drop(self.first_word.get_or_insert_with(|| (position, word.clone()))),
@@ -174,6 +173,13 @@ impl Survey {
                  recur, so the task is regression"
             ));
             return Ok(Labels::Quantities);
+        }
+
+        // Such codes were rounded when they were read as numbers, so only their digits tell them apart.
+        if is_current && least.unsigned_abs().max(most.unsigned_abs()) >= 1 << f64::MANTISSA_DIGITS
+        {
+            self.spellings.retain(|word, _| !word.parse().is_ok_and(marks_no_label));
+            return self.words(column, true);
         }
 
         // Codes such as prices or years would give a model thousands of outputs that mean nothing.

@@ -2,10 +2,11 @@
 
 use std::io::Read;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use bzip2::bufread::MultiBzDecoder;
 use flate2::bufread::MultiGzDecoder;
 
+use super::limits::max_unpacked_bytes;
 use crate::bytes::{Bytes, copy_unpacked};
 use crate::cache::scratch_file;
 
@@ -35,16 +36,16 @@ const NO_TEXT: [(&[u8], &str, &str); 13] = [
 /// The text in `bytes`, which may be compressed with gzip, zstd or bzip2.
 pub fn text(bytes: &Bytes) -> Result<Bytes> {
     let text = match &bytes[..] {
-        packed if bytes.is_gzip() => spool(MultiGzDecoder::new(packed))?,
+        packed if bytes.is_gzip() => unpack(packed, MultiGzDecoder::new(packed))?,
         // The second is a skippable frame, with which `pzstd` starts.
         packed @ ([0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..]) => {
             let mut decoder = zstd::Decoder::with_buffer(packed)?;
             // `zstd --long=31`, as large corpora use it.
             decoder.window_log_max(31)?;
-            spool(decoder)?
+            unpack(packed, decoder)?
         }
         packed @ [b'B', b'Z', b'h', b'1'..=b'9', b'1' | 0x17, b'A' | b'r', ..] => {
-            spool(MultiBzDecoder::new(packed))?
+            unpack(packed, MultiBzDecoder::new(packed))?
         }
         _ => bytes.clone(),
     };
@@ -56,6 +57,20 @@ pub fn text(bytes: &Bytes) -> Result<Bytes> {
     {
         bail!("this is a tar archive, not text; unpack it");
     }
+    Ok(text)
+}
+
+/// All that `decoder` makes of `packed`.
+fn unpack(packed: &[u8], decoder: impl Read) -> Result<Bytes> {
+    let most = max_unpacked_bytes(packed.len());
+    let text = spool(decoder.take(most as u64 + 1))?;
+    ensure!(
+        text.len() <= most,
+        "its {} bytes unpack to more than {} MiB, which is the limit for that size; if that is \
+         right, decompress it",
+        packed.len(),
+        most >> 20
+    );
     Ok(text)
 }
 

@@ -14,7 +14,6 @@ use crate::records::{
     Cell, ColumnIndex, LabelWriter, Labels, NumberFormat, Position, Records, Target, Unlabelled,
     Vocabulary, excerpt,
 };
-use crate::spelling::fuzzy_key;
 use crate::{Reading, notes};
 
 /// One table's conversion.
@@ -175,8 +174,8 @@ impl Conversion<'_> {
 
         let (mut rows, mut totals, mut first_empty) = (0, None, None);
         records.for_each(&columns, &mut |position, cells| {
-            totals =
-                (may_have_totals && cells.last().is_some_and(names_totals)).then_some(position);
+            totals = (may_have_totals && cells.last().is_some_and(Cell::names_totals))
+                .then_some(position);
             if let Some((column, labels)) = &mut labels
                 && !records.at(position, *column, labels.write(&cells[width], y))?
             {
@@ -207,15 +206,6 @@ impl Conversion<'_> {
         reader.say_what_was_missing();
         Ok(rows)
     }
-}
-
-fn names_totals(cell: &Cell) -> bool {
-    let Cell::Text(text) = cell else { return false };
-    text.len() <= 64
-        && matches!(
-            fuzzy_key(text).trim_end_matches(':'),
-            "total" | "totals" | "grandtotal" | "sum"
-        )
 }
 
 fn say_features(all: &[Feature]) {

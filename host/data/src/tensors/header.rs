@@ -15,14 +15,11 @@ const MAX_HEADER_BYTES: usize = 1 << 16;
 pub fn read(input: &mut impl Read) -> Result<Layout> {
     let mut start = [0; 4];
     fill(input, &mut start)?;
-    let layout = match start {
-        [0x93, b'N', b'U', b'M'] => read_npy(input)?,
-        [0, 0, element, dimensions] => read_idx(input, element, dimensions)?,
+    match start {
+        [0x93, b'N', b'U', b'M'] => read_npy(input),
+        [0, 0, element, dimensions] => read_idx(input, element, dimensions),
         _ => bail!("this is no .npy, IDX, .npz or safetensors file"),
-    };
-    let dimensions = layout.shape.len();
-    ensure!(dimensions <= 64, "the header claims {dimensions} dimensions");
-    Ok(layout)
+    }
 }
 
 fn fill(input: &mut impl Read, buffer: &mut [u8]) -> Result<()> {

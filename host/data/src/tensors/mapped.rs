@@ -64,6 +64,9 @@ impl ElementType {
     }
 }
 
+/// The most dimensions of a tensor, as in NumPy and PyTorch.
+const MAX_DIMENSIONS: usize = 64;
+
 /// What a file's header says of the bytes after it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Layout {
@@ -84,6 +87,11 @@ impl Layout {
 
     /// How many bytes the elements take.
     pub fn size(&self) -> Result<usize> {
+        let dimensions = self.shape.len();
+        ensure!(
+            dimensions <= MAX_DIMENSIONS,
+            "the header claims {dimensions} dimensions, and the limit is {MAX_DIMENSIONS}"
+        );
         let size = self.shape.iter().try_fold(self.element.size(), |size, &n| size.checked_mul(n));
         size.with_context(|| format!("the header claims the impossible shape {:?}", self.shape))
     }

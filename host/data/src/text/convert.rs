@@ -7,7 +7,6 @@ use super::encoder::Encoder;
 use super::format::Format;
 use super::special::{Arrangement, SpecialIds};
 use super::writers::{PackWriter, SampleWriter};
-use crate::Reading;
 use crate::cache::Part;
 use crate::config::{Task, TextConfig};
 use crate::progress::Progress;
@@ -15,6 +14,7 @@ use crate::records::{
     Cell, Dialect, LabelWriter, Labels, NumberFormat, Records, Target, Unlabelled,
 };
 use crate::shards::Shards;
+use crate::{Reading, notes};
 
 /// What the samples of a text dataset are.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -116,6 +116,10 @@ impl Conversion<'_> {
                 return self.pack_records(records, text, encoder, &mut parts[0]);
             }
             None if target.is_none() && !asks_for_labels => {
+                if config.task.is_none() {
+                    let guess = "it has no column \"label\", so the task is a language model";
+                    notes::info(format!("{guess}; set target to name another column of labels"));
+                }
                 return self.pack_records(records, text, encoder, &mut parts[0]);
             }
             Some(Mode::Labelled(_)) if self.reading.to_predict => {
@@ -162,8 +166,11 @@ impl Conversion<'_> {
             if self.reading.to_predict { Unlabelled::Keep } else { Unlabelled::SkipMarked };
         let mut label_writer =
             target.map(|at| (at, LabelWriter::new(&labels, at, &number_format, unlabelled)));
+        let is_delimited = matches!(records.first_shard(), Records::Delimited(_));
+        let mut totals = None;
         records.for_each(&columns, &mut |position, cells| {
             progress.add(1);
+            totals = (is_delimited && cells[0].names_totals()).then_some(position);
             if let (Some((column, label_writer)), Some(cell)) = (&mut label_writer, cells.last())
                 && !records.at(position, *column, label_writer.write(cell, labels_out))?
             {
@@ -173,6 +180,10 @@ impl Conversion<'_> {
             let pair = pair.map(|_| read(1)).transpose()?;
             writer.push(position, read(0)?, pair)
         })?;
+        // Unlike a table's, this row is not refused, since the word may well be a text.
+        if let Some(position) = totals {
+            notes::warn(format!("{position} looks like a row of totals; remove it if it is one"));
+        }
         label_writer.map(|(_, own)| own.finish()).transpose()?;
         ensure!(writer.finish()? > 0, "it has no rows");
         Ok((Mode::Labelled(labels), special))
