@@ -1,5 +1,6 @@
 //! Checks that validation and test datasets have the same tensors as the training set.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
@@ -36,8 +37,9 @@ pub fn conform(
 /// Fails unless `dataset` has these `fields` of `train`. Sizes may differ, as a model may take any
 /// length; the model's own check decides that.
 fn check(dataset: &dyn Dataset, train: &dyn Dataset, fields: &[&Field]) -> Result<()> {
+    let by_name: HashMap<_, _> = dataset.fields().iter().map(|own| (&own.name, own)).collect();
     for Field { name, dtype, row_shape } in fields {
-        let Some(own) = dataset.fields().iter().find(|own| own.name == *name) else {
+        let Some(own) = by_name.get(name) else {
             bail!(
                 "it has no \"{name}\": it gives {}, and data.train {}",
                 names(dataset),
@@ -89,7 +91,8 @@ impl Dataset for OtherTargets {
 
     fn fetch(&self, indices: &[usize], rng_key: RngKey) -> Result<Batch> {
         let mut batch = self.dataset.fetch(indices, rng_key)?;
-        batch.tensors.retain(|(name, _)| self.fields.iter().any(|field| field.name == *name));
+        let is_kept = |name: &String| self.fields.iter().any(|field| field.name == *name);
+        batch.tensors.retain(|(name, _)| !TARGETS.contains(&name.as_str()) || is_kept(name));
         for field in &self.fields[self.own..] {
             let sizes = field.row_shape.iter().map(|size| size.unwrap_or(1));
             let shape: Vec<usize> = [batch.rows].into_iter().chain(sizes).collect();

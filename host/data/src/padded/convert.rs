@@ -1,6 +1,6 @@
 //! Copies the numbers of a file of records into the parts of a cache entry.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 
 use anyhow::{Result, ensure};
@@ -64,11 +64,12 @@ impl Conversion<'_> {
         })?;
         ensure!(size > 0, "it has no rows");
 
+        let first_alike: BTreeMap<usize, usize> =
+            alike.chunk_by(|a, b| a.0 == b.0).map(|pairs| pairs[0]).collect();
         let mut columns = Vec::new();
         for (at, (&name, survey)) in names.iter().zip(&surveys).enumerate() {
             let required = self.names.is_some() && !(self.may_lack(name) && survey.is_blank());
-            let shaped_like =
-                alike.iter().find(|pair| pair.0 == at).map(|pair| names[pair.1].to_owned());
+            let shaped_like = first_alike.get(&at).map(|&other| names[other].to_owned());
             let column = |kind| Column {
                 name: name.to_owned(),
                 kind,

@@ -135,7 +135,9 @@ impl Padded {
             fields.push(Field { name: name.clone(), dtype: dtype_of(kind), row_shape });
         }
         let mut blank_targets = Vec::new();
-        for target in first.columns.iter().filter(|column| column.row_shape.contains(&None)) {
+        let is_padded_target =
+            |column: &&Column| column.shaped_like.is_some() && column.row_shape.contains(&None);
+        for target in first.columns.iter().filter(is_padded_target) {
             let find = |name: &str| fields.iter().position(|field| field.name == name);
             if let (None, Some(like)) =
                 (find(&target.name), target.shaped_like.as_deref().and_then(find))
