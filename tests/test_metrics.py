@@ -207,6 +207,7 @@ def test_predict_refuses_a_bad_output_and_replaces_nothing(tmp_path):
         "nowhere/a.csv": "cannot write",
         "blobs-val.safetensors": "own files",
         "out/model.safetensors": "own files",
+        "out/checkpoints/step-00000004/model.safetensors": "own files",
     }
     for name, cause in causes.items():
         assert cause in predict(run, name, status=2).stderr

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
+use roundpen_core::folder::FINAL_WEIGHTS;
 use roundpen_core::run::Status;
 use roundpen_outputs::Predictions;
 use roundpen_run::{RunFile, Weights};
@@ -64,9 +65,27 @@ fn refuse_an_input(output: &Path, file: &RunFile, subject: &Subject) -> Result<(
     let inputs =
         [&weights[..], &[checkpoint.to_owned()], &file.inputs()?, &subject.inputs()?].concat();
     ensure!(
-        inputs.iter().all(|input| identity(input) != Some(own)),
+        inputs.iter().all(|input| identity(input) != Some(own)) && !is_a_runs_result(output),
         "{} is one of the run's own files; name another",
         output.display()
     );
     Ok(())
+}
+
+/// Whether `path` is weights, a checkpoint or a tracker's file in any run folder. Earlier
+/// predictions that the user put there are none of these.
+fn is_a_runs_result(path: &Path) -> bool {
+    const RESULTS: [&str; 6] = [
+        FINAL_WEIGHTS,
+        "ema.safetensors",
+        "failed.safetensors",
+        "checkpoints",
+        "earlier",
+        "plugins",
+    ];
+    let Ok(path) = path.canonicalize() else { return false };
+    path.ancestors().any(|entry| {
+        RESULTS.iter().any(|name| entry.ends_with(name))
+            && entry.with_file_name("journal.jsonl").exists()
+    })
 }
