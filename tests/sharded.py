@@ -71,6 +71,9 @@ class Lit(L.LightningModule):
     def validation_step(self, batch):
         self.log("val_loss", self(*batch)["loss"])
 
+    def test_step(self, batch):
+        self.log("test_loss", self(*batch)["loss"])
+
     def configure_optimizers(self):
         optimizer = torch.optim.NAdam(self.parameters(), 0.01, eps=1e-3)
         return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]

@@ -137,11 +137,44 @@ def test_a_model_on_the_meta_device_equals_the_one_that_was_saved(runs):
     assert_close(load_file(runs / "2/loaded on meta/model.safetensors"), model)
 
 
-@pytest.mark.parametrize("name", ["bf16-mixed", "16-mixed", "gathered in bfloat16"])
-def test_mixed_precision_stays_near_full_precision(runs, name):
-    found, expected = results(runs / "2" / name), results(runs / "1/llama")
-    assert_close(found, expected, 2e-2)
-    assert not found["val/loss"].equal(expected["val/loss"])
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [("bf16-mixed", "bf16-mixed"), ("16-mixed", "16-mixed"), ("gathered in bfloat16", "bf16-mixed")],
+)
+def test_mixed_precision_stays_near_one_process(runs, tmp_path, name, precision):
+    sharded.fit(tmp_path, sharded.cases(None)["llama"], trainer={"precision": precision})
+    found = results(runs / "2" / name)
+    assert_close(found, results(tmp_path), 1e-2)
+    assert not found["val/loss"].equal(results(runs / "2/llama")["val/loss"])
+
+
+@pytest.mark.slow
+def test_two_replicas_of_two_shards_equal_one_process(tmp_path):
+    code = """
+        import sharded
+        sharded.fit("out", sharded.cases(None)["clipped"], 4, fsdp={"shard_ranks": 2})
+    """
+    assert "over 2 ranks, in 2 replicas" in run_script(tmp_path, code, ranks=4).stderr
+    sharded.fit(tmp_path / "alone", sharded.cases(None)["clipped"])
+    assert_close(results(tmp_path / "out"), results(tmp_path / "alone"))
+
+
+@pytest.mark.parametrize(
+    "fault", ["os.kill(os.getpid(), 19)", pytest.param("time.sleep(600)", marks=pytest.mark.slow)]
+)
+def test_a_rank_that_stands_still_ends_the_run(tmp_path, fault):
+    code = f"""
+        class Stuck(Plain):
+            def features(self, x):
+                if (roundpen.current().rank, roundpen.current().step) == (1, 2):
+                    {fault}
+                return super().features(x)
+
+        own = settings(trainer={{"strategy": "fsdp", "timeout": 15}}, fsdp={{"units": "Linear"}})
+        roundpen.Trainer(own).fit(Stuck(), eager_loop.points())
+    """
+    run_script(tmp_path, code, ranks=2, status=1, deadline=150)
+    assert "rank 1" in Run(tmp_path).summary()["error"]
 
 
 def test_transformers_loads_the_final_weights(runs):
@@ -172,11 +205,11 @@ def test_each_rank_writes_a_part_that_pytorch_reads(runs):
     assert_close(found, expected, 0)
 
 
-def test_a_checkpoint_with_a_damaged_shard_is_passed_over(runs, tmp_path, capfd):
+def test_a_checkpoint_with_a_damaged_shard_is_passed_over(runs, tmp_path):
     out = shutil.copytree(runs / "2/llama", tmp_path / "out")
     (out / "checkpoints/step-00000006/optimizer/shard-00001.safetensors").unlink()
     sharded.fit(out, sharded.cases(None)["llama"], resume=True)
-    assert "step-00000005 at step 5" in (out / "log.txt").read_text()
+    assert "step-00000005 at step 5" in (out / "logs/rank-0.log").read_text()
     assert_close(results(out), results(runs / "1/llama"))
 
 

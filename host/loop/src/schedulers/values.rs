@@ -159,3 +159,41 @@ impl Values {
         is_same.then_some(saved)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn values(weight_decay: f64) -> Values {
+        let own = [("lr".into(), 0.1), ("momentum".into(), 0.9), ("weight_decay".into(), weight_decay)];
+        let group = ParameterGroup { name: "all".into(), optimizer: 0, values: own.into() };
+        Values::new(vec![group], [("beta".into(), 2.0)].into())
+    }
+
+    #[test]
+    fn a_scheduler_that_halves_all_it_sees_changes_only_what_it_asked_to_see() {
+        for (target, shows_all, expected) in [
+            ("lr", false, [0.05, 0.45, 0.5, 2.0]),
+            ("lr", true, [0.05, 0.45, 0.25, 1.0]),
+            ("weight_decay", true, [0.1, 0.9, 0.25, 2.0]),
+            ("beta", false, [0.1, 0.9, 0.5, 1.0]),
+        ] {
+            let view = View { optimizer: 0, target: target.into(), shows_all, shows_initial_lr: false };
+            let mut values = values(0.5);
+            let mut groups = values.show(&view).unwrap();
+            groups[0].values.values_mut().for_each(|value| *value /= 2.0);
+            values.take_in(&view, groups).unwrap();
+            let found = values.groups[0].values.values().chain(values.named.values());
+            assert!(found.eq(&expected), "{target} {shows_all}");
+        }
+    }
+
+    #[test]
+    fn another_weight_decay_restarts_only_a_schedule_that_has_moved_it() {
+        let mut saved = values(0.5);
+        saved.groups[0].values.insert("lr".into(), 0.01);
+        let continued = values(0.2).continued_from(&saved, |_| false).unwrap();
+        assert!(continued.groups[0].values.values().eq(&[0.01, 0.9, 0.2]));
+        assert!(values(0.2).continued_from(&saved, |key| key == "weight_decay").is_none());
+    }
+}

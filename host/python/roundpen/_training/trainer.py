@@ -200,7 +200,7 @@ class Trainer:
 
 def _is_behind(exception: BaseException, cause: str) -> bool:
     """Of an exception in the backward pass, the host learns only the message."""
-    if cause.startswith("rank ") and "by peer" in str(exception):
+    if "gloo/transport" in str(exception):
         return False
     return (
         describe(exception).splitlines()[-1] in cause

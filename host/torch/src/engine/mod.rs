@@ -108,6 +108,10 @@ impl TorchEngine {
                 ensure!(names().any(|name| name == loss), no_such_loss(loss, names()));
             }
         }
+        ensure!(
+            !config.trainer.is_sharded() || model.foreign().is_some(),
+            "trainer.strategy = \"fsdp\" needs a model in Python; use trainer.shard_optimizer"
+        );
         model.move_to(device)?;
         let (mut all, trainer) = (model.weights(), &config.trainer);
         if trainer.channels_last {

@@ -233,8 +233,10 @@ impl Ranks for Group {
     }
 
     fn fail(&self, cause: &str) -> Option<String> {
-        // A collective in the model's own code has lost a peer, and the watchdog can find out which.
-        if cause.contains("gloo/transport") && cause.contains("by peer") {
+        // A collective in the model's own code has lost a peer or waited in vain, and
+        // the watchdog can find out which.
+        if cause.contains("gloo/transport") {
+            self.watchdog.enter_collective();
             return Some(self.watchdog.explain(cause));
         }
         self.watchdog.fail(cause)
