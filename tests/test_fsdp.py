@@ -139,7 +139,11 @@ def test_a_model_on_the_meta_device_equals_the_one_that_was_saved(runs):
 
 @pytest.mark.parametrize(
     ("name", "precision"),
-    [("bf16-mixed", "bf16-mixed"), ("16-mixed", "16-mixed"), ("gathered in bfloat16", "bf16-mixed")],
+    [
+        ("bf16-mixed", "bf16-mixed"),
+        ("16-mixed", "16-mixed"),
+        ("gathered in bfloat16", "bf16-mixed"),
+    ],
 )
 def test_mixed_precision_stays_near_one_process(runs, tmp_path, name, precision):
     sharded.fit(tmp_path, sharded.cases(None)["llama"], trainer={"precision": precision})

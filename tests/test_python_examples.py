@@ -10,7 +10,6 @@ from readme_commands import Example
 
 @pytest.mark.timeout(1800)
 def test_the_chat_model_learns_its_manner_from_the_assistants_words_alone(tmp_path):
-    import datasets
     from peft import AutoPeftModelForCausalLM
     from transformers import AutoTokenizer
 
@@ -25,7 +24,7 @@ def test_the_chat_model_learns_its_manner_from_the_assistants_words_alone(tmp_pa
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     rows = list(map(json.loads, (example.folder / "chats.jsonl").read_text().splitlines()))
     losses = []
-    for row in datasets.Dataset.from_list(rows).train_test_split(0.2, seed=0)["test"]:
+    for row in rows[: len(rows) // 5]:
         text = tokenizer.apply_chat_template(row["messages"], tokenize=False)
         encoded = tokenizer(text, return_offsets_mapping=True, return_tensors="pt")
         spans = [found.span() for found in re.finditer(r"In short:.*\n", text)]

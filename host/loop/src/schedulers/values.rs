@@ -165,7 +165,8 @@ mod tests {
     use super::*;
 
     fn values(weight_decay: f64) -> Values {
-        let own = [("lr".into(), 0.1), ("momentum".into(), 0.9), ("weight_decay".into(), weight_decay)];
+        let own =
+            [("lr".into(), 0.1), ("momentum".into(), 0.9), ("weight_decay".into(), weight_decay)];
         let group = ParameterGroup { name: "all".into(), optimizer: 0, values: own.into() };
         Values::new(vec![group], [("beta".into(), 2.0)].into())
     }
@@ -178,7 +179,8 @@ mod tests {
             ("weight_decay", true, [0.1, 0.9, 0.25, 2.0]),
             ("beta", false, [0.1, 0.9, 0.5, 1.0]),
         ] {
-            let view = View { optimizer: 0, target: target.into(), shows_all, shows_initial_lr: false };
+            let view =
+                View { optimizer: 0, target: target.into(), shows_all, shows_initial_lr: false };
             let mut values = values(0.5);
             let mut groups = values.show(&view).unwrap();
             groups[0].values.values_mut().for_each(|value| *value /= 2.0);
