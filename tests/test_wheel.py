@@ -11,11 +11,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from components import component
 from harness import BINARY, ROOT, Run, assert_same_weights, roundpen
 from isolation import SYSTEM_PATH, hiding
+from PIL import Image
 from portable_model import Medley
 from pypi_torch import HOME, SUPPORTED, make_environment, uv
 from safetensors.torch import load_file
+from tracked import csv_points, of_kind, statuses
 
 QUICK = "2.11"
 VERSIONS = [v if v == QUICK else pytest.param(v, marks=pytest.mark.slow) for v in SUPPORTED]
@@ -23,19 +26,21 @@ pytestmark = pytest.mark.timeout(1800)
 
 
 class Installation:
-    """A new environment that had its torch before it got the wheel."""
+    """A new environment that had its torch, if it has a `version`, before it got the wheel."""
 
     def __init__(self, folder, version, wheel):
         self.folder = folder
-        self.python = make_environment(folder / "venv", [f"torch=={version}.*"])
+        self.python = make_environment(
+            folder / "venv", [f"torch=={version}.*" if version else "numpy"]
+        )
         (self.packages,) = folder.glob("venv/lib/*/site-packages")
-        before = self.torch_record()
-        uv("pip", "install", "--python", self.python, wheel)
-        assert self.torch_record() == before, "installing the wheel replaced torch"
+        before = self.torch_records()
+        uv("pip", "install", "--python", self.python, f"{wheel}[torch]" if version else wheel)
+        assert self.torch_records() == before, "installing the wheel brought or replaced torch"
 
-    def torch_record(self):
-        (record,) = self.packages.glob("torch-*.dist-info/RECORD")
-        return record, record.stat().st_ctime_ns
+    def torch_records(self):
+        records = self.packages.glob("torch-*.dist-info/RECORD")
+        return [(record, record.stat().st_ctime_ns) for record in records]
 
     def program(self, name="roundpen", **variables):
         variables = {"PATH": SYSTEM_PATH, "HOME": self.folder, **variables}
@@ -74,7 +79,7 @@ def wheel(request, tmp_path_factory):
 @pytest.fixture(scope="module")
 def installed(wheel, tmp_path_factory):
     folder = tmp_path_factory.mktemp("installations")
-    yield functools.cache(lambda version: Installation(folder / version, version, wheel))
+    yield functools.cache(lambda version: Installation(folder / str(version), version, wheel))
     shutil.rmtree(folder)
 
 
@@ -133,6 +138,57 @@ def test_its_command_trains_a_python_model(tmp_path, installed, version):
     run = plain_run(tmp_path, "").change(model=model)
     run.train(program=installed(version).program())
     assert_trained_as_in_eager_pytorch(run)
+
+
+def test_without_torch_it_tracks_replays_and_checks_plugins(tmp_path, installed):
+    own = installed(None)
+    python, command = (
+        own.program(name, ROUNDPEN_CACHE=tmp_path) for name in ["python", "roundpen"]
+    )
+    shutil.copy(component("replaying-tracker"), tmp_path / "own.wasm")
+    killed = """
+import os, roundpen
+run = roundpen.track("out", ["csv", "own.wasm"])
+run.log_scalars({"loss": 0.5}, step=3)
+os.kill(os.getpid(), 9)
+"""
+    roundpen("-c", killed, program=python, cwd=tmp_path, status=-9)
+    roundpen("replay", "out", program=command, cwd=tmp_path)
+    assert (csv_points(tmp_path / "out", "loss"), statuses(tmp_path / "out")) == (
+        [(3, 0.5)],
+        ["failed"],
+    )
+    roundpen("report", "out", "--output", "runs.html", program=command, cwd=tmp_path)
+    assert "loss" in (tmp_path / "runs.html").read_text()
+    shutil.copy(ROOT / "tests/fixtures/0.1.0/scheduler.wasm", tmp_path)
+    roundpen("plugin", "check", "scheduler.wasm", program=command, cwd=tmp_path)
+    assert "replay" in roundpen("--help", program=command).stdout
+
+    for arguments, program, status in [
+        (["train", "run.toml"], command, 2),
+        (["-m", "roundpen", "train", "run.toml"], python, 2),
+        (["-c", "import roundpen; roundpen.Trainer"], python, 1),
+        (["-c", "from roundpen import export"], python, 1),
+    ]:
+        said = roundpen(*arguments, program=program, status=status).stderr
+        assert said.endswith("run: pip install torch\n"), said
+
+
+@pytest.mark.slow
+def test_it_tracks_a_loop_in_jax(tmp_path, wheel):
+    own = Installation(tmp_path, None, wheel)
+    uv("pip", "install", "--python", own.python, "jax")
+    code = """
+import jax, jax.numpy as jnp, roundpen
+with roundpen.track("out", "csv", rank=jax.process_index(), ranks=jax.process_count()) as run:
+    run.log_scalars({"loss": jnp.bfloat16(0.5)}, step=jnp.array(3))
+    run.log_image("grey", jnp.full((2, 2, 3), 0.5, jnp.bfloat16))
+    run.log_histogram("weights", jnp.arange(4, dtype=jnp.bfloat16), bins=2)
+"""
+    roundpen("-c", code, program=own.program("python", JAX_PLATFORMS="cpu"), cwd=tmp_path)
+    out = tmp_path / "out"
+    assert (csv_points(out, "loss"), of_kind(out, "histogram")[0]["counts"]) == ([(3, 0.5)], [2, 2])
+    assert Image.open(out / of_kind(out, "image")[0]["file"]).getpixel((0, 0)) == (128, 128, 128)
 
 
 def test_archives_cross_between_the_wheel_and_the_checkout(tmp_path, installed):

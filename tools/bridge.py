@@ -10,12 +10,13 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from roundpen._extension import TRACKING, TRAINING
 from roundpen_bridge import LIBRARY, BridgeError, Torch, compile_bridge, fingerprint
 
 ROOT = Path(__file__).resolve().parent.parent
 BRIDGE = ROOT / "host" / "torch" / "bridge"
-EXTENSION = "libroundpen_python.so"
-"""The host as a Python module, which Cargo puts beside the binary."""
+EXTENSIONS = (TRAINING, TRACKING)
+"""The host as Python modules, which Cargo puts beside the binary."""
 FUNCTIONS = (BRIDGE / "tch-functions.txt",)
 WITH_TEST_FUNCTIONS = (*FUNCTIONS, BRIDGE / "tch-test-functions.txt")
 # In torch-sys a definition starts in the first column, and ends there or on its first line.

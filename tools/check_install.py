@@ -62,7 +62,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         scratch, hidden = Path(name), [ROOT, HOME]
         if arguments.only != "git":
-            make_environment(scratch / "venv", [arguments.wheel])
+            make_environment(scratch / "venv", [f"{arguments.wheel}[torch]"])
             run_file = try_out(scratch / "venv/bin/roundpen", scratch / "from-wheel", hidden)
             if "file" not in tomllib.loads(run_file)["model"]:
                 sys.exit("`roundpen init` did not export its model")

@@ -16,7 +16,7 @@ import tempfile
 from pathlib import Path
 
 import pypi_torch
-from bridge import EXTENSION, ROOT, link_libtorch
+from bridge import EXTENSIONS, ROOT, link_libtorch
 from roundpen_bridge import LIBRARY, Torch
 
 
@@ -26,7 +26,8 @@ def build(binary: Path, home: Path) -> Path:
     folder = home / "bin"
     folder.mkdir(exist_ok=True)
     link_libtorch(torch, folder)
-    for file in [binary, binary.with_name(EXTENSION), Path(os.environ["ROUNDPEN_BRIDGE"], LIBRARY)]:
+    bridge = Path(os.environ["ROUNDPEN_BRIDGE"], LIBRARY)
+    for file in [binary, *map(binary.with_name, EXTENSIONS), bridge]:
         copy = folder / file.name
         if not copy.exists() or not filecmp.cmp(file, copy):
             # A running binary cannot be written to, but it can be replaced.

@@ -1,4 +1,4 @@
-"""Builds the wheel from the optimized binary, and prints its path."""
+"""Builds the wheel from the extension modules beside the optimized binary, and prints its path."""
 
 import argparse
 import base64
@@ -16,7 +16,7 @@ from pathlib import Path
 
 import bridge
 import pypi_torch
-from bridge import EXTENSION, ROOT
+from bridge import EXTENSIONS, ROOT
 
 PYTHON = ROOT / "host" / "python"
 TAG = "cp310-abi3-manylinux_2_28_x86_64"
@@ -70,14 +70,14 @@ def bridges(versions: Iterable[str]) -> dict[str, bytes]:
 
 
 def build(binary: Path, versions: Iterable[str], folder: Path) -> Path:
-    check_functions(binary)
-    check_functions(binary.with_name(EXTENSION))
     project = tomllib.loads((PYTHON / "pyproject.toml").read_text())["project"]
     info = f"roundpen-{project['version']}.dist-info"
     sources = [*PYTHON.glob("*.py"), *PYTHON.glob("roundpen/**/*.py"), PYTHON / "roundpen/py.typed"]
     files = {str(path.relative_to(PYTHON)): path.read_bytes() for path in sorted(sources)}
-    files["roundpen/bin/roundpen"] = stripped(binary)
-    files[f"roundpen/bin/{EXTENSION}"] = stripped(binary.with_name(EXTENSION))
+    # The command runs from these too. The binary would be the whole host once more.
+    for extension in map(binary.with_name, EXTENSIONS):
+        check_functions(extension)
+        files[f"roundpen/bin/{extension.name}"] = stripped(extension)
     files |= bridges(versions)
     for licence in ROOT.glob("LICENSE*"):
         files[f"{info}/licenses/{licence.name}"] = licence.read_bytes()
@@ -86,6 +86,9 @@ def build(binary: Path, versions: Iterable[str], folder: Path) -> Path:
     metadata += [f"Summary: {project['description']}", f"License-Expression: {project['license']}"]
     metadata += [f"Requires-Python: {project['requires-python']}"]
     metadata += [f"Requires-Dist: {need}" for need in project["dependencies"]]
+    for extra, needs in project["optional-dependencies"].items():
+        metadata += [f"Provides-Extra: {extra}"]
+        metadata += [f'Requires-Dist: {need}; extra == "{extra}"' for need in needs]
     metadata += ["Description-Content-Type: text/markdown", "", (ROOT / "README.md").read_text()]
     files[f"{info}/METADATA"] = "\n".join(metadata).encode()
     files[f"{info}/WHEEL"] = f"Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: {TAG}\n".encode()

@@ -1,9 +1,10 @@
-"""The `roundpen` command of the wheel: chooses the bridge for this torch, and becomes the binary."""
+"""The `roundpen` command of the wheel: chooses the bridge for this torch, and runs the host on it."""
 
 import os
 import sys
 from pathlib import Path
 
+from roundpen import _extension
 from roundpen_bridge import LIBRARY, OLDEST_TORCH, BridgeError, Torch, compile_bridge, fingerprint
 
 _NATIVE = Path(__file__).with_name("roundpen") / "bin"
@@ -55,25 +56,32 @@ def _build_bridge(torch: Torch) -> None:
         ) from error
 
 
-def _run(arguments: list[str]) -> None:
-    torch = Torch.installed()
+def _run(arguments: list[str]) -> int:
     if arguments[:1] == ["build-bridge"]:
         if arguments[1:] in (["-h"], ["--help"]):
             print("Compiles the bridge for the installed torch. CXX names the compiler.")
         elif arguments[1:]:
             raise BridgeError("`roundpen build-bridge` takes no arguments")
         else:
-            _build_bridge(torch)
-        return
-    # First, so that no other libtorch on the path is taken.
-    folders = [str(bridge_folder(torch)), str(torch.lib), os.environ.get("LD_LIBRARY_PATH")]
+            _build_bridge(Torch.installed())
+        return 0
+    try:
+        torch = Torch.installed()
+        bridge = bridge_folder(torch)
+    except BridgeError as error:
+        _extension.leave_signals_to_the_host()
+        without_torch = _extension.load(_NATIVE / _extension.TRACKING)
+        return without_torch.command(["roundpen", *arguments], str(error))
+    # First, so that no other libtorch on the path is taken. Only a new process reads the variable.
+    folders = [str(bridge), str(torch.lib), os.environ.get("LD_LIBRARY_PATH")]
     env = {"LD_LIBRARY_PATH": ":".join(filter(None, folders)), "ROUNDPEN_PYTHON": sys.executable}
-    os.execve(_NATIVE / "roundpen", ["roundpen", *arguments], {**os.environ, **env})
+    command = _extension.command(_NATIVE / _extension.TRAINING)
+    os.execve(command[0], [*command, *arguments], {**os.environ, **env})
 
 
 def main() -> None:
     try:
-        _run(sys.argv[1:])
+        sys.exit(_run(sys.argv[1:]))
     except BridgeError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(_BAD_INPUT)

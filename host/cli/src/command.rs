@@ -100,9 +100,9 @@ pub fn run_command_line() -> ExitCode {
 /// Runs the command in Python, which owns no more of the process than its entry.
 pub fn run_with_supplier(
     arguments: Vec<OsString>,
-    supplier: Box<dyn Supplier + Send + Sync>,
+    supplier: Option<Box<dyn Supplier + Send + Sync>>,
 ) -> u8 {
-    python::set_supplier(supplier);
+    python::set_supplier(supplier, &arguments);
     let status = run_arguments(arguments);
     (0..=u8::MAX).find(|&number| status == number.into()).unwrap_or(FAILED)
 }

@@ -1,6 +1,7 @@
 //! A run file that names Python code runs in Python, which loads this same command as a module.
 
 use std::env;
+use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::OnceLock;
@@ -11,10 +12,18 @@ use roundpen_run::RunConfig;
 use crate::inputs::Supplier;
 
 static SUPPLIER: OnceLock<Box<dyn Supplier + Send + Sync>> = OnceLock::new();
+/// The command's arguments, where the process's are those of an interpreter.
+static ARGUMENTS: OnceLock<Vec<OsString>> = OnceLock::new();
 
-/// Says that this process is Python.
-pub(crate) fn set_supplier(supplier: Box<dyn Supplier + Send + Sync>) {
-    SUPPLIER.get_or_init(|| supplier);
+/// Says that this process is Python. It has a `supplier` if it has imported torch.
+pub(crate) fn set_supplier(
+    supplier: Option<Box<dyn Supplier + Send + Sync>>,
+    arguments: &[OsString],
+) {
+    ARGUMENTS.get_or_init(|| arguments.to_vec());
+    if let Some(supplier) = supplier {
+        SUPPLIER.get_or_init(|| supplier);
+    }
 }
 
 /// Python, if the run needs it. The binary becomes Python then, and this returns only an error.
@@ -27,7 +36,7 @@ pub(crate) fn supplier_for(config: &RunConfig) -> Result<Option<&'static dyn Sup
     let python = env::var_os("ROUNDPEN_PYTHON").unwrap_or_else(|| "python3".into());
     let error = Command::new(&python)
         .args(["-m", "roundpen"])
-        .args(env::args_os().skip(1))
+        .args(ARGUMENTS.get_or_init(|| env::args_os().collect()).iter().skip(1))
         .env("ROUNDPEN_BIN", env::current_exe()?)
         .exec();
     Err(anyhow!(

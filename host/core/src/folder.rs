@@ -17,7 +17,7 @@ use crate::storage;
 use crate::tracking::{Delivery, Mark};
 
 const LOCK: &str = ".lock";
-const SUMMARY: &str = "summary.json";
+pub(crate) const SUMMARY: &str = "summary.json";
 
 /// The file that holds a run's final weights.
 pub const FINAL_WEIGHTS: &str = "model.safetensors";
@@ -63,6 +63,22 @@ impl FolderLock {
                 }
             }
         }
+    }
+
+    /// Takes the lock only if the folder has one that is certainly free.
+    pub(crate) fn take_if_free(out: &Path) -> Option<Self> {
+        let file = File::options().append(true).open(out.join(LOCK)).ok()?;
+        file.try_lock().ok().map(|()| Self(file, FolderGuard::new(out)))
+    }
+
+    /// The inode of its file, which a copy of the folder does not share.
+    pub(crate) fn inode(&self) -> Result<u64> {
+        Ok(self.0.metadata()?.ino())
+    }
+
+    /// Ends it now, although forked processes may still have its file.
+    pub(crate) fn release(self) {
+        self.0.unlock().ok();
     }
 
     /// See [`FolderGuard::check`].

@@ -91,6 +91,7 @@ impl Replay {
                 self.folder.display()
             )
         })?;
+        tracking::finish_if_killed(&out)?;
         let settings = read_settings(&out)?;
         let ranks = ranks_with_journals(&out)?;
         let run = RunInfo {
@@ -134,6 +135,7 @@ impl Replay {
         while self.follow && !tracking::has_ended(&journal)? && !feeds.iter().all(Feeds::have_ended)
         {
             std::thread::sleep(Duration::from_millis(250));
+            tracking::finish_if_killed(&out)?;
         }
         let mut is_complete = true;
         for (rank, feeds) in ranks.into_iter().zip(feeds) {

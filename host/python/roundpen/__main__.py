@@ -1,26 +1,29 @@
 """The `roundpen` command inside Python, for run files that name Python code."""
 
-import signal
+import importlib.util
 import sys
 
 from roundpen._errors import SettingsError
-from roundpen._native import native
-from roundpen._training.job import Job
+from roundpen._extension import leave_signals_to_the_host
+from roundpen._native import native, tracking
 
 _BAD_INPUT = 2
 
 
 def main() -> int:
-    # The command has handlers of its own, which would call Python's too.
-    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    leave_signals_to_the_host()
+    arguments, has_torch = ["roundpen", *sys.argv[1:]], importlib.util.find_spec("torch")
     try:
-        command = native().command
+        command = (native() if has_torch else tracking()).command
     except SettingsError as error:
         print(f"error: {error}", file=sys.stderr)
         return _BAD_INPUT
+    if not has_torch:
+        return command(arguments, f"{sys.executable} has no PyTorch; run: pip install torch")
+    from roundpen._training.job import Job
+
     with Job(owns_process=True) as job:
-        return command(["roundpen", *sys.argv[1:]], job)
+        return command(arguments, job)
 
 
 if __name__ == "__main__":

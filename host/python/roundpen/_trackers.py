@@ -1,36 +1,64 @@
 """The tracker handle."""
 
-import json
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any, SupportsFloat
+from typing import Any, SupportsFloat, SupportsIndex
 
 import numpy as np
 
-from roundpen._native import native
+from roundpen._native import tracking
+from roundpen._values import as_count, as_json, as_numbers, as_pixels, as_scalar
 
-_CHANNELS = (1, 3, 4)
+Count = SupportsIndex | None
+
+
+class Steps:
+    """Who says at which step a record is. Here it is the Trainer's loop."""
+
+    def apply(self, handle: Any, step: Count, epoch: Count) -> Any:
+        if step is not None or epoch is not None:
+            raise ValueError("roundpen.Trainer logs at its own step and epoch; leave them out")
+        return handle
+
+
+class NamedSteps(Steps):
+    """The caller says it."""
+
+    def apply(self, handle: Any, step: Count, epoch: Count, is_side_count: bool = False) -> Any:
+        step = None if step is None else as_count(step, "step")
+        return handle.at(step, None if epoch is None else as_count(epoch, "epoch"), is_side_count)
 
 
 class Trackers:
-    """Logs to the run's trackers, at the current step.
+    """Logs to the run's trackers.
 
     Every rank has the whole handle. Where no tracker runs, a call checks its arguments and does
     nothing else, so no code needs a rank check, and a mistake is the same ValueError on every rank.
+
+    `step` and `epoch` are for `roundpen.track`, where each stays as it was if it is left out. Under
+    `roundpen.Trainer` they are the loop's.
     """
 
     def __init__(self, handle: Any = None) -> None:
         self._own = handle
+        self._steps = NamedSteps() if handle is None else Steps()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         # A copy in another process belongs to no run.
         return Trackers, ()
 
+    def __deepcopy__(self, _: Any) -> "Trackers":
+        # A copy of a model that holds a handle logs to the same run.
+        return self
+
     @property
     def _handle(self) -> Any:
         if self._own is None:
-            self._own = native().Trackers()
+            self._own = tracking().Trackers()
         return self._own
+
+    def _at(self, step: Count, epoch: Count) -> Any:
+        return self._steps.apply(self._handle, step, epoch)
 
     @property
     def run_id(self) -> str:
@@ -49,71 +77,68 @@ class Trackers:
 
     def named(self, name: str) -> "Trackers":
         """A handle for one tracker alone."""
-        return Trackers(self._handle.named(name))
+        one = Trackers(self._handle.named(name))
+        one._steps = self._steps
+        return one
 
-    def log_scalars(self, values: Mapping[str, SupportsFloat]) -> None:
-        """Logs this rank's numbers, or tensors of one element."""
-        self._handle.log_scalars({name: _array(value).item() for name, value in values.items()})
+    def log_scalars(
+        self, values: Mapping[str, SupportsFloat], step: Count = None, epoch: Count = None
+    ) -> None:
+        """Logs this rank's numbers, or arrays or tensors of one element."""
+        self._at(step, epoch).log_scalars(as_scalars(values))
 
-    def log_config(self, values: Mapping[str, Any]) -> None:
-        """Adds to the run's settings."""
-        self._handle.log_config(_json(dict(values)))
+    def log_config(self, values: Any) -> None:
+        """Adds to the run's settings, from a mapping, a dataclass or an `argparse.Namespace`."""
+        text = as_json(values)
+        if not text.startswith("{"):
+            raise ValueError(f"the config is a {type(values).__name__}; give a dict")
+        self._at(None, None).log_config(text)
 
-    def log_text(self, name: str, text: str) -> None:
-        self._handle.log_text(name, text)
+    def log_text(self, name: str, text: str, step: Count = None, epoch: Count = None) -> None:
+        self._at(step, epoch).log_text(name, text)
 
-    def log_image(self, name: str, image: Any) -> None:
+    def log_image(self, name: str, image: Any, step: Count = None, epoch: Count = None) -> None:
         """Logs a Pillow image, or an array or tensor of bytes or of numbers from 0 to 1.
 
         A tensor has its 1, 3 or 4 channels first, as in PyTorch, and an array has them last. Either
         may have them at the other end, or have none.
         """
-        if hasattr(image, "convert") and image.mode not in ("L", "RGB", "RGBA"):
-            image = image.convert("RGBA")
-        pixels = _array(image)
-        if pixels.ndim not in (2, 3):
-            raise ValueError(f'image "{name}" has shape {pixels.shape}; give 2 or 3 dimensions')
-        if pixels.ndim == 2:
-            pixels = pixels[..., None]
-        elif pixels.shape[0] in _CHANNELS and (
-            hasattr(image, "detach") or pixels.shape[2] not in _CHANNELS
-        ):
-            pixels = pixels.transpose(1, 2, 0)
-        if pixels.shape[2] not in _CHANNELS:
-            raise ValueError(f'image "{name}" has shape {pixels.shape}; give 1, 3 or 4 channels')
-        if pixels.dtype.kind in "fb":
-            pixels = np.nan_to_num(pixels * 255.0).round()
-        self._handle.log_image(name, pixels.shape, pixels.clip(0, 255).astype(np.uint8).tobytes())
+        pixels = as_pixels(image, name)
+        self._at(step, epoch).log_image(name, pixels.shape, pixels.tobytes())
 
-    def log_histogram(self, name: str, values: Any, bins: int = 64) -> None:
+    def log_histogram(
+        self, name: str, values: Any, step: Count = None, epoch: Count = None, *, bins: int = 64
+    ) -> None:
         """Logs the distribution of the finite numbers in an array or a tensor."""
-        numbers = _array(values).astype(np.float64)
+        numbers = as_numbers(values, f'histogram "{name}"').astype(np.float64)
         numbers = numbers[np.isfinite(numbers)]
         counts, edges = np.histogram(numbers, bins)
         sums = numbers.sum(), np.square(numbers).sum()
-        self._handle.log_histogram(name, edges.tolist(), counts.tolist(), *sums)
+        self._at(step, epoch).log_histogram(name, edges.tolist(), counts.tolist(), *sums)
 
-    def log_table(self, name: str, columns: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
+    def log_table(
+        self,
+        name: str,
+        columns: Iterable[str],
+        rows: Iterable[Iterable[Any]],
+        step: Count = None,
+        epoch: Count = None,
+    ) -> None:
         """Logs a table, whose cells are strings, numbers, booleans or None."""
-        self._handle.log_table(name, list(columns), _json([list(row) for row in rows]))
+        cells = as_json([list(row) for row in rows])
+        self._at(step, epoch).log_table(name, [str(column) for column in columns], cells)
 
-    def log_artifact(self, name: str, file: str | os.PathLike[str]) -> None:
+    def log_artifact(
+        self, name: str, file: str | os.PathLike[str], step: Count = None, epoch: Count = None
+    ) -> None:
         """Logs a copy of `file` under `name`, a relative path such as `plots/roc.svg`."""
-        self._handle.log_artifact(name, file)
+        self._at(step, epoch).log_artifact(name, file)
 
 
-def _array(value: Any) -> Any:
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        # NumPy has no bfloat16.
-        value = value.double() if value.is_floating_point() else value
-        return value.numpy()
-    return np.asarray(value)
-
-
-def _json(value: Any) -> str:
-    """JSON has no NaN and no infinity, so those become their names."""
-    text = json.dumps(
-        value, default=lambda own: own.tolist() if hasattr(own, "tolist") else str(own)
-    )
-    return json.dumps(json.loads(text, parse_constant=str))
+def as_scalars(values: Mapping[str, SupportsFloat]) -> dict[str, float]:
+    if not hasattr(values, "items"):
+        raise ValueError(f'scalars are a dict such as {{"loss": 0.3}}, not {values!r}')
+    return {
+        name: value if type(value) is float else as_scalar(value, name)
+        for name, value in values.items()
+    }

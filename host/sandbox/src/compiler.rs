@@ -128,7 +128,7 @@ extern "C" fn serve_if_asked() {
 }
 
 /// Compiles the component on standard input, and gives the status with which the process must exit.
-fn serve_compiler() -> Result<i32> {
+pub fn serve_compiler() -> Result<i32> {
     let mut socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut bytes = Vec::new();
     socket.read_to_end(&mut bytes)?;

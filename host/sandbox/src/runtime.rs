@@ -1,6 +1,7 @@
 //! What all plugins of a process share: the engine, its clock, the host's interfaces and the cache.
 
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 
 use anyhow::{Context, Result};
@@ -12,6 +13,9 @@ use crate::budget::{MAX_STACK, TICK};
 use crate::cache::Cache;
 use crate::host::Host;
 use crate::imports;
+
+/// Whether compiled code checks for its traps, and leaves the signals to the process's owner.
+pub static WITHOUT_SIGNALS: AtomicBool = AtomicBool::new(false);
 
 pub struct Runtime {
     pub engine: Engine,
@@ -32,6 +36,9 @@ pub fn engine() -> Result<Engine> {
     if getrlimit(Resource::As).current.is_some() {
         config.memory_reservation(0).memory_reservation_for_growth(16 << 20);
         config.memory_guard_size(64 << 10);
+    }
+    if WITHOUT_SIGNALS.load(Relaxed) {
+        config.signals_based_traps(false);
     }
     Ok(Engine::new(&config)?)
 }

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -11,12 +12,12 @@ use roundpen_core::config::{Mistake, PluginConfig, Size};
 use roundpen_core::plugin::Kind;
 use roundpen_core::{storage, suggest};
 
-use crate::compiler::Compiler;
+use crate::compiler::{Compiler, serve_compiler};
 use crate::component::Component;
 use crate::outline::Outline;
 use crate::plugin::Plugin;
 use crate::remote;
-use crate::runtime::Runtime;
+use crate::runtime::{Runtime, WITHOUT_SIGNALS};
 
 /// Far above a plugin that carries a whole Python, and low enough to refuse a data set unread.
 pub const LARGEST_FILE: Size = Size(512 << 20);
@@ -40,10 +41,23 @@ impl Sandbox {
     }
 
     /// Has every sandbox of this process start `program` instead, where the executable is another's,
-    /// such as Python. It must lead to an executable with this version of this crate, whose output is
-    /// run unchecked. Only the first call counts.
+    /// such as Python. It must lead to an executable with this version of this crate, or to its
+    /// [`Sandbox::serve_as_compiler`]; the output is run unchecked. Only the first call counts.
     pub fn compile_with(program: PathBuf, args: Vec<OsString>) {
         COMPILER.get_or_init(|| Compiler { program, args });
+    }
+
+    /// Has every later sandbox of this process catch traps by checks in the plugin's code, and set no
+    /// signal handler. A program that resets handlers, as Lightning does after each fit, would
+    /// otherwise die of the next trap. The program that compiles must call this too.
+    pub fn trap_without_signals() {
+        WITHOUT_SIGNALS.store(true, Relaxed);
+    }
+
+    /// What the program of [`Sandbox::compile_with`] calls where this crate is in a library. Gives the
+    /// status with which it must exit.
+    pub fn serve_as_compiler() -> i32 {
+        serve_compiler().unwrap_or(1)
     }
 
     /// The names of the bundled plugins.

@@ -9,6 +9,7 @@ mod flat;
 mod optimizer;
 mod plugin;
 mod source;
+mod secrets;
 mod trainer;
 mod values;
 
@@ -20,6 +21,7 @@ pub use factory::{Arguments, Factory};
 pub use flat::{Flat, differences, flatten};
 pub use optimizer::*;
 pub use plugin::*;
+pub use secrets::drop_secrets;
 pub use trainer::*;
 pub use values::{Amount, Seconds, Size};
 

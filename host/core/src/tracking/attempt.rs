@@ -75,6 +75,11 @@ impl Tracking {
         }
     }
 
+    /// This rank's journal, if it has one. The feeds follow it even if it is cut and opened again.
+    pub(super) fn journal(&mut self) -> Option<&mut Arc<Journal>> {
+        self.active.as_mut().map(|(journal, _)| journal)
+    }
+
     /// The end of this rank's journal, for a checkpoint.
     pub fn mark(&self) -> Mark {
         self.active.as_ref().map_or(self.position.get(), |(journal, _)| journal.mark())

@@ -144,7 +144,10 @@ impl Feed {
             }
         }
         let shared = Arc::clone(&self.shared);
+        // Closing it is not enough: a forked process, such as a loader's worker, has the file too.
+        let lock = self.lock.take();
         drop(self);
+        drop(lock.map(|lock| lock.unlock()));
         shared.change(|status| status.ended = true);
     }
 

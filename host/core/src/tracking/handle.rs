@@ -11,10 +11,26 @@ use crate::metrics::Metrics;
 use crate::run::RunInfo;
 use crate::suggest;
 
+/// Where in a run a loop of the user's own puts a record. What is left out stays as it was.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct At {
+    /// The step.
+    pub step: Option<u64>,
+    /// The epoch, from 0.
+    pub epoch: Option<u64>,
+    /// Whether `step` counts something that starts anew on resume, and so says nothing of progress.
+    pub is_side_count: bool,
+}
+
 /// Where an active handle's records go.
 pub trait Sink: Send + Sync {
     /// Adds a record at the run's current step, for one tracker or for all.
     fn append(&self, body: Body, tracker: Option<&str>) -> Result<()>;
+
+    /// The same at a step of the caller's choice. A sink that is moved by the loop keeps to the loop's step.
+    fn append_at(&self, _at: At, body: Body, tracker: Option<&str>) -> Result<()> {
+        self.append(body, tracker)
+    }
 
     /// Stores the file of an image or artifact; gives its path in the run folder and its size.
     fn store(&self, file_name: &str, content: &mut dyn Read) -> Result<(String, u64)>;
@@ -28,6 +44,7 @@ pub struct TrackerHandle {
     /// Each tracker's name, and whether it runs on this rank.
     trackers: Arc<[(String, bool)]>,
     only: Option<String>,
+    at: At,
     sink: Option<Arc<dyn Sink>>,
 }
 
@@ -36,7 +53,8 @@ impl TrackerHandle {
     /// it does nothing.
     #[doc(hidden)]
     pub fn new(run: RunInfo, trackers: Vec<(String, bool)>, sink: Option<Arc<dyn Sink>>) -> Self {
-        Self { run: Arc::new(run), trackers: trackers.into(), only: None, sink }
+        let at = At::default();
+        Self { run: Arc::new(run), trackers: trackers.into(), only: None, at, sink }
     }
 
     /// The run's id and folder, which are the main rank's on every rank.
@@ -56,6 +74,12 @@ impl TrackerHandle {
         };
         let sink = self.sink.clone().filter(|_| *runs_here);
         Ok(Self { only: Some(name.to_owned()), sink, ..self.clone() })
+    }
+
+    /// A handle whose records get this step and epoch.
+    #[doc(hidden)]
+    pub fn at(&self, at: At) -> Self {
+        Self { at, ..self.clone() }
     }
 
     /// Whether records go anywhere; where not, a caller can skip costly preparation.
@@ -172,7 +196,7 @@ impl TrackerHandle {
 
     fn send(&self, body: impl FnOnce(&dyn Sink) -> Result<Body>) -> Result<()> {
         match &self.sink {
-            Some(sink) => sink.append(body(sink.as_ref())?, self.only.as_deref()),
+            Some(sink) => sink.append_at(self.at, body(sink.as_ref())?, self.only.as_deref()),
             None => Ok(()),
         }
     }

@@ -12,6 +12,7 @@ mod reader;
 mod record;
 mod replay;
 mod scan;
+mod standalone;
 mod status;
 #[cfg(test)]
 mod tests;
@@ -19,11 +20,12 @@ mod tracker;
 
 pub use attempt::{Tracking, finish_abandoned};
 pub use feeds::{Delivery, Feeds, is_delivered};
-pub use handle::{Sink, TrackerHandle, check_name};
+pub use handle::{At, Sink, TrackerHandle, check_name};
 pub use journal::Mark;
 pub use position::forget;
 pub use reader::{FORMAT, Identity, has_ended, identity, journal_path, run_id};
 pub use record::{Artifact, Body, Histogram, Image, Record, Table};
 pub use replay::ReplayRequest;
 pub use scan::scan;
+pub use standalone::{RunFolder, Standalone, finish_if_killed};
 pub use tracker::{Tracker, TrackerEntry, TrackerError, TrackerFactory};

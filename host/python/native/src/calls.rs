@@ -2,9 +2,9 @@
 
 use std::cell::RefCell;
 
-use anyhow::{Error, Result, anyhow};
-use pyo3::exceptions::PyValueError;
+use anyhow::{Result, anyhow};
 use pyo3::prelude::*;
+pub use roundpen_track::value_error;
 
 thread_local! {
     /// The first exception of this thread's run, to be raised again when the run has ended.
@@ -27,11 +27,6 @@ pub fn call<T>(work: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T> {
 pub fn take_exception(py: Python<'_>) -> Option<PyErr> {
     keep_pending(py);
     RAISED.take()
-}
-
-/// The exception for a wrong argument.
-pub fn value_error(error: Error) -> PyErr {
-    PyValueError::new_err(format!("{error:#}"))
 }
 
 /// Autograd leaves an exception of Python's pending, and gives its caller only the message.

@@ -11,7 +11,6 @@ mod rank;
 mod settings;
 mod supply;
 mod tensors;
-mod trackers;
 
 use pyo3::prelude::*;
 
@@ -28,8 +27,6 @@ mod roundpen_python {
     #[pymodule_export]
     use crate::settings::Settings;
     use crate::supply::Job;
-    #[pymodule_export]
-    use crate::trackers::Trackers;
 
     /// Names the command that compiles plugins, since this process's executable cannot.
     #[pyfunction]
@@ -37,10 +34,12 @@ mod roundpen_python {
         Sandbox::compile_with(program, arguments);
     }
 
-    /// Runs the `roundpen` command, and gives its exit status.
+    /// Runs the `roundpen` command, and gives its exit status. Without a `job` it does as the binary.
     #[pyfunction]
-    fn command(py: Python<'_>, arguments: Vec<OsString>, job: Py<PyAny>) -> u8 {
-        py.detach(|| roundpen::guest::run_with_supplier(arguments, Box::new(Job(job))))
+    #[pyo3(signature = (arguments, job = None))]
+    fn command(py: Python<'_>, arguments: Vec<OsString>, job: Option<Py<PyAny>>) -> u8 {
+        let supplier = job.map(|job| Box::new(Job(job)) as _);
+        py.detach(|| roundpen::guest::run_with_supplier(arguments, supplier))
     }
 
     /// Writes a line to the run's log.

@@ -14,10 +14,10 @@ use roundpen_core::tracking::TrackerHandle;
 use roundpen_core::weights::Shard;
 use roundpen_torch::foreign::{ForeignModel, Pass};
 use roundpen_torch::{Mode, Model, NamedTensors, Role, Weight};
+use roundpen_track::Trackers;
 
 use crate::calls::call;
 use crate::tensors;
-use crate::trackers::Trackers;
 
 pub struct PythonModel {
     object: Py<PyAny>,

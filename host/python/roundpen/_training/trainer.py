@@ -3,7 +3,6 @@
 import copy
 import itertools
 import json
-import math
 import os
 import signal
 import threading
@@ -15,6 +14,7 @@ import torch
 from roundpen._current import Current
 from roundpen._errors import RunError, SettingsError, describe
 from roundpen._native import native
+from roundpen._settings import plain
 from roundpen._training import distributed
 from roundpen._training.batches import Collate
 from roundpen._training.context import Context, Seat
@@ -50,7 +50,7 @@ class Trainer:
             if isinstance(settings, str | os.PathLike):
                 self._settings = host.Settings.read(settings)
             else:
-                text = json.dumps(_plain(settings or {}, "settings"), allow_nan=False)
+                text = json.dumps(plain(settings or {}, "settings"), allow_nan=False)
                 self._settings = host.Settings.from_json(text)
             table = json.loads(self._settings.json())["trainer"]
             self.rank, self.ranks = RANKS.settle(self._settings, table["ranks"])
@@ -207,21 +207,6 @@ def _is_behind(exception: BaseException, cause: str) -> bool:
         or bool(str(exception))
         and str(exception) in cause
     )
-
-
-def _plain(value: Any, key: str) -> Any:
-    """A setting in the types that a run file has. None is as if the key were left out."""
-    if isinstance(value, Mapping):
-        return {str(k): _plain(v, f"{key}.{k}") for k, v in value.items() if v is not None}
-    if isinstance(value, list | tuple):
-        return [_plain(own, f"{key}.{number}") for number, own in enumerate(value)]
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    value = value.tolist() if hasattr(value, "tolist") else value
-    is_finite = isinstance(value, float) and math.isfinite(value)
-    if not (is_finite or isinstance(value, str | int | list)):
-        raise SettingsError(f"{key} is {value!r}; give a string, a finite number, a list or a dict")
-    return value
 
 
 def _for_python(message: str) -> str:

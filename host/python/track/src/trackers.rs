@@ -3,14 +3,15 @@
 use std::fs::File;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use pyo3::prelude::*;
 use roundpen_core::metrics::Metrics;
 use roundpen_core::run::RunInfo;
-use roundpen_core::tracking::{Histogram, Table, TrackerHandle};
+use roundpen_core::tracking::{At, Histogram, Table, TrackerHandle};
 
-use crate::calls::value_error;
+use crate::value_error;
 
+/// The handle as a Python object.
 #[pyclass(frozen)]
 pub struct Trackers(pub TrackerHandle);
 
@@ -43,6 +44,10 @@ impl Trackers {
 
     fn named(&self, name: &str) -> PyResult<Self> {
         self.0.named(name).map(Self).map_err(value_error)
+    }
+
+    fn at(&self, step: Option<u64>, epoch: Option<u64>, is_side_count: bool) -> Self {
+        Self(self.0.at(At { step, epoch, is_side_count }))
     }
 
     fn log_scalars(&self, py: Python<'_>, values: Metrics) -> PyResult<()> {
@@ -95,6 +100,8 @@ impl Trackers {
     fn log_artifact(&self, py: Python<'_>, name: &str, path: PathBuf) -> PyResult<()> {
         send(py, || {
             let unreadable = || format!("cannot read {}", path.display());
+            // Only a rank that reads it would notice otherwise.
+            ensure!(!path.is_dir(), "{} is a folder; log each of its files", path.display());
             self.0.log_artifact(name, &mut File::open(&path).with_context(unreadable)?)
         })
     }
