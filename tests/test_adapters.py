@@ -146,7 +146,7 @@ def test_lightning_takes_back_nothing_but_what_a_resumed_fit_repeats(tmp_path, w
     quiet = with_lightning.trainer_for(Logger(out), max_steps=24, log_every_n_steps=50)
     model.training_step = lambda x: with_lightning.loss_of(model.net, x)
     quiet.fit(model, train, val, ckpt_path=checkpoint)
-    assert (steps(out, "train/loss"), steps(out, "val/loss_epoch")[-1]) == (list(range(16)), 23)
+    assert (steps(out, "train/loss"), len(steps(out, "val/loss_epoch"))) == (list(range(16)), 4)
 
     trainer(2, resume=True).fit(with_lightning.Module(), train)
     assert (steps(out, "train/loss"), statuses(out)) == ([0, 1], ["finished"])
@@ -194,3 +194,26 @@ def test_the_manuals_three_snippets_run(tmp_path):
         roundpen(*script, program=[sys.executable], cwd=tmp_path / name, env=ENV)
         out = tmp_path / name / "runs/first"
         assert statuses(out) == ["finished"] and board(out).Tags()["scalars"]
+
+
+@pytest.mark.slow
+def test_each_trial_of_a_search_is_a_run_and_an_exception_fails_the_last(tmp_path):
+    code = """
+import roundpen, torch, transformers as t
+def make_model(trial):
+    return t.GPT2LMHeadModel(t.GPT2Config(vocab_size=9, n_embd=4, n_layer=1, n_head=1))
+class Crashes(t.TrainerCallback):
+    def on_step_end(self, args, state, control, **kwargs):
+        assert not (state.global_step == 2 and args.seed == 2)
+data = [{"input_ids": [1, 2], "labels": [1, 2]}]
+args = t.TrainingArguments("checkpoints", use_cpu=True, report_to="none", logging_steps=1)
+callbacks = [roundpen.transformers.Callback("out"), Crashes()]
+sets = {"train_dataset": data, "eval_dataset": data}
+trainer = t.Trainer(model_init=make_model, args=args, callbacks=callbacks, **sets)
+space = lambda trial: {"seed": trial.number}
+trainer.hyperparameter_search(space, n_trials=3, backend="optuna")
+"""
+    roundpen("-c", code, program=[sys.executable], cwd=tmp_path, env=ENV, status=1)
+    trials = [tmp_path / "out" / f"trial-{number}" for number in range(3)]
+    assert [statuses(out) for out in trials] == [["finished"], ["finished"], ["failed"]]
+    assert [steps(out, "train/loss") for out in trials] == [[1, 2, 3], [1, 2, 3], [1]]

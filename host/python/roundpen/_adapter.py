@@ -94,6 +94,8 @@ class LazyRun:
 
 def log_values(run: Run, values: Mapping[str, Any], step: Count, epoch: Count = None) -> None:
     """Logs numbers as scalars and strings as texts. A nested dict's keys follow a slash."""
+    if all(type(value) is float for value in values.values()):
+        return run.log_scalars(values, step, epoch)
     flat = dict(_flattened(values, ""))
     texts = {name: flat.pop(name) for name in list(flat) if isinstance(flat[name], str)}
     run.log_scalars(flat, step, epoch)
@@ -103,7 +105,7 @@ def log_values(run: Run, values: Mapping[str, Any], step: Count, epoch: Count = 
 
 def _flattened(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
-        if type(value) is not float and isinstance(value, Mapping):
+        if isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{name}/")
         elif value is not None:
             yield f"{prefix}{name}", value

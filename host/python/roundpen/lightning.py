@@ -11,8 +11,8 @@ try:
     from lightning.pytorch.utilities import rank_zero_only
 except ModuleNotFoundError as missing:
     try:
-        from pytorch_lightning.loggers import Logger as _Base  # type: ignore[no-redef]
-        from pytorch_lightning.utilities import rank_zero_only  # type: ignore[no-redef]
+        from pytorch_lightning.loggers import Logger as _Base
+        from pytorch_lightning.utilities import rank_zero_only
     except ModuleNotFoundError:
         raise missing from None
 

@@ -8,8 +8,8 @@ mod factory;
 mod flat;
 mod optimizer;
 mod plugin;
-mod source;
 mod secrets;
+mod source;
 mod trainer;
 mod values;
 
