@@ -129,7 +129,9 @@ class Manual:
 
     def forward(self, x, y):
         if not self.training:
-            return super().forward(x, y)
+            # A gradient penalty needs gradients in validation too.
+            with torch.enable_grad():
+                return super().forward(x, y)
         run = roundpen.current()
         return self.step(x, y, run.batch, run.optimizers, run.schedulers, run.backward)
 

@@ -95,6 +95,8 @@ export class FakeTracker<T> extends Fake<T> {
    * records again, as the host would: they get the `seq`s that they had.
    */
   restartFrom(saved: Uint8Array): Promise<void>;
+  /** Moves the clock to the next heartbeat, and makes that call. */
+  heartbeat(): Promise<void>;
   /** Says that no more records will come. */
   close(): Promise<void>;
 }

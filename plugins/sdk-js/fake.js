@@ -55,6 +55,7 @@ async function call({ host, inner }, action) {
 async function configure(fake) {
   fake.inner.exports = fake.inner.newExports();
   Object.assign(fake.host.inner, { isStarted: false, wantsReplay: false, newestSeq: undefined });
+  fake.host.inner.heartbeat = 0;
   await call(fake, ({ lifecycle }) => lifecycle.configure(fake.inner.config));
   fake.host.inner.isStarted = true;
 }
@@ -112,13 +113,21 @@ export class FakeTracker extends Fake {
     await this.#replayIfRequested();
   }
 
+  heartbeat() {
+    const { inner } = this.host;
+    if (!(inner.heartbeat > 0)) throw new Error("the tracker has not called setHeartbeat");
+    this.host.clock += inner.heartbeat;
+    return this.#deliver([], undefined);
+  }
+
   close() {
     this.host.inner.newestSeq = undefined;
     return call(this, ({ api }) => api.close());
   }
 
   #deliver(batch, newestSeq) {
-    const { attachments } = Object.assign(this.host.inner, { newestSeq, attachments: {} });
+    this.host.inner.newestSeq = newestSeq;
+    const attachments = (this.host.inner.attachments ??= {});
     const entries = batch.map(({ kind, seq, step, file, ...details }) => {
       const at = { kind, seq: BigInt(seq), step: BigInt(step), epoch: 0n, time: 1.8e9 + seq };
       if (kind === "scalars") return { ...at, scalars: Object.entries(details.values), details: "{}" };

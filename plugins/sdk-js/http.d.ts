@@ -14,11 +14,30 @@ export class Response {
   text(): string;
   /** The body as JSON. */
   json(): any;
-  /** Passes 2xx on. Throws `Retry` for a server that is busy, and else an error. */
-  requireSuccess(): this;
+  /** The seconds that `Retry-After` asks for, as a number or as a date. */
+  retryAfter(): number | undefined;
+  /** Passes 2xx on. Throws `Retry` for a status in `retry`, by default a busy server's, and else an error. */
+  requireSuccess(retry?: number[]): this;
 }
 
-/** The body is one of `json`, `body` and `file`. */
+/** A request that is under way. */
+export class PendingResponse {
+  private constructor();
+  /** Waits that long at most for what `request` would give; `undefined` while the request goes on. */
+  wait(seconds?: number): Response | undefined;
+  /** Gives the request up. */
+  cancel(): void;
+}
+
+/** A file in a form. Its content is `body`, or the `file` at that path in the plugin's folder. */
+export interface FormFile {
+  filename: string;
+  contentType?: string;
+  body?: Content | Attachment;
+  file?: string;
+}
+
+/** The body is one of `json`, `body`, `file` and `form`. */
 export interface Options {
   headers?: Record<string, string>;
   /** Numbers that are not finite become strings such as "NaN". */
@@ -26,6 +45,8 @@ export interface Options {
   body?: Content | Attachment;
   /** A path in the plugin's folder. */
   file?: string;
+  /** Sent as `multipart/form-data`. */
+  form?: Record<string, string | FormFile>;
   /** In seconds. */
   timeout?: number;
 }
@@ -35,6 +56,9 @@ export function request(method: string, url: string, options?: Options): Respons
 export function get(url: string, options?: Options): Response;
 export function post(url: string, options?: Options): Response;
 export function put(url: string, options?: Options): Response;
+
+/** Takes what `request` takes, and returns at once. The request may outlast this call. */
+export function sendInBackground(method: string, url: string, options?: Options): PendingResponse;
 
 /** Like `Response.requireSuccess`, for an answer of `fetch`. */
 export function requireSuccess<Fetched extends { status: number }>(response: Fetched): Fetched;

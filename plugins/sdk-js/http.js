@@ -1,6 +1,7 @@
 // HTTP and HTTPS, to the origins that the run file grants. Calls wait. `fetch` uses them too.
 
-import { Request, send } from "#roundpen/http";
+import * as host from "#roundpen/http";
+import { now, randomBits } from "#roundpen/system";
 import { Retry, bytesOf, jsonOf } from "./plugin.js";
 
 /** A server's answer: its `status`, `body`, and `headers`, whose names are in lower case. */
@@ -22,40 +23,119 @@ export class Response {
     return JSON.parse(this.text());
   }
 
-  /** Passes 2xx on. Throws `Retry` for 408, 429, 500, 502, 503 and 504, and else an error. */
-  requireSuccess() {
+  /** The seconds that `Retry-After` asks for, as a number or as a date. */
+  retryAfter() {
+    const value = this.headers["retry-after"]?.trim() ?? "";
+    if (/^\d+(\.\d+)?$/.test(value)) return Number(value);
+    const date = value.endsWith("GMT") ? Date.parse(value) : NaN;
+    return Number.isNaN(date) ? undefined : Math.max(date / 1000 - now(), 0);
+  }
+
+  /** Passes 2xx on. Throws `Retry` for a status in the list `retry`, and else an error. */
+  requireSuccess(retry = [408, 429, 500, 502, 503, 504]) {
     if (this.status >= 200 && this.status < 300) return this;
     const message = `${this.#label} answered ${this.status} ${this.text().slice(0, 300)}`.trim();
-    if (![408, 429, 500, 502, 503, 504].includes(this.status)) throw new Error(message);
-    throw new Retry(message, Number(this.headers["retry-after"]) || undefined);
+    throw retry.includes(this.status) ? new Retry(message, this.retryAfter()) : new Error(message);
+  }
+}
+
+/** A request that is under way. */
+export class PendingResponse {
+  #label;
+  #pending;
+
+  constructor(label, pending) {
+    this.#label = label;
+    this.#pending = pending;
+  }
+
+  /**
+   * Waits that long at most for what `request` would give; `undefined` while the request goes on.
+   * The wait ends before the call's deadline, which moves while a tracker's upload advances.
+   */
+  wait(seconds = Infinity) {
+    if (!this.#pending) throw new Error("this request has ended");
+    const outcome = this.#pending.wait(seconds);
+    if (outcome === undefined) return undefined;
+    this.cancel();
+    if (outcome.tag === "err") throw errorOf(outcome.val);
+    return new Response(this.#label, outcome.val);
+  }
+
+  /** Gives the request up, and frees the host's memory for it. */
+  cancel() {
+    this.#pending?.[Symbol.dispose ?? Symbol.for("dispose")]();
+    this.#pending = undefined;
   }
 }
 
 /**
  * Waits for the answer, whatever its status. No answer in time throws `Retry`.
  *
- * The body is `json`, `body` (a string, bytes or an attachment), or the `file` at that path in the
- * plugin's folder. In `json`, numbers that are not finite become strings such as "NaN".
+ * The options are `headers`, `timeout` and the body: `json`, `body` (a string, bytes or an
+ * attachment), the `file` at that path in the plugin's folder, or a multipart `form`. A form is an
+ * object of strings and files, each file being `{ filename, contentType }` with a `body` or a `file`.
+ *
+ * In `json`, numbers that are not finite become strings such as "NaN". Without a `timeout`, a
+ * tracker's upload goes on for as long as it advances.
  */
-export function request(method, url, { headers = {}, json, body, file, timeout } = {}) {
-  const outgoing = new Request(method, url);
+export function request(method, url, options) {
+  const outgoing = outgoingOf(method, url, options);
+  try {
+    return new Response(labelOf(method, url), host.send(outgoing));
+  } catch (error) {
+    throw errorOf(error.payload ?? error);
+  }
+}
+
+/** Takes what `request` takes, and returns at once. The request may outlast this call. */
+export function sendInBackground(method, url, options) {
+  const pending = host.sendInBackground(outgoingOf(method, url, options));
+  return new PendingResponse(labelOf(method, url), pending);
+}
+
+function outgoingOf(method, url, { headers = {}, json, body, file, form, timeout } = {}) {
+  const outgoing = new host.Request(method, url);
   for (const [name, value] of Object.entries(headers)) outgoing.header(name, value);
   if (json !== undefined) {
     const hasType = Object.keys(headers).some((name) => name.toLowerCase() === "content-type");
     if (!hasType) outgoing.header("content-type", "application/json");
-    outgoing.body(bytesOf(jsonOf(json)));
-  } else if (body?.seq !== undefined) outgoing.bodyFromAttachment(BigInt(body.seq));
-  else if (body !== undefined) outgoing.body(bytesOf(body));
-  else if (file !== undefined) outgoing.bodyFromFile(file);
+    append(outgoing, jsonOf(json));
+  } else if (form !== undefined) appendForm(outgoing, form);
+  else append(outgoing, body, file);
   if (timeout !== undefined) outgoing.timeout(timeout);
-  try {
-    // The query may hold a secret.
-    return new Response(`${method} ${url.split("?")[0]}`, send(outgoing));
-  } catch (error) {
-    const { kind, message } = error.payload ?? error;
-    throw ["unreachable", "timeout"].includes(kind) ? new Retry(message) : new Error(message);
-  }
+  return outgoing;
 }
+
+function append(outgoing, body, file) {
+  if (body?.seq !== undefined) outgoing.appendAttachment(BigInt(body.seq));
+  else if (body !== undefined) outgoing.appendBytes(bytesOf(body));
+  else if (file !== undefined) outgoing.appendFile(file);
+}
+
+function appendForm(outgoing, form) {
+  const boundary = randomBits().toString(16) + randomBits().toString(16);
+  // As browsers escape a name.
+  const quoted = (name) => `"${name.replace(/["\r\n]/g, encodeURIComponent)}"`;
+  for (const [name, value] of Object.entries(form)) {
+    const head = `--${boundary}\r\nContent-Disposition: form-data; name=${quoted(name)}`;
+    if (typeof value === "object") {
+      const { filename, contentType = "application/octet-stream", body, file } = value;
+      const type = `Content-Type: ${contentType}`;
+      append(outgoing, `${head}; filename=${quoted(filename)}\r\n${type}\r\n\r\n`);
+      append(outgoing, body, file);
+      append(outgoing, "\r\n");
+    } else append(outgoing, `${head}\r\n\r\n${value}\r\n`);
+  }
+  append(outgoing, `--${boundary}--\r\n`);
+  outgoing.header("content-type", `multipart/form-data; boundary=${boundary}`);
+}
+
+// The query may hold a secret.
+const labelOf = (method, url) => `${method} ${url.split("?")[0]}`;
+
+const errorOf = ({ kind, message }) =>
+  ["unreachable", "timeout"].includes(kind) ? new Retry(message) : new Error(message);
 
 export const get = (url, options) => request("GET", url, options);
 export const post = (url, options) => request("POST", url, options);

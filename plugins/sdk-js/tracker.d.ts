@@ -19,7 +19,7 @@ export interface At {
   time: number;
 }
 
-/** The file of an image or artifact. It can be read until the batch of its record is flushed. */
+/** The file of an image or artifact. It can be read for as long as the journal has its record. */
 export interface Attachment {
   readonly seq: number;
   readonly size: number;
@@ -78,6 +78,12 @@ export type Status = "finished" | "stopped" | "interrupted" | "failed";
 export function requestReplay(): number | undefined;
 
 /**
+ * Has `heartbeat` called this often, whether or not records come. It holds for this instance, so
+ * `start` is the place for it; 0 ends it.
+ */
+export function setHeartbeat(seconds: number): void;
+
+/**
  * Follows a run's journal on a thread of its own. Every method does nothing by default, and any
  * may be async.
  *
@@ -104,6 +110,8 @@ export class Tracker<Settings = Record<string, any>> extends Plugin<Settings> {
   finish(at: At, status: Status): Done;
   /** Ends each batch: write or send here what the other methods have gathered. */
   flush(): Done;
+  /** Comes between batches, as often as `setHeartbeat` asks. `Retry` does not repeat it. */
+  heartbeat(): Done;
   /** No more records will come to this instance. It is not called after a crash. */
   close(): Done;
 }

@@ -21,6 +21,12 @@ export { Retry, files };
 export const requestReplay = () => numberOf(journal.requestReplay());
 
 /**
+ * Has `heartbeat` called this often, whether or not records come. It holds for this instance, so
+ * `start` is the place for it; 0 ends it.
+ */
+export const setHeartbeat = (seconds) => journal.setHeartbeat(seconds);
+
+/**
  * Follows a run's journal on a thread of its own. Every method does nothing by default, and any
  * may be async.
  *
@@ -54,11 +60,13 @@ export class Tracker extends Plugin {
   finish(at, status) {}
   /** Ends each batch: write or send here what the other methods have gathered. */
   flush() {}
+  /** Comes between batches, as often as `setHeartbeat` asks. `Retry` does not repeat it. */
+  heartbeat() {}
   /** No more records will come to this instance. It is not called after a crash. */
   close() {}
 }
 
-/** The file of an image or artifact. It can be read until the batch of its record is flushed. */
+/** The file of an image or artifact. It can be read for as long as the journal has its record. */
 class Attachment {
   constructor(seq, size) {
     Object.assign(this, { seq, size });
@@ -124,6 +132,7 @@ export function exportsOf(Exported) {
   const api = {
     start: answering(failure, async (run) => void (await current().start(run))),
     write: answering(failure, async (entries) => {
+      if (entries.length === 0) return void (await current().heartbeat());
       for (const entry of entries) await deliver(current(), entry);
       await current().flush();
     }),

@@ -45,7 +45,7 @@ pub struct PluginFlags {
     /// A setting of the plugin, or a whole table such as '{ every = 2 }'; may be repeated
     #[arg(long, value_name = "KEY=VALUE")]
     pub config: Vec<String>,
-    /// What the plugin may reach: http=ORIGIN, env=NAME, tensors or checkpoints; may be repeated
+    /// What the plugin may reach: http=ORIGIN, uploads, env=NAME, tensors or checkpoints; may be repeated
     #[arg(long, value_name = "KIND=TARGET")]
     pub grant: Vec<String>,
     /// A limit, such as memory=64MiB or call=5s; may be repeated
@@ -73,7 +73,12 @@ impl PluginFlags {
                 _ if matches!(flag.as_str(), "checkpoints" | "checkpoints=true") => {
                     plugin.grant.checkpoints = true;
                 }
-                _ => bail!("--grant {flag}: write http=ORIGIN, env=NAME, tensors or checkpoints"),
+                _ if matches!(flag.as_str(), "uploads" | "uploads=true") => {
+                    plugin.grant.uploads = true;
+                }
+                _ => bail!(
+                    "--grant {flag}: write http=ORIGIN, uploads, env=NAME, tensors or checkpoints"
+                ),
             }
         }
         for flag in &self.limit {

@@ -17,6 +17,7 @@ wasmtime::component::bindgen!({
     imports: { default: trappable },
     with: {
         "roundpen:plugin/http.request": crate::request::Request,
+        "roundpen:plugin/http.pending-response": crate::request::PendingResponse,
         "roundpen:plugin/trackers.tracker-handle": roundpen_core::tracking::TrackerHandle,
     },
 });

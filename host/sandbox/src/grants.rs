@@ -9,6 +9,7 @@ use url::{Origin, Url};
 pub struct Grants {
     kind: Kind,
     origins: Vec<Origin>,
+    uploads: bool,
     /// Each granted variable, with its value when the plugin was loaded.
     variables: Vec<(String, Option<String>)>,
     tensors: bool,
@@ -22,6 +23,11 @@ impl Grants {
             "a scheduler gets no grants, since it must give the same rates on every rank"
         );
         let origins = grant.http.iter().map(|text| parse_origin(text)).collect::<Result<_>>()?;
+        ensure!(
+            !grant.uploads || !grant.http.is_empty(),
+            "grant.uploads allows the upload addresses that a granted server names; add that \
+             server to grant.http"
+        );
         let mut variables = Vec::new();
         for name in &grant.env {
             // What follows "=" may be a secret, so it is not repeated.
@@ -36,6 +42,7 @@ impl Grants {
         Ok(Self {
             kind,
             origins,
+            uploads: grant.uploads,
             variables,
             tensors: grant.tensors,
             checkpoints: grant.checkpoints,
@@ -63,6 +70,10 @@ impl Grants {
 
     pub fn has_http(&self) -> bool {
         !self.origins.is_empty()
+    }
+
+    pub fn has_uploads(&self) -> bool {
+        self.uploads
     }
 
     pub fn check_origin(&self, url: &Url) -> Result<(), String> {

@@ -48,6 +48,7 @@ impl Instance {
         let host = Host::new(profile, muted, component.uses_wasi());
         let mut store = Store::new(&component.runtime().engine, host);
         store.limiter(|host| &mut host.limiter);
+        store.epoch_deadline_callback(|mut store| Ok(store.data_mut().at_deadline()));
         store.set_max_component_handles(MAX_HANDLES);
         store.set_hostcall_fuel(usize::try_from(budget.transfer.0).unwrap_or(usize::MAX));
 

@@ -25,6 +25,19 @@ export class Request {
   bodyFromFile(path) {
     this.readBody = () => files.read(path, ...WHOLE);
   }
+  appendBytes(content) {
+    this.#append(() => content);
+  }
+  appendAttachment(seq) {
+    this.#append(() => readAttachment(seq, ...WHOLE));
+  }
+  appendFile(path) {
+    this.#append(() => files.read(path, ...WHOLE));
+  }
+  #append(readPart) {
+    const { readBody } = this;
+    this.readBody = () => new Uint8Array(Buffer.concat([readBody(), readPart()]));
+  }
   /** A fake server answers at once. */
   timeout() {}
 }
@@ -54,4 +67,15 @@ export function send({ method, url, headers, readBody }) {
     headers: [...new Headers(answer.headers)],
     body: bytesOf(isRaw ? content : JSON.stringify(content)),
   };
+}
+
+export function sendInBackground(request) {
+  let outcome;
+  try {
+    outcome = { tag: "ok", val: send(request) };
+  } catch (error) {
+    if (!error.payload) throw error;
+    outcome = { tag: "err", val: error.payload };
+  }
+  return { wait: () => outcome, [Symbol.dispose]() {} };
 }

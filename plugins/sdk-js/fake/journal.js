@@ -2,7 +2,7 @@ import { host, refuse } from "./host.js";
 
 export function readAttachment(seq, offset, length) {
   const content = host().inner.attachments?.[seq];
-  if (!content) refuse(`record ${seq} is no image or artifact among those of the current write`);
+  if (!content) refuse(`the journal has no image or artifact ${seq}`);
   return content.slice(Number(offset), Number(offset + length));
 }
 
@@ -11,4 +11,8 @@ export function requestReplay() {
   // Without it, the tracker may not ask.
   inner.wantsReplay ||= inner.newestSeq !== undefined;
   return inner.newestSeq;
+}
+
+export function setHeartbeat(seconds) {
+  host().inner.heartbeat = seconds;
 }

@@ -14,7 +14,7 @@ from ._hook import Event, Hook, Tensor, Trackers, trackers
 from ._plugin import Run, export, setting
 from ._records import Artifact, At, Attachment, Histogram, Image, Table, Text
 from ._scheduler import Group, Plan, Scheduler
-from ._tracker import Tracker, request_replay
+from ._tracker import Tracker, request_replay, set_heartbeat
 
 if _host.IS_COMPONENT:
     from ._component import begin_build
@@ -46,6 +46,7 @@ __all__ = [
     "log",
     "output",
     "request_replay",
+    "set_heartbeat",
     "setting",
     "system",
     "trackers",

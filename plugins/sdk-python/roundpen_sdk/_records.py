@@ -18,7 +18,7 @@ class At:
 
 @dataclass(frozen=True)
 class Attachment:
-    """The file of an image or artifact. It can be read until the batch of its record is flushed."""
+    """The file of an image or artifact. It can be read for as long as the journal has its record."""
 
     _seq: int
     size: int

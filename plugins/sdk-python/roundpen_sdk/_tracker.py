@@ -17,6 +17,14 @@ def request_replay() -> int | None:
     return _host.journal.request_replay()
 
 
+def set_heartbeat(seconds: float) -> None:
+    """Has `Tracker.heartbeat` called this often, whether or not records come.
+
+    It holds for this instance, so `Tracker.start` is the place for it; 0 ends it.
+    """
+    _host.journal.set_heartbeat(float(seconds))
+
+
 class Tracker(Plugin):
     """Follows a run's journal on a thread of its own. Every method does nothing by default.
 
@@ -61,6 +69,9 @@ class Tracker(Plugin):
 
     def flush(self) -> None:
         """Ends each batch: write or send here what the other methods have gathered."""
+
+    def heartbeat(self) -> None:
+        """Comes between batches, as often as `set_heartbeat` asks. `Retry` does not repeat it."""
 
     def close(self) -> None:
         """No more records will come to this instance. It is not called after a crash."""

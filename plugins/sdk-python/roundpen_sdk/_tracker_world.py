@@ -62,6 +62,9 @@ class TrackerApi:
 
     @answering(_failure)
     def write(self, entries: list[Any]) -> None:
+        if not entries:
+            Current.plugin.heartbeat()
+            return
         for entry in entries:
             _deliver(Current.plugin, entry)
         Current.plugin.flush()

@@ -73,7 +73,7 @@ pub use run::Run;
 pub use scheduler::{Group, Plan, Scheduler};
 pub use serde_json;
 pub use state::State;
-pub use tracker::{Tracker, request_replay};
+pub use tracker::{Tracker, request_replay, set_heartbeat};
 
 #[cfg(target_arch = "wasm32")]
 use bindings::roundpen::plugin as host;
@@ -103,7 +103,7 @@ pub mod prelude {
     pub use crate::{
         About, Context, Error, Event, Family, Group, Hook, On, Plan, Request, Result, Retry, Run,
         Scheduler, State, Subscription, Tracker, Trackers, anyhow, bail, ensure, export_hook,
-        export_scheduler, export_tracker, files, http, log, output, request_replay, system,
+        export_scheduler, export_tracker, files, http, log, output, request_replay, set_heartbeat, system,
         trackers,
     };
 }

@@ -191,8 +191,9 @@ impl Artifact {
     }
 }
 
-/// The file of an image or artifact. It can be read during the `write` that brought its record.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// The file of an image or artifact. It can be read for as long as the journal has its record, so
+/// a tracker may keep it in its state.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Attachment {
     pub(crate) seq: u64,
     /// In bytes.

@@ -1,5 +1,7 @@
 //! Trackers.
 
+use std::time::Duration;
+
 use serde::de::DeserializeOwned;
 
 use crate::record::{Artifact, At, Body, Histogram, Image, Record, Settings, Status, Table, Text};
@@ -13,6 +15,12 @@ use crate::{About, Result, Run, State};
 /// `close`, it does nothing and gives `None`. So it is safe to call at every [`Tracker::rewind`].
 pub fn request_replay() -> Option<u64> {
     crate::host::journal::request_replay()
+}
+
+/// Has [`Tracker::heartbeat`] called this often, whether or not records come. It holds for this
+/// instance, so [`Tracker::start`] is the place for it; zero ends it.
+pub fn set_heartbeat(interval: Duration) {
+    crate::host::journal::set_heartbeat(interval.as_secs_f64());
 }
 
 /// Follows a run's journal on a thread of its own. Every method has a default; the
@@ -122,6 +130,12 @@ pub trait Tracker: DeserializeOwned + 'static {
 
     /// Ends each batch: write or send here what the other methods have gathered.
     fn flush(&mut self) -> Result {
+        Ok(())
+    }
+
+    /// Comes between batches, as often as [`set_heartbeat`] asks. After a [`Retry`](crate::Retry) it
+    /// is not repeated, and holds back no record.
+    fn heartbeat(&mut self) -> Result {
         Ok(())
     }
 

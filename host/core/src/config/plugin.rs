@@ -104,6 +104,9 @@ impl PluginConfig {
 pub struct Grant {
     /// Origins, such as `https://example.org`.
     pub http: Vec<String>,
+    /// Whether it may `PUT` to the addresses that those origins name in their answers.
+    #[serde(skip_serializing_if = "is_default")]
+    pub uploads: bool,
     /// Names of environment variables.
     pub env: Vec<String>,
     /// Hooks: reading inputs, outputs, weights and gradients.

@@ -45,6 +45,10 @@ pub(super) struct Feed {
     /// The step at which the latest batch begins, for messages.
     step: u64,
     warned_of_damage: bool,
+    /// From when the wait for the next heartbeat counts.
+    last_heartbeat: Instant,
+    /// Whether the latest instance wanted heartbeats, so that a new one must not wait for records.
+    wants_heartbeats: bool,
 }
 
 /// Records that the tracker has not taken yet.
@@ -87,6 +91,8 @@ impl Feed {
             batch_size: 256,
             step: 0,
             warned_of_damage: false,
+            last_heartbeat: Instant::now(),
+            wants_heartbeats: false,
             entry,
             run,
             out,
@@ -222,11 +228,13 @@ impl Feed {
             }
         }
         if self.pending.is_none() {
+            self.heartbeat_if_due()?;
             self.pending = self.read()?;
         }
         if self.pending.is_none() {
             if mode == Mode::Follow {
-                return Ok(Progress::Idle);
+                let must_restart = self.wants_heartbeats && self.tracker.is_none();
+                return if must_restart { self.open() } else { Ok(Progress::Idle) };
             } else if self.position.closed {
                 return Ok(Progress::Closed);
             }
@@ -255,6 +263,33 @@ impl Feed {
         Ok(Progress::Delivered { more: is_full || replay })
     }
 
+    /// A heartbeat that is to be retried holds back no record: the next one takes its place.
+    fn heartbeat_if_due(&mut self) -> Result<(), TrackerError> {
+        let Some(tracker) = &mut self.tracker else { return Ok(()) };
+        let interval = tracker.heartbeat_interval();
+        self.wants_heartbeats = interval.is_some();
+        if interval.is_none_or(|interval| self.last_heartbeat.elapsed() < interval.max(POLL)) {
+            return Ok(());
+        }
+        let outcome = tracker.heartbeat();
+        self.last_heartbeat = Instant::now();
+        match outcome {
+            Ok(()) => {
+                let position = self.position.after(self.position.seq, &tracker.save()?, false);
+                if position != self.position {
+                    self.store(position)?;
+                }
+                Ok(())
+            }
+            Err(TrackerError::Retry { cause, after }) => {
+                tracing::debug!("{}: a heartbeat failed: {cause}", self.who());
+                self.last_heartbeat += after.unwrap_or_default().min(LONGEST_RETRY_AFTER);
+                Ok(())
+            }
+            fatal => fatal,
+        }
+    }
+
     /// Starts an instance from the saved state.
     fn open(&mut self) -> Result<Progress, TrackerError> {
         let state = self.position.state()?;
@@ -266,7 +301,7 @@ impl Feed {
             self.store(self.position.after(0, &tracker.save()?, true))?;
             self.pending = None;
         }
-        self.tracker = Some(tracker);
+        (self.tracker, self.last_heartbeat) = (Some(tracker), Instant::now());
         Ok(Progress::Opened)
     }
 

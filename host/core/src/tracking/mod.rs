@@ -23,7 +23,7 @@ pub use feeds::{Delivery, Feeds, is_delivered};
 pub use handle::{At, Sink, TrackerHandle, check_name};
 pub use journal::Mark;
 pub use position::forget;
-pub use reader::{FORMAT, Identity, has_ended, identity, journal_path, run_id};
+pub use reader::{FORMAT, Identity, find_record, has_ended, identity, journal_path, run_id};
 pub use record::{Artifact, Body, Histogram, Image, Record, Table};
 pub use replay::ReplayRequest;
 pub use scan::scan;

@@ -14,7 +14,7 @@ use crate::storage;
 
 const FORMAT: u32 = 2;
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Position {
     /// The last record taken.
     pub seq: u64,

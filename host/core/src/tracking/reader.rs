@@ -211,6 +211,12 @@ pub(super) fn last_seq(path: &Path) -> Result<u64> {
     Ok(Reader::open(path)?.skip_while(|_| true)?.map_or(0, |head| head.seq))
 }
 
+/// The record `seq` of the journal at `path`, if it is there.
+pub fn find_record(path: &Path, seq: u64) -> Result<Option<Record>> {
+    let record = Reader::open(path)?.batch_after(seq.saturating_sub(1), 1)?.records.pop();
+    Ok(record.filter(|record| record.seq == seq))
+}
+
 /// Whether the journal at `path` ends with a `finish` record.
 pub fn has_ended(path: &Path) -> Result<bool> {
     let last = Reader::open(path)?.last_record()?;

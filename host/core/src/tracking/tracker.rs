@@ -34,6 +34,16 @@ pub trait Tracker {
     /// Takes the next records, in order. Each arrives at least once.
     fn write(&mut self, records: &[Record]) -> Result<(), TrackerError>;
 
+    /// How often it wants [`Tracker::heartbeat`] called, if at all. It may change with any call.
+    fn heartbeat_interval(&mut self) -> Option<Duration> {
+        None
+    }
+
+    /// Called between batches, whether or not records come.
+    fn heartbeat(&mut self) -> Result<(), TrackerError> {
+        Ok(())
+    }
+
     /// Its state after the records taken so far, which is stored together with its position.
     fn save(&mut self) -> Result<Vec<u8>> {
         Ok(Vec::new())

@@ -1,32 +1,40 @@
-//! The files of the images and artifacts that a tracker is being given.
+//! The files of a journal's images and artifacts, for its tracker to read.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use cap_std::ambient_authority;
 use cap_std::fs::Dir;
+use roundpen_core::tracking::{Artifact, Body, Image, find_record, journal_path};
 
 use super::plugin_dir::open_plain;
 
-/// The files of the records in the current `write`, by `seq`.
+/// At least the records of one batch.
+const MOST_REMEMBERED: usize = 8192;
+
+/// Opens the file of a record, by its `seq`.
 #[derive(Default)]
 pub struct Attachments {
     out: PathBuf,
-    files: HashMap<u64, String>,
+    rank: usize,
+    tracker: String,
+    /// The files of the latest records given. Those of earlier ones are looked up in the journal.
+    recent: BTreeMap<u64, String>,
 }
 
 impl Attachments {
-    pub fn new(out: &Path) -> Self {
-        Self { out: out.to_owned(), files: HashMap::new() }
+    pub fn new(out: &Path, rank: usize, tracker: &str) -> Self {
+        Self { out: out.to_owned(), rank, tracker: tracker.into(), recent: BTreeMap::new() }
     }
 
     pub fn offer(&mut self, seq: u64, file: String) {
-        self.files.insert(seq, file);
-    }
-
-    pub fn clear(&mut self) {
-        self.files.clear();
+        // A replay begins again with the oldest.
+        self.recent.split_off(&seq);
+        self.recent.insert(seq, file);
+        if self.recent.len() > MOST_REMEMBERED {
+            self.recent.pop_first();
+        }
     }
 
     /// The size of a record's file; 0 if it is missing, which reading it will report.
@@ -35,12 +43,26 @@ impl Attachments {
     }
 
     pub fn open(&self, seq: u64) -> Result<File, String> {
-        let file = self.files.get(&seq).ok_or_else(|| {
-            format!("record {seq} is no image or artifact among those of the current write")
-        })?;
+        let file = self.recent.get(&seq).cloned().or_else(|| self.look_up(seq));
+        let file = file.ok_or_else(|| format!("the journal has no image or artifact {seq}"))?;
         // A replayed journal may be a stranger's, so its paths stay inside the run folder.
         Dir::open_ambient_dir(&self.out, ambient_authority())
-            .and_then(|out| open_plain(&out, Path::new(file)))
+            .and_then(|out| open_plain(&out, Path::new(&file)))
             .map_err(|error| format!("cannot read {file}, the file of record {seq}: {error}"))
+    }
+
+    fn look_up(&self, seq: u64) -> Option<String> {
+        // A hook has no journal to read.
+        if self.tracker.is_empty() {
+            return None;
+        }
+        let record = find_record(&journal_path(&self.out, self.rank), seq).ok()??;
+        if record.tracker.is_some_and(|only| only != self.tracker) {
+            return None;
+        }
+        match record.body {
+            Body::Image(Image { file, .. }) | Body::Artifact(Artifact { file, .. }) => Some(file),
+            _ => None,
+        }
     }
 }

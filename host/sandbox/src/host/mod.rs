@@ -2,12 +2,16 @@
 
 pub mod attachments;
 pub mod checkpoints;
+pub mod client;
+mod content;
 pub mod current_event;
 mod limiter;
 mod logger;
 pub mod plugin_dir;
 pub mod rng;
+mod socket;
 pub mod transport;
+mod upload_addresses;
 pub mod wasi;
 
 use std::collections::HashSet;
@@ -19,6 +23,7 @@ use std::time::{Duration, Instant};
 use roundpen_core::config::Seconds;
 use roundpen_core::plugin::Kind;
 use roundpen_core::tracking::{ReplayRequest, TrackerHandle};
+use wasmtime::UpdateDeadline;
 use wasmtime::component::ResourceTable;
 
 use self::attachments::Attachments;
@@ -54,6 +59,8 @@ pub struct Host {
     pub trackers: Option<TrackerHandle>,
     pub attachments: Attachments,
     pub replay: ReplayRequest,
+    /// How often a tracker wants a `write` without records.
+    pub heartbeat: Option<Duration>,
     call: Call,
     /// The time limit of each [`Phase`], as a time and in ticks.
     allowed: [(Duration, u64); 2],
@@ -63,7 +70,7 @@ pub struct Host {
     uses_wasi: bool,
     pub table: ResourceTable,
     pub wasi: wasi::Wasi,
-    pub transport: transport::Transport,
+    pub client: client::Client,
     pub failing_origins: FailingOrigins,
     /// The waits that a rehearsal has left out, by which the plugin's clock is ahead.
     pub skipped_time: Duration,
@@ -79,7 +86,16 @@ pub struct Host {
 struct Call {
     what: &'static str,
     phase: Phase,
+    /// Moved later by the time that does not count.
     began: Instant,
+    /// Whether that has happened since the store's deadline was set.
+    is_extended: bool,
+}
+
+impl Call {
+    fn new(what: &'static str, phase: Phase) -> Self {
+        Self { what, phase, began: Instant::now(), is_extended: false }
+    }
 }
 
 impl Host {
@@ -96,13 +112,14 @@ impl Host {
             trackers: None,
             attachments: Attachments::default(),
             replay: ReplayRequest::default(),
-            call: Call { what: "start-up", phase: Phase::Start, began: Instant::now() },
+            heartbeat: None,
+            call: Call::new("start-up", Phase::Start),
             allowed: limits.map(|Seconds(limit)| (limit, ticks(limit))),
             longest_call: Duration::ZERO,
             uses_wasi,
             table,
             wasi: wasi::Wasi::new(&logger, &profile),
-            transport: transport::Transport::default(),
+            client: client::Client::new(profile.clone(), logger.clone()),
             failing_origins: FailingOrigins::default(),
             skipped_time: Duration::ZERO,
             current_event: None,
@@ -117,12 +134,30 @@ impl Host {
     /// Starts the clock of a call, and says how many ticks it may take.
     pub fn begin_call(&mut self, what: &'static str, phase: Phase) -> u64 {
         let (limit, ticks) = self.allowed[phase as usize];
-        self.call = Call { what, phase, began: Instant::now() };
+        self.call = Call::new(what, phase);
         self.panic = None;
         if self.uses_wasi {
             self.wasi.begin_call(self.call.began + limit);
         }
         ticks
+    }
+
+    /// Leaves the time in which an upload advanced out of the call's time.
+    pub fn extend_call(&mut self, extension: Duration) {
+        if !extension.is_zero() {
+            self.call.began += extension.min(self.call.began.elapsed());
+            self.call.is_extended = true;
+            self.wasi.begin_call(self.call.began + self.time_limit());
+        }
+    }
+
+    /// What happens when running code reaches the store's deadline.
+    pub fn at_deadline(&mut self) -> UpdateDeadline {
+        if std::mem::take(&mut self.call.is_extended) {
+            UpdateDeadline::Continue(ticks(self.time_left()))
+        } else {
+            UpdateDeadline::Interrupt
+        }
     }
 
     /// Ends a call, and says whether a wait inside it was cut short by the deadline.

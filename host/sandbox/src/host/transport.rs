@@ -1,37 +1,39 @@
 //! One HTTP exchange over the user's proxy and certificates. The caller checks grants.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::Seek;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use roundpen_core::config::Size;
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
-use ureq::{Agent, AsSendBody, Proxy};
+use ureq::unversioned::resolver::DefaultResolver;
+use ureq::unversioned::transport::{ConnectProxyConnector, Connector, RustlsConnector};
+use ureq::{Agent, AsSendBody, Proxy, SendBody};
 use url::{Origin, Url};
 
+pub use super::content::Content;
+use super::socket::{Deadline, SocketConnector};
 use crate::bindings::http::{HttpError, Response};
 
+#[derive(Clone)]
 pub struct Outgoing {
     pub method: String,
     pub url: Url,
     /// Names are in lower case.
     pub headers: Vec<(String, String)>,
-    pub content: Content,
+    pub content: Arc<Content>,
     pub deadline: Instant,
-}
-
-pub enum Content {
-    Bytes(Vec<u8>),
-    File(File),
+    /// Whether the plugin chose the deadline, which then does not move as the body advances.
+    pub has_own_timeout: bool,
 }
 
 /// Keeps connections alive, for each origin that was reached.
 #[derive(Default)]
 pub struct Transport {
     agents: HashMap<Origin, Agent>,
+    /// To be set before each request.
+    pub deadline: Deadline,
 }
 
 pub fn failure(kind: &str, message: String) -> HttpError {
@@ -43,21 +45,12 @@ impl Transport {
     pub fn send(&mut self, request: &Outgoing, limit: Size) -> Result<Response, HttpError> {
         let origin = request.url.origin();
         if !self.agents.contains_key(&origin) {
-            let agent = new_agent(&request.url).map_err(|problem| failure("invalid", problem))?;
+            let agent = agent_with(&request.url, &self.deadline);
+            let agent = agent.map_err(|problem| failure("invalid", problem))?;
             self.agents.insert(origin.clone(), agent);
         }
         let agent = &self.agents[&origin];
-        let has_no_body = matches!(request.method.as_str(), "GET" | "HEAD" | "DELETE" | "OPTIONS");
-        let result = match &request.content {
-            Content::Bytes(bytes) if bytes.is_empty() && has_no_body => {
-                run(agent, request, (), limit)
-            }
-            Content::Bytes(bytes) => run(agent, request, bytes.as_slice(), limit),
-            Content::File(file) => {
-                let mut file: &File = file;
-                file.rewind().map_err(Into::into).and_then(|()| run(agent, request, file, limit))
-            }
-        };
+        let result = run(agent, request, &self.deadline, limit);
         result.map_err(|error| explain(&error, &origin.ascii_serialization(), agent, limit))
     }
 }
@@ -65,7 +58,7 @@ impl Transport {
 fn run(
     agent: &Agent,
     request: &Outgoing,
-    body: impl AsSendBody,
+    deadline: &Deadline,
     limit: Size,
 ) -> Result<Response, ureq::Error> {
     let mut url = request.url.clone();
@@ -74,18 +67,33 @@ fn run(
     for (name, value) in &request.headers {
         head = head.header(name, value);
     }
-    let time_left = request.deadline.saturating_duration_since(Instant::now());
+    let time_left = deadline.time_left();
     if time_left.is_zero() {
         return Err(ureq::Error::Timeout(ureq::Timeout::Global));
     }
-    let request = agent.configure_request(head.body(body)?).timeout_global(Some(time_left)).build();
-    let (head, mut body) = agent.run(request)?.into_parts();
+    let (length, mut content) = (request.content.length(), request.content.reader());
+    let response = if length > 0 || matches!(request.method.as_str(), "POST" | "PUT" | "PATCH") {
+        let head = head.header("content-length", length);
+        resolve_and_run(agent, head.body(SendBody::from_reader(&mut content))?, time_left)
+    } else {
+        resolve_and_run(agent, head.body(())?, time_left)
+    };
+    let (head, mut body) = response?.into_parts();
     let text = |value: &ureq::http::HeaderValue| String::from_utf8_lossy(value.as_bytes()).into();
     Ok(Response {
         status: head.status.as_u16(),
         headers: head.headers.iter().map(|(name, value)| (name.to_string(), text(value))).collect(),
         body: body.with_config().limit(limit.0).read_to_vec()?,
     })
+}
+
+/// Only finding the address needs a timeout here: from then on, the socket keeps the deadline.
+fn resolve_and_run(
+    agent: &Agent,
+    request: ureq::http::Request<impl AsSendBody>,
+    time_left: Duration,
+) -> Result<ureq::http::Response<ureq::Body>, ureq::Error> {
+    agent.run(agent.configure_request(request).timeout_resolve(Some(time_left)).build())
 }
 
 /// Messages name the origin alone, since a path or a query may hold a secret.
@@ -111,7 +119,20 @@ fn explain(error: &ureq::Error, origin: &str, agent: &Agent, limit: Size) -> Htt
     }
 }
 
+/// An agent with ureq's own sockets and timeouts.
 pub fn new_agent(url: &Url) -> Result<Agent, String> {
+    Ok(agent_config(url)?.new_agent())
+}
+
+/// An agent whose sockets keep `deadline`.
+fn agent_with(url: &Url, deadline: &Deadline) -> Result<Agent, String> {
+    let connector = ().chain(ConnectProxyConnector::default());
+    let connector = connector.chain(SocketConnector(deadline.clone()));
+    let connector = connector.chain(RustlsConnector::default());
+    Ok(Agent::with_parts(agent_config(url)?, connector, DefaultResolver::default()))
+}
+
+fn agent_config(url: &Url) -> Result<ureq::config::Config, String> {
     let proxy = proxy_for(url, |name| std::env::var(name).ok()).map(|(name, address)| {
         Proxy::new(&address)
             .ok()
@@ -132,7 +153,7 @@ pub fn new_agent(url: &Url) -> Result<Agent, String> {
         .user_agent(concat!("roundpen/", env!("CARGO_PKG_VERSION")))
         .proxy(proxy)
         .tls_config(tls.build());
-    Ok(config.build().new_agent())
+    Ok(config.build())
 }
 
 /// `SSL_CERT_FILE` and `SSL_CERT_DIR`, or else the system's certificates, or else Mozilla's.

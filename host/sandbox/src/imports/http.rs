@@ -1,24 +1,24 @@
-//! The `http` interface: requests to granted origins alone, redirects included.
+//! The `http` interface: putting requests together, and their time within a call.
 
-use std::fs::File;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use url::Url;
 use wasmtime::component::Resource;
 
-use crate::bindings::http::{self, HttpError, Response};
+use crate::bindings::http;
+use crate::budget::TICK;
 use crate::fault::Fault;
 use crate::grants::parse_url;
 use crate::host::Host;
+use crate::host::client::{Outcome, Running};
 use crate::host::transport::{Content, Outgoing, failure};
-use crate::request::{Body, Request};
+use crate::request::{Part, PendingResponse, Request};
 
-const MAX_REDIRECTS: usize = 10;
 /// Headers that steer the connection, with which a request could reach past its origin.
 const CONNECTION_HEADERS: [&str; 7] =
     ["host", "content-length", "transfer-encoding", "connection", "upgrade", "te", "expect"];
-/// The only headers that follow a redirect to another origin, since any other may be a credential.
-const HARMLESS_HEADERS: [&str; 4] = ["accept", "content-type", "content-encoding", "user-agent"];
+/// Each file of a body is open while the request is sent.
+const MAX_FILES: usize = 64;
 
 impl Host {
     /// The request, once `added` more bytes are counted against the limit for all unsent ones.
@@ -43,61 +43,87 @@ impl Host {
         Ok(request)
     }
 
-    fn open_body(&mut self, body: Body) -> wasmtime::Result<Result<Content, String>> {
-        let file: Result<File, String> = match body {
-            Body::Bytes(bytes) => return Ok(Ok(Content::Bytes(bytes))),
-            Body::Attachment(seq) => self.attachments.open(seq),
-            Body::File(path) => self.with_dir("send", &path, |folder| folder.open(&path))?,
+    fn set_body(&mut self, request: &Resource<Request>, part: Part) -> wasmtime::Result<()> {
+        self.table.get_mut(request)?.body.clear();
+        self.append_part(request, part)
+    }
+
+    fn append_part(&mut self, request: &Resource<Request>, part: Part) -> wasmtime::Result<()> {
+        let size = match &part {
+            Part::Bytes(bytes) => bytes.len(),
+            Part::Attachment(_) => 0,
+            Part::File(path) => path.len(),
         };
-        Ok(file.map(Content::File))
+        self.grow(request, size_of::<Part>() + size)?.body.push(part);
+        Ok(())
+    }
+
+    fn open_body(&mut self, body: Vec<Part>) -> wasmtime::Result<Result<Content, String>> {
+        if body.iter().filter(|part| !matches!(part, Part::Bytes(_))).count() > MAX_FILES {
+            return Ok(Err(format!("a body may have {MAX_FILES} files at most")));
+        }
+        let mut parts = Vec::new();
+        for part in body {
+            let streamed = |file| Content::of_file(file).map_err(|error| error.to_string());
+            parts.push(match part {
+                Part::Bytes(bytes) => Ok(Content::Bytes(bytes)),
+                Part::Attachment(seq) => self.attachments.open(seq).and_then(streamed),
+                Part::File(path) => {
+                    self.with_dir("send", &path, |folder| folder.open(&path))?.and_then(streamed)
+                }
+            });
+        }
+        Ok(parts.into_iter().collect::<Result<_, _>>().map(Content::Parts))
+    }
+
+    /// Checks a request and opens its files. It gives up after `patience`, or its own timeout.
+    fn prepare(
+        &mut self,
+        Request { method, url, headers, body, timeout, .. }: Request,
+        patience: Duration,
+    ) -> wasmtime::Result<Result<Outgoing, http::HttpError>> {
+        if self.dir.is_none() {
+            return Ok(Err(failure("denied", self.unavailable("HTTP"))));
+        }
+        let deadline = Instant::now() + timeout.map_or(patience, |timeout| timeout.min(patience));
+        let has_own_timeout = timeout.is_some();
+        let outgoing = self.open_body(body)?.and_then(|content| {
+            check_head(&method, &headers)?;
+            let url = parse_url(&url)?;
+            let content = Arc::new(content);
+            Ok(Outgoing { method, url, headers, content, deadline, has_own_timeout })
+        });
+        Ok(outgoing.map_err(|problem| failure("invalid", problem)))
     }
 
     /// Sends a request and follows its redirects.
-    fn exchange(&mut self, mut request: Outgoing) -> Result<Response, HttpError> {
-        for redirects in 0..=MAX_REDIRECTS {
-            if let Err(refusal) = self.profile.grants.check_origin(&request.url) {
-                let why = if redirects > 0 { "the server redirects, but " } else { "" };
-                return Err(failure(
-                    "denied",
-                    self.logger.warn_of_denial(format!("{why}{refusal}")),
-                ));
-            }
-            let response = self.send_with_retries(&request, |host, request| {
-                host.transport.send(request, host.profile.budget.transfer)
-            })?;
-            let location = response.headers.iter().find(|(name, _)| name == "location");
-            match (response.status, location) {
-                (301..=303 | 307 | 308, Some((_, location))) => {
-                    redirect(&mut request, response.status, location)?;
-                }
-                _ => return Ok(response),
+    fn exchange(&mut self, request: &Outgoing) -> Outcome {
+        self.send_with_retries(request, |host, request| {
+            let (outcome, extension) = host.client.send(request.clone());
+            host.extend_call(extension);
+            outcome
+        })
+    }
+
+    /// Waits at most `longest`. The time in which the body advances is not held against the call.
+    fn wait_for(&mut self, running: &mut Running, longest: Duration) -> Option<Outcome> {
+        let began = Instant::now();
+        let margin = self.time_left() - patience(self.time_left());
+        loop {
+            let left = longest.saturating_sub(began.elapsed());
+            let left = left.min(self.time_left().saturating_sub(margin));
+            let (outcome, extension) = running.wait(left.min(TICK));
+            self.extend_call(extension);
+            if outcome.is_some() || left.is_zero() {
+                return outcome;
             }
         }
-        Err(failure("invalid", format!("the server redirects more than {MAX_REDIRECTS} times")))
     }
 }
 
-/// Turns a request into the one that follows a redirect, as browsers do.
-fn redirect(request: &mut Outgoing, status: u16, location: &str) -> Result<(), HttpError> {
-    let next = request.url.join(location).map_err(|error| error.to_string());
-    let next: Url = next
-        .and_then(|url| parse_url(url.as_str()))
-        .map_err(|problem| failure("invalid", format!("the server redirects, but {problem}")))?;
-    let becomes_get = match status {
-        301 | 302 => request.method == "POST",
-        303 => request.method != "HEAD",
-        _ => false,
-    };
-    if becomes_get {
-        request.method = "GET".into();
-        request.content = Content::Bytes(Vec::new());
-        request.headers.retain(|(name, _)| !name.starts_with("content-"));
-    }
-    if next.origin() != request.url.origin() {
-        request.headers.retain(|(name, _)| HARMLESS_HEADERS.contains(&name.as_str()));
-    }
-    request.url = next;
-    Ok(())
+/// A wait ends before the call's deadline, so that the plugin can still answer "retry later".
+fn patience(time_left: Duration) -> Duration {
+    time_left - (time_left / 5).min(Duration::from_secs(2))
 }
 
 fn check_head(method: &str, headers: &[(String, String)]) -> Result<(), String> {
@@ -113,32 +139,56 @@ fn check_head(method: &str, headers: &[(String, String)]) -> Result<(), String> 
 }
 
 impl http::Host for Host {
-    fn send(
+    fn send(&mut self, request: Resource<Request>) -> wasmtime::Result<Outcome> {
+        let request = self.release(request)?;
+        let outgoing = self.prepare(request, patience(self.time_left()))?;
+        Ok(outgoing.and_then(|outgoing| self.exchange(&outgoing)))
+    }
+
+    fn send_in_background(
         &mut self,
         request: Resource<Request>,
-    ) -> wasmtime::Result<Result<Response, HttpError>> {
-        let Request { method, url, headers, body, timeout, .. } = self.release(request)?;
-        if self.dir.is_none() {
-            return Ok(Err(failure("denied", self.unavailable("HTTP"))));
-        }
-        // Time out before the call's deadline, so that the plugin can still answer "retry later".
-        let left = self.time_left();
-        let patience = left - (left / 5).min(Duration::from_secs(2));
-        let deadline = Instant::now() + timeout.map_or(patience, |timeout| timeout.min(patience));
+    ) -> wasmtime::Result<Resource<PendingResponse>> {
+        let request = self.table.delete(request)?;
+        let held = request.held;
+        let outgoing = self.prepare(request, patience(self.profile.budget.call.0))?;
+        let running = outgoing.and_then(|outgoing| self.client.send_in_background(outgoing));
+        Ok(self.table.push(PendingResponse { running, held })?)
+    }
+}
 
-        let outgoing = self.open_body(body)?.and_then(|content| {
-            check_head(&method, &headers)?;
-            Ok(Outgoing { method, url: parse_url(&url)?, headers, content, deadline })
-        });
-        Ok(outgoing.map_err(|problem| failure("invalid", problem)).and_then(|o| self.exchange(o)))
+impl http::HostPendingResponse for Host {
+    fn wait(
+        &mut self,
+        pending: Resource<PendingResponse>,
+        seconds: f64,
+    ) -> wasmtime::Result<Option<Outcome>> {
+        // `max` also turns NaN into 0.
+        let longest = Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX);
+        let answered = Err(failure("invalid", "this request has had its answer".into()));
+        match std::mem::replace(&mut self.table.get_mut(&pending)?.running, answered) {
+            Ok(mut running) => {
+                let outcome = self.wait_for(&mut running, longest);
+                if outcome.is_none() {
+                    self.table.get_mut(&pending)?.running = Ok(running);
+                }
+                Ok(outcome)
+            }
+            Err(error) => Ok(Some(Err(error))),
+        }
+    }
+
+    fn drop(&mut self, pending: Resource<PendingResponse>) -> wasmtime::Result<()> {
+        self.unsent -= self.table.delete(pending)?.held;
+        Ok(())
     }
 }
 
 impl http::HostRequest for Host {
     fn new(&mut self, method: String, url: String) -> wasmtime::Result<Resource<Request>> {
         let size = method.len() + url.len();
-        let (method, body) = (method.to_uppercase(), Body::Bytes(Vec::new()));
-        let request = Request { method, url, headers: Vec::new(), body, timeout: None, held: 0 };
+        let (method, headers, body) = (method.to_uppercase(), Vec::new(), Vec::new());
+        let request = Request { method, url, headers, body, timeout: None, held: 0 };
         let request = self.table.push(request)?;
         self.grow(&request, size)?;
         Ok(request)
@@ -156,9 +206,7 @@ impl http::HostRequest for Host {
     }
 
     fn body(&mut self, request: Resource<Request>, content: Vec<u8>) -> wasmtime::Result<()> {
-        let request = self.grow(&request, content.len())?;
-        request.body = Body::Bytes(content);
-        Ok(())
+        self.set_body(&request, Part::Bytes(content))
     }
 
     fn body_from_attachment(
@@ -166,14 +214,23 @@ impl http::HostRequest for Host {
         request: Resource<Request>,
         seq: u64,
     ) -> wasmtime::Result<()> {
-        self.table.get_mut(&request)?.body = Body::Attachment(seq);
-        Ok(())
+        self.set_body(&request, Part::Attachment(seq))
     }
 
     fn body_from_file(&mut self, request: Resource<Request>, path: String) -> wasmtime::Result<()> {
-        let request = self.grow(&request, path.len())?;
-        request.body = Body::File(path);
-        Ok(())
+        self.set_body(&request, Part::File(path))
+    }
+
+    fn append_bytes(&mut self, request: Resource<Request>, bytes: Vec<u8>) -> wasmtime::Result<()> {
+        self.append_part(&request, Part::Bytes(bytes))
+    }
+
+    fn append_attachment(&mut self, request: Resource<Request>, seq: u64) -> wasmtime::Result<()> {
+        self.append_part(&request, Part::Attachment(seq))
+    }
+
+    fn append_file(&mut self, request: Resource<Request>, path: String) -> wasmtime::Result<()> {
+        self.append_part(&request, Part::File(path))
     }
 
     fn timeout(&mut self, request: Resource<Request>, seconds: f64) -> wasmtime::Result<()> {

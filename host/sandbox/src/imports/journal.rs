@@ -1,5 +1,7 @@
 //! The `journal` interface.
 
+use std::time::Duration;
+
 use crate::bindings::journal;
 use crate::host::{Answer, Host};
 
@@ -10,5 +12,10 @@ impl journal::Host for Host {
 
     fn request_replay(&mut self) -> wasmtime::Result<Option<u64>> {
         Ok(self.replay.request())
+    }
+
+    fn set_heartbeat(&mut self, seconds: f64) -> wasmtime::Result<()> {
+        self.heartbeat = Duration::try_from_secs_f64(seconds).ok().filter(|time| !time.is_zero());
+        Ok(())
     }
 }

@@ -34,8 +34,8 @@ impl TrackerFactory for Factory {
     ) -> Result<Box<dyn Tracker>, TrackerError> {
         let mut instance = Instance::of_kind(Kind::Tracker, &self.0, &self.1)?;
         instance.configure()?;
+        instance.host().attachments = Attachments::new(out, run.rank, &self.1.name);
         let run = instance.enter_run(run, out)?;
-        instance.host().attachments = Attachments::new(out);
         instance.host().replay = replay.clone();
         if let Some(state) = state {
             instance.restore(state)?;
@@ -79,9 +79,15 @@ impl Tracker for WasmTracker {
         let attachments = &mut self.instance.host().attachments;
         let entries: Vec<Entry> =
             records.iter().map(|record| entry(record, attachments)).collect::<Result<_>>()?;
-        let result = self.call("write", Phase::Run, |api, store| api.call_write(store, &entries));
-        self.instance.host().attachments.clear();
-        result
+        self.call("write", Phase::Run, |api, store| api.call_write(store, &entries))
+    }
+
+    fn heartbeat_interval(&mut self) -> Option<Duration> {
+        self.instance.host().heartbeat
+    }
+
+    fn heartbeat(&mut self) -> Result<(), TrackerError> {
+        self.call("a heartbeat", Phase::Run, |api, store| api.call_write(store, &[]))
     }
 
     fn save(&mut self) -> Result<Vec<u8>> {

@@ -125,15 +125,19 @@ class Journal(_Interface):
         self.newest_seq: int | None = None
         """What `request_replay` answers; None while the tracker may not ask."""
         self.wants_replay = False
+        self.heartbeat = 0.0
 
     def read_attachment(self, seq: int, offset: int, length: int) -> bytes:
         if seq not in self.attachments:
-            raise Err(f"record {seq} is no image or artifact among those of the current write")
+            raise Err(f"the journal has no image or artifact {seq}")
         return self.attachments[seq][offset : offset + length]
 
     def request_replay(self) -> int | None:
         self.wants_replay |= self.newest_seq is not None
         return self.newest_seq
+
+    def set_heartbeat(self, seconds: float) -> None:
+        self.heartbeat = seconds
 
 
 _WHOLE = 1 << 62
@@ -155,6 +159,21 @@ class Request:
 
     def body_from_file(self, path: str) -> None:
         self.read_body = lambda host: host["files"].read(path, 0, _WHOLE)
+
+    def append_bytes(self, content: bytes) -> None:
+        self._append(Request.body, content)
+
+    def append_attachment(self, seq: int) -> None:
+        self._append(Request.body_from_attachment, seq)
+
+    def append_file(self, path: str) -> None:
+        self._append(Request.body_from_file, path)
+
+    def _append[T](self, set_body: Callable[["Request", T], None], source: T) -> None:
+        read_earlier = self.read_body
+        set_body(self, source)
+        read_part = self.read_body
+        self.read_body = lambda host: read_earlier(host) + read_part(host)
 
     def timeout(self, seconds: float) -> None:
         """A fake server answers at once."""
@@ -179,6 +198,13 @@ class Http(_Interface):
         body = answer.body if isinstance(answer.body, str | bytes) else json.dumps(answer.body)
         headers = [(name.lower(), str(value)) for name, value in answer.headers.items()]
         return SimpleNamespace(status=answer.status, headers=headers, body=bytes_of(body))
+
+    def send_in_background(self, request: Any) -> SimpleNamespace:
+        try:
+            outcome = SimpleNamespace(value=self.send(request))
+        except Err as failure:
+            outcome = failure
+        return SimpleNamespace(wait=lambda _: outcome)
 
 
 class Trackers(_Interface):

@@ -81,6 +81,7 @@ class FakeTracker[T: Tracker](_Fake[T]):
         """The `seq` of the last record written."""
         self._journal: list[tuple[int, Record]] = []
         self._saved_journals: dict[bytes, list[tuple[int, Record]]] = {}
+        self._attachments: dict[int, bytes] = {}
         self.restart_from(b"")
 
     def write(self, *records: Record) -> None:
@@ -124,9 +125,17 @@ class FakeTracker[T: Tracker](_Fake[T]):
         self.seq = self._journal[-1][0] if self._journal else 0
         self._configure()
         self.host.interfaces["journal"].newest_seq = self.seq
+        self.host.interfaces["journal"].attachments = self._attachments
         self._call(self._lifecycle.restore, saved)
         self._call(TrackerApi().start, self.host.run)
         self._replay_if_requested()
+
+    def heartbeat(self) -> None:
+        """Moves the clock to the next heartbeat, and makes that call."""
+        if not (seconds := self.host.interfaces["journal"].heartbeat):
+            raise ValueError("the tracker has not called set_heartbeat")
+        self.host.clock += seconds
+        self._deliver([], newest_seq=None)
 
     def close(self) -> None:
         """Says that no more records will come."""
@@ -135,7 +144,7 @@ class FakeTracker[T: Tracker](_Fake[T]):
 
     def _deliver(self, batch: list[tuple[int, Record]], newest_seq: int | None) -> None:
         journal = self.host.interfaces["journal"]
-        journal.newest_seq, journal.attachments, entries = newest_seq, {}, []
+        journal.newest_seq, entries = newest_seq, []
         for seq, record in batch:
             details = dict(record.details)
             scalars = details.pop("values") if record.kind == "scalars" else {}

@@ -132,6 +132,9 @@ pub mod tracker {
         }
 
         fn write(entries: Vec<Entry>) -> Result<(), Failure> {
+            if entries.is_empty() {
+                return with(E::Plugin::heartbeat).map_err(failure);
+            }
             let records: Result<Vec<_>, _> = entries.into_iter().map(Record::of).collect();
             with(|plugin: &mut E::Plugin| plugin.write(&records?)).map_err(failure)
         }

@@ -154,6 +154,10 @@ pub mod journal {
             host.newest_seq
         })
     }
+
+    pub fn set_heartbeat(seconds: f64) {
+        host(|host| host.heartbeat = seconds);
+    }
 }
 
 pub mod http {
@@ -190,7 +194,37 @@ pub mod http {
             *self.body.borrow_mut() = super::files::read(path, 0, u64::MAX);
         }
 
+        pub fn append_bytes(&self, content: &[u8]) {
+            self.append(Ok(content.into()));
+        }
+
+        pub fn append_attachment(&self, seq: u64) {
+            self.append(super::journal::read_attachment(seq, 0, u64::MAX));
+        }
+
+        pub fn append_file(&self, path: &str) {
+            self.append(super::files::read(path, 0, u64::MAX));
+        }
+
+        fn append(&self, part: Result<Vec<u8>, String>) {
+            let body = self.body.replace(Ok(Vec::new()));
+            *self.body.borrow_mut() = body.and_then(|body| Ok([body, part?].concat()));
+        }
+
         pub fn timeout(&self, _: f64) {}
+    }
+
+    /// Is answered at once.
+    pub struct PendingResponse(Result<Response, HttpError>);
+
+    impl PendingResponse {
+        pub fn wait(&self, _: f64) -> Option<Result<Response, HttpError>> {
+            Some(self.0.clone())
+        }
+    }
+
+    pub fn send_in_background(request: Request) -> PendingResponse {
+        PendingResponse(send(request))
     }
 
     pub fn origin(url: &str) -> &str {

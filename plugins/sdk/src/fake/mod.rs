@@ -30,6 +30,8 @@ struct Host {
     /// What `request_replay` answers; `None` while the tracker may not ask.
     newest_seq: Option<u64>,
     wants_replay: bool,
+    /// The seconds between heartbeats, or 0.
+    heartbeat: f64,
     lines: Vec<(&'static str, String)>,
     said: BTreeMap<String, String>,
     variables: BTreeMap<String, String>,

@@ -32,7 +32,7 @@ impl<T: Tracker> FakeTracker<T> {
     }
 
     fn open(config: &Value, saved: &[u8], newest_seq: u64) -> Result<T> {
-        host(|host| host.wants_replay = false);
+        host(|host| (host.wants_replay, host.heartbeat) = (false, 0.0));
         let mut plugin: T = config::parse(config)?;
         plugin.configure()?;
         state::restore(plugin.state(), saved)?;
@@ -71,6 +71,14 @@ impl<T: Tracker> FakeTracker<T> {
     pub fn scalars(&mut self, step: u64, values: &[(&str, f64)]) -> Result {
         let values = values.iter().map(|&(name, value)| (name.into(), value));
         self.write(step, [Body::Scalars(values.collect())])
+    }
+
+    /// Moves the clock to the next heartbeat, and makes that call.
+    pub fn heartbeat(&mut self) -> Result {
+        let seconds = host(|host| host.heartbeat);
+        ensure!(seconds > 0.0, "the tracker has not called set_heartbeat");
+        host(|host| host.clock += seconds);
+        self.plugin.heartbeat()
     }
 
     /// The `seq` of the last record written, for a later rewind to keep.

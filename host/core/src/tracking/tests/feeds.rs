@@ -222,3 +222,52 @@ fn a_record_for_one_tracker_reaches_no_other() {
     assert_eq!(one.outline(), "1:start@0 2:text@0 3:finish@0");
     assert_eq!(two.outline(), "1:start@0 3:finish@0");
 }
+
+/// Its first heartbeat is to be retried, and its second fails. It counts them all.
+#[derive(Clone, Default)]
+struct Beating(Arc<AtomicUsize>);
+
+impl TrackerFactory for Beating {
+    fn open(
+        &self,
+        _: &RunInfo,
+        _: &Path,
+        _: Option<&[u8]>,
+        _: &ReplayRequest,
+    ) -> Result<Box<dyn Tracker>, TrackerError> {
+        Ok(Box::new(self.clone()))
+    }
+}
+
+impl Tracker for Beating {
+    fn write(&mut self, _: &[Record]) -> Result<(), TrackerError> {
+        Ok(())
+    }
+
+    fn heartbeat_interval(&mut self) -> Option<Duration> {
+        Some(Duration::from_millis(1))
+    }
+
+    fn heartbeat(&mut self) -> Result<(), TrackerError> {
+        match self.0.fetch_add(1, SeqCst) {
+            0 => later(),
+            1 => Err(anyhow!("broken").into()),
+            _ => Ok(()),
+        }
+    }
+}
+
+#[test]
+fn heartbeats_go_on_without_records_through_a_retry_and_a_restart() {
+    let (out, beating) = (tempdir().unwrap(), Beating::default());
+    let factory = Box::new(beating.clone());
+    let entries = vec![TrackerEntry { name: "beating".into(), all_ranks: false, factory }];
+    let tracking = Tracking::open(out.path(), &run(0), entries, Mark::default()).unwrap();
+    let began = std::time::Instant::now();
+    while beating.0.load(SeqCst) < 3 {
+        assert!(began.elapsed() < LONG);
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    let delivery = tracking.finish(Status::Finished, LONG).unwrap().remove(0);
+    assert_eq!((delivery.is_complete(), delivery.restarts), (true, 1));
+}

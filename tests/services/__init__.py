@@ -1,0 +1,1 @@
+"""Loopback recorders for hosted tracking services, and their vendors' clients to compare with."""
