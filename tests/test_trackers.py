@@ -305,11 +305,11 @@ print(json.dumps([db.get_runs("sample"), db.get_logs("sample", "first"), db.get_
     assert dropped(printed) == ["artifact"]
 
 
-@pytest.mark.parametrize("tracker", ["mlflow", "wandb"])
+@pytest.mark.parametrize("tracker", ["mlflow", "wandb", "comet", "clearml", "swanlab"])
 def test_inspect_lists_the_variables_that_a_tracker_reads(tracker):
     sources = (ROOT / "plugins/trackers" / tracker).glob("src/*.rs")
     code = "".join(path.read_text() for path in sources)
     read = set(re.findall(r'(?:env_if_granted|variable)\("(\w+)"\)', code))
     grants = json.loads(roundpen("plugin", "inspect", tracker, "--json").stdout)["grants"]
     assert read and set(grants["env"]) == read
-    assert bool(grants["http"]) == (tracker == "mlflow")
+    assert grants["http"]

@@ -2,6 +2,7 @@
 
 mod config;
 mod exactly_once;
+pub mod live;
 mod monitor;
 mod names;
 mod output;

@@ -1,6 +1,7 @@
 //! Numbers and settings, in the forms that services take.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 
 use roundpen_sdk::prelude::*;
 
@@ -39,22 +40,39 @@ pub fn merge(into: &mut Settings, more: &Settings) {
 
 /// Settings under dotted keys, such as `optimizer.0.lr`. Lists of plain values stay whole.
 pub fn flatten(settings: &Settings) -> BTreeMap<String, &Value> {
-    fn add<'a>(flat: &mut BTreeMap<String, &'a Value>, key: String, value: &'a Value) {
+    flatten_with(settings, '.')
+}
+
+/// Like [`flatten`], for a service that nests keys at another `separator`.
+pub fn flatten_with(settings: &Settings, separator: char) -> BTreeMap<String, &Value> {
+    let mut flat = BTreeMap::new();
+    let mut open: Vec<_> = settings.iter().rev().map(|(key, value)| (key.clone(), value)).collect();
+    while let Some((key, value)) = open.pop() {
+        let inner = |name: &dyn Display, value| (format!("{key}{separator}{name}"), value);
         match value {
-            Value::Object(table) => {
-                table.iter().for_each(|(name, value)| add(flat, format!("{key}.{name}"), value));
-            }
+            Value::Object(table) => open.extend(table.iter().map(|(name, own)| inner(name, own))),
             Value::Array(items) if items.iter().any(Value::is_object) => {
-                items.iter().zip(0..).for_each(|(item, i)| add(flat, format!("{key}.{i}"), item));
+                open.extend(items.iter().enumerate().map(|(index, item)| inner(&index, item)));
             }
             Value::Array(items) if items.is_empty() => {}
             Value::Null => {}
             _ => drop(flat.insert(key, value)),
         }
     }
-    let mut flat = BTreeMap::new();
-    settings.iter().for_each(|(key, value)| add(&mut flat, key.clone(), value));
     flat
+}
+
+/// A histogram's edges and counts, with neighbouring bins merged if there are more than `most`.
+pub fn bins_within(histogram: &Histogram, most: usize) -> (Vec<f64>, Vec<u64>) {
+    let Histogram { edges, counts, .. } = histogram;
+    let width = counts.len().div_ceil(most).max(1);
+    let kept = edges.iter().take(counts.len()).step_by(width).chain(edges.last());
+    (kept.copied().collect(), counts.chunks(width).map(|bins| bins.iter().sum()).collect())
+}
+
+/// Percent-encodes each part of a path.
+pub fn encode_path(path: &str) -> String {
+    path.split('/').map(http::encode).collect::<Vec<_>>().join("/")
 }
 
 /// Each row of a table as an object.
@@ -101,6 +119,13 @@ mod tests {
         assert_eq!(utc(0.0), "1970-01-01T00:00:00.000000");
         assert_eq!(utc(951_868_799.5), "2000-02-29T23:59:59.500000");
         assert_eq!(utc(1_798_761_599.0), "2026-12-31T23:59:59.000000");
+    }
+
+    #[test]
+    fn merged_bins_keep_the_range_and_the_total() {
+        let histogram = Histogram::new("", vec![0., 1., 2., 3., 4., 5.], vec![1; 5], 0., 0.);
+        assert_eq!(bins_within(&histogram, 3), (vec![0., 2., 4., 5.], vec![2, 2, 1]));
+        assert_eq!(bins_within(&histogram, 5), (histogram.edges, histogram.counts));
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use roundpen_sdk::prelude::*;
+use roundpen_support::live::{Kind, Upload};
 use roundpen_support::safe_path;
 use roundpen_support::values::milliseconds;
 
@@ -15,44 +16,52 @@ pub struct Artifacts {
     tables: BTreeMap<String, String>,
 }
 
+/// The files of a record; `None` for a kind that has none.
+pub fn uploads(at: At, body: &Body) -> Option<Vec<Upload>> {
+    let at_step =
+        |folder, name, ending| format!("{folder}/{}/step-{:08}.{ending}", safe_path(name), at.step);
+    Some(match body {
+        Body::Text(Text { name, text, .. }) => {
+            vec![Upload::of_bytes(at, Kind::Text, name, at_step("text", name, "txt"), &**text)]
+        }
+        Body::Image(Image { name, png, .. }) => {
+            let key = safe_path(name).replace('/', "~").replace('+', "_");
+            let stem =
+                format!("images/{key}+step+{}+timestamp+{}+{}", at.step, milliseconds(at), at.seq);
+            // The image grid shows the second file, and a browser knows a PNG under any name.
+            let paths = [".png", "+compressed.webp"].map(|ending| format!("{stem}{ending}"));
+            paths.map(|path| Upload::of_attachment(at, Kind::Image, name, path, *png)).into()
+        }
+        Body::Table(Table { name, columns, rows, .. }) => {
+            let content = json!({"columns": columns, "data": rows}).to_string();
+            vec![Upload::of_bytes(at, Kind::Table, name, at_step("tables", name, "json"), content)]
+        }
+        Body::Artifact(Artifact { name, file, .. }) => {
+            vec![Upload::of_attachment(at, Kind::Artifact, name, safe_path(name), *file)]
+        }
+        _ => return None,
+    })
+}
+
 impl Artifacts {
-    pub fn text(&self, run: &RemoteRun, at: At, text: &Text) -> Result {
-        let path = format!("text/{}/step-{:08}.txt", safe_path(&text.name), at.step);
-        run.upload(&path, |request| request.body(&text.text)).map(drop)
-    }
-
-    pub fn image(&mut self, run: &RemoteRun, at: At, image: &Image) -> Result {
-        let key = safe_path(&image.name).replace('/', "~").replace('+', "_");
-        let stem =
-            format!("images/{key}+step+{}+timestamp+{}+{}", at.step, milliseconds(at), at.seq);
-        // The image grid shows the second file, and a browser knows a PNG under any name.
-        for ending in [".png", "+compressed.webp"] {
-            if !run.upload(&format!("{stem}{ending}"), |request| request.attachment(image.png))? {
-                return Ok(());
+    /// Sets the tags by which MLflow's pages find a file that has been uploaded.
+    pub fn announce(&mut self, run: &RemoteRun, upload: &Upload) -> Result {
+        match upload.kind {
+            Kind::Image if !self.has_images => {
+                run.set_tag("mlflow.loggedImages", "True")?;
+                self.has_images = true;
+                Ok(())
             }
+            Kind::Table => {
+                // Uploads end in any order, and paths sort by their step.
+                let latest = self.tables.entry(upload.name.clone()).or_default();
+                *latest = upload.path.clone().max(std::mem::take(latest));
+                // As many as fit in a tag.
+                let paths = self.tables.values().take(32);
+                let listed = paths.map(|path| json!({"path": path, "type": "table"}));
+                run.set_tag("mlflow.loggedArtifacts", &listed.collect::<Value>().to_string())
+            }
+            _ => Ok(()),
         }
-        if !self.has_images {
-            run.set_tag("mlflow.loggedImages", "True")?;
-            self.has_images = true;
-        }
-        Ok(())
-    }
-
-    pub fn table(&mut self, run: &RemoteRun, at: At, table: &Table) -> Result {
-        let path = format!("tables/{}/step-{:08}.json", safe_path(&table.name), at.step);
-        let content = json!({"columns": table.columns, "data": table.rows}).to_string();
-        if !run.upload(&path, |request| request.body(content))? {
-            return Ok(());
-        }
-        self.tables.insert(table.name.clone(), path);
-        // As many as fit in a tag.
-        let listed =
-            self.tables.values().take(32).map(|path| json!({"path": path, "type": "table"}));
-        run.set_tag("mlflow.loggedArtifacts", &listed.collect::<Value>().to_string())
-    }
-
-    pub fn file(&self, run: &RemoteRun, artifact: &Artifact) -> Result {
-        run.upload(&safe_path(&artifact.name), |request| request.attachment(artifact.file))
-            .map(drop)
     }
 }

@@ -4,18 +4,18 @@ mod artifacts;
 mod keys;
 mod remote;
 mod server;
+mod service;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use artifacts::Artifacts;
-use keys::Keys;
 use remote::{RemoteRun, Wanted};
 use roundpen_sdk::prelude::*;
-use roundpen_support::values::{self, milliseconds};
-use roundpen_support::{notice_dropped, rank_suffix};
+use roundpen_support::live::Live;
+use roundpen_support::{live_tracker, rank_suffix};
 use server::Server;
+use service::Saved;
 
 /// All that it reads, each only where it is granted.
 const VARIABLES: [&str; 8] = [
@@ -38,58 +38,9 @@ struct Mlflow {
     run_id: Option<String>,
     tags: BTreeMap<String, String>,
     #[serde(skip)]
-    remote: RemoteRun,
+    server: Server,
     #[serde(skip)]
-    state: Saved,
-    /// The last record that the server has whole. A batch that is offered again goes on from here.
-    #[serde(skip)]
-    sent_seq: u64,
-}
-
-#[derive(Default, Serialize, Deserialize)]
-struct Saved {
-    /// MLflow's id for the run.
-    run_id: Option<String>,
-    metric_keys: Keys,
-    param_keys: Keys,
-    /// The params whose new value has gone to a tag.
-    changed_params: BTreeSet<String>,
-    artifacts: Artifacts,
-}
-
-impl Mlflow {
-    fn take(&mut self, Record { at, body }: &Record) -> Result {
-        let (at, Self { remote, state, .. }) = (*at, self);
-        match body {
-            Body::Start => Ok(()),
-            Body::Config(settings) => {
-                let flat = values::flatten(settings);
-                let keys = state.param_keys.of(flat.keys().map(String::as_str));
-                let params = keys.into_iter().zip(flat.values().map(|value| values::text(value)));
-                remote.log_params(params, &mut state.changed_params)
-            }
-            Body::Scalars(scalars) => {
-                let keys = state.metric_keys.of(scalars.iter().map(|(name, _)| name.as_str()));
-                for (key, (_, value)) in keys.iter().zip(scalars) {
-                    remote.add_metric(key, *value, milliseconds(at), at.step);
-                }
-                Ok(())
-            }
-            Body::Text(text) => state.artifacts.text(remote, at, text),
-            Body::Image(image) => state.artifacts.image(remote, at, image),
-            Body::Table(table) => state.artifacts.table(remote, at, table),
-            Body::Artifact(artifact) => state.artifacts.file(remote, artifact),
-            Body::Rewind { .. } => {
-                remote.set_tag("roundpen.resumed_from_step", &at.step.to_string())?;
-                remote.set_status(None, milliseconds(at))
-            }
-            Body::Finish(status) => remote.set_status(Some(*status), milliseconds(at)),
-            other => {
-                notice_dropped(other);
-                Ok(())
-            }
-        }
-    }
+    live: Live<Saved>,
 }
 
 impl Tracker for Mlflow {
@@ -116,7 +67,7 @@ impl Tracker for Mlflow {
         let url = url.context(
             "url is missing; set it, such as url = \"http://127.0.0.1:5000\", or set and grant MLFLOW_TRACKING_URI",
         )?;
-        self.remote = RemoteRun::new(Server::new(&url)?);
+        self.server = Server::new(&url)?;
         for key in self.tags.keys() {
             ensure!(
                 keys::clean(key) == *key,
@@ -127,17 +78,13 @@ impl Tracker for Mlflow {
         Ok(())
     }
 
-    fn state(&mut self) -> Option<&mut dyn State> {
-        Some(&mut self.state)
-    }
-
     fn start(&mut self, run: &Run) -> Result {
         let rank = rank_suffix(run);
         let named_run = self.run_id.clone().or_else(|| system::env_if_granted("MLFLOW_RUN_ID"));
         let experiment =
             self.experiment.clone().or_else(|| system::env_if_granted("MLFLOW_EXPERIMENT_NAME"));
-        self.remote.wanted = Wanted {
-            run_id: self.state.run_id.clone().or(named_run.filter(|_| run.rank == 0)),
+        let wanted = Wanted {
+            run_id: named_run.filter(|_| run.rank == 0),
             experiment_id: system::env_if_granted("MLFLOW_EXPERIMENT_ID")
                 .filter(|_| experiment.is_none()),
             experiment: experiment.unwrap_or_else(|| run.name.clone()),
@@ -145,29 +92,12 @@ impl Tracker for Mlflow {
             own_id: format!("{}{rank}", run.id),
             tags: self.tags.clone(),
         };
-        Ok(())
+        let destination = format!("{} {}", self.server.url, wanted.own_id);
+        self.live.service.remote = RemoteRun::new(std::mem::take(&mut self.server), wanted);
+        self.live.start(destination)
     }
 
-    fn write(&mut self, records: &[Record]) -> Result {
-        let Some(first) = records.first() else { return Ok(()) };
-        self.state.run_id = Some(self.remote.connect(milliseconds(first.at))?);
-        self.remote.forget_unsent();
-        let sent_before = self.sent_seq;
-        let mut records = records.iter().filter(|record| record.at.seq > sent_before).peekable();
-        while let Some(record) = records.next() {
-            self.take(record)?;
-            // Scalars gather until a request is full; anything else keeps its place in the order.
-            let more_fit = records.peek().is_some_and(|next| match &next.body {
-                Body::Scalars(scalars) => self.remote.has_room_for(scalars.len()),
-                _ => false,
-            });
-            if !more_fit {
-                self.remote.send_metrics()?;
-                self.sent_seq = record.at.seq;
-            }
-        }
-        Ok(())
-    }
+    live_tracker!(live);
 }
 
 export_tracker!(Mlflow);

@@ -3,16 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use roundpen_sdk::prelude::*;
-use roundpen_support::values::status_word;
+use roundpen_support::live::Outbox;
+use roundpen_support::values::{encode_path, status_word};
 
 use crate::keys::truncated;
-use crate::server::{Server, checked};
+use crate::server::Server;
 
 /// Marks a run as ours, so that a request whose answer was lost makes no second one.
 const ID_TAG: &str = "roundpen.run_id";
-const METRICS_A_REQUEST: usize = 1000;
-const OTHERS_A_REQUEST: usize = 100;
-const BYTES_A_REQUEST: usize = 900_000;
+pub const BYTES_A_REQUEST: usize = 900_000;
 
 /// The run to find or make.
 #[derive(Default)]
@@ -31,10 +30,8 @@ pub struct RemoteRun {
     server: Server,
     /// Empty until connected.
     id: String,
-    artifact_uri: String,
+    artifact_uri: Option<String>,
     params: BTreeMap<String, String>,
-    /// As JSON.
-    unsent_metrics: Vec<String>,
 }
 
 fn text(value: &Value) -> String {
@@ -46,30 +43,24 @@ fn pair(key: &str, value: &str) -> String {
 }
 
 impl RemoteRun {
-    pub fn new(server: Server) -> Self {
-        Self { server, ..Self::default() }
+    pub fn new(server: Server, wanted: Wanted) -> Self {
+        Self { server, wanted, ..Self::default() }
     }
 
     /// Finds or makes the run, and gives its id.
     pub fn connect(&mut self, start_time: u64) -> Result<String> {
-        if self.id.is_empty() {
-            let run = self.find_or_make(start_time)?;
-            let (info, params) = (&run["info"], run["data"]["params"].as_array());
-            let id = info["run_id"]
-                .as_str()
-                .context("the server's answer holds no run; is url an MLflow server?")?;
-            let tags =
-                self.wanted.tags.iter().map(|(key, value)| pair(key, &truncated(key, value, 8000)));
-            self.send(id, "tags", &tags.collect::<Vec<_>>(), OTHERS_A_REQUEST)?;
-            self.params = params
-                .into_iter()
-                .flatten()
-                .map(|p| (text(&p["key"]), text(&p["value"])))
-                .collect();
-            (self.id, self.artifact_uri) = (id.into(), text(&info["artifact_uri"]));
-            log::info(format!("logs to run {id} of experiment {}", text(&info["experiment_id"])));
-        }
-        Ok(self.id.clone())
+        let run = self.find_or_make(start_time)?;
+        let (info, params) = (&run["info"], run["data"]["params"].as_array());
+        let id = info["run_id"]
+            .as_str()
+            .context("the server's answer holds no run; is url an MLflow server?")?;
+        (self.id, self.artifact_uri) = (id.into(), Some(text(&info["artifact_uri"])));
+        let params = params.into_iter().flatten();
+        self.params = params.map(|param| (text(&param["key"]), text(&param["value"]))).collect();
+        let tags = self.wanted.tags.iter();
+        self.send("tags", tags.map(|(key, value)| pair(key, &truncated(key, value, 8000))))?;
+        log::INFO.once(format!("logs to run {id} of experiment {}", text(&info["experiment_id"])));
+        Ok(id.into())
     }
 
     fn find_or_make(&self, start_time: u64) -> Result<Value> {
@@ -114,27 +105,6 @@ impl RemoteRun {
         }
     }
 
-    pub fn add_metric(&mut self, key: &str, value: f64, timestamp: u64, step: u64) {
-        let (key, value) = (Value::from(key), json_number(value));
-        self.unsent_metrics.push(format!(
-            r#"{{"key":{key},"value":{value},"timestamp":{timestamp},"step":{step}}}"#
-        ));
-    }
-
-    pub fn has_room_for(&self, metrics: usize) -> bool {
-        self.unsent_metrics.len() + metrics <= METRICS_A_REQUEST
-    }
-
-    pub fn forget_unsent(&mut self) {
-        self.unsent_metrics.clear();
-    }
-
-    /// The server drops a point that it has already, so sending one twice does no harm.
-    pub fn send_metrics(&mut self) -> Result {
-        let metrics = std::mem::take(&mut self.unsent_metrics);
-        self.send(&self.id, "metrics", &metrics, METRICS_A_REQUEST)
-    }
-
     /// A param cannot change, so a new value for one goes to the tag of the same key. `tagged` are
     /// the keys of such tags, which must follow a change back too.
     pub fn log_params(
@@ -156,13 +126,13 @@ impl RemoteRun {
             }
         }
         let pairs: Vec<String> = new.iter().map(|(key, value)| pair(key, value)).collect();
-        self.send(&self.id, "params", &pairs, OTHERS_A_REQUEST)?;
+        self.send("params", pairs)?;
         self.params.append(&mut new);
-        self.send(&self.id, "tags", &changed, OTHERS_A_REQUEST)
+        self.send("tags", changed)
     }
 
     pub fn set_tag(&self, key: &str, value: &str) -> Result {
-        self.send(&self.id, "tags", &[pair(key, value)], OTHERS_A_REQUEST)
+        self.send("tags", [pair(key, value)])
     }
 
     /// `None` is a run that goes on.
@@ -181,49 +151,33 @@ impl RemoteRun {
         self.server.post("runs/update", update).map(drop)
     }
 
-    /// Uploads the body that `fill` gives a request, and says whether the server keeps files.
-    pub fn upload(
-        &self,
-        path: &str,
-        fill: impl FnOnce(http::Request) -> http::Request,
-    ) -> Result<bool> {
-        let Some(root) = self.artifact_uri.strip_prefix("mlflow-artifacts:") else {
-            log::WARN.once(
-                "the server does not take this experiment's files (see its --serve-artifacts), so texts, images, tables and artifacts are left out",
-            );
-            return Ok(false);
-        };
-        let root = root
-            .strip_prefix("//")
-            .map_or(root, |rest| rest.find('/').map_or("", |at| &rest[at..]));
-        let path = path.split('/').map(http::encode).collect::<Vec<_>>().join("/");
-        let path = format!("mlflow-artifacts/artifacts/{}/{path}", root.trim_matches('/'));
-        let request =
-            self.server.request("PUT", &path).header("Content-Type", "application/octet-stream");
-        match fill(request).send().and_then(checked) {
-            // One file that is refused, such as for its size, is no reason to lose the metrics.
-            Err(error) if Retry::of(&error).is_none() => {
-                log::warn(format!("a file is left out: {error:#}"));
-                Ok(false)
-            }
-            sent => sent.map(|_| true),
-        }
+    /// Whether files can be sent, as far as is known; if not, it warns once.
+    pub fn takes_files(&self) -> bool {
+        let refusal = self.artifact_uri.as_ref().and_then(|_| self.artifact_root().err());
+        refusal.inspect(|refusal| log::WARN.once(refusal)).is_none()
     }
 
-    /// Sends `items` in as many requests as the server's limits call for.
-    fn send(&self, id: &str, field: &str, mut items: &[String], most: usize) -> Result {
-        while !items.is_empty() {
-            let mut bytes = 0;
-            let fitting = items.iter().take(most).take_while(|item| {
-                // The server counts a character beyond ASCII as its escape.
-                bytes += item.len() * if item.is_ascii() { 1 } else { 3 } + 16;
-                bytes <= BYTES_A_REQUEST
-            });
-            let (now, later) = items.split_at(fitting.count().max(1));
-            let body = format!(r#"{{"run_id":{},"{field}":[{}]}}"#, Value::from(id), now.join(","));
-            self.server.post("runs/log-batch", body)?;
-            items = later;
-        }
-        Ok(())
+    /// The request that stores a file, without its body.
+    pub fn upload_request(&self, path: &str) -> Result<http::Request> {
+        let url = format!("{}/{}", self.artifact_root()?, encode_path(path));
+        Ok(self.server.authorized("PUT", &url).header("Content-Type", "application/octet-stream"))
+    }
+
+    fn artifact_root(&self) -> Result<String> {
+        self.server.artifact_root(self.artifact_uri.as_deref().unwrap_or_default()).context(
+            "the server does not take this experiment's files (see its --serve-artifacts), so texts, images, tables and artifacts are left out",
+        )
+    }
+
+    /// Sends params or tags, in as many requests as the server's limits call for.
+    fn send(&self, field: &str, items: impl IntoIterator<Item = String>) -> Result {
+        let mut outbox: Outbox<100, BYTES_A_REQUEST> = items.into_iter().collect();
+        outbox.send(|items| self.log_batch(field, items))
+    }
+
+    pub fn log_batch(&self, field: &str, items: &[String]) -> Result {
+        let (id, items) = (Value::from(&*self.id), items.join(","));
+        let body = format!(r#"{{"run_id":{id},"{field}":[{items}]}}"#);
+        self.server.post("runs/log-batch", body).map(drop)
     }
 }

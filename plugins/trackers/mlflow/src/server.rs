@@ -6,7 +6,7 @@ use roundpen_sdk::prelude::*;
 
 #[derive(Default)]
 pub struct Server {
-    url: String,
+    pub url: String,
     headers: Vec<(&'static str, String)>,
 }
 
@@ -35,10 +35,32 @@ impl Server {
         Ok(Self { url: url.trim_end_matches('/').into(), headers: headers.collect() })
     }
 
-    /// A request for a `path` under the API's root.
-    pub fn request(&self, method: &str, path: &str) -> http::Request {
-        let request = http::Request::new(method, &format!("{}/api/2.0/{path}", self.url));
+    /// A request with the server's credentials.
+    pub fn authorized(&self, method: &str, url: &str) -> http::Request {
+        let request = http::Request::new(method, url);
         self.headers.iter().fold(request, |request, (name, value)| request.header(name, value))
+    }
+
+    /// A request for a `path` under the API's root.
+    fn request(&self, method: &str, path: &str) -> http::Request {
+        self.authorized(method, &format!("{}/api/2.0/{path}", self.url))
+    }
+
+    /// The address under which a run's files are put; `None` for a store such as S3 or a disk.
+    pub fn artifact_root(&self, artifact_uri: &str) -> Option<String> {
+        if artifact_uri.starts_with("http://") || artifact_uri.starts_with("https://") {
+            return Some(artifact_uri.trim_end_matches('/').into());
+        }
+        /// Splits `HOST/PATH` before the `/`.
+        fn split(rest: &str) -> (&str, &str) {
+            rest.split_at(rest.find('/').unwrap_or(rest.len()))
+        }
+        let rest = artifact_uri.strip_prefix("mlflow-artifacts:")?;
+        let (host, root) = rest.strip_prefix("//").map_or(("", rest), split);
+        let (scheme, own) = self.url.split_once("://")?;
+        let (own_host, prefix) = split(own);
+        let (host, root) = (if host.is_empty() { own_host } else { host }, root.trim_matches('/'));
+        Some(format!("{scheme}://{host}{prefix}/api/2.0/mlflow-artifacts/artifacts/{root}"))
     }
 
     /// `None` where the server has no such thing.

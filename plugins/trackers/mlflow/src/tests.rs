@@ -5,6 +5,7 @@ use std::time::Duration;
 use roundpen_sdk::fake::{self, FakeTracker};
 
 use super::*;
+use crate::keys::Keys;
 
 const URL: &str = "https://mlflow.invalid";
 

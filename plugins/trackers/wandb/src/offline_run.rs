@@ -1,12 +1,11 @@
 //! The journal's records as those of an offline run. The field numbers are those of `wandb_internal.proto`.
 
-use std::collections::BTreeMap;
-
 use roundpen_sdk::prelude::*;
 use roundpen_support::proto::Message;
 use roundpen_support::{Output, OutputDir, Writer, safe_path, values};
 
 use crate::frames;
+use crate::row::{self, AXIS, Identity, Row, entry};
 
 const HISTORY: u32 = 2;
 const SUMMARY: u32 = 3;
@@ -15,23 +14,6 @@ const FILES: u32 = 6;
 const METRIC: u32 = 12;
 const RUN: u32 = 17;
 const EXIT: u32 = 18;
-
-/// The x axis of every chart. Unlike `_step`, W&B never renumbers it.
-const AXIS: &str = "trainer/global_step";
-
-#[derive(Default)]
-pub struct Identity {
-    pub id: String,
-    pub project: String,
-    pub entity: String,
-    pub name: String,
-    pub group: String,
-    pub tags: Vec<String>,
-    pub notes: String,
-}
-
-/// Values as JSON, by key.
-type Row = BTreeMap<String, String>;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct OfflineRun {
@@ -59,11 +41,7 @@ impl OfflineRun {
         summary.extend(self.status.map(|status| ("run/status".into(), json!(status).to_string())));
         let summary = Message::new().bytes(SUMMARY, Message::new().each(1, items(&summary)));
         let exit = self.status.map(|status| {
-            let code = match status {
-                Status::Finished | Status::Stopped => 0,
-                Status::Interrupted => 255,
-                _ => 1,
-            };
+            let code = row::exit_code(status);
             Message::new()
                 .bytes(EXIT, Message::new().integer(1, code).integer(2, self.runtime() as u64))
         });
@@ -72,18 +50,29 @@ impl OfflineRun {
             let offset = self.output.length() + end.len() as u64;
             frames::push(&mut end, offset, record.as_ref());
         }
-        self.output.flush(&end)
+        self.flush_file(&end)
+    }
+
+    fn flush_file(&mut self, end: &[u8]) -> Result {
+        self.output.flush(end)?;
+        // `wandb sync` leaves this file, and passes over a run that has it.
+        files::remove(&format!("{}.synced", self.file()))
+    }
+
+    fn file(&self) -> String {
+        format!("{}/run-{}.wandb", self.folder(), self.identity.id)
     }
 
     fn begin_file(&mut self, start: f64) -> Result {
         self.start = Some(start);
-        let Identity { id, project, entity, name, group, tags, notes } = &self.identity;
-        self.output = Output::anew(&format!("{}/run-{id}.wandb", self.folder()))?;
+        let Identity { id, project, entity, name, group, job_type, tags, notes } = &self.identity;
+        self.output = Output::anew(&self.file())?;
         self.output.pending.extend(frames::HEADER);
         let began =
             Message::new().integer(1, start as u64).integer(2, (start.fract() * 1e9) as u64);
         let run = Message::new().bytes(1, id).bytes(2, entity).bytes(3, project).bytes(6, group);
-        let run = run.bytes(8, name).bytes(9, notes).each(10, tags).bytes(17, began);
+        let run =
+            run.bytes(7, job_type).bytes(8, name).bytes(9, notes).each(10, tags).bytes(17, began);
         self.push(Message::new().bytes(RUN, run));
         self.push(Message::new().bytes(METRIC, Message::new().bytes(1, AXIS)));
         self.push(Message::new().bytes(METRIC, Message::new().bytes(2, "*").bytes(4, AXIS)));
@@ -108,23 +97,10 @@ impl OfflineRun {
         if self.row.is_empty() {
             return None;
         }
-        let At { step, time, .. } = self.last;
-        let own = [
-            ("_step", json!(step)),
-            (AXIS, json!(step)),
-            ("_timestamp", json!(time)),
-            ("_runtime", json!(self.runtime())),
-        ];
-        let history = Message::new()
-            .each(1, items(&self.row))
-            .each(1, own.map(|(key, value)| item(key, &value.to_string())))
-            .bytes(2, Message::new().integer(1, step));
-        Some(Message::new().bytes(HISTORY, history))
-    }
-
-    fn log(&mut self, name: &str, json: String) {
-        let is_reserved = matches!(name, "_step" | "_timestamp" | "_runtime" | "_wandb" | AXIS);
-        self.row.insert(if is_reserved { format!("{name} (logged)") } else { name.into() }, json);
+        let step = self.last.step;
+        let own = row::own_entries(step, self.last, self.start.unwrap_or(0.0));
+        let history = Message::new().each(1, items(&self.row).chain(items(&own)));
+        Some(Message::new().bytes(HISTORY, history.bytes(2, Message::new().integer(1, step))))
     }
 
     /// Has a file under `files/` uploaded; gives its path there.
@@ -176,35 +152,18 @@ impl Writer for OfflineRun {
                 let updates = more.keys().map(|key| item(key, &self.config[key].to_string()));
                 self.push(Message::new().bytes(CONFIG, Message::new().each(1, updates)));
             }
-            Body::Scalars(scalars) => {
-                for (name, value) in scalars {
-                    // W&B's JSON is Python's, with bare words for what is not finite.
-                    self.log(name, values::text(&json_number(*value)));
-                }
-            }
-            Body::Text(Text { name, text, .. }) => self.log(name, json!(text).to_string()),
-            Body::Histogram(Histogram { name, edges, counts, .. }) => {
-                let value = json!({"_type": "histogram", "bins": edges, "values": counts});
-                self.log(name, value.to_string());
-            }
-            Body::Image(Image { name, width, height, png, .. }) => {
+            Body::Image(image @ Image { name, png, .. }) => {
                 let path = self.media_path("images", name, at, "png");
                 let Some(size) = dir.copy_once(*png, &path) else { return Ok(()) };
-                let value = json!({
-                    "_type": "image-file", "path": self.upload(&path), "format": "png",
-                    "width": width, "height": height, "size": size,
-                });
-                self.log(name, value.to_string());
+                let value = row::image_value(image, self.upload(&path), size);
+                self.row.extend([entry(name, value)]);
             }
-            Body::Table(Table { name, columns, rows, .. }) => {
-                let path = self.media_path("table", name, at, "table.json");
-                let content = json!({"columns": columns, "data": rows}).to_string();
+            Body::Table(table) => {
+                let path = self.media_path("table", &table.name, at, "table.json");
+                let content = row::table_file(table);
                 dir.replace(&path, &content)?;
-                let value = json!({
-                    "_type": "table-file", "path": self.upload(&path), "size": content.len(),
-                    "ncols": columns.len(), "nrows": rows.len(),
-                });
-                self.log(name, value.to_string());
+                let value = row::table_value(table, self.upload(&path), content.len());
+                self.row.extend([entry(&table.name, value)]);
             }
             Body::Artifact(Artifact { name, file, .. }) => {
                 let path = format!("{}/files/{}", self.folder(), safe_path(name));
@@ -213,7 +172,7 @@ impl Writer for OfflineRun {
                 }
             }
             Body::Finish(status) => self.status = Some(*status),
-            _ => {}
+            other => self.row.extend(row::entries(other)),
         }
         self.output.spill()
     }
@@ -222,7 +181,7 @@ impl Writer for OfflineRun {
         if self.status.is_some() {
             return self.write_end();
         }
-        self.output.flush(&[])
+        self.flush_file(&[])
     }
 
     fn outputs(&self) -> Vec<String> {
