@@ -77,7 +77,7 @@ def test_every_bundled_plugin_passes(name):
     checks = check(name)
     unverified = {rule for rule, outcome in checks.items() if not outcome["verified"]}
     has_service = "https://example.org" in kit("inspect", name, "--json").stdout
-    # After a resume the page has other numbers than after a straight run, to mark the resume.
+    # After a resume the page has other numbers than after a straight run, but no void value.
     unverified -= {"rewind"} if name == "report" else set()
     assert unverified == (set() if has_service else NEED_A_SERVER[BUNDLED[name]])
 

@@ -156,8 +156,9 @@ impl History {
         [&self.kept[..], &self.later].concat()
     }
 
+    /// The last batch is a full one, so that trouble at the run's end meets values too.
     pub fn batches(&self) -> impl Iterator<Item = &[Record]> {
-        self.kept.chunks(Self::BATCH).chain(self.later.chunks(Self::BATCH))
+        self.kept.chunks(Self::BATCH).chain(self.later.rchunks(Self::BATCH).rev())
     }
 
     pub fn kept_seq(&self) -> u64 {

@@ -117,12 +117,14 @@ impl<'a> TrackerRun<'a> {
         self.send_with(records, None)
     }
 
-    /// Like [`TrackerRun::send`]. The troubled tries lack the last record, since a batch may have
-    /// grown when it comes again.
+    /// Like [`TrackerRun::send`]. The troubled tries end before the last scalars, since a batch may
+    /// have grown when it comes again.
     pub fn send_with(&mut self, records: &[Record], trouble: Option<Trouble>) -> Result<()> {
         self.add_to_journal(records)?;
         let ends = records.last().is_some_and(|last| matches!(last.body, Body::Finish { .. }));
-        let first = if ends || records.len() < 2 { records } else { &records[..records.len() - 1] };
+        let has_scalars = |record: &Record| matches!(record.body, Body::Scalars { .. });
+        let cut = records.iter().rposition(has_scalars).filter(|&last| last > 0 && !ends);
+        let first = &records[..cut.unwrap_or(records.len())];
         match trouble {
             Some(Trouble::Restart) => self.kill(),
             Some(Trouble::Crash) => self.crash_after(first)?,
