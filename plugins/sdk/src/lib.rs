@@ -103,7 +103,7 @@ pub mod prelude {
     pub use crate::{
         About, Context, Error, Event, Family, Group, Hook, On, Plan, Request, Result, Retry, Run,
         Scheduler, State, Subscription, Tracker, Trackers, anyhow, bail, ensure, export_hook,
-        export_scheduler, export_tracker, files, http, log, output, request_replay, set_heartbeat, system,
-        trackers,
+        export_scheduler, export_tracker, files, http, log, output, request_replay, set_heartbeat,
+        system, trackers,
     };
 }
