@@ -280,4 +280,5 @@ def test_a_missing_key_or_grant_is_found_before_the_run(service, tmp_path):
 
 def test_wandb_passes_the_check_online():
     online = '{ mode = "online", url = "https://example.org", api_key = "example" }'
-    roundpen("plugin", "check", "wandb", "--config", online)
+    # The mock is an account that cannot rewind.
+    roundpen("plugin", "check", "wandb", "--config", online, "--service", "rewind=false")

@@ -160,12 +160,14 @@ impl Queue {
     }
 
     /// Asks to be called again while files are left.
-    pub fn require_empty(&self) -> Result {
+    pub fn require_empty(&mut self) -> Result {
+        // From here on, the host keeps the pause.
+        let asked_until = std::mem::take(&mut self.asked_until);
         let Some(first) = self.all().next() else { return Ok(()) };
         let (count, path) = (self.all().count(), &first.path);
         let cause = self.last_error.as_deref().unwrap_or("the upload goes on");
         let others = if count > 1 { format!(" and {} more", count - 1) } else { String::new() };
-        let pause = Duration::try_from_secs_f64(self.asked_until - system::now()).ok();
+        let pause = Duration::try_from_secs_f64(asked_until - system::now()).ok();
         Err(Retry::new(format!("cannot yet upload {path}{others}: {cause}")).after(pause).into())
     }
 

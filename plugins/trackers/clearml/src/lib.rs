@@ -58,6 +58,7 @@ impl Tracker for Clearml {
             .default("every_seconds", 2)
             .needs_http("https://api.clear.ml, or the origin of url")
             .needs_http("https://files.clear.ml, or the origin of files_url")
+            .service_traits(json!({"rewind": false, "deduplicate": true, "non_finite": false}))
             .example(json!({"url": url, "files_url": url, "access_key": "a", "secret_key": "b"}))
             .example_answer(json!({"data": {"token": "example", "id": "1"}}))
     }

@@ -53,6 +53,9 @@ impl Tracker for Comet {
             .doc("every_seconds", "The least time between two requests of metrics.")
             .default("every_seconds", 2)
             .needs_http("https://www.comet.com, or the origin of url")
+            .service_traits(json!({"rewind": false}))
+            // Despite its name, it is no credential.
+            .example_env("COMET_EXPERIMENT_KEY", "")
             .example(json!({"url": "https://example.org", "api_key": "example"}))
             .example_answer(json!({"runId": "1", "project_id": "1"}))
     }

@@ -67,6 +67,7 @@ impl Tracker for Swanlab {
             .default("every_seconds", 2)
             .needs_http("https://api.swanlab.cn, or the origin of url")
             .needs_http("the storage that it names for files, or grant uploads = true")
+            .service_traits(json!({"rewind": false, "non_finite": false}))
             .example(json!({"url": "https://example.org", "api_key": "example"}))
             .example_answer(json!({
                 "sid": "example", "userInfo": {"username": "me"}, "cuid": "1", "version": 1,
