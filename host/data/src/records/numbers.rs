@@ -221,4 +221,21 @@ mod tests {
             assert_eq!(Readings::of(text), Readings { point: None, comma: None }, "{text}");
         }
     }
+
+    proptest::proptest! {
+        #![proptest_config(crate::tests::seeded())]
+
+        #[test]
+        fn any_text_that_rust_reads_as_a_number_has_that_value(
+            text in "[-+($€ ]{0,2}[0-9.,' ５e]{0,4}[0-9.,]{0,6}[-+e)0-9é]{0,3}"
+        ) {
+            let Readings { point, comma } = Readings::of(&text);
+            if let Ok(value) = text.parse::<f64>() {
+                assert_eq!(point, Some(value));
+            }
+            let swap = |c| if c == '.' { ',' } else if c == ',' { '.' } else { c };
+            let swapped = Readings::of(&text.chars().map(swap).collect::<String>());
+            assert_eq!(swapped, Readings { point: comma, comma: point });
+        }
+    }
 }

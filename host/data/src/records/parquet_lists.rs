@@ -54,3 +54,30 @@ impl RowLengths {
         self.longest = self.longest.max(self.current);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_row_goes_on_across_runs() {
+        // Levels 0 1 1 0 1 1 1 1 packed, 300 times 1, twice 0, and 8 packed of which 3 count.
+        let runs = [3, 0b1111_0110, 0xd8, 4, 1, 4, 0, 3, 0xff];
+        let mut lengths = RowLengths::default();
+        lengths.add_runs(&runs, 1, 313).unwrap();
+        assert_eq!((lengths.longest, lengths.current), (305, 4));
+    }
+
+    proptest! {
+        #![proptest_config(crate::tests::seeded())]
+
+        #[test]
+        fn no_row_has_more_items_than_its_page(runs: Vec<u8>, bits in 1..=16usize, items: u32) {
+            let mut lengths = RowLengths::default();
+            lengths.add_runs(&runs, bits, items as usize);
+            prop_assert!(lengths.longest <= (items as usize).max(1));
+        }
+    }
+}

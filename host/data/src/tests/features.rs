@@ -92,3 +92,22 @@ fn a_later_sets_features_may_rename_columns_but_not_reorder_them() {
     };
     assert_eq!((with(["b", "a"]), with(["c", "b"])), (vec![1.0, 2.0], vec![3.0, 2.0]));
 }
+
+#[test]
+fn rows_above_the_header_are_not_left_out_in_silence() {
+    let sets = open_csv(b"a,label\n1,0\n\na,b,label\n2,3,0\n4,5,1\n6,7,0\n", &json!({})).unwrap();
+    assert_eq!(sets.train.rows(), 3);
+    assert_said(&sets, &["warning: data.train: row 4 is taken for the header"]);
+}
+
+#[test]
+fn a_key_that_only_late_objects_have_is_not_left_out_in_silence() {
+    let file = "{\"a\":1,\"label\":0}\n".repeat(200) + "{\"A\":1,\"label\":1,\"b\":2}";
+    let sets = open_table("a.jsonl", file.as_bytes(), &json!({})).unwrap();
+    assert_said(&sets, &["warning: data.train: the key \"b\" is not read"]);
+
+    let file = file.replacen('}', ",\"b\":null}", 1);
+    let sets = open_table("a.jsonl", file.as_bytes(), &json!({ "missing": 0 })).unwrap();
+    assert_eq!(values(&everything(&*sets.train).unwrap(), "x")[398..], [1.0, 0.0, 1.0, 2.0]);
+    assert!(!said(&sets).contains("warning"));
+}

@@ -108,3 +108,17 @@ fn a_later_set_may_rename_classes_but_not_renumber_them() {
     );
     assert_refused(with(["dog", "tom"]), &["classes differ", "\"cat\", \"dog\""]);
 }
+
+#[test]
+fn codes_with_more_digits_than_a_float_stay_different_classes() {
+    let file = b"a,label\n1,100000000000000002\n2,-1\n3,100000000000000001\n";
+    let set = open_csv(file, &json!({ "task": "classification" })).unwrap().train;
+    assert_eq!(set.class_names().unwrap(), ["100000000000000001", "100000000000000002"]);
+    assert_eq!(values(&everything(&*set).unwrap(), "y"), [1.0, 0.0]);
+}
+
+#[test]
+fn a_wide_digit_is_the_same_class() {
+    let set = open_csv("a,label\n1,２\n2,0\n3,2\n".as_bytes(), &json!({})).unwrap().train;
+    assert_eq!(values(&everything(&*set).unwrap(), "y"), [2.0, 0.0, 2.0]);
+}

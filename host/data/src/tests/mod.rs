@@ -25,8 +25,8 @@ use serde_json::Value;
 
 use crate::{Note, Options, Sets, Targets};
 
-/// The same cases on every run.
-fn seeded() -> ProptestConfig {
+/// The same cases on every run, unless `PROPTEST_RNG_SEED` and `PROPTEST_CASES` choose others.
+pub(crate) fn seeded() -> ProptestConfig {
     let rng_seed = RngSeed::Fixed(0x726f_756e);
     ProptestConfig { cases: 128, rng_seed, failure_persistence: None, ..Default::default() }
 }

@@ -117,3 +117,9 @@ proptest! {
         assert_valid_or_refused(open(&data, &[("a.jsonl", &file)]), "a.jsonl");
     }
 }
+
+#[test]
+fn the_log_gives_the_type_of_each_column() {
+    let sets = open_records(r#"{"ids": [1, 2], "y": 1.0}"#, json!({})).unwrap();
+    assert_said(&sets, &["become int64: \"ids\"", "become float32: \"y\""]);
+}

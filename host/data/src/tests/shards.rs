@@ -43,6 +43,17 @@ fn a_fault_names_its_shard() {
 }
 
 #[test]
+fn a_guess_about_many_shards_is_said_for_a_few() {
+    let shard = |at| (format!("{at:02}.csv"), format!("{}x,y\n1,a\n", "Title\n".repeat(at)));
+    let shards: Vec<(String, String)> = (0..40).map(shard).collect();
+    let files = Vec::from_iter(shards.iter().map(|(name, text)| (&**name, text.as_bytes())));
+    let data = json!({ "train": { "csv": { "file": "@*.csv", "target": "y" } } });
+    let sets = open(&data, &files).unwrap();
+    assert_said(&sets, &["shard 3, and perhaps later ones: row 3 is taken for the header"]);
+    assert_eq!((sets.train.rows(), said(&sets).matches("warning").count()), (40, 10));
+}
+
+#[test]
 fn shards_of_two_tensors_must_pair_up() {
     let (short, long, all) = (idx(&[1]), idx(&[2, 3]), idx(&[4, 5, 6]));
     let files: [(&str, &[u8]); 3] = [("a", &short), ("b", &long), ("c", &all)];

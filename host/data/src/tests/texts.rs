@@ -170,3 +170,15 @@ fn shards_of_plain_text_are_joined() {
     let set = open(&json!({ "train": { "text": text } }), &files).unwrap().train;
     assert_eq!(values(&everything(&*set).unwrap(), "input_ids"), [3.0, 4.0, 5.0]);
 }
+
+#[test]
+fn the_log_says_that_texts_without_labels_train_a_language_model() {
+    let sets = open_text("a.jsonl", br#"{"text": "red blue", "stars": 3}"#, 4).unwrap();
+    assert_said(&sets, &["the task is a language model", "set target"]);
+}
+
+#[test]
+fn a_last_row_of_totals_is_a_warning() {
+    let sets = open_text("a.tsv", b"text\tlabel\nred\t1\nblue\t1\nTotal\t2\n", 4).unwrap();
+    assert_said(&sets, &["warning: data.train: row 4 looks like a row of totals"]);
+}
