@@ -55,7 +55,7 @@ mod tests {
         };
         let config = change().unwrap().resolve().unwrap();
         assert_eq!((config.seed, config.name.as_str()), (1, "a \"b\"\n="));
-        assert_eq!(config.optimizer[0].betas, Some([0.5, 0.75]));
+        assert_eq!(config.optimizer[0].arguments["betas"].to_string(), "[0.5, 0.75]");
         assert_eq!(config.hook[0].name, "early-stopping");
         let error = change().unwrap().set("sead", 2).unwrap().resolve().unwrap_err();
         assert!(error.to_string().contains("did you mean \"seed\""), "{error}");

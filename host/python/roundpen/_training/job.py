@@ -140,7 +140,8 @@ class Job(contextlib.ExitStack):
 
     def _ask_lightning(self, splits: tuple[str, ...]) -> None:
         """Takes the DataLoaders of a LightningDataModule, or of the LightningModule itself."""
-        owner, stage = self.given.get(splits[0]), self.stage or "fit"
+        owner: Any = self.given.get(splits[0])
+        stage = self.stage or "fit"
         if lightning.is_lightning(owner, "LightningDataModule"):
             hooks = {f"{split}_dataloader" for split in ("train", "val", "test", "predict")}
             lightning.set_up(owner, stage, self.context, hooks)

@@ -67,8 +67,9 @@ def _is_unformatted(dataset: Any) -> bool:
     """Whether it is a Hugging Face dataset that gives plain Python lists."""
     datasets = sys.modules.get("datasets")
     if isinstance(dataset, getattr(datasets, "Dataset", ())):
-        return dataset.format["type"] is None
-    return isinstance(dataset, getattr(datasets, "IterableDataset", ())) and not dataset._formatting
+        return getattr(dataset, "format", {}).get("type") is None
+    is_stream = isinstance(dataset, getattr(datasets, "IterableDataset", ()))
+    return is_stream and not getattr(dataset, "_formatting", None)
 
 
 def _is_stream(dataset: Any, name: str) -> bool:

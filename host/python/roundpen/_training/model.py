@@ -186,6 +186,7 @@ class Model:
         meta.check_filled([*named, *self.module.named_buffers()])
 
     def call(self, batch: Any, training: bool, place: Place) -> dict[str, torch.Tensor]:
+        items: list[Any] | tuple[Any, ...]
         if isinstance(batch, Mapping):
             items, named = (), {**self.arguments, **batch}
         else:

@@ -118,7 +118,7 @@ class StreamReader(data.IterableDataset[Record | None]):
         return samples
 
     def _snapshot(self, samples: Iterator[Any], groups: int) -> list[Snapshot]:
-        owners = [owner for owner in (self.dataset, samples) if _is_stateful(owner)]
+        owners: list[Any] = [owner for owner in (self.dataset, samples) if _is_stateful(owner)]
         return [Snapshot(groups, pickle.dumps(owner.state_dict())) for owner in owners[:1]]
 
     def _group_size(self) -> int:

@@ -182,8 +182,8 @@ class StreamSource(Source):
                 )
             return
         marks = [
-            Mark(*numbers, tuple(Snapshot(*own) for own in snapshots))
-            for *numbers, snapshots in saved["marks"]
+            Mark(epoch, groups, has_ended, tuple(Snapshot(*own) for own in snapshots))
+            for epoch, groups, has_ended, snapshots in saved["marks"]
         ]
         self.positions.append(_Position(tuple(marks), *saved["position"]))
         self.split = saved["split"] and Split(*saved["split"])

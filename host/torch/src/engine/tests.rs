@@ -159,8 +159,8 @@ fn an_unused_parameter_that_fills_the_first_bucket_holds_nothing_up() {
 fn a_step_that_cannot_be_applied_leaves_no_trace_before_anyone_reads_its_result() {
     let dampened = OptimizerConfig {
         kind: "sgd".into(),
-        arguments: toml::toml!(momentum = 0.9),
-        dampening: Some(0.5),
+        arguments: toml::toml! { momentum = 0.9
+        dampening = 0.5 },
         ..Default::default()
     };
     for (optimizer, gradient_clip_val) in [(dampened, Some(0.5)), (Default::default(), None)] {
