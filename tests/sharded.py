@@ -128,10 +128,10 @@ def cases(weights):
 
 
 def fit(out, case, ranks=None, resume=False, **more):
-    """With `ranks` it is sharded. Gives the summary's metrics."""
+    """With `ranks` it is sharded by default. Gives the summary's metrics."""
     make, data, tables = case
     tables = {"optimizer": ADAMW, **tables, **more}
-    tables["trainer"] = {**tables.get("trainer", {}), "ranks": ranks, "strategy": ranks and "fsdp"}
+    tables["trainer"] = {"ranks": ranks, "strategy": ranks and "fsdp", **tables.get("trainer", {})}
     tables["fsdp"] = tables.get("fsdp") if ranks else None
     tables["checkpoint"] = {"every_n_steps": 1, "keep": -1, **tables.get("checkpoint", {})}
     trainer = roundpen.Trainer(eager_loop.settings(out, batch_size=6, **tables))

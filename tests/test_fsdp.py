@@ -46,6 +46,8 @@ def runs(tmp_path_factory):
         sharded.fit("in pieces", cases["tied"], ranks, checkpoint={"max_shard_size": "4KB"})
         for precision in ["bf16-mixed", "16-mixed"]:
             sharded.fit(precision, cases["llama"], ranks, trainer={"precision": precision})
+            whole = {"precision": precision, "strategy": "ddp"}
+            sharded.fit(f"{precision} unsharded", cases["llama"], ranks, trainer=whole)
         half = {"trainer": {"precision": "bf16-mixed"}, "fsdp": {"param_dtype": "bfloat16"}}
         sharded.fit("gathered in bfloat16", cases["llama"], ranks, **half)
 
@@ -145,10 +147,10 @@ def test_a_model_on_the_meta_device_equals_the_one_that_was_saved(runs):
         ("gathered in bfloat16", "bf16-mixed"),
     ],
 )
-def test_mixed_precision_stays_near_one_process(runs, tmp_path, name, precision):
-    sharded.fit(tmp_path, sharded.cases(None)["llama"], trainer={"precision": precision})
+def test_mixed_precision_stays_near_the_unsharded_run(runs, name, precision):
+    # On the same ranks, since a rank's share of a batch decides at which step float16 overflows.
     found = results(runs / "2" / name)
-    assert_close(found, results(tmp_path), 1e-2)
+    assert_close(found, results(runs / "2" / f"{precision} unsharded"), 1e-2)
     assert not found["val/loss"].equal(results(runs / "2/llama")["val/loss"])
 
 

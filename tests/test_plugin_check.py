@@ -79,6 +79,8 @@ def test_every_bundled_plugin_passes(name):
     has_service = "https://example.org" in kit("inspect", name, "--json").stdout
     # After a resume the page has other numbers than after a straight run, but no void value.
     unverified -= {"rewind"} if name == "report" else set()
+    # Nothing says whether these services keep one copy of a value that they get twice.
+    unverified -= {"lost-answer"} if name in ("comet", "swanlab") else set()
     assert unverified == (set() if has_service else NEED_A_SERVER[BUNDLED[name]])
 
 
@@ -160,3 +162,11 @@ def test_inspect_shows_what_a_plugin_is_and_asks_for():
 def test_list_shows_each_bundled_plugin_with_a_summary():
     rows = [line.split(maxsplit=2) for line in kit("list").stdout.splitlines()]
     assert {name: kind for name, kind, _ in rows} == BUNDLED
+
+
+def test_the_check_plays_freezing_checkpoints_and_scheduled_values():
+    steering = [component("steering-hook"), "--config", "copy_checkpoints=true"]
+    assert check(*steering, "--grant", "checkpoints=true")["rewind"]["status"] == "passed"
+    assert "checkpoints = true" in check(*steering, status=1)["grants"]["detail"]
+    assert check("unfreeze")["state"]["verified"]
+    assert check(component("values-scheduler"))["state"]["verified"]

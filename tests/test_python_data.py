@@ -220,6 +220,7 @@ def shuffled_stream():
         (lambda: Stream(Augmented(points())), None),
         (lambda: StatefulStream(torch.arange(14)), None),
         (lambda: StatefulStream(torch.arange(14), divides=True), 3),
+        (lambda: StatefulStream(torch.arange(16), divides=True), None),
         (Pending, None),
         (shuffled_stream, None),
     ],

@@ -31,7 +31,8 @@ class Mark:
     groups: int = 0
     has_ended: bool = False
     snapshots: tuple[Snapshot, ...] = ()
-    """The latest two."""
+    """The one to resume from, and the latest. Samples were read after the first, since a dataset
+    that is restored with none left may take that for the start of another pass."""
 
 
 class Record(NamedTuple):
@@ -86,7 +87,8 @@ class StreamReader(data.IterableDataset[Record | None]):
             is_own = not self.split.by_worker or (groups - 1) % workers == worker
             if not (is_own or has_ended):
                 continue
-            snapshots = (*mark.snapshots[-1:], *self._snapshot(samples, groups))
+            earlier = mark.snapshots[-1:] if group else mark.snapshots[-2:-1]
+            snapshots = (*earlier, *self._snapshot(samples, groups))
             mark = Mark(self.epoch, groups, has_ended, snapshots)
             is_kept = is_own and not (has_ended and self.drop_last)
             yield Record(worker, mark, self._batch(group, groups, worker) if is_kept else None)
@@ -95,9 +97,9 @@ class StreamReader(data.IterableDataset[Record | None]):
         """Brings the dataset to `mark`, and from there into this pass."""
         current().epoch = self.epoch
         if mark.epoch == self.epoch and not mark.has_ended:
-            return mark, self._replay(mark, mark.snapshots[-1:], worker)
+            return mark, self._replay(mark, mark.snapshots[:1], worker)
         if mark.snapshots and not self.is_at_marks:
-            # Reading on from the snapshot before the last ends the pass as the dataset's own code
+            # Reading on from the earlier snapshot ends the pass as the dataset's own code
             # does, so that it starts the next one as it would have.
             self._replay(mark, mark.snapshots[:1], worker)
         if mark.epoch == self.epoch:

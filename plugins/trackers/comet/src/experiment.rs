@@ -35,6 +35,9 @@ pub struct Experiment {
     /// The server's ids for this connection and the project.
     #[serde(skip)]
     ids: (String, String),
+    /// The status in words that this instance has sent.
+    #[serde(skip)]
+    told: Option<Status>,
     parameters: Outbox<1000, 4_000_000>,
     metrics: Outbox<1000, 4_000_000>,
     has_crashed: bool,
@@ -50,8 +53,10 @@ impl Experiment {
         self.server.post(&format!("api/rest/v2/write/experiment/{call}"), body).map(drop)
     }
 
-    fn set_status_word(&self, status: Option<Status>) -> Result {
-        self.write("log-other", json!({"key": "roundpen.status", "value": status_word(status)}))
+    fn set_status_word(&mut self, status: Option<Status>) -> Result {
+        self.write("log-other", json!({"key": "roundpen.status", "value": status_word(status)}))?;
+        self.told = status;
+        Ok(())
     }
 
     fn report(&self, is_alive: bool) -> Result<Value> {
@@ -156,7 +161,9 @@ impl Service for Experiment {
     }
 
     fn finish(&mut self, _: At, status: Status) -> Result {
-        self.set_status_word(Some(status))?;
+        if self.told != Some(status) {
+            self.set_status_word(Some(status))?;
+        }
         if status == Status::Failed {
             let crash = json!({"isAlive": false, "hasCrashed": true, "error": "The run failed."});
             self.write("update-status", crash)?;

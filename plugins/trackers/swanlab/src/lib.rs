@@ -69,6 +69,9 @@ impl Tracker for Swanlab {
             .needs_http("the storage that it names for files, or grant uploads = true")
             .service_traits(json!({"rewind": false, "non_finite": false}))
             .example(json!({"url": "https://example.org", "api_key": "example"}))
+            .example_routes(json!([
+                {"method": "POST", "path": "*/experiment", "answer": {"cuid": "{{body.cuid}}"}},
+            ]))
             .example_answer(json!({
                 "sid": "example", "userInfo": {"username": "me"}, "cuid": "1", "version": 1,
                 "urls": ["/upload"],

@@ -150,7 +150,9 @@ impl<'a> Keys<'a> {
         let both_have = |integer| pair.iter().all(|&i| self.seen.documents[i].has_integer(integer));
         if both_have(point.seq) || self.share_a_key(pair) {
             Identity::Key
-        } else if timestamps(point).into_iter().any(both_have) {
+        } else if timestamps(point).into_iter().any(both_have)
+            || pair.iter().all(|&i| self.seen.documents[i].text.contains(&time_of_day(point)))
+        {
             Identity::Timestamp
         } else {
             Identity::None
@@ -169,6 +171,12 @@ impl<'a> Keys<'a> {
 }
 
 /// A record's time in seconds, milliseconds, microseconds and nanoseconds.
+/// As it stands in an RFC 3339 time in UTC.
+fn time_of_day(point: &Point) -> String {
+    let seconds = point.time as u64;
+    format!("T{:02}:{:02}:{:02}", seconds / 3600 % 24, seconds / 60 % 60, seconds % 60)
+}
+
 fn timestamps(point: &Point) -> [u64; 4] {
     [1, 1000, 1_000_000, 1_000_000_000].map(|unit| point.time as u64 * unit)
 }

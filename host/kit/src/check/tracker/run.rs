@@ -117,17 +117,18 @@ impl<'a> TrackerRun<'a> {
         self.send_with(records, None)
     }
 
-    /// Like [`TrackerRun::send`]. The troubled tries end before the last scalars, since a batch may
-    /// have grown when it comes again.
+    /// Like [`TrackerRun::send`]. A batch may have grown when it comes again, so a crashed try lacks
+    /// the last record, and those that meet a failing server end before the last scalars.
     pub fn send_with(&mut self, records: &[Record], trouble: Option<Trouble>) -> Result<()> {
         self.add_to_journal(records)?;
         let ends = records.last().is_some_and(|last| matches!(last.body, Body::Finish { .. }));
         let has_scalars = |record: &Record| matches!(record.body, Body::Scalars { .. });
         let cut = records.iter().rposition(has_scalars).filter(|&last| last > 0 && !ends);
         let first = &records[..cut.unwrap_or(records.len())];
+        let spared = usize::from(!ends && records.len() > 1);
         match trouble {
             Some(Trouble::Restart) => self.kill(),
-            Some(Trouble::Crash) => self.crash_after(first)?,
+            Some(Trouble::Crash) => self.crash_after(&records[..records.len() - spared])?,
             Some(trouble) => {
                 let is_taken = self.during(trouble, |run| run.try_write(first))?;
                 is_taken.then(|| self.store(first)).transpose()?;
