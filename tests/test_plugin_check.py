@@ -164,8 +164,10 @@ def test_list_shows_each_bundled_plugin_with_a_summary():
     assert {name: kind for name, kind, _ in rows} == BUNDLED
 
 
-def test_the_check_plays_freezing_checkpoints_and_scheduled_values():
+def test_the_check_plays_freezing_sums_checkpoints_and_scheduled_values():
     steering = [component("steering-hook"), "--config", "copy_checkpoints=true"]
+    summing = [component("steering-hook"), "--config", "classes=3", "--grant", "tensors=true"]
+    assert check(*summing)["state"]["verified"]
     assert check(*steering, "--grant", "checkpoints=true")["rewind"]["status"] == "passed"
     assert "checkpoints = true" in check(*steering, status=1)["grants"]["detail"]
     assert check("unfreeze")["state"]["verified"]

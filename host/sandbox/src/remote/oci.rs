@@ -76,13 +76,9 @@ impl Reference {
             && !repository.contains(char::is_uppercase)
             && is_word(tag)
             && digest.is_none_or(|digest| sha256_in(digest).is_some());
-        // Docker Hub's registry has another name than its references.
-        let is_hub = ["docker.io", "index.docker.io"].contains(&host);
-        let host = if is_hub { "registry-1.docker.io" } else { host };
-        let owner = if is_hub && !repository.contains('/') { "library/" } else { "" };
         Some(Self {
             base: Url::parse(&format!("https://{host}/v2/")).ok().filter(|_| is_valid)?,
-            repository: format!("{owner}{repository}"),
+            repository: repository.into(),
             version: digest.unwrap_or(tag).into(),
         })
     }
@@ -232,7 +228,7 @@ mod tests {
         for (text, manifest) in [
             ("r.test/me/poster:1.2.0", "r.test/v2/me/poster 1.2.0".into()),
             ("[::1]:5000/poster", "[::1]:5000/v2/poster latest".into()),
-            ("docker.io/poster:V1", "registry-1.docker.io/v2/library/poster V1".into()),
+            ("r.test/poster:V1", "r.test/v2/poster V1".into()),
             (&format!("r.test/poster:1@{digest}"), format!("r.test/v2/poster {digest}")),
         ] {
             let Reference { base, repository, version } = Reference::parse(text).unwrap();

@@ -38,8 +38,13 @@ pub fn in_requests(comparison: &Comparison, seen: &Sightings) -> Result<Verdict>
     let usual =
         baseline.runs.each_ref().map(|run| baseline.find(points, &run.output, Sink::Service));
     let kept = (0..points.len()).filter(|&i| baseline.keeps_some(Sink::Service, &points[i].series));
-    let is_doubled =
-        |&i: &usize| usual.iter().all(|u| seen.most_in_one(i) > u.most_in_one(i).max(1));
+    // A request may hold a series' latest value twice, in a curve and in a summary, and which value
+    // that is depends on when it is sent.
+    let is_doubled = |&i: &usize| {
+        let series = || (0..points.len()).filter(|&other| points[other].series == points[i].series);
+        let times = seen.most_in_one(i);
+        times > 1 && usual.iter().all(|u| series().all(|other| times > u.most_in_one(other)))
+    };
     // One that sends its whole state with each batch repeats values as a matter of course.
     let is_resent =
         |&i: &usize| !copies(seen, i).is_empty() && usual.iter().all(|u| copies(u, i).is_empty());
