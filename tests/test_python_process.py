@@ -1,5 +1,6 @@
 """`roundpen.Trainer` as a guest in a Python process: ranks, signals, exceptions and kills."""
 
+import gc
 import os
 import random
 import signal
@@ -56,9 +57,11 @@ def test_many_runs_leave_the_process_as_it_was(tmp_path):
 
     models = [Noisy() for _ in range(8)]
     run(0, models[0])
+    gc.collect()
     before, own = state_of_process(), psutil.Process()
     resources = own.num_fds(), own.num_threads()
     summaries = [run(number, models[number]) for number in range(1, 7)]
+    gc.collect()
     assert state_of_process() == before
     wait_for(
         lambda: own.num_fds() <= resources[0] + 2 and own.num_threads() <= resources[1] + 2, 10

@@ -69,6 +69,19 @@ export function send({ method, url, headers, readBody }) {
   };
 }
 
+/** The fake has its answer at once. */
+export class PendingResponse {
+  constructor(outcome) {
+    this.outcome = outcome;
+  }
+
+  wait() {
+    return this.outcome;
+  }
+
+  [Symbol.dispose]() {}
+}
+
 export function sendInBackground(request) {
   let outcome;
   try {
@@ -77,5 +90,5 @@ export function sendInBackground(request) {
     if (!error.payload) throw error;
     outcome = { tag: "err", val: error.payload };
   }
-  return { wait: () => outcome, [Symbol.dispose]() {} };
+  return new PendingResponse(outcome);
 }

@@ -179,6 +179,16 @@ class Request:
         """A fake server answers at once."""
 
 
+class PendingResponse:
+    """The fake has its answer at once."""
+
+    def __init__(self, outcome: object) -> None:
+        self._outcome = outcome
+
+    def wait(self, _: float) -> object:
+        return self._outcome
+
+
 class Http(_Interface):
     Request = Request
 
@@ -199,12 +209,11 @@ class Http(_Interface):
         headers = [(name.lower(), str(value)) for name, value in answer.headers.items()]
         return SimpleNamespace(status=answer.status, headers=headers, body=bytes_of(body))
 
-    def send_in_background(self, request: Any) -> SimpleNamespace:
+    def send_in_background(self, request: Any) -> PendingResponse:
         try:
-            outcome = SimpleNamespace(value=self.send(request))
+            return PendingResponse(SimpleNamespace(value=self.send(request)))
         except Err as failure:
-            outcome = failure
-        return SimpleNamespace(wait=lambda _: outcome)
+            return PendingResponse(failure)
 
 
 class Trackers(_Interface):

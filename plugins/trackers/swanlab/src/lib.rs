@@ -69,7 +69,10 @@ impl Tracker for Swanlab {
             .needs_http("the storage that it names for files, or grant uploads = true")
             .service_traits(json!({"rewind": false, "non_finite": false}))
             .example(json!({"url": "https://example.org", "api_key": "example"}))
+            // The mock would vary fixed ids, and so make a restart look like another run.
             .example_routes(json!([
+                {"path": "*/login/*", "answer": {"sid": "{{path.1}}", "userInfo": {"username": "me"}}},
+                {"method": "GET", "path": "/api/project/*", "answer": {"cuid": "{{path.3}}", "version": 1}},
                 {"method": "POST", "path": "*/experiment", "answer": {"cuid": "{{body.cuid}}"}},
             ]))
             .example_answer(json!({
