@@ -187,6 +187,8 @@ def test_the_three_sdks_offer_the_same_names(part):
     for (folder, pattern), names in zip(DECLARATIONS.items(), SOURCES[part], strict=True):
         texts = [(ROOT / "plugins" / folder / name).read_text() for name in names.split()]
         code = "".join(text.partition("#[cfg(test)]")[0] for text in texts)
+        # Functions inside Python's private ones are not offered.
+        code = re.sub(r"^def _.*?\n\n\n", "", code, flags=re.MULTILINE | re.DOTALL)
         found = re.findall(pattern, code, flags=re.MULTILINE)
         offered.append({re.sub("(?=[A-Z])", "_", name).lower() for name in found} - IDIOMS)
     rust, python, js = offered
