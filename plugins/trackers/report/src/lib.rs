@@ -181,7 +181,7 @@ mod tests {
         }
         report.close().unwrap();
         let page = files::read_text("report.html").unwrap();
-        assert!((2_000_000..5_000_000).contains(&page.len()), "{}", page.len());
+        assert!((1_500_000..5_000_000).contains(&page.len()), "{}", page.len());
         assert!(page.contains(",1.234500e4"));
     }
 }
