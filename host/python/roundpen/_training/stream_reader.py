@@ -87,7 +87,7 @@ class StreamReader(data.IterableDataset[Record | None]):
             is_own = not self.split.by_worker or (groups - 1) % workers == worker
             if not (is_own or has_ended):
                 continue
-            earlier = mark.snapshots[-1:] if group else mark.snapshots[-2:-1]
+            earlier = mark.snapshots[-1:] if group else mark.snapshots[:1]
             snapshots = (*earlier, *self._snapshot(samples, groups))
             mark = Mark(self.epoch, groups, has_ended, snapshots)
             is_kept = is_own and not (has_ended and self.drop_last)
