@@ -181,14 +181,14 @@ def test_ctrl_c_to_the_whole_job_saves_on_two_ranks_with_workers(tmp_path):
         try:
             trainer.fit(Noisy(), Augmented(eager_loop.points(4000)))
         except KeyboardInterrupt:
-            print("caught on", trainer.rank, flush=True)
+            open(f"caught-on-{trainer.rank}", "x").close()
     """
     run = Run(tmp_path)
     with script_started(tmp_path, code, ranks=2) as process:
         wait_for(lambda: run.scalars("train/loss"))
         os.killpg(process.pid, signal.SIGINT)
         result = finish(process)
-    assert sorted(result.stdout.splitlines()) == ["caught on 0", "caught on 1"]
+    assert sorted(p.name for p in tmp_path.glob("caught-*")) == ["caught-on-0", "caught-on-1"]
     assert "Traceback" not in result.stderr
     assert run.checkpoints()[-1] == f"step-{run.summary()['step']:08}"
 
