@@ -1,9 +1,9 @@
-//! The training loop.
+//! The training loop: epochs, batches, optimizer steps and validations.
 
 use anyhow::{Context, Result};
 use roundpen_core::config::{Amount, Interval};
 use roundpen_core::data::{RngKey, Staged};
-use roundpen_core::engine::{EngineState, MicroBatch, Place, Reduction, Selection};
+use roundpen_core::engine::{MicroBatch, Place, Reduction};
 use roundpen_core::plugin::{Details, EventKind, Requests};
 use roundpen_core::progress::Stages;
 use roundpen_core::random::Random;
@@ -11,54 +11,17 @@ use roundpen_core::run::Status;
 
 use crate::batches::{BatchIterator, IndexedBatch, Position};
 use crate::cadence::{self, InEpoch};
-use crate::checkpoint;
 use crate::evaluator::Split;
-use crate::hooks::{Answers, Events};
+use crate::hooks::Answers;
 use crate::interruption::{Fallback, PendingValidation};
 use crate::listener;
-use crate::session::Session;
-
-/// Borrows what hooks can see, and leaves the engine and the other parts free.
-macro_rules! events {
-    ($session:ident) => {
-        Events {
-            hooks: &mut $session.hooks,
-            peers: &mut $session.peers,
-            log: &mut $session.log,
-            progress: &$session.progress,
-            groups: $session.schedulers.groups(),
-            frozen: &$session.frozen.wanted,
-        }
-    };
-}
+use crate::session::{Session, events};
 
 impl Session<'_> {
     /// Trains to the end, then evaluates the test set.
     pub(crate) fn train(&mut self) -> Result<Status> {
-        let start = self.checkpointer.resume_from.as_ref();
-        let pending = start.and_then(|start| start.saved.state.pending_validation.clone());
-        self.checkpointer.check_shared_folder(&self.trackers().run().id)?;
-        let missing = self.bring_pinned_checkpoints()?;
-        let resumed_from = self.start_plugins()?;
-        if let Some(name) = &resumed_from {
-            // The resume has taken back what was logged after the checkpoint.
-            self.offer_checkpoint(name)?;
-            let (checkpoint, missing_checkpoints) = (Some(name.as_str()), missing.as_deref());
-            self.emit(
-                EventKind::CheckpointLoaded,
-                Details { checkpoint, missing_checkpoints, ..Details::default() },
-            )?;
-        }
-        self.notify_model(EventKind::FitStart)?;
-        self.emit(EventKind::FitStart, Details::default())?;
-        if resumed_from.is_none() {
-            self.sanity_check()?;
-        }
-        self.peers.barrier()?;
-        self.stop.start_clock();
-        self.log.start_clock();
-        if let Some(pending) = pending {
-            self.take_up_validation(pending)?;
+        if let Some(pending) = self.start_training()? {
+            self.resume_validation(pending)?;
         }
         let status = loop {
             if let Some(status) = self.between_steps()? {
@@ -68,31 +31,8 @@ impl Session<'_> {
                 break status;
             }
         };
-        self.synchronize()?;
-        if status != Status::Interrupted {
-            self.results.check_learning(self.schedulers.has_updated())?;
-        }
-        // Saved before the closing events, so that extending the run equals never having stopped.
-        if self.checkpointer.has_unsaved_work {
-            self.checkpoint(false)?;
-        }
-        if status != Status::Interrupted {
-            self.end_training(status)?;
-        }
+        self.end_training(status)?;
         Ok(status)
-    }
-
-    /// Makes the validation that a signal cut short, and what follows it in [`Self::train_epoch`].
-    fn take_up_validation(&mut self, pending: PendingValidation) -> Result<()> {
-        self.requests |= pending.requests | Requests::VALIDATE;
-        self.schedulers.set_waiting_steps(&pending.waiting_steps);
-        // A checkpoint may have been due, and the one that the run resumed from is now out of date.
-        self.checkpointer.is_due = true;
-        self.after_batch(pending.at)?;
-        if pending.at.ends || self.requests.contains(Requests::END_EPOCH) {
-            self.end_epoch()?;
-        }
-        Ok(())
     }
 
     /// Runs the rest of the current epoch, or gives the reason why the run ends inside it.
@@ -127,6 +67,47 @@ impl Session<'_> {
         }
         self.end_epoch()?;
         Ok(None)
+    }
+
+    /// Gives the reason why the run ends here, or else saves a checkpoint if one is due.
+    fn between_steps(&mut self) -> Result<Option<Status>> {
+        let ending = self.stop.ending(&self.progress, self.peers.is_interrupted());
+        if ending.is_none() {
+            self.checkpointer.check()?;
+            if self.checkpointer.is_due {
+                self.save_checkpoint(true)?;
+            }
+        }
+        Ok(ending)
+    }
+
+    fn open_epoch(&mut self) -> Result<BatchIterator> {
+        let _span = self.profiler.span("data");
+        self.note_place();
+        let (ranks, rng_key) =
+            (&*self.peers.ranks, RngKey { seed: self.config.seed, epoch: self.progress.epoch });
+        if let Some(listener) = self.engine.listener() {
+            listener.note_place(listener::place_of(&self.progress));
+        }
+        let source = self.data.source.as_mut().context("there is no training set")?;
+        let contents = source.open(rng_key.epoch, ranks.rank(), ranks.count())?;
+        let batching = cadence::training_batching(self.config);
+        BatchIterator::new(
+            contents,
+            batching,
+            rng_key,
+            self.data.position,
+            ranks,
+            self.engine.uploader(),
+        )
+    }
+
+    fn start_epoch(&mut self) -> Result<()> {
+        self.progress.batches.epoch = Stages::default();
+        self.progress.scheduler_steps.epoch = Stages::default();
+        (self.data.in_epoch, self.checkpointer.has_unsaved_work) = (true, true);
+        self.notify_model(EventKind::EpochStart)?;
+        self.emit(EventKind::EpochStart, Details::default())
     }
 
     /// Trains on one batch and says so, unless a hook ends the epoch at its start.
@@ -170,11 +151,6 @@ impl Session<'_> {
             self.engine.carry_state(split > Some(0) || trainer.carry_state && batch > 0)?;
         }
         self.share_values()
-    }
-
-    /// Gives the model the named values, if schedulers have changed any.
-    pub(crate) fn share_values(&mut self) -> Result<()> {
-        self.schedulers.take_new_values().map_or(Ok(()), |values| self.engine.set_values(values))
     }
 
     /// Accumulates a gradient for each optimizer that is due. At the end of a step, each one updates
@@ -297,136 +273,12 @@ impl Session<'_> {
         }
     }
 
-    /// Gives the reason why the run ends here, or else saves a checkpoint if one is due.
-    fn between_steps(&mut self) -> Result<Option<Status>> {
-        let ending = self.stop.ending(&self.progress, self.peers.is_interrupted());
-        if ending.is_none() {
-            self.checkpointer.check()?;
-            if self.checkpointer.is_due {
-                self.checkpoint(true)?;
-            }
-        }
-        Ok(ending)
-    }
-
-    fn checkpoint(&mut self, goes_on: bool) -> Result<()> {
-        self.synchronize()?;
-        let Some(name) = self.save(goes_on)? else { return Ok(()) };
-        self.announce_checkpoint(&name)
-    }
-
-    pub(crate) fn announce_checkpoint(&mut self, name: &str) -> Result<()> {
-        self.offer_checkpoint(name)?;
-        self.emit(
-            EventKind::CheckpointSaved,
-            Details { checkpoint: Some(name), ..Details::default() },
-        )
-    }
-
-    fn open_epoch(&mut self) -> Result<BatchIterator> {
-        let _span = self.profiler.span("data");
-        self.note_place();
-        let (ranks, rng_key) =
-            (&*self.peers.ranks, RngKey { seed: self.config.seed, epoch: self.progress.epoch });
-        if let Some(listener) = self.engine.listener() {
-            listener.note_place(listener::place_of(&self.progress));
-        }
-        let source = self.data.source.as_mut().context("there is no training set")?;
-        let contents = source.open(rng_key.epoch, ranks.rank(), ranks.count())?;
-        let batching = cadence::training_batching(self.config);
-        BatchIterator::new(
-            contents,
-            batching,
-            rng_key,
-            self.data.position,
-            ranks,
-            self.engine.uploader(),
-        )
-    }
-
-    fn start_epoch(&mut self) -> Result<()> {
-        self.progress.batches.epoch = Stages::default();
-        self.progress.scheduler_steps.epoch = Stages::default();
-        (self.data.in_epoch, self.checkpointer.has_unsaved_work) = (true, true);
-        self.notify_model(EventKind::EpochStart)?;
-        self.emit(EventKind::EpochStart, Details::default())
-    }
-
-    fn end_epoch(&mut self) -> Result<()> {
-        self.requests.take(Requests::END_EPOCH);
-        self.announce_epoch_end()?;
-        // Where an epoch leaves samples out, the next one may have others.
-        if self.config.trainer.limit_train_batches == Amount::ALL {
-            self.results.check_learning(self.schedulers.has_updated())?;
-        }
-        let epochs = self.progress.epoch + 1;
-        self.schedulers.after(Interval::Epoch, epochs, &mut self.progress, self.log.latest())?;
-        (self.progress.epoch, self.data.in_epoch, self.data.position) =
-            (epochs, false, Position::Start);
-        self.data.splits = Default::default();
-        self.checkpointer.after_epoch();
-        Ok(())
-    }
-
-    fn announce_epoch_end(&mut self) -> Result<()> {
-        self.synchronize()?;
-        self.log.write_epoch(self.engine)?;
-        self.notify_model(EventKind::EpochEnd)?;
-        self.emit(EventKind::EpochEnd, Details::default())?;
-        self.log.show(&self.progress);
-        Ok(())
-    }
-
-    /// The events after the last checkpoint, which a resume takes back.
-    fn end_training(&mut self, status: Status) -> Result<()> {
-        self.fallback = Fallback::Disk;
-        let pinned_by_last_checkpoint = self.checkpointer.pinned();
-        if self.data.in_epoch {
-            if self.evaluator.can_validate(&self.progress) && self.validates_on_stop() {
-                self.validate()?;
-            }
-            self.announce_epoch_end()?;
-        }
-        if status == Status::Finished && self.stop.is_out_of_time() {
-            tracing::info!("trainer.max_time is up");
-        }
-        self.notify_model(EventKind::FitEnd)?;
-        self.checkpointer.prune_at_end(&pinned_by_last_checkpoint)?;
-        self.save_results()?;
-        self.emit(EventKind::FitEnd, Details::default())?;
-        if self.evaluator.has(Split::Test) {
-            self.test()?;
-            self.log.show(&self.progress);
-        }
-        Ok(())
-    }
-
-    fn validates_on_stop(&self) -> bool {
+    pub(crate) fn validates_on_stop(&self) -> bool {
         self.stop.stops_early(&self.progress, self.accumulation.is_empty())
             && cadence::is_validation_epoch(&self.config.trainer, self.progress.epoch)
     }
 
-    /// Tries the validation sets before training. Hooks see the metrics, and nothing else does.
-    fn sanity_check(&mut self) -> Result<()> {
-        if self.config.trainer.num_sanity_val_steps == 0 || !self.evaluator.has(Split::Validation) {
-            return Ok(());
-        }
-        let (details, before) =
-            (Details { sanity: true, ..Details::default() }, self.log.latest().clone());
-        self.emit(EventKind::SanityStart, details)?;
-        // A short pass is left to end, so that the run goes on to save its first checkpoint.
-        let is_long = !(1..=2).contains(&self.config.trainer.num_sanity_val_steps);
-        let events = &mut events!(self);
-        let results =
-            self.evaluator.measure(Split::Validation, true, is_long, self.engine, events)?;
-        self.log.set_latest(before.clone().into_iter().chain(results).collect());
-        self.emit(EventKind::ValidationEnd, details)?;
-        self.emit(EventKind::SanityEnd, details)?;
-        self.log.set_latest(before);
-        Ok(())
-    }
-
-    fn validate(&mut self) -> Result<()> {
+    pub(crate) fn validate(&mut self) -> Result<()> {
         self.synchronize()?;
         self.progress.validations += 1;
         self.evaluator.validated_after = Some(self.progress.batches.total.completed);
@@ -445,59 +297,41 @@ impl Session<'_> {
         self.emit(split.events()[2], Details::default())
     }
 
-    fn notify_model(&mut self, kind: EventKind) -> Result<()> {
-        self.share_values()?;
-        let (event, seen) =
-            ((kind, listener::place_of(&self.progress)), (self.log.latest(), "train"));
-        let reported = listener::notify(self.engine.listener(), event, seen, &mut self.peers)?;
-        self.log.write_results(reported)?;
-        self.follow_model()
-    }
-
-    /// Tells the hooks of an event, and acts on their answers.
-    pub(crate) fn emit(&mut self, kind: EventKind, details: Details<'_>) -> Result<()> {
-        if !self.hooks.subscribe_to(kind) {
-            return Ok(());
+    fn end_epoch(&mut self) -> Result<()> {
+        self.requests.take(Requests::END_EPOCH);
+        self.announce_epoch_end()?;
+        // Where an epoch leaves samples out, the next one may have others.
+        if self.config.trainer.limit_train_batches == Amount::ALL {
+            self.results.check_learning(self.schedulers.has_updated())?;
         }
-        // After a failure the other ranks may be gone.
-        if kind != EventKind::Failure {
-            self.synchronize()?;
-        }
-        let may_pin = kind.allowed_requests().contains(Requests::KEEP);
-        let moment =
-            may_pin.then(|| checkpoint::name_at(self.progress.step, self.accumulation.batches));
-        let details = Details { checkpoint: moment.as_deref().or(details.checkpoint), ..details };
-        let answers = events!(self).emit(kind, details, &*self.engine.tensors())?;
-        self.act_on(answers)
-    }
-
-    fn act_on(&mut self, Answers { mut requests, pins, frozen }: Answers) -> Result<()> {
-        self.frozen.take_requests(frozen);
-        if requests.take(Requests::STOP) {
-            self.stop.request_stop();
-            self.checkpointer.has_unsaved_work = true;
-        }
-        self.checkpointer.is_due |= requests.take(Requests::SAVE);
-        self.requests |= requests;
-        for (hook, names) in pins {
-            let moment = checkpoint::name_at(self.progress.step, self.accumulation.batches);
-            if names.contains(&moment) && self.accumulation.is_empty() {
-                self.checkpointer.is_due = true;
-            } else if names.contains(&moment) {
-                let weights = EngineState {
-                    averaged: self.engine.averaged_weights(Selection::Checkpoint),
-                    ..EngineState::of_weights(self.engine.weights(Selection::Checkpoint))
-                };
-                self.checkpointer.save(moment, weights, None, &self.log.journal, true)?;
-            }
-            self.checkpointer.pins.insert(hook, names);
-        }
+        let epochs = self.progress.epoch + 1;
+        self.schedulers.after(Interval::Epoch, epochs, &mut self.progress, self.log.latest())?;
+        (self.progress.epoch, self.data.in_epoch, self.data.position) =
+            (epochs, false, Position::Start);
+        self.data.splits = Default::default();
+        self.checkpointer.after_epoch();
         Ok(())
     }
 
-    /// Tells the journal and the other ranks where this one is.
-    fn note_place(&self) {
-        self.log.journal.set_position(self.progress.step, self.progress.epoch);
-        self.peers.ranks.note_place("training", self.progress.step);
+    pub(crate) fn announce_epoch_end(&mut self) -> Result<()> {
+        self.synchronize()?;
+        self.log.write_epoch(self.engine)?;
+        self.notify_model(EventKind::EpochEnd)?;
+        self.emit(EventKind::EpochEnd, Details::default())?;
+        self.log.show(&self.progress);
+        Ok(())
+    }
+
+    /// Runs the validation that a signal cut short, and what follows it in [`Self::train_epoch`].
+    fn resume_validation(&mut self, pending: PendingValidation) -> Result<()> {
+        self.requests |= pending.requests | Requests::VALIDATE;
+        self.schedulers.set_waiting_steps(&pending.waiting_steps);
+        // A checkpoint may have been due, and the one that the run resumed from is now out of date.
+        self.checkpointer.is_due = true;
+        self.after_batch(pending.at)?;
+        if pending.at.ends || self.requests.contains(Requests::END_EPOCH) {
+            self.end_epoch()?;
+        }
+        Ok(())
     }
 }

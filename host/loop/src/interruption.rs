@@ -123,7 +123,6 @@ impl Session<'_> {
             }
         }
         self.checkpointer.pins.clone_from(&saved.state.pins);
-        let name = self.write_checkpoint(*saved, false)?;
-        self.announce_checkpoint(&name)
+        self.write_checkpoint(*saved, false)
     }
 }

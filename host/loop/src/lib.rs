@@ -1,8 +1,9 @@
 //! The training loop, for any [engine](roundpen_core::engine::Engine) and any plugins.
 //!
-//! `fit.rs` has the loop itself, and each of the parts that it calls owns its state. Every decision
-//! rests on values that all ranks have agreed on, so ranks make the same collective calls in the
-//! same order.
+//! `fit.rs` has the loop itself, and `lifecycle.rs` what comes before and after it. Each of the parts
+//! that they call owns its state. Every decision rests on values that all ranks have agreed on, so
+//! ranks make the same collective calls in the same order. A function that is marked "Collective"
+//! must be called by all ranks.
 //!
 //! This crate serves the others of its workspace, and may change in any release.
 
@@ -10,7 +11,6 @@ mod batches;
 mod cadence;
 pub mod checkpoint;
 mod checkpointer;
-mod closing;
 mod config;
 mod evaluator;
 mod final_weights;
@@ -18,8 +18,8 @@ mod fit;
 mod freezing;
 mod hooks;
 mod interruption;
+mod lifecycle;
 mod listener;
-mod manual;
 mod metric_log;
 mod model_changes;
 mod opening;

@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use roundpen_core::config::{TrainingConfig, differences};
 use roundpen_core::data::Sources;
 use roundpen_core::engine::{Engine, Selection};
-use roundpen_core::plugin::Requests;
+use roundpen_core::plugin::{Details, EventKind, Requests};
 use roundpen_core::storage::Bytes;
 use roundpen_core::tracking;
 
@@ -123,14 +123,15 @@ fn check_same_run(checkpoint: &Checkpoint, out: &Path) -> Result<()> {
 }
 
 impl Session<'_> {
-    /// Collective, between steps: saves a checkpoint and gives its name, unless there is no run folder.
-    pub(crate) fn save(&mut self, goes_on: bool) -> Result<Option<String>> {
+    /// Collective, between steps: saves a checkpoint, unless there is no run folder.
+    pub(crate) fn save_checkpoint(&mut self, goes_on: bool) -> Result<()> {
+        self.synchronize()?;
         (self.checkpointer.is_due, self.checkpointer.has_unsaved_work) = (false, false);
         if !self.checkpointer.is_enabled() {
-            return Ok(None);
+            return Ok(());
         }
         let saved = self.gather()?;
-        self.write_checkpoint(saved, goes_on).map(Some)
+        self.write_checkpoint(saved, goes_on)
     }
 
     /// Collective, between steps: all of a checkpoint but the engine's state.
@@ -177,9 +178,9 @@ impl Session<'_> {
         Ok(saved)
     }
 
-    /// Collective: saves `saved` with the engine's state, and gives the checkpoint's name.
-    pub(crate) fn write_checkpoint(&mut self, mut saved: Saved, goes_on: bool) -> Result<String> {
-        let _span = self.profiler.span("checkpoint");
+    /// Collective: saves `saved` with the engine's state, and tells the trackers and the hooks.
+    pub(crate) fn write_checkpoint(&mut self, mut saved: Saved, goes_on: bool) -> Result<()> {
+        let span = self.profiler.span("checkpoint");
         let name = checkpoint::name_at(saved.state.progress.step, 0);
         self.share_values()?;
         let mut state = self.engine.state()?;
@@ -187,7 +188,10 @@ impl Session<'_> {
             saved.engine = state.extra.take();
         }
         self.checkpointer.save(name.clone(), state, Some(saved), &self.log.journal, goes_on)?;
-        Ok(name)
+        drop(span);
+        self.offer_checkpoint(&name)?;
+        let details = Details { checkpoint: Some(name.as_str()), ..Details::default() };
+        self.emit(EventKind::CheckpointSaved, details)
     }
 
     /// Collective: sees to it that the run folder has the checkpoints that hooks had pinned. Gives the

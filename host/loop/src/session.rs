@@ -1,21 +1,23 @@
-//! The parts of one run on one rank.
+//! The parts of one run on one rank, and how hooks and the model are told of its events.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use roundpen_core::config::TrainingConfig;
 use roundpen_core::data::Source;
-use roundpen_core::engine::Engine;
-use roundpen_core::plugin::Requests;
+use roundpen_core::engine::{Engine, EngineState, Selection};
+use roundpen_core::plugin::{Details, EventKind, Requests};
 use roundpen_core::profile::Profiler;
 use roundpen_core::progress::Progress;
 use roundpen_core::tracking::TrackerHandle;
 
 use crate::batches::{EmptyBatchWarning, Position};
 use crate::cadence;
+use crate::checkpoint;
 use crate::checkpointer::Checkpointer;
 use crate::evaluator::Evaluator;
 use crate::freezing::FrozenGroups;
-use crate::hooks::Hooks;
+use crate::hooks::{Answers, Hooks};
 use crate::interruption::Fallback;
+use crate::listener;
 use crate::metric_log::MetricLog;
 use crate::peers::Peers;
 use crate::schedulers::Schedulers;
@@ -45,6 +47,21 @@ pub struct Session<'a> {
     pub(crate) profiler: Profiler,
 }
 
+/// Borrows only the fields that hooks can see. A method would borrow the engine too.
+macro_rules! events {
+    ($session:ident) => {
+        $crate::hooks::Events {
+            hooks: &mut $session.hooks,
+            peers: &mut $session.peers,
+            log: &mut $session.log,
+            progress: &$session.progress,
+            groups: $session.schedulers.groups(),
+            frozen: &$session.frozen.wanted,
+        }
+    };
+}
+pub(crate) use events;
+
 impl Session<'_> {
     /// The handle through which this rank logs to the run's trackers.
     pub fn trackers(&self) -> &TrackerHandle {
@@ -58,6 +75,86 @@ impl Session<'_> {
         }
         let due = cadence::optimizers_due(self.config, self.progress.step);
         due.filter(|&optimizer| self.frozen.leaves_work_for(optimizer)).collect()
+    }
+
+    /// Tells the hooks of an event, and acts on their answers.
+    pub(crate) fn emit(&mut self, kind: EventKind, details: Details<'_>) -> Result<()> {
+        if !self.hooks.subscribe_to(kind) {
+            return Ok(());
+        }
+        // After a failure the other ranks may be gone.
+        if kind != EventKind::Failure {
+            self.synchronize()?;
+        }
+        let may_pin = kind.allowed_requests().contains(Requests::KEEP);
+        let moment =
+            may_pin.then(|| checkpoint::name_at(self.progress.step, self.accumulation.batches));
+        let details = Details { checkpoint: moment.as_deref().or(details.checkpoint), ..details };
+        let answers = events!(self).emit(kind, details, &*self.engine.tensors())?;
+        self.act_on(answers)
+    }
+
+    pub(crate) fn act_on(&mut self, Answers { mut requests, pins, frozen }: Answers) -> Result<()> {
+        self.frozen.take_requests(frozen);
+        if requests.take(Requests::STOP) {
+            self.stop.request_stop();
+            self.checkpointer.has_unsaved_work = true;
+        }
+        self.checkpointer.is_due |= requests.take(Requests::SAVE);
+        self.requests |= requests;
+        for (hook, names) in pins {
+            let moment = checkpoint::name_at(self.progress.step, self.accumulation.batches);
+            if names.contains(&moment) && self.accumulation.is_empty() {
+                self.checkpointer.is_due = true;
+            } else if names.contains(&moment) {
+                let weights = EngineState {
+                    averaged: self.engine.averaged_weights(Selection::Checkpoint),
+                    ..EngineState::of_weights(self.engine.weights(Selection::Checkpoint))
+                };
+                self.checkpointer.save(moment, weights, None, &self.log.journal, true)?;
+            }
+            self.checkpointer.pins.insert(hook, names);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn notify_model(&mut self, kind: EventKind) -> Result<()> {
+        self.share_values()?;
+        let (event, seen) =
+            ((kind, listener::place_of(&self.progress)), (self.log.latest(), "train"));
+        let reported = listener::notify(self.engine.listener(), event, seen, &mut self.peers)?;
+        self.log.write_results(reported)?;
+        self.follow_model()
+    }
+
+    /// Gives the model the named values, if schedulers have changed any.
+    pub(crate) fn share_values(&mut self) -> Result<()> {
+        self.schedulers.take_new_values().map_or(Ok(()), |values| self.engine.set_values(values))
+    }
+
+    /// Collective, in manual optimization, after the model's own code has run: reads the values that
+    /// it set on its optimizers, steps the schedulers as it asked, and gives it the new values.
+    pub(crate) fn follow_model(&mut self) -> Result<()> {
+        let Some(model) = self.engine.manual_optimization() else { return Ok(()) };
+        let (values, moves) = model.take_moves()?;
+        if !self.schedulers.is_empty() {
+            let own: Vec<_> = moves.iter().map(|own| own.scheduler.as_str()).collect();
+            let all = self.peers.ranks.all_gather(&serde_json::to_vec(&(&own, &values))?)?;
+            ensure!(
+                all.iter().all(|other| *other == all[0]),
+                "step {}: the ranks have moved their schedulers differently; call step() on every rank \
+                 alike, and give a scheduler only metrics that are the same on all",
+                self.progress.step
+            );
+        }
+        self.schedulers.follow(values, &moves, &mut self.progress, self.log.latest())?;
+        model.set_groups(self.schedulers.groups())
+    }
+
+    /// Tells the journal and the other ranks where this one is.
+    pub(crate) fn note_place(&self) {
+        self.log.journal.set_position(self.progress.step, self.progress.epoch);
+        self.peers.ranks.note_place("training", self.progress.step);
     }
 }
 

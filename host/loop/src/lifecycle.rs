@@ -1,4 +1,4 @@
-//! What a session can be asked to do, and its end, good or bad.
+//! A session's entry points, and what happens before and after the loop, also when it fails.
 
 use std::time::Duration;
 
@@ -12,8 +12,8 @@ use roundpen_core::tracking::Delivery;
 use roundpen_core::{logging, weights};
 
 use crate::evaluator::Split;
-use crate::interruption::CutShort;
-use crate::session::Session;
+use crate::interruption::{CutShort, Fallback, PendingValidation};
+use crate::session::{Session, events};
 
 /// After a signal or a failure someone is waiting, often with a SIGKILL at hand.
 const HURRIED_WAIT: Duration = Duration::from_secs(5);
@@ -45,6 +45,90 @@ impl Session<'_> {
     ) -> Summary {
         let status = self.evaluator.predict(split, outputs, sink, self.engine, &*self.peers.ranks);
         self.conclude(status.map(|()| Status::Finished))
+    }
+
+    /// Collective: starts the plugins, resumes from the checkpoint if there is one, and emits
+    /// `fit-start`. Gives the validation that a signal cut short in the earlier attempt, if any.
+    pub(crate) fn start_training(&mut self) -> Result<Option<PendingValidation>> {
+        let start = self.checkpointer.resume_from.as_ref();
+        let pending = start.and_then(|start| start.saved.state.pending_validation.clone());
+        self.checkpointer.check_shared_folder(&self.trackers().run().id)?;
+        let missing = self.bring_pinned_checkpoints()?;
+        let resumed_from = self.start_plugins()?;
+        if let Some(name) = &resumed_from {
+            // Its files were logged after it was saved, and resuming has undone those records.
+            self.offer_checkpoint(name)?;
+            let (checkpoint, missing_checkpoints) = (Some(name.as_str()), missing.as_deref());
+            self.emit(
+                EventKind::CheckpointLoaded,
+                Details { checkpoint, missing_checkpoints, ..Details::default() },
+            )?;
+        }
+        self.notify_model(EventKind::FitStart)?;
+        self.emit(EventKind::FitStart, Details::default())?;
+        if resumed_from.is_none() {
+            self.sanity_check()?;
+        }
+        self.peers.barrier()?;
+        self.stop.start_clock();
+        self.log.start_clock();
+        Ok(pending)
+    }
+
+    /// Tries the validation sets before training. Hooks see the metrics, and nothing else does.
+    fn sanity_check(&mut self) -> Result<()> {
+        if self.config.trainer.num_sanity_val_steps == 0 || !self.evaluator.has(Split::Validation) {
+            return Ok(());
+        }
+        let (details, before) =
+            (Details { sanity: true, ..Details::default() }, self.log.latest().clone());
+        self.emit(EventKind::SanityStart, details)?;
+        // A short pass is left to end, so that the run goes on to save its first checkpoint.
+        let is_long = !(1..=2).contains(&self.config.trainer.num_sanity_val_steps);
+        let events = &mut events!(self);
+        let results =
+            self.evaluator.measure(Split::Validation, true, is_long, self.engine, events)?;
+        self.log.set_latest(before.clone().into_iter().chain(results).collect());
+        self.emit(EventKind::ValidationEnd, details)?;
+        self.emit(EventKind::SanityEnd, details)?;
+        self.log.set_latest(before);
+        Ok(())
+    }
+
+    /// Collective: saves the last checkpoint. Unless a signal ended the run, it then writes the final
+    /// weights and runs the test.
+    pub(crate) fn end_training(&mut self, status: Status) -> Result<()> {
+        self.synchronize()?;
+        if status != Status::Interrupted {
+            self.results.check_learning(self.schedulers.has_updated())?;
+        }
+        // Saved before the closing events, so that extending the run equals never having stopped.
+        if self.checkpointer.has_unsaved_work {
+            self.save_checkpoint(false)?;
+        }
+        if status == Status::Interrupted {
+            return Ok(());
+        }
+        self.fallback = Fallback::Disk;
+        let pinned_by_last_checkpoint = self.checkpointer.pinned();
+        if self.data.in_epoch {
+            if self.evaluator.can_validate(&self.progress) && self.validates_on_stop() {
+                self.validate()?;
+            }
+            self.announce_epoch_end()?;
+        }
+        if status == Status::Finished && self.stop.is_out_of_time() {
+            tracing::info!("trainer.max_time is up");
+        }
+        self.notify_model(EventKind::FitEnd)?;
+        self.checkpointer.prune_at_end(&pinned_by_last_checkpoint)?;
+        self.save_results()?;
+        self.emit(EventKind::FitEnd, Details::default())?;
+        if self.evaluator.has(Split::Test) {
+            self.test()?;
+            self.log.show(&self.progress);
+        }
+        Ok(())
     }
 
     fn conclude(mut self, status: Result<Status>) -> Summary {
