@@ -55,7 +55,10 @@ impl Session<'_> {
                 }
                 self.prepare_for_step(batches.next_index, batches.length)?;
             }
-            let Some((batch, split)) = self.next_batch(&mut batches)? else { break };
+            let (model, ranks) = (self.engine.listener(), &*self.peers.ranks);
+            let next =
+                self.data.next_batch(&mut batches, self.config, model, ranks, &self.profiler)?;
+            let Some((batch, split)) = next else { break };
             self.data.empty_batches.check(&batches);
             let (index, ends, length) = (batch.index, batch.is_last, batches.length);
             let is_inside_batch = self.data.splits.has_more();

@@ -33,6 +33,7 @@ mod step_results;
 mod stop;
 #[cfg(test)]
 mod tests;
+mod training_data;
 
 pub use cadence::{check_cadence, planned_updates};
 pub use config::CheckpointConfig;

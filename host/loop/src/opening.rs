@@ -28,9 +28,10 @@ use crate::interruption::Fallback;
 use crate::metric_log::{MetricLog, Watcher};
 use crate::peers::Peers;
 use crate::schedulers::Schedulers;
-use crate::session::{Session, TrainingData};
+use crate::session::Session;
 use crate::step_results::StepResults;
 use crate::stop::StopPolicy;
+use crate::training_data::TrainingData;
 
 /// A run's plugins, loaded, each with its entry in the run file.
 #[derive(Default)]

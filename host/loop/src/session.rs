@@ -2,14 +2,12 @@
 
 use anyhow::{Result, ensure};
 use roundpen_core::config::TrainingConfig;
-use roundpen_core::data::Source;
 use roundpen_core::engine::{Engine, EngineState, Selection};
 use roundpen_core::plugin::{Details, EventKind, Requests};
 use roundpen_core::profile::Profiler;
 use roundpen_core::progress::Progress;
 use roundpen_core::tracking::TrackerHandle;
 
-use crate::batches::{EmptyBatchWarning, Position};
 use crate::cadence;
 use crate::checkpoint;
 use crate::checkpointer::Checkpointer;
@@ -21,9 +19,9 @@ use crate::listener;
 use crate::metric_log::MetricLog;
 use crate::peers::Peers;
 use crate::schedulers::Schedulers;
-use crate::splits::Splits;
 use crate::step_results::StepResults;
 use crate::stop::StopPolicy;
+use crate::training_data::TrainingData;
 
 /// One run on one rank.
 pub struct Session<'a> {
@@ -155,37 +153,6 @@ impl Session<'_> {
     pub(crate) fn note_place(&self) {
         self.log.journal.set_position(self.progress.step, self.progress.epoch);
         self.peers.ranks.note_place("training", self.progress.step);
-    }
-}
-
-/// The training set, and how far the current epoch has come in it.
-pub(crate) struct TrainingData {
-    pub source: Option<Box<dyn Source>>,
-    /// Whether the current epoch has had its `epoch-start`.
-    pub in_epoch: bool,
-    /// After the last batch that is wholly used up.
-    pub position: Position,
-    pub splits: Splits,
-    pub empty_batches: EmptyBatchWarning,
-}
-
-impl TrainingData {
-    /// `None` for a stream, and where nothing is trained.
-    pub fn samples(&self) -> Option<usize> {
-        self.source.as_ref().and_then(|source| source.rows())
-    }
-
-    /// This rank's state of the training set.
-    pub fn save(&mut self) -> Result<Vec<u8>> {
-        if let Some(state) = &self.splits.data_state {
-            return Ok(state.clone());
-        }
-        let used = match self.position {
-            Position::StreamV1 { batches, .. } => batches,
-            _ => 0,
-        };
-        let used = self.in_epoch.then_some(used);
-        self.source.as_mut().map_or(Ok(Vec::new()), |source| source.save(used))
     }
 }
 

@@ -3,13 +3,13 @@
 use std::collections::VecDeque;
 
 use anyhow::{Context, Result, ensure};
-use roundpen_core::config::TrainerConfig;
+use roundpen_core::config::{TrainerConfig, TrainingConfig};
 use roundpen_core::data::{Batch, Field, Staged};
 use roundpen_core::engine::Listener;
+use roundpen_core::ranks::Ranks;
 use roundpen_core::suggest;
 
-use crate::batches::{BatchIterator, IndexedBatch};
-use crate::session::Session;
+use crate::batches::IndexedBatch;
 
 /// The batch whose splits are being trained on.
 #[derive(Default)]
@@ -25,53 +25,39 @@ impl Splits {
     pub fn has_more(&self) -> bool {
         !self.left.is_empty()
     }
-}
 
-impl Session<'_> {
-    /// Collective: the next batch, or the next split with its number.
-    pub(crate) fn next_batch(
+    /// Collective: splits a batch. A resumed run leaves out the splits that it has `used` already.
+    pub fn fill(
         &mut self,
-        batches: &mut BatchIterator,
-    ) -> Result<Option<(IndexedBatch, Option<u64>)>> {
-        let ranks = &*self.peers.ranks;
-        if self.config.trainer.truncated_bptt_steps.is_none() {
-            let batch = batches.next(ranks, &self.profiler)?;
-            self.data.position = batches.position;
-            return Ok(batch.map(|batch| (batch, None)));
-        }
-        if !self.data.splits.has_more() {
-            self.data.splits.data_state = Some(self.data.save()?);
-            let Some(IndexedBatch { data, index, is_last }) =
-                batches.next(ranks, &self.profiler)?
-            else {
-                return Ok(None);
-            };
-            let own = split(data, &self.config.trainer, self.engine.listener())
-                .with_context(|| format!("trainer.truncated_bptt_steps, batch {index}"))?;
-            // Each rank pads its share to its own longest sequence.
-            let counts = ranks.all_gather(own.len().to_string().as_bytes())?.into_iter();
-            let counts = counts.map(|count| Ok(str::from_utf8(&count)?.parse()?));
-            let count = counts.collect::<Result<Vec<usize>>>()?.into_iter().max().unwrap_or(1);
-            let filler = match &own[0] {
-                _ if own.len() == count || !self.config.model_is_python => Staged::default(),
-                first if first.stand_in.is_some() => first.duplicate(),
-                first => Staged::standing_in(first.duplicate()),
-            };
-            let all = own.into_iter().chain(std::iter::repeat_with(|| filler.duplicate()));
-            let all = all.take(count).enumerate().skip(self.data.splits.used as usize);
-            let numbered =
-                |(n, data)| IndexedBatch { data, index, is_last: is_last && n + 1 == count };
-            self.data.splits.left = all.map(numbered).collect();
-        }
-        let splits = &mut self.data.splits;
+        IndexedBatch { data, index, is_last }: IndexedBatch,
+        config: &TrainingConfig,
+        model: Option<&dyn Listener>,
+        ranks: &dyn Ranks,
+    ) -> Result<()> {
+        let own = split(data, &config.trainer, model)
+            .with_context(|| format!("trainer.truncated_bptt_steps, batch {index}"))?;
+        // Each rank pads its share to its own longest sequence, so their numbers of splits may differ.
+        let counts = ranks.all_gather(own.len().to_string().as_bytes())?.into_iter();
+        let counts = counts.map(|count| Ok(str::from_utf8(&count)?.parse()?));
+        let count = counts.collect::<Result<Vec<usize>>>()?.into_iter().max().unwrap_or(1);
+        let filler = match &own[0] {
+            _ if own.len() == count || !config.model_is_python => Staged::default(),
+            first if first.stand_in.is_some() => first.duplicate(),
+            first => Staged::standing_in(first.duplicate()),
+        };
+        let all = own.into_iter().chain(std::iter::repeat_with(|| filler.duplicate()));
+        let all = all.take(count).enumerate().skip(self.used as usize);
+        let numbered = |(n, data)| IndexedBatch { data, index, is_last: is_last && n + 1 == count };
+        self.left = all.map(numbered).collect();
+        Ok(())
+    }
+
+    /// The next split, with its number in the batch.
+    pub fn pop(&mut self) -> Result<(IndexedBatch, u64)> {
         let next =
-            splits.left.pop_front().context("the batch is shorter than the checkpoint found it")?;
-        let number = splits.used;
-        splits.used += 1;
-        if !splits.has_more() {
-            (*splits, self.data.position) = (Splits::default(), batches.position);
-        }
-        Ok(Some((next, Some(number))))
+            self.left.pop_front().context("the batch is shorter than the checkpoint found it")?;
+        self.used += 1;
+        Ok((next, self.used - 1))
     }
 }
 
