@@ -167,6 +167,7 @@ impl<'a> Session<'a> {
             peers: Peers::new(ranks.clone(), setup.interrupt, profiler.clone()),
             data: TrainingData {
                 source: sources.train,
+                is_checkpointed: out.is_some(),
                 in_epoch: false,
                 position: Position::Start,
                 splits: Default::default(),

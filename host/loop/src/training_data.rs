@@ -12,6 +12,8 @@ use crate::splits::Splits;
 
 pub(crate) struct TrainingData {
     pub source: Option<Box<dyn Source>>,
+    /// Whether the run saves checkpoints. If not, nothing needs the source's state.
+    pub is_checkpointed: bool,
     /// Whether the current epoch has had its `epoch-start`.
     pub in_epoch: bool,
     /// After the last batch that is wholly used up.
@@ -41,7 +43,11 @@ impl TrainingData {
             return Ok(batch.map(|batch| (batch, None)));
         }
         if !self.splits.has_more() {
-            self.splits.data_state = Some(self.save()?);
+            // A signal can call for a checkpoint after any split, and by then a stream has
+            // forgotten its position before the batch.
+            if self.is_checkpointed {
+                self.splits.data_state = Some(self.save()?);
+            }
             let Some(batch) = batches.next(ranks, profiler)? else { return Ok(None) };
             self.splits.fill(batch, config, model, ranks)?;
         }
