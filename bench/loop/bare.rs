@@ -1,11 +1,13 @@
 //! The floor for the benchmark's MLP: a tch loop with no logging, no checks and no plugins.
 //!
-//! Arguments: the work's folder, the library of `fused_adamw.cpp`, steps, warm-up steps, rows, rate.
+//! Arguments: the work's folder, the library of `fused_adamw.cpp`, the folder for the results, steps,
+//! warm-up steps, batch size and learning rate.
 
 use std::collections::HashMap;
 use std::ffi::c_void;
+use std::fs;
 use std::path::Path;
-use std::time::Instant;
+use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result};
 use roundpen::tch::{self, Kind, Tensor};
@@ -14,11 +16,11 @@ type FusedAdamW = unsafe extern "C" fn(*const *const c_void, usize, f64);
 
 fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
-    let [folder, library, steps, warm_up, rows, lr] = &arguments[..] else {
+    let [folder, library, out, steps, warm_up, batch_size, lr] = &arguments[..] else {
         anyhow::bail!("run this through ./x bench");
     };
-    let (steps, warm_up, rows, lr): (i64, i64, i64, f64) =
-        (steps.parse()?, warm_up.parse()?, rows.parse()?, lr.parse()?);
+    let (steps, warm_up, batch_size, lr): (i64, i64, i64, f64) =
+        (steps.parse()?, warm_up.parse()?, batch_size.parse()?, lr.parse()?);
     // SAFETY: the library is built from fused_adamw.cpp, whose function has this signature.
     let library = unsafe { libloading::Library::new(library.as_str()) }?;
     // SAFETY: as above.
@@ -36,13 +38,13 @@ fn main() -> Result<()> {
     let counts = names.map(|_| Tensor::zeros([], (Kind::Float, tch::Device::Cpu)));
     let state: Vec<Tensor> = moments.chain(counts).collect();
 
-    let (mut started, mut last) = (Instant::now(), Tensor::new());
+    let (mut step_ends, mut last) = (Vec::new(), Tensor::new());
     for step in 0..steps {
         if step == warm_up {
-            started = Instant::now();
+            fs::write(Path::new(out).join("warm"), "")?;
         }
-        let start = step * rows % data["y"].size()[0];
-        let (x, y) = (data["x"].narrow(0, start, rows), data["y"].narrow(0, start, rows));
+        let start = step * batch_size % data["y"].size()[0];
+        let (x, y) = (data["x"].narrow(0, start, batch_size), data["y"].narrow(0, start, batch_size));
         let hidden = x.linear(&parameters[0], Some(&parameters[1])).relu();
         last = hidden.linear(&parameters[2], Some(&parameters[3])).cross_entropy_for_logits(&y);
         let gradients = Tensor::run_backward(&[&last], &parameters, false, false);
@@ -50,8 +52,8 @@ fn main() -> Result<()> {
         let pointers: Vec<*const c_void> = all.map(|tensor| tensor.as_ptr().cast()).collect();
         // SAFETY: these are five lists of four live tensors, in the order that the function takes.
         tch::no_grad(|| unsafe { update(pointers.as_ptr(), names.len(), lr) });
+        step_ends.push(UNIX_EPOCH.elapsed()?.as_secs_f64());
     }
-    let seconds = started.elapsed().as_secs_f64() / (steps - warm_up) as f64;
-    println!("{}", serde_json::json!({ "seconds": seconds, "loss": last.double_value(&[]) }));
-    Ok(())
+    let steps = serde_json::to_vec(&(step_ends, last.double_value(&[])))?;
+    Ok(fs::write(Path::new(out).join("steps.json"), steps)?)
 }

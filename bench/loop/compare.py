@@ -1,7 +1,7 @@
-"""Roundpen against Lightning, Accelerate, a plain PyTorch loop and a bare tch loop.
+"""Roundpen against Lightning, Accelerate, the transformers Trainer, `torch.compile` and plain loops.
 
-Trainers take turns within each round, so that a machine's drift falls on all alike. Each has the
-same model, weights, batches, fused AdamW and one thread a rank, and must reach the same loss.
+Each has the same model, weights, batches, fused AdamW, allocator settings and one thread a rank,
+and must reach the same loss. docs/performance.md has the method.
 """
 
 import argparse
@@ -15,142 +15,139 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from trials import BINARY, HERE, Result, Work, trial
+from trials import BINARY, HERE, Result, Work, side_by_side
 
-PEERS = ["roundpen", "lightning", "accelerate", "plain"]
 UNITS = {
-    "seconds": ("µs a step", 1e6),
-    "whole": ("s", 1),
-    "pss": ("MiB PSS", 1),
+    "step": ("ms a step", 1e3),
+    "stall": ("s held up", 1),
+    "whole": ("s in all", 1),
+    "rss": ("MiB peak RSS", 1),
     "private": ("MiB private", 1),
 }
-Results = dict[str, list[Result]]
+Entries = dict[str, tuple[str, Work]]
+"""Each row's trainer and work."""
 
 
 class Bench:
     def __init__(self, scratch: Path, rounds: int) -> None:
         self.scratch, self.rounds = scratch, rounds
 
-    def work(self, model: str, rows_of_data: int, steps: int, warm_up: int, rows: int) -> Work:
-        folder = self.scratch / f"{model}-{rows_of_data}"
+    def work(self, model: str, samples: int, steps: int, warm_up: int, batch_size: int) -> Work:
+        folder = self.scratch / f"{model}-{samples}"
         if not folder.exists():
-            # In a process of its own, so that this one shares no library's pages with the trials.
-            call = f"works.prepare({model!r}, {rows_of_data}, works.Path({str(folder)!r}))"
+            # In a process of its own, since a child's peak memory starts at its parent's.
+            call = f"works.prepare({model!r}, {samples}, works.Path({str(folder)!r}))"
             subprocess.run([sys.executable, "-c", f"import works; {call}"], cwd=HERE, check=True)
-        return Work(model, folder, steps, warm_up, rows)
+        return Work(model, folder, steps, warm_up, batch_size)
+
+    def mlp(self, ranks: int = 1) -> Work:
+        work = self.work("mlp", 32_768, steps=4200 // ranks**2, warm_up=200, batch_size=64)
+        return replace(work, ranks=ranks)
 
     def run(
-        self, title: str, trials: dict[str, tuple[str, Work]], *figures: str, rounds: int = 0
-    ) -> Results:
-        results: Results = {name: [] for name in trials}
-        for _ in range(rounds or self.rounds):
-            for name, (trainer, work) in trials.items():
-                results[name].append(trial(trainer, work, self.scratch))
+        self, title: str, entries: Entries, *figures: str, in_turns: bool = True
+    ) -> list[dict[str, Result]]:
+        groups = [entries] if in_turns else [{name: entry} for name, entry in entries.items()]
+        rounds = [
+            {name: r for group in groups for name, r in side_by_side(group, self.scratch).items()}
+            for _ in range(self.rounds)
+        ]
         print(f"\n{title}")
         for figure in figures:
-            unit, scale = UNITS[figure]
-            medians = {
-                name: statistics.median(getattr(r, figure) for r in own)
-                for name, own in results.items()
-            }
-            for name, own in results.items():
-                values = [getattr(result, figure) * scale for result in own]
-                ratio = medians[name] / next(iter(medians.values()))
-                spread = f"({min(values):.2f} to {max(values):.2f})"
-                print(
-                    f"  {name:<14}{medians[name] * scale:>12.2f} {unit:<12}{spread:<28}{ratio:>6.2f}x  loss {own[0].loss:.5f}",
-                    flush=True,
-                )
-        return results
+            print_figure(figure, rounds)
+        return rounds
 
     def compare(
-        self, title: str, trainers: list[str], work: Work, *figures: str, rounds: int = 0
+        self, title: str, trainers: list[str], work: Work, *figures: str, in_turns: bool = True
     ) -> None:
-        results = self.run(
-            title, {name: (name, work) for name in trainers}, *figures, rounds=rounds
-        )
-        losses = [result.loss for own in results.values() for result in own]
+        entries = {name: (name, work) for name in trainers}
+        rounds = self.run(title, entries, *figures, in_turns=in_turns)
+        losses = [result.loss for results in rounds for result in results.values()]
         if not math.isclose(min(losses), max(losses), rel_tol=2e-3):
             sys.exit(f"the trainers did not do the same work: their losses are {losses}")
 
-    def mlp(self) -> Work:
-        return self.work("mlp", 32_768, steps=2200, warm_up=200, rows=64)
+
+def print_figure(figure: str, rounds: list[dict[str, Result]]) -> None:
+    unit, scale = UNITS[figure]
+    first = [getattr(next(iter(results.values())), figure) for results in rounds]
+    for name in rounds[0]:
+        values = [getattr(results[name], figure) for results in rounds]
+        ratios = [value / base for value, base in zip(values, first, strict=True)]
+        print(
+            f"  {name:<17}{statistics.median(values) * scale:>10.3f} {unit:<14}"
+            f"{statistics.median(ratios):>7.3f}x ({min(ratios):.3f} to {max(ratios):.3f})",
+            flush=True,
+        )
 
 
 def one_rank(bench: Bench) -> None:
-    bench.compare("MLP 784-128-10, 64 rows, 1 rank", [*PEERS, "bare"], bench.mlp(), "seconds")
+    trainers = ["lightning", "accelerate", "plain", "compiled", "bare", "python", "exported"]
+    bench.compare("MLP 784-128-10, batches of 64", trainers, bench.mlp(), "step")
 
 
 def two_ranks(bench: Bench) -> None:
-    work = replace(bench.mlp(), ranks=2, steps=900, warm_up=100)
-    bench.compare("MLP 784-128-10, 64 rows a rank, 2 ranks", PEERS, work, "seconds")
+    trainers = ["lightning", "accelerate", "plain", "python", "exported"]
+    bench.compare("The MLP on 2 ranks, 64 samples each", trainers, bench.mlp(ranks=2), "step")
 
 
-def python_model(bench: Bench) -> None:
-    trainers, title = ["python", "lightning", "plain"], "The MLP as a Python model"
-    bench.compare(f"{title}, on tensors in memory", [*trainers, "roundpen"], bench.mlp(), "seconds")
-    by_sample = replace(bench.mlp(), by_sample=True)
-    bench.compare(f"{title}, on a dataset read sample by sample", trainers, by_sample, "seconds")
+def python_dataset(bench: Bench) -> None:
+    title, work = "The MLP on a dataset read sample by sample", replace(bench.mlp(), by_sample=True)
+    bench.compare(title, ["lightning", "plain", "python"], work, "step")
 
 
 def real_model(bench: Bench, title: str, work: Work) -> None:
-    bench.compare(title, ["roundpen", "plain"], work, "seconds")
-    short = replace(work, steps=3, warm_up=1, watches_memory=True)
-    bench.compare(f"{title}: memory", ["roundpen", "plain"], short, "pss", rounds=1)
+    trainers = ["plain", "compiled", "python-compiled", "python", "exported"]
+    bench.compare(title, trainers, work, "step", "rss")
 
 
 def cnn(bench: Bench) -> None:
-    real_model(
-        bench, "A small CNN, 64 rows", bench.work("cnn", 4096, steps=110, warm_up=10, rows=64)
-    )
+    work = bench.work("cnn", 4096, steps=160, warm_up=10, batch_size=64)
+    real_model(bench, "A small CNN, batches of 64", work)
 
 
-def distilgpt2(bench: Bench) -> None:
-    real_model(
-        bench,
-        "distilgpt2, 2 rows of 64 tokens",
-        bench.work("distilgpt2", 64, steps=8, warm_up=2, rows=2),
-    )
+def llama(bench: Bench) -> None:
+    work = bench.work("llama", 256, steps=45, warm_up=5, batch_size=4)
+    real_model(bench, "A Llama of 4M parameters, 4 samples of 64 tokens", work)
+
+
+def lora(bench: Bench) -> None:
+    title = "LoRA on SmolLM2-135M, 2 samples of 64 tokens from a Python dataset"
+    work = bench.work("lora", 64, steps=10, warm_up=2, batch_size=2)
+    bench.compare(title, ["transformers", "python"], work, "step", "rss")
+
+
+def checkpoint(bench: Bench) -> None:
+    title = "A checkpoint of distilgpt2 in mid-run"
+    work = replace(bench.work("distilgpt2", 16, 11, warm_up=2, batch_size=1), checkpoint_step=6)
+    trainers = ["lightning", "lightning-async", "python", "exported"]
+    # The disk would go on writing for a trainer that waits for its turn.
+    bench.compare(title, trainers, work, "stall", "step", "rss", in_turns=False)
 
 
 def start_up(bench: Bench) -> None:
-    work = bench.work("mlp", 64, steps=1, warm_up=0, rows=64)
-    bench.compare("The whole process for one step", ["roundpen", "lightning"], work, "whole")
-    bench.compare(
-        "The same: memory",
-        ["roundpen", "lightning"],
-        replace(work, watches_memory=True),
-        "pss",
-        rounds=1,
-    )
+    title, work = "The whole process for two steps", bench.work("mlp", 128, 2, 1, 64)
+    bench.compare(title, ["lightning", "python", "exported"], work, "whole", "rss", in_turns=False)
 
 
 def slow_tracker(bench: Bench) -> None:
-    work = replace(bench.mlp(), steps=4200)
-    trials = {"without": ("roundpen", work), "with": ("roundpen", replace(work, slow_tracker=True))}
-    bench.run("A tracker that takes 200 ms a call", trials, "seconds")
+    works = {"without": bench.mlp(), "with": replace(bench.mlp(), slow_tracker=True)}
+    entries = {name: ("exported", work) for name, work in works.items()}
+    bench.run("A tracker that takes 200 ms a call", entries, "step")
 
 
 def growth(bench: Bench) -> None:
-    small = bench.work("mlp", 16_384, steps=2200, warm_up=200, rows=64)
+    small = bench.work("mlp", 16_384, steps=2200, warm_up=200, batch_size=64)
     works = {"as it is": small, "10x the steps": replace(small, steps=20_200)}
-    works["10x the data"] = bench.work("mlp", 163_840, steps=2200, warm_up=200, rows=64)
-    bench.run(
-        "Ten times the steps, or the data",
-        {name: ("roundpen", work) for name, work in works.items()},
-        "seconds",
-    )
-    watched = {
-        name: ("roundpen", replace(work, watches_memory=True)) for name, work in works.items()
-    }
-    bench.run("The same: memory", watched, "private", rounds=1)
+    works["10x the data"] = bench.work("mlp", 163_840, steps=2200, warm_up=200, batch_size=64)
+    entries = {name: ("exported", work) for name, work in works.items()}
+    bench.run("Ten times the steps, or the data", entries, "step", "private")
 
 
 def against_baseline(bench: Bench, binary: Path) -> None:
-    for work in [bench.mlp(), replace(bench.mlp(), ranks=2, steps=900, warm_up=100)]:
+    for work in [bench.mlp(), bench.mlp(ranks=2)]:
         works = {"baseline": replace(work, binary=binary), "this build": work}
-        trials = {name: ("roundpen", own) for name, own in works.items()}
-        bench.run(f"MLP 784-128-10, ranks: {work.ranks}", trials, "seconds")
+        entries = {name: ("exported", own) for name, own in works.items()}
+        bench.run(f"MLP 784-128-10, ranks: {work.ranks}", entries, "step")
 
 
 SUITES: dict[str, Callable[[Bench], None]] = {
@@ -158,9 +155,11 @@ SUITES: dict[str, Callable[[Bench], None]] = {
     for suite in [
         one_rank,
         two_ranks,
-        python_model,
+        python_dataset,
         cnn,
-        distilgpt2,
+        llama,
+        lora,
+        checkpoint,
         start_up,
         slow_tracker,
         growth,
@@ -191,7 +190,7 @@ def build_tools(folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
         "--baseline",
         type=Path,
@@ -205,10 +204,9 @@ def main() -> None:
         build_tools(Path(scratch))
         bench = Bench(Path(scratch), arguments.rounds)
         # Fills the cache of compiled plugins.
-        trial(
-            "roundpen", replace(bench.work("mlp", 64, 1, 0, 64), slow_tracker=True), bench.scratch
-        )
-        print("Medians, with the range over the rounds, and as multiples of the first row.")
+        work = replace(bench.work("mlp", 128, 2, 1, 64), slow_tracker=True)
+        side_by_side({"cache": ("exported", work)}, bench.scratch)
+        print("Medians over the rounds, and multiples of the first row in the same round.")
         if arguments.baseline:
             against_baseline(bench, arguments.baseline.resolve())
         for name in arguments.suites or ([] if arguments.baseline else SUITES):

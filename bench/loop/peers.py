@@ -1,4 +1,4 @@
-"""One rank of a Python trainer, with its fast settings. Rank 0 prints its time a step and loss."""
+"""One rank of a trainer in Python, with its fast settings."""
 
 import itertools
 import json
@@ -8,8 +8,9 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -34,44 +35,36 @@ class Samples(Dataset[works.Batch]):
 
 
 @dataclass
-class Job:
-    trainer: str
-    model: str
-    folder: str
-    out: str
-    steps: int
-    warm_up: int
-    rows: int
-    lr: float
-    by_sample: bool
-    started: float = 0.0
-    ended: float = 0.0
+class Task:
+    work: SimpleNamespace
+    """The fields of `trials.Work`, with `trainer`, `out` and `run_file`."""
+    step_ends: list[float] = field(default_factory=list)
 
     def tensors(self) -> works.Batch:
-        return load_file(Path(self.folder, "data.safetensors"))
+        return load_file(Path(self.work.folder, "data.safetensors"))
 
     def batches(self) -> Iterator[works.Batch]:
-        """This rank's rows, cut from tensors in memory or else read one by one."""
-        data = self.tensors()
-        if self.by_sample:
-            loader = DataLoader(Samples(data), self.rows)
+        """This rank's samples, cut from tensors in memory or else read one by one."""
+        data, size = self.tensors(), self.work.batch_size
+        if self.work.by_sample:
+            loader = DataLoader(Samples(data), size)
             passes = itertools.chain.from_iterable(itertools.repeat(loader))
-            yield from itertools.islice(passes, self.steps)
+            yield from itertools.islice(passes, self.work.steps)
             return
         total = len(next(iter(data.values())))
-        for step in range(self.steps):
-            start = (step * RANKS + RANK) * self.rows % total
-            yield {name: tensor[start : start + self.rows] for name, tensor in data.items()}
+        for step in range(self.work.steps):
+            start = (step * RANKS + RANK) * size % total
+            yield {name: tensor[start : start + size] for name, tensor in data.items()}
 
     def optimizer(self, model: torch.nn.Module) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(model.parameters(), lr=self.lr, fused=True)
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        return torch.optim.AdamW(trained, lr=self.work.lr, fused=True)
 
-    def after(self, step: int) -> None:
+    def end_step(self) -> None:
         """The per-batch hook, which is also the clock."""
-        if step == self.warm_up:
-            self.started = time.perf_counter()
-        if step == self.steps:
-            self.ended = time.perf_counter()
+        self.step_ends.append(time.time())
+        if len(self.step_ends) == self.work.warm_up:
+            Path(self.work.out, "warm").touch()
 
 
 def schedule(optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LRScheduler:
@@ -79,35 +72,39 @@ def schedule(optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LRSch
     return torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=1.0)
 
 
-def plain(job: Job, model: torch.nn.Module) -> torch.Tensor:
+def plain(task: Task, model: torch.nn.Module) -> torch.Tensor:
     if RANKS > 1:
         torch.distributed.init_process_group("gloo")
         model = torch.nn.parallel.DistributedDataParallel(model)
-    optimizer = job.optimizer(model)
-    for step, batch in enumerate(job.batches(), 1):
+    optimizer = task.optimizer(model)
+    for batch in task.batches():
         loss = model(**batch)["loss"]
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        job.after(step)
+        task.end_step()
     return loss
 
 
-def accelerate(job: Job, model: torch.nn.Module) -> torch.Tensor:
+def compiled(task: Task, model: torch.nn.Module) -> torch.Tensor:
+    return plain(task, torch.compile(model))
+
+
+def accelerate(task: Task, model: torch.nn.Module) -> torch.Tensor:
     from accelerate import Accelerator
 
-    accelerator = Accelerator(cpu=True, log_with="tensorboard", project_dir=job.out)
+    accelerator = Accelerator(cpu=True, log_with="tensorboard", project_dir=task.work.out)
     accelerator.init_trackers("bench")
-    optimizer = job.optimizer(model)
+    optimizer = task.optimizer(model)
     model, optimizer, scheduler = accelerator.prepare(model, optimizer, schedule(optimizer))
-    for step, batch in enumerate(job.batches(), 1):
+    for step, batch in enumerate(task.batches(), 1):
         loss = model(**batch)["loss"]
         accelerator.backward(loss)
         optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
         accelerator.log({"train/loss": loss.item(), "lr": scheduler.get_last_lr()[0]}, step=step)
-        job.after(step)
+        task.end_step()
     for tracker in accelerator.trackers:
         tracker.finish()
     return loss
@@ -123,10 +120,12 @@ def hide_transformers() -> None:
     )
 
 
-def lightning(job: Job, model: torch.nn.Module) -> torch.Tensor:
+def lightning(task: Task, model: torch.nn.Module) -> torch.Tensor:
     hide_transformers()
     import lightning as L
+    from lightning.pytorch.callbacks import ModelCheckpoint
     from lightning.pytorch.loggers import TensorBoardLogger
+    from lightning.pytorch.plugins.io import AsyncCheckpointIO
 
     logging.getLogger("lightning").setLevel(logging.ERROR)
 
@@ -141,54 +140,97 @@ def lightning(job: Job, model: torch.nn.Module) -> torch.Tensor:
             return self.loss
 
         def configure_optimizers(self) -> Any:
-            optimizer = job.optimizer(self.model)
+            optimizer = task.optimizer(self.model)
             return [optimizer], [{"scheduler": schedule(optimizer), "interval": "step"}]
 
     class Hook(L.Callback):
         def on_train_batch_end(self, trainer: L.Trainer, *_: Any) -> None:
-            job.after(trainer.global_step)
+            task.end_step()
 
-    module = Module()
+    module, every = Module(), task.work.checkpoint_step
     L.Trainer(
         accelerator="cpu",
         devices=RANKS,
         strategy="ddp" if RANKS > 1 else "auto",
-        max_steps=job.steps,
-        logger=TensorBoardLogger(job.out),
+        max_steps=task.work.steps,
+        logger=TensorBoardLogger(task.work.out),
         log_every_n_steps=1,
-        callbacks=[Hook()],
+        callbacks=[Hook(), ModelCheckpoint(every_n_train_steps=every)] if every else [Hook()],
+        plugins=[AsyncCheckpointIO()] if task.work.trainer == "lightning-async" else [],
         enable_progress_bar=False,
         enable_model_summary=False,
-        enable_checkpointing=False,
+        enable_checkpointing=bool(every),
         use_distributed_sampler=False,
-    ).fit(module, job.batches())
+    ).fit(module, task.batches())
     return module.loss
 
 
-def in_roundpen(job: Job, model: torch.nn.Module, run_file: str) -> None:
-    """The run file has the plugins and settings of the exported model's trial."""
+def transformers_trainer(task: Task, model: torch.nn.Module) -> torch.Tensor:
+    from transformers import Trainer, TrainerCallback, TrainingArguments
+
+    class Hook(TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            task.end_step()
+
+    arguments = TrainingArguments(
+        task.work.out,
+        use_cpu=True,
+        per_device_train_batch_size=task.work.batch_size,
+        train_sampling_strategy="sequential",
+        max_steps=task.work.steps,
+        max_grad_norm=0,
+        logging_steps=1,
+        report_to="tensorboard",
+        save_strategy="no",
+        disable_tqdm=True,
+    )
+    optimizer = task.optimizer(model)
+    trainer = Trainer(
+        model,
+        arguments,
+        train_dataset=Samples(task.tensors()),
+        optimizers=(optimizer, schedule(optimizer)),
+        callbacks=[Hook()],
+    )
+    trainer.train()
+    return torch.tensor([own["loss"] for own in trainer.state.log_history if "loss" in own][-1])
+
+
+def in_roundpen(task: Task, model: torch.nn.Module) -> None:
+    """The run file has the same plugins and settings as the exported model's."""
     import roundpen
 
-    data = job.tensors()
-    dataset = Samples(data) if job.by_sample else TensorDataset(data["x"], data["y"])
-    roundpen.Trainer(run_file).fit(model, dataset)
+    data = task.tensors()
+    is_table = "x" in data and not task.work.by_sample
+    dataset = TensorDataset(data["x"], data["y"]) if is_table else Samples(data)
+    roundpen.Trainer(task.work.run_file).fit(model, dataset)
+
+
+PEERS = {
+    "plain": plain,
+    "compiled": compiled,
+    "accelerate": accelerate,
+    "lightning": lightning,
+    "lightning-async": lightning,
+    "transformers": transformers_trainer,
+}
 
 
 def main() -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    job = Job(**json.loads(sys.argv[1]))
-    if job.trainer == "python":
-        in_roundpen(job, works.load(job.model, Path(job.folder)), sys.argv[2])
+    task = Task(SimpleNamespace(**json.loads(sys.argv[1])))
+    model = works.build(task.work.model)
+    if task.work.trainer not in PEERS:
+        in_roundpen(task, model)
         return
-    train = {"plain": plain, "accelerate": accelerate, "lightning": lightning}[job.trainer]
-    loss = train(job, works.load(job.model, Path(job.folder))).detach().clone()
+    loss = PEERS[task.work.trainer](task, model).detach().clone()
     if RANKS > 1:
         torch.distributed.all_reduce(loss)
         torch.distributed.destroy_process_group()
     if RANK == 0:
-        seconds = (job.ended - job.started) / (job.steps - job.warm_up)
-        print(json.dumps({"seconds": seconds, "loss": loss.item() / RANKS}))
+        steps = json.dumps([task.step_ends, loss.item() / RANKS])
+        Path(task.work.out, "steps.json").write_text(steps)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
 """The models and data that every trainer in the benchmark gets."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_model, save_file, save_model
+from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional as F
 
@@ -31,46 +32,68 @@ class Cnn(nn.Module):
         return {"loss": F.cross_entropy(self.layers(x), y)}
 
 
-def build(name: str) -> nn.Module:
-    if name != "distilgpt2":
-        return Mlp() if name == "mlp" else Cnn()
+def llama() -> nn.Module:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 4}
+    config = LlamaConfig(vocab_size=2000, num_attention_heads=4, use_cache=False, **sizes)
+    return LlamaForCausalLM(config)
+
+
+def distilgpt2() -> nn.Module:
     from transformers import AutoModelForCausalLM
 
     # Without dropout, so that the losses can be compared.
     quiet = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0, "use_cache": False}
-    return AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", **quiet).train()
+    return AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", **quiet)
 
 
-def load(name: str, folder: Path) -> nn.Module:
-    """The model with the weights that `prepare` exported."""
-    model = build(name)
-    if name != "distilgpt2":
-        load_model(model, folder / "weights.safetensors")
-    return model
+def lora() -> nn.Module:
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    base = AutoModelForCausalLM.from_pretrained(name, dtype="float32", use_cache=False)
+    return get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"))
 
 
-def make_data(name: str, rows: int) -> Batch:
+MODELS: dict[str, Callable[[], nn.Module]] = {
+    "mlp": Mlp,
+    "cnn": Cnn,
+    "llama": llama,
+    "distilgpt2": distilgpt2,
+    "lora": lora,
+}
+TOKENS = {"llama": 64, "distilgpt2": 16, "lora": 64}
+
+
+def build(name: str) -> nn.Module:
+    """The model, with the same weights in every process."""
+    torch.manual_seed(0)
+    return MODELS[name]().train()
+
+
+def make_data(name: str, samples: int) -> Batch:
     random = torch.Generator().manual_seed(0)
-    if name == "distilgpt2":
-        tokens = torch.randint(1000, (rows, 64), generator=random)
+    if name in TOKENS:
+        tokens = torch.randint(1000, (samples, TOKENS[name]), generator=random)
         return {"input_ids": tokens, "labels": tokens.clone()}
     # A faint signal in much noise keeps the loss well above rounding.
-    x = torch.randn(rows, 784, generator=random)
-    y = torch.randint(10, (rows,), generator=random)
-    x += F.one_hot(torch.where(torch.arange(rows) % 5 > 0, y, 0), 784)
-    return {"x": x if name == "mlp" else x.view(rows, 1, 28, 28), "y": y}
+    x = torch.randn(samples, 784, generator=random)
+    y = torch.randint(10, (samples,), generator=random)
+    x += F.one_hot(torch.where(torch.arange(samples) % 5 > 0, y, 0), 784)
+    return {"x": x if name == "mlp" else x.view(samples, 1, 28, 28), "y": y}
 
 
-def prepare(name: str, rows: int, folder: Path) -> None:
-    """Writes the data, the starting weights and the exported model."""
+def prepare(name: str, samples: int, folder: Path) -> None:
+    """Writes the data, the exported model, and the bare loop's starting weights."""
     import roundpen
 
     folder.mkdir()
-    torch.manual_seed(0)
-    model, data = build(name), make_data(name, rows)
-    save_file(data, folder / "data.safetensors")
-    if name != "distilgpt2":
-        save_model(model, str(folder / "weights.safetensors"))
-    roundpen.export(
-        model, {key: value[:2] for key, value in data.items()}, folder / "model.pt2", outputs=[]
-    )
+    save_file(data := make_data(name, samples), folder / "data.safetensors")
+    if name == "lora":
+        return
+    model, example = build(name), {key: value[:2] for key, value in data.items()}
+    if name == "mlp":
+        save_file(model.state_dict(), folder / "weights.safetensors")
+    roundpen.export(model, example, folder / "model.pt2", outputs=[], check=False)
