@@ -7,6 +7,7 @@
 //!
 //! This crate serves the others of its workspace, and may change in any release.
 
+mod artifacts;
 mod batches;
 mod cadence;
 pub mod checkpoint;
@@ -24,7 +25,6 @@ mod metric_log;
 mod model_changes;
 mod opening;
 mod peers;
-mod results;
 mod resume;
 mod schedulers;
 mod session;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use roundpen_core::array::NamedArrays;
+use roundpen_core::config::TestWeights;
 use roundpen_core::engine::Selection;
 use roundpen_core::folder::Summary;
 use roundpen_core::plugin::{Details, EventKind};
@@ -11,6 +12,7 @@ use roundpen_core::run::Status;
 use roundpen_core::tracking::Delivery;
 use roundpen_core::{logging, weights};
 
+use crate::checkpoint;
 use crate::evaluator::Split;
 use crate::interruption::{CutShort, Fallback, PendingValidation};
 use crate::session::{Session, events};
@@ -129,6 +131,41 @@ impl Session<'_> {
             self.log.show(&self.progress);
         }
         Ok(())
+    }
+
+    /// Collective: evaluates the test set after training, and leaves the last weights in the model.
+    fn test(&mut self) -> Result<()> {
+        let (step, averaged) = (self.progress.step, self.config.ema.is_some());
+        let last = checkpoint::name_at(step, 0);
+        let best = match self.config.trainer.test_weights {
+            TestWeights::Last => None,
+            TestWeights::Best => self.hooks.first_pin(&self.checkpointer.pins).or_else(|| {
+                tracing::warn!(
+                    "trainer.test_weights is \"best\", but no checkpoint has been ranked"
+                );
+                None
+            }),
+        };
+        let kind = if averaged { "averaged weights" } else { "weights" };
+        match &best {
+            Some(name) => tracing::info!("the test uses the best {kind}, of checkpoint {name}"),
+            None => tracing::info!("the test uses the last {kind}, of step {step}"),
+        }
+        let Some(best) = best.filter(|name| *name != last) else {
+            return self.evaluate_split(Split::Test);
+        };
+        self.restore_weights(&best, averaged)?;
+        let tested = self.evaluate_split(Split::Test);
+        // After a failure the other ranks may be gone.
+        if tested.as_ref().is_err_and(|error| !error.is::<CutShort>()) {
+            return tested;
+        }
+        self.restore_weights(&last, false).and(tested)
+    }
+
+    fn restore_weights(&mut self, name: &str, averaged: bool) -> Result<()> {
+        let location = (self.checkpointer.main_folder()?, name);
+        checkpoint::restore_weights(location, averaged, self.engine, &*self.peers.ranks)
     }
 
     fn conclude(mut self, status: Result<Status>) -> Summary {
