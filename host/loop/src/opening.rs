@@ -26,7 +26,7 @@ use crate::evaluator::Evaluator;
 use crate::hooks::Hooks;
 use crate::interruption::Fallback;
 use crate::metric_log::{MetricLog, Watcher};
-use crate::peers::Peers;
+use crate::peers::{Peers, all_gather_json};
 use crate::schedulers::Schedulers;
 use crate::session::Session;
 use crate::step_results::StepResults;
@@ -131,9 +131,7 @@ pub fn compare_ranks(
             set.rows().map(|rows| (format!("the number of rows in data.{name}"), rows.to_string())),
         );
     }
-    let all = ranks.all_gather(&serde_json::to_vec(&own)?)?;
-    let all: Vec<Flat> =
-        all.iter().map(|bytes| serde_json::from_slice(bytes)).collect::<Result<_, _>>()?;
+    let all = all_gather_json(ranks, &own)?;
     for (rank, other) in all.iter().enumerate() {
         if let Some((key, main, other)) = differences(&all[0], other).first() {
             bail!(

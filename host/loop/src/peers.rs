@@ -10,7 +10,17 @@ use roundpen_core::metrics::Sums;
 use roundpen_core::plugin::{Arrays, Response};
 use roundpen_core::profile::Profiler;
 use roundpen_core::ranks::Ranks;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+
+/// Collective: every rank's `value`, in rank order.
+pub(crate) fn all_gather_json<T: Serialize + DeserializeOwned>(
+    ranks: &dyn Ranks,
+    value: &T,
+) -> Result<Vec<T>> {
+    let messages = ranks.all_gather(&serde_json::to_vec(value)?)?;
+    messages.iter().map(|bytes| Ok(serde_json::from_slice(bytes)?)).collect()
+}
 
 /// What a rank sends in each exchange.
 #[derive(Serialize, Deserialize)]

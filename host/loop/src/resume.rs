@@ -14,6 +14,7 @@ use crate::batches::Position;
 use crate::cadence::Length;
 use crate::checkpoint::{self, Checkpoint, LoopState, PluginStates, RankState, Saved, has_any};
 use crate::model_changes::ModelChanges;
+use crate::peers::all_gather_json;
 use crate::session::Session;
 
 /// Refuses a checkpoint that the run could not go on from, naming the key and both values.
@@ -145,9 +146,9 @@ impl Session<'_> {
             addends: self.hooks.addends(),
             data: Bytes(self.data.save()?),
         };
-        let ranks = self.peers.ranks.all_gather(&serde_json::to_vec(&own)?)?;
+        let ranks = all_gather_json(&*self.peers.ranks, &own)?;
         let (schedule, schedulers) = self.schedulers.save(step)?;
-        let saved = Saved {
+        Ok(Saved {
             run_id: self.trackers().run().id.clone(),
             settings: self.config.comparable.clone(),
             model: self.engine.identity(),
@@ -170,12 +171,8 @@ impl Session<'_> {
             },
             engine: serde_json::Value::Null,
             schedulers: PluginStates(schedulers),
-            ranks: ranks
-                .iter()
-                .map(|bytes| serde_json::from_slice(bytes))
-                .collect::<Result<_, _>>()?,
-        };
-        Ok(saved)
+            ranks,
+        })
     }
 
     /// Collective: saves `saved` with the engine's state, and tells the trackers and the hooks.

@@ -10,6 +10,7 @@ use roundpen_core::ranks::Ranks;
 use roundpen_core::suggest;
 
 use crate::batches::IndexedBatch;
+use crate::peers::all_gather_json;
 
 /// The batch whose splits are being trained on.
 #[derive(Default)]
@@ -37,9 +38,7 @@ impl Splits {
         let own = split(data, &config.trainer, model)
             .with_context(|| format!("trainer.truncated_bptt_steps, batch {index}"))?;
         // Each rank pads its share to its own longest sequence, so their numbers of splits may differ.
-        let counts = ranks.all_gather(own.len().to_string().as_bytes())?.into_iter();
-        let counts = counts.map(|count| Ok(str::from_utf8(&count)?.parse()?));
-        let count = counts.collect::<Result<Vec<usize>>>()?.into_iter().max().unwrap_or(1);
+        let count = all_gather_json(ranks, &own.len())?.into_iter().max().unwrap_or(1);
         let filler = match &own[0] {
             _ if own.len() == count || !config.model_is_python => Staged::default(),
             first if first.stand_in.is_some() => first.duplicate(),

@@ -17,6 +17,7 @@ use roundpen_core::weights::{self, TensorFile, TensorFiles, TensorSource};
 
 use super::saved::Saved;
 use super::tensors::Tensors;
+use crate::peers::all_gather_json;
 
 /// The newest format. It differs from format 1 only in that a set of tensors is a folder of shards, so
 /// a checkpoint without shards is still written as format 1.
@@ -275,10 +276,7 @@ pub(crate) fn write_shards<'a>(
         let checksum = write().with_context(|| format!("cannot write {name}"))?;
         files.insert(name, checksum);
     }
-    for message in ranks.all_gather(&serde_json::to_vec(&files)?)? {
-        files.extend(serde_json::from_slice::<Checksums>(&message)?);
-    }
-    Ok(files)
+    Ok(all_gather_json(ranks, &files)?.into_iter().flatten().collect())
 }
 
 /// Adds the loop's state and the manifest to a folder that has its tensors.
