@@ -112,6 +112,8 @@ CARELESS = {
     "service api=anonymous": ("lost-answer", "nothing that marks the copy", "with its seq"),
     "service api=anonymous-gzip": ("state", "nothing that marks the copy", "with its seq"),
     "service api=random-ids": ("lost-answer", "nothing that marks the copy", "with its seq"),
+    "service api=key-for-each-batch": ("lost-answer", "marks the copy", "with its seq"),
+    "service api=key-of-first-record": ("lost-answer", "requests lack", "own idempotency key"),
     "service fault=keeps-unsent": ("server-down", "again without need", "Batch.take"),
     "service api=gzip fault=keeps-unsent": ("unreachable", "again without need", "Batch.take"),
     "service api=anonymous fault=never-clears": ("records", "with each batch", "Forget"),

@@ -14,7 +14,7 @@ pub fn keeps_history(api: &str) -> bool {
 
 /// The requests that carry `rows` to the run at `address`, which has `offset` rows so far.
 pub fn requests(api: &str, address: &str, offset: usize, rows: &[Row]) -> Vec<http::Request> {
-    let Some(last) = rows.last() else { return Vec::new() };
+    let (Some(first), Some(last)) = (rows.first(), rows.last()) else { return Vec::new() };
     let post = || http::post(&format!("{address}/rows"));
     let bare = |row: &Row| json!({"step": row.step, "name": row.name, "v": json_number(row.value)});
     let with = |key: &str, id: &dyn Fn(&Row) -> Value| -> Value {
@@ -40,6 +40,13 @@ pub fn requests(api: &str, address: &str, offset: usize, rows: &[Row]) -> Vec<ht
         "hashed-ids" => post().json(&with("id", &|row| format!("{:x}", hash(row.seq)).into())),
         "random-ids" => {
             post().json(&with("id", &|_| format!("{:x}", system::random_bits()).into()))
+        }
+        "key-for-each-batch" => {
+            let key = format!("{}-{}", first.seq, last.seq);
+            post().header("Idempotency-Key", &key).json(&all_bare)
+        }
+        "key-of-first-record" => {
+            post().header("Idempotency-Key", &first.seq.to_string()).json(&all_bare)
         }
         "key-for-each-record" => {
             let keyed = |own: &[Row]| post().header("Idempotency-Key", &own[0].seq.to_string());

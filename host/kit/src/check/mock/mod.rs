@@ -150,6 +150,11 @@ impl MockServer {
         lock(&self.state).run.failed_requests
     }
 
+    /// Whether it has carried out a request with an idempotency key in this run.
+    pub fn has_seen_idempotency_key(&self) -> bool {
+        !lock(&self.state).run.answered.is_empty()
+    }
+
     /// How many requests [`MockServer::take_accepted`] would give.
     pub fn accepted_count(&self) -> usize {
         lock(&self.state).run.accepted.len()

@@ -7,7 +7,7 @@ use roundpen_core::tracking::Body;
 use super::baseline::{Baseline, straight};
 use super::compare::{Cause, Comparison};
 use super::run::{Ended, TrackerRun, Trouble};
-use crate::check::mock::Failure;
+use crate::check::mock::{Failure, MockServer};
 use crate::check::output::{Document, Sink, are_identical};
 use crate::check::rule::{Verdict, found};
 use crate::check::subject::Subject;
@@ -25,6 +25,12 @@ pub const SERVER_FAILURE: Cause = Cause {
     repeated_fix: "After \"retry later\" the whole batch comes again. Write it with output.append, or \
         only once the request has succeeded",
     forces_resending: false,
+};
+const GROWN_BATCH: Cause = Cause {
+    lost_fix: "A batch may have grown when it comes again, and the service drops a request whose key \
+        it has seen. Give each record its own idempotency key, made from its seq",
+    forces_resending: true,
+    ..SERVER_FAILURE
 };
 
 fn troubled(subject: &Subject, trouble: Trouble) -> Result<Ended> {
@@ -113,7 +119,15 @@ pub fn lost_answer(subject: &Subject) -> Result<Verdict> {
     with_server(subject, || {
         let cause = Cause { forces_resending: true, ..SERVER_FAILURE };
         let when = "with answers lost after the server has acted";
-        survives(subject, Trouble::Interruptions(Failure::LoseAnswer), cause, when)
+        let verdict = survives(subject, Trouble::Interruptions(Failure::LoseAnswer), cause, when)?;
+        if !subject.server.as_ref().is_some_and(MockServer::has_seen_idempotency_key) {
+            return Ok(verdict);
+        }
+        // Those tries repeat one batch until it is answered, so a key for the whole batch passes
+        // them. After a single failed try, the batch comes again with more records.
+        let trouble = Trouble::Outage(Failure::LoseAnswer, 1);
+        let when = "with an answer lost, and more records in the batch when it comes again";
+        Ok(verdict.and(survives(subject, trouble, GROWN_BATCH, when)?))
     })
 }
 
