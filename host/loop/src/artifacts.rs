@@ -11,7 +11,7 @@ use crate::session::Session;
 
 impl Session<'_> {
     /// Collective: writes the final weights, and their averages.
-    pub(crate) fn save_results(&mut self) -> Result<()> {
+    pub(crate) fn save_final_weights(&mut self) -> Result<()> {
         let _span = self.profiler.span("checkpoint");
         let mut files =
             self.checkpointer.save_final("model", &*self.engine.weights(Selection::Final))?;
@@ -27,7 +27,7 @@ impl Session<'_> {
 
     /// After a checkpoint has been saved or resumed from: logs its files if `log_model` asks for that,
     /// and waits for the write to end if a tracker or a hook will read them.
-    pub(crate) fn offer_checkpoint(&mut self, name: &str) -> Result<()> {
+    pub(crate) fn publish_checkpoint(&mut self, name: &str) -> Result<()> {
         let is_logged = self.checkpointer.config.log_model == LogModel::All;
         if is_logged || self.config.hooks_read_checkpoints {
             self.checkpointer.wait()?;

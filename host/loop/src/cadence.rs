@@ -26,11 +26,11 @@ pub(crate) fn evaluation_batching(
     Batching { batch_size, shuffle: false, drop_last: false, limit, ..training_batching(config) }
 }
 
-pub(crate) fn is_nothing(amount: Amount) -> bool {
+pub(crate) fn is_zero(amount: Amount) -> bool {
     matches!(amount, Amount::Count(0) | Amount::Fraction(0.0))
 }
 
-/// Refuses settings under which a set would be passed over without a word.
+/// Refuses settings under which a dataset would silently never be used.
 pub fn check_cadence(config: &TrainingConfig, sources: &Sources) -> Result<()> {
     let trainer = &config.trainer;
     let train = sources.train.iter().map(|set| ("train", set, training_batching(config)));
@@ -42,7 +42,7 @@ pub fn check_cadence(config: &TrainingConfig, sources: &Sources) -> Result<()> {
         .iter()
         .map(|set| ("test", set, evaluation_batching(config, &**set, trainer.limit_test_batches)));
     for (split, set, batching) in
-        train.chain(val).chain(test).filter(|(.., batching)| !is_nothing(batching.limit))
+        train.chain(val).chain(test).filter(|(.., batching)| !is_zero(batching.limit))
     {
         let Some(rows) = set.rows() else { continue };
         let all = Batching { limit: Amount::ALL, ..batching }.batches(rows);
@@ -60,7 +60,7 @@ pub fn check_cadence(config: &TrainingConfig, sources: &Sources) -> Result<()> {
     }
 
     let Some(train) = &sources.train else { return Ok(()) };
-    if sources.val.is_empty() || is_nothing(trainer.limit_val_batches) {
+    if sources.val.is_empty() || is_zero(trainer.limit_val_batches) {
         return Ok(());
     }
     match (
@@ -83,7 +83,7 @@ pub fn check_cadence(config: &TrainingConfig, sources: &Sources) -> Result<()> {
 
 /// The updates of a whole run, if they are known beforehand. `samples` is `None` for a stream.
 pub fn planned_updates(config: &TrainingConfig, samples: Option<usize>) -> Option<u64> {
-    Length::of_run(config, samples, None).updates
+    RunLength::of_run(config, samples, None).updates
 }
 
 /// The positions of the optimizers that take part in the step after `step` steps.
@@ -108,8 +108,8 @@ fn validation_period(trainer: &TrainerConfig, epoch_length: Option<u64>) -> Opti
 
 /// Where an epoch stands after a batch, or after a hook has ended it.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct InEpoch {
-    /// The batches made in it.
+pub(crate) struct EpochPosition {
+    /// How many of its batches have been trained on.
     pub batches: u64,
     pub length: Option<u64>,
     pub ends: bool,
@@ -122,7 +122,7 @@ pub(crate) struct InEpoch {
 pub(crate) fn validation_is_due(
     trainer: &TrainerConfig,
     progress: &Progress,
-    (at, ends_step): (InEpoch, bool),
+    (at, ends_step): (EpochPosition, bool),
 ) -> bool {
     if let Some(period) = trainer.val_every_n_steps {
         return ends_step && progress.step > 0 && progress.step.is_multiple_of(period);
@@ -153,14 +153,14 @@ pub(crate) fn validates_inside_step(
 
 /// The length of a run, as far as it is known beforehand.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Length {
+pub(crate) struct RunLength {
     pub updates: Option<u64>,
     updates_per_epoch: Option<u64>,
     epochs: Option<u64>,
     validations: Option<u64>,
 }
 
-impl Length {
+impl RunLength {
     /// `samples` is `None` for a stream.
     pub fn of_run(
         config: &TrainingConfig,
@@ -237,7 +237,7 @@ mod tests {
             ("max_steps = 7", None, [Some(7), None, None]),
             ("max_time = 60", Some(5), [None, None, None]),
         ] {
-            let length = Length::of(&toml::from_str(settings).unwrap(), batches.map(|n| (n, 1)));
+            let length = RunLength::of(&toml::from_str(settings).unwrap(), batches.map(|n| (n, 1)));
             assert_eq!(
                 [length.updates, length.epochs, length.validations],
                 [updates, epochs, validations],

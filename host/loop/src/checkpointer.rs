@@ -106,18 +106,18 @@ impl Checkpointer {
         let probe = checkpoint::main_ranks_path(own.as_deref(), &*self.ranks)?;
         let seen = self.ranks.all_gather(&[probe.exists().into()])?;
         own.iter().try_for_each(fs::remove_file)?;
-        let blind = seen.iter().position(|flag| flag[..] == [0]);
+        let without_access = seen.iter().position(|flag| flag[..] == [0]);
         ensure!(
-            blind.is_none(),
+            without_access.is_none(),
             "with trainer.strategy = \"fsdp\" each rank writes into rank 0's run folder, which rank {} \
              cannot see; put it on a file system that all nodes share",
-            blind.unwrap_or_default()
+            without_access.unwrap_or_default()
         );
         Ok(())
     }
 
-    /// Collective: saves a checkpoint; without `saved`, only weights from the middle of a step. If the
-    /// run `goes_on` and is not sharded, the tensors are copied and another thread writes them.
+    /// Collective: saves a checkpoint; without `saved`, only weights from the middle of a step. If
+    /// `run_continues` and it is not sharded, the tensors are copied and another thread writes them.
     /// Otherwise they go to the disk one by one, which takes no memory.
     pub fn save(
         &mut self,
@@ -125,7 +125,7 @@ impl Checkpointer {
         state: EngineState<'_>,
         saved: Option<Saved>,
         journal: &Tracking,
-        goes_on: bool,
+        run_continues: bool,
     ) -> Result<()> {
         // Waiting first keeps one copy of the weights in memory, not two.
         self.wait()?;
@@ -140,12 +140,12 @@ impl Checkpointer {
         };
         if self.is_sharded && self.is_enabled() {
             sync_journal()?;
-            let (place, ranks) = ((out.as_deref(), name.as_str()), &*self.ranks);
-            checkpoint::write_sharded(place, &state, saved.as_ref(), (&guard, ranks))?;
+            let (location, ranks) = ((out.as_deref(), name.as_str()), &*self.ranks);
+            checkpoint::write_sharded(location, &state, saved.as_ref(), (&guard, ranks))?;
             return out.as_deref().map_or(Ok(()), prune);
         }
         let Some(out) = out else {
-            // Divided tensors reach the main rank only while the others read them too.
+            // Reading sharded optimizer state is a collective, so the other ranks must read it too.
             let read = |own: &dyn TensorSource| weights::write(own, &mut std::io::sink());
             return state.optimizer.as_deref().map_or(Ok(()), read);
         };
@@ -154,7 +154,7 @@ impl Checkpointer {
             checkpoint::write((&out, &name), state, saved.as_ref(), &guard)?;
             prune(&out)
         };
-        if !goes_on {
+        if !run_continues {
             return write(&state);
         }
         let copy =

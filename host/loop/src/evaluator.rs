@@ -17,7 +17,7 @@ use roundpen_core::weights::{self, InMemory};
 use crate::batches::{BatchIterator, EmptyBatchWarning, IndexedBatch, Position};
 use crate::cadence;
 use crate::hooks::Events;
-use crate::interruption::{CutShort, SignalPoll};
+use crate::interruption::{EvaluationInterrupted, SignalPoll};
 use crate::listener;
 
 /// The datasets that are evaluated together.
@@ -58,7 +58,7 @@ impl Split {
 
 struct Dataset {
     split: Split,
-    /// It may be empty.
+    /// Empty for a dataset without a name.
     name: String,
     source: Box<dyn Source>,
 }
@@ -99,7 +99,7 @@ impl Evaluator {
     }
 
     pub fn has(&self, split: Split) -> bool {
-        !self.positions(split).is_empty() && !cadence::is_nothing(self.limit(split))
+        !self.positions(split).is_empty() && !cadence::is_zero(self.limit(split))
     }
 
     /// Whether there is a validation set, and anything new to validate.
@@ -109,12 +109,12 @@ impl Evaluator {
     }
 
     /// Collective: the metrics of each dataset in `split`, with the hooks' events up to the last batch.
-    /// If it `may_be_cut_short`, a signal ends it with the error [`CutShort`].
-    pub fn measure(
+    /// If `is_interruptible`, a signal ends it with the error [`EvaluationInterrupted`].
+    pub fn evaluate(
         &mut self,
         split: Split,
         sanity: bool,
-        may_be_cut_short: bool,
+        is_interruptible: bool,
         engine: &mut dyn Engine,
         events: &mut Events<'_>,
     ) -> Result<Metrics> {
@@ -137,9 +137,9 @@ impl Evaluator {
             while let Some(IndexedBatch { data, index, .. }) =
                 batches.next(&*ranks, &self.profiler)?
             {
-                if may_be_cut_short && poll.is_interrupted(events.peers)? {
+                if is_interruptible && poll.is_interrupted(events.peers)? {
                     evaluation.finish()?;
-                    return Err(CutShort.into());
+                    return Err(EvaluationInterrupted.into());
                 }
                 self.empty_batches.check(&batches);
                 let place = Place { batch: index, dataset: number, ..place };

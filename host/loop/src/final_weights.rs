@@ -20,15 +20,15 @@ pub(crate) fn save(
     weights: &dyn TensorSource,
     largest: u64,
 ) -> Result<Vec<String>> {
-    let (parts, total_size) = divide(weights::file_order(weights)?, largest);
-    let draft = |name: &str| out.join(format!("{}{name}", storage::TEMPORARY_PREFIX));
+    let (parts, total_size) = split_into_files(weights::file_order(weights)?, largest);
+    let temporary = |name: &str| out.join(format!("{}{name}", storage::TEMPORARY_PREFIX));
     let (mut names, mut weight_map) = (Vec::new(), BTreeMap::new());
     for (n, entries) in parts.iter().enumerate() {
         let name = match parts.len() {
             1 => format!("{stem}.safetensors"),
             count => format!("{stem}-{:05}-of-{count:05}.safetensors", n + 1),
         };
-        storage::replace_with(&draft(&name), |own| {
+        storage::replace_with(&temporary(&name), |own| {
             weights::write_entries(weights, entries, None, own)
         })?;
         weight_map.extend(entries.iter().map(|(tensor, ..)| (tensor, name.clone())));
@@ -37,14 +37,14 @@ pub(crate) fn save(
     if parts.len() > 1 {
         let index = json!({"metadata": {"total_size": total_size}, "weight_map": weight_map});
         names.push(format!("{stem}.safetensors.index.json"));
-        storage::replace(&draft(&names[parts.len()]), format!("{index:#}\n").as_bytes())?;
+        storage::replace(&temporary(&names[parts.len()]), format!("{index:#}\n").as_bytes())?;
     }
 
     // An earlier attempt's files move out of the way, unless the new ones equal them. Its index goes
     // first and the new one comes last, so that no index ever names a mixture.
     let (hash, earlier) =
         (|path| File::open(path).and_then(storage::sha256_of).ok(), find(out, stem)?);
-    if !earlier.iter().all(|name| hash(out.join(name)) == hash(draft(name))) {
+    if !earlier.iter().all(|name| hash(out.join(name)) == hash(temporary(name))) {
         for name in earlier {
             let kept = folder::earlier_path(out, &name)?;
             fs::rename(out.join(&name), &kept)?;
@@ -53,13 +53,13 @@ pub(crate) fn save(
     }
     for name in &names {
         let target = out.join(name);
-        fs::rename(draft(name), &target)
+        fs::rename(temporary(name), &target)
             .with_context(|| format!("cannot write {}", target.display()))?;
     }
     Ok(names)
 }
 
-/// Collective: the same for shards. Each rank writes its own, and the main rank joins them.
+/// Collective: [`save`] for a sharded model. Each rank writes its shards, and the main rank joins them.
 pub(crate) fn save_sharded(
     out: Option<&Path>,
     stem: &str,
@@ -79,8 +79,9 @@ pub(crate) fn save_sharded(
     Ok(names)
 }
 
-/// Fills files in turn, and also gives the bytes of all. A tensor is never cut.
-fn divide(entries: Vec<Entry>, largest: u64) -> (Vec<Vec<Entry>>, u64) {
+/// Groups tensors into files of at most `largest` bytes, and gives their total size. A larger tensor
+/// gets a file of its own.
+fn split_into_files(entries: Vec<Entry>, largest: u64) -> (Vec<Vec<Entry>>, u64) {
     let (mut parts, mut current, mut filled, mut total) = (Vec::new(), Vec::new(), 0, 0);
     for entry in entries {
         let size = (entry.2.iter().product::<usize>() * entry.1.size()) as u64;

@@ -10,7 +10,7 @@ use roundpen_core::random::Random;
 use roundpen_core::run::Status;
 
 use crate::batches::{BatchIterator, IndexedBatch, Position};
-use crate::cadence::{self, InEpoch};
+use crate::cadence::{self, EpochPosition};
 use crate::evaluator::Split;
 use crate::hooks::Answers;
 use crate::interruption::{Fallback, PendingValidation};
@@ -63,7 +63,7 @@ impl Session<'_> {
             let (index, ends, length) = (batch.index, batch.is_last, batches.length);
             let is_inside_batch = self.data.splits.has_more();
             let trained = index + u64::from(self.train_batch(batch, split)? && !is_inside_batch);
-            self.after_batch(InEpoch { batches: trained, length, ends, is_inside_batch })?;
+            self.after_batch(EpochPosition { batches: trained, length, ends, is_inside_batch })?;
             if self.requests.contains(Requests::END_EPOCH) {
                 break;
             }
@@ -113,7 +113,7 @@ impl Session<'_> {
         self.emit(EventKind::EpochStart, Details::default())
     }
 
-    /// Trains on one batch and says so, unless a hook ends the epoch at its start.
+    /// Trains on one batch. Gives `false` if a hook ended the epoch at `batch-start` instead.
     fn train_batch(&mut self, batch: IndexedBatch, split: Option<u64>) -> Result<bool> {
         let IndexedBatch { data, index, is_last } = batch;
         let details = Details { batch: Some(index), split, ..Details::default() };
@@ -126,7 +126,7 @@ impl Session<'_> {
         self.progress.batches.reach(|stages| &mut stages.started);
         self.note_place();
         self.log.count_samples(if split > Some(0) { 0 } else { data.batch.rows });
-        self.ready_model(index, split)?;
+        self.prepare_model(index, split)?;
         self.accumulation.batches += 1;
         (self.accumulation.latest, self.accumulation.split) = (Some(index), split);
         let ends_step =
@@ -141,8 +141,8 @@ impl Session<'_> {
         Ok(true)
     }
 
-    /// Gives the model all that a batch's passes depend on, apart from the batch.
-    fn ready_model(&mut self, batch: u64, split: Option<u64>) -> Result<()> {
+    /// Sets the frozen groups, the position, the hidden state and the scheduled values for a batch.
+    fn prepare_model(&mut self, batch: u64, split: Option<u64>) -> Result<()> {
         if self.accumulation.is_empty() {
             self.frozen.apply(self.progress.step, self.schedulers.groups(), self.engine)?;
         }
@@ -153,7 +153,7 @@ impl Session<'_> {
         if trainer.has_hidden_state() {
             self.engine.carry_state(split > Some(0) || trainer.carry_state && batch > 0)?;
         }
-        self.share_values()
+        self.send_values_to_model()
     }
 
     /// Accumulates a gradient for each optimizer that is due. At the end of a step, each one updates
@@ -186,10 +186,10 @@ impl Session<'_> {
         let span = self.profiler.span("communication");
         let Reduction { gradients, result } = self.engine.reduce(optimizer, signals)?;
         drop(span);
-        self.results.expect(optimizer, result, self.progress);
+        self.results.set_pending(optimizer, result, self.progress);
 
         let mut answers = Answers::default();
-        if self.hooks.subscribe_to(EventKind::BeforeUpdate)
+        if self.hooks.has_subscriber(EventKind::BeforeUpdate)
             && self.results.read(
                 &mut self.progress,
                 &mut self.peers,
@@ -211,12 +211,12 @@ impl Session<'_> {
             gradients.apply(self.schedulers.groups())?;
         }
         drop(span);
-        self.act_on(answers)
+        self.apply_answers(answers)
     }
 
     /// Counts the step whether or not it changed a weight, so that steps keep pace with the data.
     fn end_step(&mut self) -> Result<()> {
-        if self.results.is_behind() {
+        if self.results.has_untaken_summary() {
             self.synchronize()?;
         }
         self.accumulation = Default::default();
@@ -225,18 +225,18 @@ impl Session<'_> {
         self.engine.end_step(self.progress.step)?;
         self.results.end_step();
         self.checkpointer.after_step(self.progress.step);
-        // A failure can come at any moment, and a hook that hears of it sees the latest step.
+        // A hook for `failure` must see the latest step, and ranks cannot synchronize after a failure.
         if self.log.logs_step(self.progress.step)
             || self.schedulers.need_each_step()
-            || self.hooks.subscribe_to(EventKind::Failure)
+            || self.hooks.has_subscriber(EventKind::Failure)
         {
             self.synchronize()?;
         }
-        self.follow_model()
+        self.sync_manual_optimization()
     }
 
     /// Collective: waits for the latest step's result, so that the metrics and the learning rates are
-    /// up to date. Whatever reads them comes after a call of this.
+    /// up to date. Call it before anything reads them.
     pub(crate) fn synchronize(&mut self) -> Result<()> {
         self.results.read(&mut self.progress, &mut self.peers, &mut self.stop, &mut self.log)?;
         let Some(step) = self.results.take_summary() else { return Ok(()) };
@@ -246,7 +246,7 @@ impl Session<'_> {
 
     /// Does what is due after a batch, in order. A validation can end the epoch or the run, which
     /// can make a step due, and a validation after that.
-    fn after_batch(&mut self, at: InEpoch) -> Result<()> {
+    fn after_batch(&mut self, at: EpochPosition) -> Result<()> {
         loop {
             let ends = at.ends || self.requests.contains(Requests::END_EPOCH);
             if !self.accumulation.is_empty()
@@ -262,7 +262,7 @@ impl Session<'_> {
                 || cadence::validation_is_due(
                     &self.config.trainer,
                     &self.progress,
-                    (InEpoch { ends, ..at }, self.accumulation.is_empty()),
+                    (EpochPosition { ends, ..at }, self.accumulation.is_empty()),
                 )
                 || ends && self.validates_on_stop();
             if !(is_due && self.evaluator.can_validate(&self.progress)) {
@@ -292,18 +292,18 @@ impl Session<'_> {
 
     pub(crate) fn evaluate_split(&mut self, split: Split) -> Result<()> {
         self.log.journal.set_position(self.progress.step, self.progress.epoch);
-        self.share_values()?;
+        self.send_values_to_model()?;
         let (has_fallback, events) = (!matches!(self.fallback, Fallback::None), &mut events!(self));
-        let results = self.evaluator.measure(split, false, has_fallback, self.engine, events)?;
+        let results = self.evaluator.evaluate(split, false, has_fallback, self.engine, events)?;
         self.log.write_results(results)?;
-        self.follow_model()?;
+        self.sync_manual_optimization()?;
         self.emit(split.events()[2], Details::default())
     }
 
     fn end_epoch(&mut self) -> Result<()> {
         self.requests.take(Requests::END_EPOCH);
         self.announce_epoch_end()?;
-        // Where an epoch leaves samples out, the next one may have others.
+        // With a limit on the batches, the next epoch may still find samples to learn from.
         if self.config.trainer.limit_train_batches == Amount::ALL {
             self.results.check_learning(self.schedulers.has_updated())?;
         }

@@ -7,16 +7,16 @@ use roundpen_core::engine::{Engine, ParameterGroup};
 
 #[derive(Default)]
 pub(crate) struct FrozenGroups {
-    /// As of the coming step.
+    /// The groups that will be frozen from the next step on.
     pub wanted: BTreeSet<String>,
-    /// In the engine. A step's batches all see the same.
+    /// The groups that the engine has frozen. They change only between steps.
     in_force: BTreeSet<String>,
     /// The optimizers whose groups are all frozen.
     idle: Vec<usize>,
 }
 
 impl FrozenGroups {
-    pub fn take_requests(&mut self, requests: BTreeMap<String, bool>) {
+    pub fn record_requests(&mut self, requests: BTreeMap<String, bool>) {
         for (group, is_frozen) in requests {
             if is_frozen {
                 self.wanted.insert(group)
@@ -54,7 +54,7 @@ impl FrozenGroups {
     }
 
     /// Whether an optimizer has anything to train in the current step.
-    pub fn leaves_work_for(&self, optimizer: usize) -> bool {
+    pub fn has_trainable_groups(&self, optimizer: usize) -> bool {
         !self.idle.contains(&optimizer)
     }
 }

@@ -31,16 +31,16 @@ impl Hooks {
         Ok(Self { slots: hooks.into_iter().map(Slot::new).collect::<Result<_>>()?, rank, profiler })
     }
 
-    pub fn subscribe_to(&self, kind: EventKind) -> bool {
+    pub fn has_subscriber(&self, kind: EventKind) -> bool {
         self.slots.iter().any(|slot| slot.declared(kind).is_some())
     }
 
-    /// Whether any may make `request`, at some event.
+    /// Whether any hook may make `request`, at some event.
     pub fn may_ask_for(&self, request: Requests) -> bool {
         self.slots.iter().flat_map(|slot| &slot.subscriptions).any(|s| s.requests.contains(request))
     }
 
-    /// The checkpoint that the first hook with any lists first, which is to say its best.
+    /// The best checkpoint: the first pin of the first hook that has pinned any.
     pub fn first_pin(&self, pins: &Pins) -> Option<String> {
         self.slots.iter().find_map(|slot| pins.get(&slot.name)?.first().cloned())
     }
@@ -128,7 +128,7 @@ impl Events<'_> {
                 let details =
                     Details { sums: sums.as_ref(), frozen_groups: Some(frozen), ..details };
                 let event = Event { kind, details, progress, metrics, groups, tensors, trackers };
-                let response = checked(hook.on_event(&event)?, declared, kind)?;
+                let response = check_response(hook.on_event(&event)?, declared, kind)?;
                 addends.merge(&response.addends).map(|()| response)
             })?;
             drop(span);
@@ -148,7 +148,7 @@ impl Events<'_> {
                 answers.requests |= agreed.requests;
                 answers.pins.extend(agreed.keep.map(|names| (slot.name.clone(), names)));
                 answers.frozen.extend(agreed.frozen);
-                log.take_reported(kind, &agreed.metrics)?;
+                log.record_reported(kind, &agreed.metrics)?;
             } else {
                 unsent = Some(requests);
             }
@@ -217,8 +217,8 @@ impl Slot {
     }
 }
 
-/// Refuses an answer that was not declared, since no other rank would be there to hear it.
-fn checked(mut response: Response, declared: Requests, kind: EventKind) -> Result<Response> {
+/// Refuses a request that was not declared: ranks exchange requests only where one is declared.
+fn check_response(mut response: Response, declared: Requests, kind: EventKind) -> Result<Response> {
     if !response.metrics.is_empty() {
         response.metrics.iter().try_for_each(|(name, _)| check_name(name))?;
         response.requests |= Requests::REPORT;

@@ -11,7 +11,7 @@ use roundpen_core::engine::Signals;
 use roundpen_core::plugin::Requests;
 use serde::{Deserialize, Serialize};
 
-use crate::cadence::{self, InEpoch};
+use crate::cadence::{self, EpochPosition};
 use crate::checkpoint::Saved;
 use crate::peers::Peers;
 use crate::session::Session;
@@ -21,15 +21,15 @@ const POLL_PERIOD: Duration = Duration::from_millis(100);
 
 /// The error with which an evaluation ends, on all ranks, when it is cut short.
 #[derive(Debug)]
-pub(crate) struct CutShort;
+pub(crate) struct EvaluationInterrupted;
 
-impl fmt::Display for CutShort {
+impl fmt::Display for EvaluationInterrupted {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a signal cut the evaluation short")
     }
 }
 
-impl std::error::Error for CutShort {}
+impl std::error::Error for EvaluationInterrupted {}
 
 /// What a run falls back on if a signal cuts an evaluation short.
 pub(crate) enum Fallback {
@@ -44,7 +44,7 @@ pub(crate) enum Fallback {
 /// Where the loop stood when it began a validation after an update.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct PendingValidation {
-    pub at: InEpoch,
+    pub at: EpochPosition,
     pub requests: Requests,
     /// For each scheduler, the steps that wait for this validation.
     pub waiting_steps: Vec<u64>,
@@ -92,16 +92,16 @@ impl Session<'_> {
             self.synchronize()?;
             // Dropping the gradients can change the engine's own values, such as the loss scale.
             let engine = self.engine.state()?.extra;
-            self.fallback = Fallback::State(Box::new(Saved { engine, ..self.gather()? }));
+            self.fallback = Fallback::State(Box::new(Saved { engine, ..self.gather_state()? }));
         }
         Ok(())
     }
 
     /// Collective, before the validation that follows the batch `at`.
-    pub(crate) fn prepare_for_validation(&mut self, at: InEpoch) -> Result<()> {
+    pub(crate) fn prepare_for_validation(&mut self, at: EpochPosition) -> Result<()> {
         if self.checkpointer.is_enabled() && self.accumulation.is_empty() {
             self.synchronize()?;
-            let mut saved = self.gather()?;
+            let mut saved = self.gather_state()?;
             let (requests, waiting_steps) = (self.requests, self.schedulers.waiting_steps());
             saved.state.pending_validation =
                 Some(PendingValidation { at, requests, waiting_steps });
@@ -110,7 +110,7 @@ impl Session<'_> {
         Ok(())
     }
 
-    /// Collective, after [`CutShort`]: saves what the run falls back on.
+    /// Collective, after [`EvaluationInterrupted`]: saves what the run falls back on.
     pub(crate) fn fall_back(&mut self) -> Result<()> {
         let Fallback::State(saved) = std::mem::replace(&mut self.fallback, Fallback::None) else {
             return Ok(());

@@ -14,17 +14,19 @@ use roundpen_core::{logging, weights};
 
 use crate::checkpoint;
 use crate::evaluator::Split;
-use crate::interruption::{CutShort, Fallback, PendingValidation};
+use crate::interruption::{EvaluationInterrupted, Fallback, PendingValidation};
 use crate::session::{Session, events};
 
-/// After a signal or a failure someone is waiting, often with a SIGKILL at hand.
-const HURRIED_WAIT: Duration = Duration::from_secs(5);
+/// How long trackers get after a signal or a failure, when a SIGKILL may soon follow.
+const SHORT_TRACKER_WAIT: Duration = Duration::from_secs(5);
 
 impl Session<'_> {
     /// Trains to the end, then evaluates the test set. A failure is logged, and is in the summary.
     pub fn fit(mut self) -> Summary {
         let status = match self.train() {
-            Err(error) if error.is::<CutShort>() => self.fall_back().map(|()| Status::Interrupted),
+            Err(error) if error.is::<EvaluationInterrupted>() => {
+                self.fall_back().map(|()| Status::Interrupted)
+            }
             status => status,
         };
         self.conclude(status)
@@ -55,11 +57,11 @@ impl Session<'_> {
         let start = self.checkpointer.resume_from.as_ref();
         let pending = start.and_then(|start| start.saved.state.pending_validation.clone());
         self.checkpointer.check_shared_folder(&self.trackers().run().id)?;
-        let missing = self.bring_pinned_checkpoints()?;
+        let missing = self.copy_pinned_checkpoints()?;
         let resumed_from = self.start_plugins()?;
         if let Some(name) = &resumed_from {
             // Its files were logged after it was saved, and resuming has undone those records.
-            self.offer_checkpoint(name)?;
+            self.publish_checkpoint(name)?;
             let (checkpoint, missing_checkpoints) = (Some(name.as_str()), missing.as_deref());
             self.emit(
                 EventKind::CheckpointLoaded,
@@ -85,11 +87,11 @@ impl Session<'_> {
         let (details, before) =
             (Details { sanity: true, ..Details::default() }, self.log.latest().clone());
         self.emit(EventKind::SanityStart, details)?;
-        // A short pass is left to end, so that the run goes on to save its first checkpoint.
+        // A signal does not cut a short check off, so that the run still saves its first checkpoint.
         let is_long = !(1..=2).contains(&self.config.trainer.num_sanity_val_steps);
         let events = &mut events!(self);
         let results =
-            self.evaluator.measure(Split::Validation, true, is_long, self.engine, events)?;
+            self.evaluator.evaluate(Split::Validation, true, is_long, self.engine, events)?;
         self.log.set_latest(before.clone().into_iter().chain(results).collect());
         self.emit(EventKind::ValidationEnd, details)?;
         self.emit(EventKind::SanityEnd, details)?;
@@ -124,7 +126,7 @@ impl Session<'_> {
         }
         self.notify_model(EventKind::FitEnd)?;
         self.checkpointer.prune_at_end(&pinned_by_last_checkpoint)?;
-        self.save_results()?;
+        self.save_final_weights()?;
         self.emit(EventKind::FitEnd, Details::default())?;
         if self.evaluator.has(Split::Test) {
             self.test()?;
@@ -157,7 +159,7 @@ impl Session<'_> {
         self.restore_weights(&best, averaged)?;
         let tested = self.evaluate_split(Split::Test);
         // After a failure the other ranks may be gone.
-        if tested.as_ref().is_err_and(|error| !error.is::<CutShort>()) {
+        if tested.as_ref().is_err_and(|error| !error.is::<EvaluationInterrupted>()) {
             return tested;
         }
         self.restore_weights(&last, false).and(tested)
@@ -168,6 +170,7 @@ impl Session<'_> {
         checkpoint::restore_weights(location, averaged, self.engine, &*self.peers.ranks)
     }
 
+    /// Waits for the last checkpoint and the trackers, and turns the outcome into a summary.
     fn conclude(mut self, status: Result<Status>) -> Summary {
         self.log.watcher = None;
         // No rank reports success before the checkpoint is on disk.
@@ -176,7 +179,7 @@ impl Session<'_> {
             self.peers.barrier()?;
             Ok(status)
         });
-        // A folder that is gone is the cause of whatever else has failed.
+        // If the run folder was deleted, report that: it explains any other error.
         let status = self.checkpointer.guard.check().and(status);
         let (id, progress) = (&self.trackers().run().id, self.progress);
         let mut summary = Summary::new(
@@ -189,7 +192,7 @@ impl Session<'_> {
         if let Err(error) = status {
             self.fail(&error, &mut summary);
         }
-        // The journal and the summary went with a folder that is gone.
+        // Without the run folder there is no journal to finish, and nowhere to write the summary.
         if self.checkpointer.guard.check().is_ok()
             && let Err(error) = self.finish(&mut summary)
         {
@@ -204,17 +207,17 @@ impl Session<'_> {
     /// Makes no collective call, since the other ranks may be anywhere, or gone.
     fn fail(&mut self, error: &anyhow::Error, summary: &mut Summary) {
         let own = format!("{error:#}");
-        let account = self.peers.ranks.fail(&own);
+        let root_cause = self.peers.ranks.fail(&own);
         logging::show(&logging::take_ordered());
-        if account.is_some() {
+        if root_cause.is_some() {
             tracing::debug!("this rank's own error: {own}");
         }
-        let cause = account.unwrap_or(own);
+        let cause = root_cause.unwrap_or(own);
         tracing::error!("{cause}");
         summary.error = Some(cause.clone());
         self.log.journal.set_position(self.progress.step, self.progress.epoch);
 
-        // Written early, it tells a launcher that this rank is winding down by itself.
+        // The summary is written early, to tell a launcher that this rank is shutting down by itself.
         let early =
             self.checkpointer.main_folder().ok().flatten().map_or(Ok(()), |out| summary.write(out));
         let hooks =
@@ -243,10 +246,12 @@ impl Session<'_> {
         if let skipped @ 1.. = self.results.non_finite_updates {
             tracing::warn!("updates skipped because they were not finite: {skipped}");
         }
-        let is_patient = matches!(summary.status, Status::Finished | Status::Stopped);
+        let ended_normally = matches!(summary.status, Status::Finished | Status::Stopped);
         let wait = self.config.trainer.tracker_wait.0;
-        let delivered =
-            self.log.finish(summary.status, if is_patient { wait } else { wait.min(HURRIED_WAIT) });
+        let delivered = self.log.finish(
+            summary.status,
+            if ended_normally { wait } else { wait.min(SHORT_TRACKER_WAIT) },
+        );
         summary.trackers = delivered.as_ref().cloned().unwrap_or_default();
         if let Some(out) = self.checkpointer.main_folder()? {
             summary.write(out)?;

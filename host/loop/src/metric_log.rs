@@ -121,7 +121,7 @@ impl MetricLog {
         self.state.metrics.extend(means(scalars, "train/", ""));
     }
 
-    /// Takes in a step's scalars, and the learning rates and other scheduled values that it used.
+    /// Records a step's scalars, and the learning rates and other scheduled values that it used.
     pub fn record_step(&mut self, progress: &Progress, scalars: &Sums, rates: Vec<(String, f64)>) {
         // Sums that are not finite stay out of the running means, so that one skipped update does not
         // blank an epoch. A logged step with nothing else still shows them.
@@ -141,8 +141,8 @@ impl MetricLog {
         }
     }
 
-    /// Takes in what a hook reported. Around a batch that is logged with the step, and otherwise at once.
-    pub fn take_reported(&mut self, kind: EventKind, sums: &Sums) -> Result<()> {
+    /// Records a hook's metrics. Those of a training batch are logged with the step, and others at once.
+    pub fn record_reported(&mut self, kind: EventKind, sums: &Sums) -> Result<()> {
         if !matches!(kind, EventKind::BatchStart | EventKind::BeforeUpdate | EventKind::BatchEnd) {
             return self.write_results(means(sums, "", "").collect());
         }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use roundpen_core::config::{Flat, differences};
 use roundpen_core::engine::Engine;
 
-/// In an engine's identity, where checkpoints leave frozen tensors to that file.
+/// A key that an engine's identity has if checkpoints omit the frozen tensors of the model file.
 const FILE_HASH: &str = "model file's SHA-256";
 
 /// Parameters may be frozen and unfrozen on resume. Nothing else in the engine's identity may change.
@@ -13,7 +13,7 @@ pub(crate) struct ModelChanges {
     frozen: Vec<String>,
     unfrozen: Vec<String>,
     /// The first key that must not differ and does, with the old and the new value.
-    pub misfit: Option<(String, String, String)>,
+    pub incompatibility: Option<(String, String, String)>,
 }
 
 impl ModelChanges {
@@ -40,7 +40,7 @@ impl ModelChanges {
         let roles_differ = !(changes.frozen.is_empty() && changes.unfrozen.is_empty());
         let counts_parameters =
             |key: &str| key.starts_with("optimizer.") && key.ends_with(".params");
-        changes.misfit =
+        changes.incompatibility =
             others.into_iter().find(|(key, ..)| !(roles_differ && counts_parameters(key)));
         Ok(changes)
     }

@@ -98,7 +98,7 @@ pub struct Setup<'a> {
     pub watcher: Option<Box<dyn Watcher>>,
     /// Whether to time each stage and plugin.
     pub profile: bool,
-    /// Whether there is a journal. Without one, trackers keep their names and take nothing.
+    /// Whether there is a journal. Without one, trackers can be named in calls but receive nothing.
     pub tracks: bool,
 }
 
@@ -148,7 +148,7 @@ impl<'a> Session<'a> {
         let Setup { config, out, engine, ranks, sources, plugins, .. } = setup;
         let (rank, is_main) = (ranks.rank(), ranks.rank() == 0);
         let start = setup.checkpoint.as_ref();
-        let proposal = is_main.then(|| identify(config, out.as_deref(), start)).transpose()?;
+        let proposal = is_main.then(|| identify_run(config, out.as_deref(), start)).transpose()?;
         let run = serde_json::from_slice(&ranks.broadcast(serde_json::to_vec(&proposal)?)?)?;
         let run = RunInfo { rank, ranks: ranks.count(), ..run };
         let checkpoint = Checkpoint::share(setup.checkpoint, &*ranks)?;
@@ -241,12 +241,12 @@ fn open_journal(
 }
 
 /// The run in `out` keeps its id, from its journal or else its own checkpoint; any other gets a new one.
-fn identify(
+fn identify_run(
     config: &TrainingConfig,
     out: Option<&Path>,
     start: Option<&Checkpoint>,
 ) -> Result<RunInfo> {
-    let own = start.filter(|start| out.is_some_and(|out| checkpoint::holds(out, start)));
+    let own = start.filter(|start| out.is_some_and(|out| checkpoint::contains(out, start)));
     let saved = own.map(|start| start.saved.run_id.clone());
     let id = match out.map(tracking::run_id).transpose()?.flatten().or(saved) {
         Some(id) => id,

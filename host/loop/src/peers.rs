@@ -1,4 +1,4 @@
-//! How ranks agree on all that does not travel with the gradients.
+//! Exchanges control state between ranks: hooks' requests, metrics, signals and log lines.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -27,7 +27,7 @@ pub(crate) fn all_gather_json<T: Serialize + DeserializeOwned>(
 struct Message {
     response: Response,
     interrupted: bool,
-    /// Log lines to be shown in rank order. They go along, so logging never makes a rank wait.
+    /// Log lines to be shown in rank order. They are piggybacked, so logging never makes a rank wait.
     log_lines: Vec<String>,
 }
 
@@ -53,7 +53,7 @@ impl Peers {
         self.is_interrupted
     }
 
-    /// Collective: merges all ranks' responses. One rank's request binds all.
+    /// Collective: merges all ranks' responses. A request of any rank applies to all.
     pub fn agree(&mut self, response: Response) -> Result<Response> {
         let interrupted = self.signal.load(Ordering::Relaxed);
         if self.ranks.count() == 1 {

@@ -11,7 +11,7 @@ use roundpen_core::storage::Bytes;
 use roundpen_core::tracking;
 
 use crate::batches::Position;
-use crate::cadence::Length;
+use crate::cadence::RunLength;
 use crate::checkpoint::{self, Checkpoint, LoopState, PluginStates, RankState, Saved, has_any};
 use crate::model_changes::ModelChanges;
 use crate::peers::all_gather_json;
@@ -76,7 +76,7 @@ pub fn check_resume(
             &fix,
         );
     }
-    if let Some((key, old, new)) = ModelChanges::since(&saved.model, engine)?.misfit {
+    if let Some((key, old, new)) = ModelChanges::since(&saved.model, engine)?.incompatibility {
         return refuse(&format!("the model's {key}"), &old, &new, afresh);
     }
     if let (Some(old), Some(new)) =
@@ -114,7 +114,7 @@ fn check_same_run(checkpoint: &Checkpoint, out: &Path) -> Result<()> {
     // A new run that failed before its own first checkpoint starts from the other's again.
     ensure!(
         !has_any(out)
-            || checkpoint::holds(out, checkpoint)
+            || checkpoint::contains(out, checkpoint)
             || tracking::run_id(out)?.is_none_or(|id| id == checkpoint.saved.run_id),
         "{} belongs to another run than the one in {}; go on from it in a new folder, with --out",
         checkpoint.path.display(),
@@ -125,18 +125,18 @@ fn check_same_run(checkpoint: &Checkpoint, out: &Path) -> Result<()> {
 
 impl Session<'_> {
     /// Collective, between steps: saves a checkpoint, unless there is no run folder.
-    pub(crate) fn save_checkpoint(&mut self, goes_on: bool) -> Result<()> {
+    pub(crate) fn save_checkpoint(&mut self, run_continues: bool) -> Result<()> {
         self.synchronize()?;
         (self.checkpointer.is_due, self.checkpointer.has_unsaved_work) = (false, false);
         if !self.checkpointer.is_enabled() {
             return Ok(());
         }
-        let saved = self.gather()?;
-        self.write_checkpoint(saved, goes_on)
+        let saved = self.gather_state()?;
+        self.write_checkpoint(saved, run_continues)
     }
 
     /// Collective, between steps: all of a checkpoint but the engine's state.
-    pub(crate) fn gather(&mut self) -> Result<Saved> {
+    pub(crate) fn gather_state(&mut self) -> Result<Saved> {
         let (step, _span) = (self.progress.step, self.profiler.span("checkpoint"));
         self.log.journal.set_position(step, self.progress.epoch);
         self.peers.ranks.note_place("saving a checkpoint", step);
@@ -176,27 +176,33 @@ impl Session<'_> {
     }
 
     /// Collective: saves `saved` with the engine's state, and tells the trackers and the hooks.
-    pub(crate) fn write_checkpoint(&mut self, mut saved: Saved, goes_on: bool) -> Result<()> {
+    pub(crate) fn write_checkpoint(&mut self, mut saved: Saved, run_continues: bool) -> Result<()> {
         let span = self.profiler.span("checkpoint");
         let name = checkpoint::name_at(saved.state.progress.step, 0);
-        self.share_values()?;
+        self.send_values_to_model()?;
         let mut state = self.engine.state()?;
         if saved.engine.is_null() {
             saved.engine = state.extra.take();
         }
-        self.checkpointer.save(name.clone(), state, Some(saved), &self.log.journal, goes_on)?;
+        self.checkpointer.save(
+            name.clone(),
+            state,
+            Some(saved),
+            &self.log.journal,
+            run_continues,
+        )?;
         drop(span);
-        self.offer_checkpoint(&name)?;
+        self.publish_checkpoint(&name)?;
         let details = Details { checkpoint: Some(name.as_str()), ..Details::default() };
         self.emit(EventKind::CheckpointSaved, details)
     }
 
-    /// Collective: sees to it that the run folder has the checkpoints that hooks had pinned. Gives the
-    /// names of those that are gone, with spaces between them.
-    pub(crate) fn bring_pinned_checkpoints(&mut self) -> Result<Option<String>> {
+    /// Collective: copies pinned checkpoints into the run folder, if the run resumes from another one.
+    /// Gives the names of those that are gone, with spaces between them.
+    pub(crate) fn copy_pinned_checkpoints(&mut self) -> Result<Option<String>> {
         let Some(start) = &self.checkpointer.resume_from else { return Ok(None) };
         let out = self.checkpointer.main_folder()?;
-        let missing = out.map(|out| checkpoint::bring_pinned(out, start)).transpose()?;
+        let missing = out.map(|out| checkpoint::copy_pinned(out, start)).transpose()?;
         let missing = self.peers.ranks.broadcast(missing.unwrap_or_default().join(" ").into())?;
         let missing = Some(String::from_utf8(missing)?).filter(|names| !names.is_empty());
         if let Some(names) = &missing {
@@ -205,10 +211,10 @@ impl Session<'_> {
         Ok(missing)
     }
 
-    /// Readies hooks and schedulers for training. If the run resumes, gives the checkpoint's name.
+    /// Starts hooks and schedulers. If the run resumes, restores the checkpoint and gives its name.
     pub(crate) fn start_plugins(&mut self) -> Result<Option<String>> {
         let fields = self.data.source.as_ref().and_then(|source| source.fields());
-        let length = Length::of_run(self.config, self.data.samples(), fields);
+        let length = RunLength::of_run(self.config, self.data.samples(), fields);
         self.hooks.start(self.log.trackers())?;
         self.schedulers.start(self.config, length)?;
         let checkpoint = self.checkpointer.resume_from.take();

@@ -72,12 +72,12 @@ impl Session<'_> {
             return vec![0];
         }
         let due = cadence::optimizers_due(self.config, self.progress.step);
-        due.filter(|&optimizer| self.frozen.leaves_work_for(optimizer)).collect()
+        due.filter(|&optimizer| self.frozen.has_trainable_groups(optimizer)).collect()
     }
 
     /// Tells the hooks of an event, and acts on their answers.
     pub(crate) fn emit(&mut self, kind: EventKind, details: Details<'_>) -> Result<()> {
-        if !self.hooks.subscribe_to(kind) {
+        if !self.hooks.has_subscriber(kind) {
             return Ok(());
         }
         // After a failure the other ranks may be gone.
@@ -85,15 +85,18 @@ impl Session<'_> {
             self.synchronize()?;
         }
         let may_pin = kind.allowed_requests().contains(Requests::KEEP);
-        let moment =
+        let current =
             may_pin.then(|| checkpoint::name_at(self.progress.step, self.accumulation.batches));
-        let details = Details { checkpoint: moment.as_deref().or(details.checkpoint), ..details };
+        let details = Details { checkpoint: current.as_deref().or(details.checkpoint), ..details };
         let answers = events!(self).emit(kind, details, &*self.engine.tensors())?;
-        self.act_on(answers)
+        self.apply_answers(answers)
     }
 
-    pub(crate) fn act_on(&mut self, Answers { mut requests, pins, frozen }: Answers) -> Result<()> {
-        self.frozen.take_requests(frozen);
+    pub(crate) fn apply_answers(
+        &mut self,
+        Answers { mut requests, pins, frozen }: Answers,
+    ) -> Result<()> {
+        self.frozen.record_requests(frozen);
         if requests.take(Requests::STOP) {
             self.stop.request_stop();
             self.checkpointer.has_unsaved_work = true;
@@ -101,15 +104,15 @@ impl Session<'_> {
         self.checkpointer.is_due |= requests.take(Requests::SAVE);
         self.requests |= requests;
         for (hook, names) in pins {
-            let moment = checkpoint::name_at(self.progress.step, self.accumulation.batches);
-            if names.contains(&moment) && self.accumulation.is_empty() {
+            let current = checkpoint::name_at(self.progress.step, self.accumulation.batches);
+            if names.contains(&current) && self.accumulation.is_empty() {
                 self.checkpointer.is_due = true;
-            } else if names.contains(&moment) {
+            } else if names.contains(&current) {
                 let weights = EngineState {
                     averaged: self.engine.averaged_weights(Selection::Checkpoint),
                     ..EngineState::of_weights(self.engine.weights(Selection::Checkpoint))
                 };
-                self.checkpointer.save(moment, weights, None, &self.log.journal, true)?;
+                self.checkpointer.save(current, weights, None, &self.log.journal, true)?;
             }
             self.checkpointer.pins.insert(hook, names);
         }
@@ -117,22 +120,22 @@ impl Session<'_> {
     }
 
     pub(crate) fn notify_model(&mut self, kind: EventKind) -> Result<()> {
-        self.share_values()?;
+        self.send_values_to_model()?;
         let (event, seen) =
             ((kind, listener::place_of(&self.progress)), (self.log.latest(), "train"));
         let reported = listener::notify(self.engine.listener(), event, seen, &mut self.peers)?;
         self.log.write_results(reported)?;
-        self.follow_model()
+        self.sync_manual_optimization()
     }
 
     /// Gives the model the named values, if schedulers have changed any.
-    pub(crate) fn share_values(&mut self) -> Result<()> {
+    pub(crate) fn send_values_to_model(&mut self) -> Result<()> {
         self.schedulers.take_new_values().map_or(Ok(()), |values| self.engine.set_values(values))
     }
 
     /// Collective, in manual optimization, after the model's own code has run: reads the values that
     /// it set on its optimizers, steps the schedulers as it asked, and gives it the new values.
-    pub(crate) fn follow_model(&mut self) -> Result<()> {
+    pub(crate) fn sync_manual_optimization(&mut self) -> Result<()> {
         let Some(model) = self.engine.manual_optimization() else { return Ok(()) };
         let (values, moves) = model.take_moves()?;
         if !self.schedulers.is_empty() {
@@ -160,7 +163,7 @@ impl Session<'_> {
 #[derive(Default)]
 pub(crate) struct Accumulation {
     pub batches: u64,
-    /// The number of the latest in its epoch, and of its split.
+    /// The latest batch's index in its epoch, and the number of its split.
     pub latest: Option<u64>,
     pub split: Option<u64>,
 }

@@ -1,8 +1,8 @@
-//! Reads how steps went, as late as nobody would notice.
+//! Reads each step's result as late as possible.
 //!
 //! Reading a step's result waits for the device. So it is put off until the next step's passes are
 //! queued, unless a hook, a scheduler, the log or a checkpoint needs it sooner. Every result is read,
-//! and in order, so when that happens changes no number.
+//! and in order, so the moment of reading changes no number.
 
 use anyhow::{Result, bail};
 use roundpen_core::config::OnNonFinite;
@@ -26,7 +26,7 @@ pub(crate) struct StepSummary {
 struct Unread {
     optimizer: usize,
     result: PendingResult,
-    /// Where the run was, which is where it ends if the result is a failure.
+    /// The progress at that reduction. A run that fails on this result reports it.
     progress: Progress,
 }
 
@@ -65,7 +65,7 @@ impl StepResults {
         }
     }
 
-    pub fn expect(&mut self, optimizer: usize, result: PendingResult, progress: Progress) {
+    pub fn set_pending(&mut self, optimizer: usize, result: PendingResult, progress: Progress) {
         assert!(self.unread.is_none(), "each result is read before the next reduction");
         self.unread = Some(Unread { optimizer, result, progress });
     }
@@ -140,7 +140,7 @@ impl StepResults {
     }
 
     /// Whether a step has ended whose summary is yet to be taken.
-    pub fn is_behind(&self) -> bool {
+    pub fn has_untaken_summary(&self) -> bool {
         self.step_has_ended
     }
 

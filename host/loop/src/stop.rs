@@ -19,7 +19,7 @@ pub(crate) struct StopState {
 
 pub(crate) struct StopPolicy {
     limits: TrainerConfig,
-    /// Its `seconds` are those before `started`.
+    /// Its `seconds` count the training time before `started`.
     state: StopState,
     started: Instant,
 }
@@ -42,7 +42,7 @@ impl StopPolicy {
         self.limits.max_time.is_some_and(|limit| self.save().seconds >= limit.0.as_secs_f64())
     }
 
-    /// Takes in what the ranks have agreed about the time.
+    /// Records whether the main rank has found that `max_time` is up.
     pub fn note_time(&mut self, is_up: bool) {
         self.state.out_of_time |= is_up;
     }

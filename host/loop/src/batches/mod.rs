@@ -17,8 +17,8 @@ use roundpen_core::ranks::Ranks;
 use sampler::Sampler;
 use stream::{Stream, StreamReader};
 
-/// How far a pass has come. Rows count over all ranks, so that it holds for another rank count or
-/// batch size; a stream can only count its own batches.
+/// How far a pass has come. Samples are counted over all ranks, so that the position stays valid
+/// with another rank count or batch size; a stream can only count its own batches.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "kebab-case")]
 pub(crate) enum Position {
@@ -40,7 +40,7 @@ pub(crate) struct Batching {
     pub shuffle: bool,
     pub drop_last: bool,
     pub limit: Amount,
-    /// Whether a rank without samples gets a stand-in.
+    /// Whether a rank without samples runs the model on a stand-in batch, which counts for nothing.
     pub stand_ins: bool,
 }
 

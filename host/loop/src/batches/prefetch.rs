@@ -8,8 +8,8 @@ use anyhow::{Context, Result};
 
 use roundpen_core::data::Staged;
 
-/// Chunks that wait for the loop.
-const AHEAD: usize = 3;
+/// How many chunks of batches are read ahead of the loop.
+const CHUNKS_AHEAD: usize = 3;
 // Taking a chunk wakes the thread, which costs a small step 2%. So batches share one, until it has
 // this many bytes or has taken this long to read.
 const CHUNK_BYTES: usize = 1 << 20;
@@ -18,16 +18,16 @@ const CHUNK_TIME: Duration = Duration::from_millis(1);
 /// A batch, with the number of samples that are used up after it.
 type Fetched = (Result<Staged>, usize);
 
-/// Fields drop in order: with nobody to take its batches the thread ends, and is then waited for.
+/// The order of the fields matters: dropping the receiver ends the thread, which is then joined.
 pub(super) struct Prefetch {
     chunk: std::vec::IntoIter<Fetched>,
     chunks: Receiver<Vec<Fetched>>,
-    _thread: Joining,
+    _thread: JoinOnDrop,
 }
 
-struct Joining(Option<JoinHandle<()>>);
+struct JoinOnDrop(Option<JoinHandle<()>>);
 
-impl Drop for Joining {
+impl Drop for JoinOnDrop {
     fn drop(&mut self) {
         // The dataset may be reloaded next, so nothing must be reading it.
         self.0.take().map(JoinHandle::join);
@@ -39,14 +39,14 @@ impl Prefetch {
     pub fn start<I: Iterator<Item = Fetched>>(
         batches: impl FnOnce() -> I + Send + 'static,
     ) -> Result<Self> {
-        let (sender, chunks) = sync_channel(AHEAD);
+        let (sender, chunks) = sync_channel(CHUNKS_AHEAD);
         let thread = std::thread::Builder::new().name("data".into()).spawn(move || {
             let mut batches = batches().fuse();
             while let Some(chunk) = read_chunk(&mut batches)
                 && sender.send(chunk).is_ok()
             {}
         })?;
-        Ok(Self { chunk: Vec::new().into_iter(), chunks, _thread: Joining(Some(thread)) })
+        Ok(Self { chunk: Vec::new().into_iter(), chunks, _thread: JoinOnDrop(Some(thread)) })
     }
 
     pub fn next(&mut self) -> Result<Fetched> {

@@ -73,7 +73,7 @@ impl Sampler {
     }
 }
 
-/// A rank's samples of a batch. The first ranks take the odd ones, and no sample is added.
+/// A rank's samples of a batch. The first ranks take the remainder, so no sample is repeated.
 fn share(samples: usize, rank: usize, ranks: usize) -> Range<usize> {
     let start = |rank: usize| rank * (samples / ranks) + rank.min(samples % ranks);
     start(rank)..start(rank + 1)

@@ -51,7 +51,7 @@ impl StreamReader {
         Ok(reader)
     }
 
-    /// Collective: gives the batch before the one with the number `following`.
+    /// Collective: gives the batch that was read ahead, and reads the one with the index `following`.
     pub fn next(&mut self, following: u64, ranks: &dyn Ranks) -> Result<Staged> {
         let batch = match (self.ahead.take(), &mut self.stream) {
             (Some(batch), _) => batch,

@@ -1,4 +1,4 @@
-//! The `checkpoints` folder of a run: naming, finding, placing and pruning.
+//! The `checkpoints` folder of a run: naming, finding, writing and pruning.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -23,8 +23,8 @@ use super::tensors::Tensors;
 /// Where a checkpoint is written before it gets its name, and where one goes to be removed.
 const TEMPORARY: &str = ".draft";
 
-/// The name for the weights after `step` updates. When `batches` batches have been accumulated since,
-/// the folder can hold no more than the weights.
+/// The name of the checkpoint after `step` updates and `batches` more accumulated batches. In the
+/// middle of a step only the weights can be saved, and the name says so.
 pub(crate) fn name_at(step: u64, batches: u64) -> String {
     match batches {
         0 => format!("step-{step:08}"),
@@ -72,16 +72,16 @@ pub fn has_any(out: &Path) -> bool {
 }
 
 /// Whether `checkpoint`, or a copy of it, is among those of the run in `out`.
-pub(crate) fn holds(out: &Path, checkpoint: &Checkpoint) -> bool {
+pub(crate) fn contains(out: &Path, checkpoint: &Checkpoint) -> bool {
     format::are_equal(&checkpoint.path, &directory(out).join(name_at(checkpoint.step(), 0)))
 }
 
 /// Copies into `out` the checkpoints that `start` pins and that lie beside it in another folder. Gives
 /// the names of those that are in neither place.
-pub(crate) fn bring_pinned(out: &Path, start: &Checkpoint) -> Result<Vec<String>> {
+pub(crate) fn copy_pinned(out: &Path, start: &Checkpoint) -> Result<Vec<String>> {
     let own_name = name_at(start.step(), 0);
     let beside = start.path.canonicalize()?.parent().map(Path::to_owned).unwrap_or_default();
-    // Hooks choose the names, so only those that a listing has become paths.
+    // Hooks choose the names, so a name is used as a path only if the folder's listing has it.
     let has = |entries: &[Entry], name: &str| entries.iter().any(|entry| entry.name == name);
     let (here, there) = (list(out)?, list_in(&beside).unwrap_or_default());
     let pinned: BTreeSet<&String> = start.saved.state.pins.values().flatten().collect();
@@ -97,19 +97,19 @@ pub(crate) fn bring_pinned(out: &Path, start: &Checkpoint) -> Result<Vec<String>
     for name in wanted {
         let source = if name == own_name { start.path.clone() } else { beside.join(&name) };
         let copy = |folder: &Path| Ok(storage::copy_folder(&source, folder)?);
-        place(out, &name, &FolderGuard::new(out), copy)?;
+        write_atomically(out, &name, &FolderGuard::new(out), copy)?;
         tracing::info!("copied checkpoint {} to {}", source.display(), directory(out).display());
     }
     Ok(missing)
 }
 
-/// The newest whole checkpoint of the run in `out`. Each damaged one before it is named.
+/// The newest whole checkpoint of the run in `out`. It warns of each newer one that is damaged.
 pub fn newest(out: &Path) -> Result<Option<Checkpoint>> {
     for entry in list(out)?.iter().filter(|entry| entry.resumable) {
         match Checkpoint::read(&directory(out).join(&entry.name)) {
             Ok(checkpoint) => return Ok(Some(checkpoint)),
             Err(Unreadable::Damaged(error)) => tracing::warn!("{error:#}; trying the one before"),
-            Err(Unreadable::NotNow(error)) => return Err(error),
+            Err(Unreadable::Unavailable(error)) => return Err(error),
         }
     }
     Ok(None)
@@ -132,7 +132,7 @@ pub fn load_weights(path: &Path, averaged: bool) -> Result<EngineState<'static>>
     Ok(EngineState { extra, ..EngineState::of_weights(Box::new(weights)) })
 }
 
-/// The folder of the checkpoint `name`. Hooks choose names, so only those that a listing has count.
+/// The folder of the checkpoint `name`. Hooks choose names, so it must be in the folder's listing.
 fn find(out: &Path, name: &str) -> Result<PathBuf> {
     let exists = list(out)?.iter().any(|entry| entry.name == name);
     ensure!(exists, "{} has no checkpoint {name}", out.display());
@@ -191,11 +191,11 @@ pub(crate) fn write(
     saved: Option<&Saved>,
     guard: &FolderGuard,
 ) -> Result<()> {
-    place(out, name, guard, |folder| format::write(folder, state, saved))
+    write_atomically(out, name, guard, |folder| format::write(folder, state, saved))
 }
 
-/// Collective: the same in the main rank's `out`, where each rank writes its own shards. The
-/// checkpoint gets its name only once all have.
+/// Collective: writes a checkpoint into the main rank's `out`, each rank its own shards. The
+/// checkpoint gets its name only once all ranks have written theirs.
 pub(crate) fn write_sharded(
     (out, name): (Option<&Path>, &str),
     state: &EngineState<'_>,
@@ -206,13 +206,13 @@ pub(crate) fn write_sharded(
         format::write_sharded(&main_ranks_path(own, ranks)?, state, saved, ranks)
     };
     match out {
-        Some(out) => place(out, name, guard, |folder| fill(Some(folder))),
+        Some(out) => write_atomically(out, name, guard, |folder| fill(Some(folder))),
         None => fill(None).with_context(|| format!("cannot save checkpoint {name}")),
     }
 }
 
-/// Has `fill` write a checkpoint under another name, and then gives it its own.
-fn place(
+/// Has `fill` write a checkpoint into a temporary folder, and renames that to `name`.
+fn write_atomically(
     out: &Path,
     name: &str,
     guard: &FolderGuard,

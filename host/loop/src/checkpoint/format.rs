@@ -41,27 +41,27 @@ struct Manifest {
 
 /// Why a folder gave no checkpoint.
 pub(super) enum Unreadable {
-    /// An older one may do.
+    /// The run can resume from an older one.
     Damaged(anyhow::Error),
-    /// It may be whole, and must not be passed over: it is too new, or the file system has failed.
-    NotNow(anyhow::Error),
+    /// It may be intact, so it must not be skipped: its format is too new, or the file system failed.
+    Unavailable(anyhow::Error),
 }
 
 impl Unreadable {
-    /// A file that is missing is damage. Any other failure of the system may pass.
+    /// A missing file is damage, unless a link is broken. Any other OS error may be temporary.
     fn new(folder: &Path, error: anyhow::Error, if_damaged: String) -> Self {
         let causes = || error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
         let is_missing = causes().any(|cause| cause.kind() == io::ErrorKind::NotFound);
-        let may_pass = if is_missing {
+        let may_be_temporary = if is_missing {
             let mut files = fs::read_dir(folder).into_iter().flatten().flatten();
             is_broken_link(folder) || files.any(|file| is_broken_link(&file.path()))
         } else {
             causes().any(|cause| cause.raw_os_error().is_some())
         };
-        if !may_pass {
+        if !may_be_temporary {
             return Self::Damaged(error.context(if_damaged));
         }
-        Self::NotNow(anyhow!(
+        Self::Unavailable(anyhow!(
             "cannot read checkpoint {}: {error:#}. Try again once it can be read, or name an earlier one",
             folder.display()
         ))
@@ -80,7 +80,7 @@ pub(super) fn are_equal(one: &Path, other: &Path) -> bool {
 }
 
 impl From<Unreadable> for anyhow::Error {
-    fn from((Unreadable::Damaged(error) | Unreadable::NotNow(error)): Unreadable) -> Self {
+    fn from((Unreadable::Damaged(error) | Unreadable::Unavailable(error)): Unreadable) -> Self {
         error
     }
 }
@@ -129,7 +129,7 @@ fn open_files(folder: &Path) -> Result<BTreeMap<String, File>, Unreadable> {
         .and_then(|bytes| serde_json::from_slice(&bytes).context(MANIFEST))
         .map_err(damaged)?;
     if let Some(format) = manifest["format"].as_u64().filter(|&format| format > FORMAT.into()) {
-        return Err(Unreadable::NotNow(anyhow!(
+        return Err(Unreadable::Unavailable(anyhow!(
             "checkpoint {shown} has format {format}, and this roundpen reads up to {FORMAT}; upgrade roundpen"
         )));
     }
@@ -239,7 +239,7 @@ pub(super) fn write(folder: &Path, state: &EngineState<'_>, saved: Option<&Saved
         files
             .insert(name.clone(), write_file(folder, &name, |file| weights::write(tensors, file))?);
     }
-    seal(folder, Manifest { format: 1, files }, saved)
+    write_state_and_manifest(folder, Manifest { format: 1, files }, saved)
 }
 
 /// Collective: as [`write`], where each rank writes its own shards.
@@ -253,7 +253,7 @@ pub(super) fn write_sharded(
     if ranks.rank() > 0 {
         return Ok(());
     }
-    seal(folder, Manifest { format: FORMAT, files }, saved)
+    write_state_and_manifest(folder, Manifest { format: FORMAT, files }, saved)
 }
 
 /// Collective: has each rank write its shards of `sets` to the disk, and lists the files of all.
@@ -280,7 +280,11 @@ pub(crate) fn write_shards<'a>(
 }
 
 /// Adds the loop's state and the manifest to a folder that has its tensors.
-fn seal(folder: &Path, mut manifest: Manifest, saved: Option<&Saved>) -> Result<()> {
+fn write_state_and_manifest(
+    folder: &Path,
+    mut manifest: Manifest,
+    saved: Option<&Saved>,
+) -> Result<()> {
     if let Some(saved) = saved {
         let fill = |file: &mut dyn Write| Ok(serde_json::to_writer_pretty(file, saved)?);
         manifest.files.insert(STATE.into(), write_file(folder, STATE, fill)?);

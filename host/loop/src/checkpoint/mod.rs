@@ -6,7 +6,7 @@ mod saved;
 mod tensors;
 
 pub(crate) use directory::{
-    bring_pinned, files_of, holds, main_ranks_path, name_at, prune, restore_weights,
+    contains, copy_pinned, files_of, main_ranks_path, name_at, prune, restore_weights,
     set_aside_after, write, write_sharded,
 };
 pub use directory::{has_any, load_weights, newest};

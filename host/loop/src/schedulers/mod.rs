@@ -16,7 +16,7 @@ use roundpen_core::suggest;
 use serde::{Deserialize, Serialize};
 use values::{Values, View};
 
-use crate::cadence::Length;
+use crate::cadence::RunLength;
 
 /// What a checkpoint keeps, besides each scheduler's own state.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -36,7 +36,7 @@ pub(crate) struct Schedulers {
     /// Whether only the model moves them.
     is_manual: bool,
     /// The named values as the model has them.
-    shared: Metrics,
+    sent_to_model: Metrics,
     rank: usize,
     warned: LogMemory,
     profiler: Profiler,
@@ -54,8 +54,17 @@ impl Schedulers {
         let updates = vec![0; config.optimizer.len()];
         let values = Values::new(engine.groups(), config.values.clone());
         let state = ScheduleState { updates, moves: BTreeMap::new(), values };
-        let (is_manual, shared) = (engine.manual_optimization().is_some(), config.values.clone());
-        Self { slots, state, is_manual, shared, rank, warned: LogMemory::default(), profiler }
+        let (is_manual, sent_to_model) =
+            (engine.manual_optimization().is_some(), config.values.clone());
+        Self {
+            slots,
+            state,
+            is_manual,
+            sent_to_model,
+            rank,
+            warned: LogMemory::default(),
+            profiler,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -69,9 +78,9 @@ impl Schedulers {
 
     /// The named values, if they have changed since the last call.
     pub fn take_new_values(&mut self) -> Option<&Metrics> {
-        (self.shared != self.state.values.named).then(|| {
-            self.shared.clone_from(&self.state.values.named);
-            &self.shared
+        (self.sent_to_model != self.state.values.named).then(|| {
+            self.sent_to_model.clone_from(&self.state.values.named);
+            &self.sent_to_model
         })
     }
 
@@ -84,14 +93,14 @@ impl Schedulers {
         self.slots.iter().any(|slot| slot.view.target == key)
     }
 
-    pub fn start(&mut self, config: &TrainingConfig, length: Length) -> Result<()> {
+    pub fn start(&mut self, config: &TrainingConfig, length: RunLength) -> Result<()> {
         (0..self.slots.len()).try_for_each(|position| {
             let Slot { interval, frequency, view: View { optimizer, .. }, .. } =
                 self.slots[position];
             let steps =
                 config.optimizer[optimizer].frequency.filter(|_| interval == Interval::Step);
             let plan = length.plan(interval, frequency.saturating_mul(steps.unwrap_or(1)));
-            self.slots[position].view.shows_initial_lr = self.follows_another(position);
+            self.slots[position].view.shows_initial_lr = self.is_chained(position);
             let started = self.call(position, 0, |scheduler, groups| scheduler.start(plan, groups));
             self.slots[position].view.shows_initial_lr = false;
             started
@@ -121,7 +130,7 @@ impl Schedulers {
         self.is_manual || self.slots.iter().any(|s| s.interval == Interval::Step && is_urgent(s))
     }
 
-    /// In manual optimization: takes in the `values` that the model's groups have, and its `moves`.
+    /// In manual optimization: stores the `values` that the model's groups have, and runs its `moves`.
     pub fn follow(
         &mut self,
         values: Vec<Metrics>,
@@ -221,8 +230,8 @@ impl Schedulers {
                 tracing::info!("rates follow the new settings, as if they had held from the start")
             }
         }
-        // The engine has taken up the checkpoint's, which need not be these.
-        self.shared.clear();
+        // The engine has restored the checkpoint's named values, which may differ, so send them again.
+        self.sent_to_model.clear();
         let mut new = Vec::new();
         for position in 0..self.slots.len() {
             match states.get(&self.slots[position].name).filter(|_| go_on) {
@@ -239,13 +248,14 @@ impl Schedulers {
     /// exactly. One of a chain cannot move to the curve of another length by itself, since it does not
     /// know what the others did to the learning rate.
     pub fn form_a_repeatable_chain(&self) -> bool {
-        let is_chained = |position: usize| self.follows_another(position);
         let is_alike =
             |slot: &Slot| slot.monitor.is_none() && slot.interval == self.slots[0].interval;
-        (0..self.slots.len()).any(is_chained) && self.slots.iter().all(is_alike)
+        (0..self.slots.len()).any(|position| self.is_chained(position))
+            && self.slots.iter().all(is_alike)
     }
 
-    fn follows_another(&self, position: usize) -> bool {
+    /// Whether an earlier scheduler sets the same value of the same optimizer.
+    fn is_chained(&self, position: usize) -> bool {
         let View { optimizer, target, .. } = &self.slots[position].view;
         let mut earlier = self.slots[..position].iter().map(|slot| &slot.view);
         earlier.any(|other| other.optimizer == *optimizer && other.target == *target)
@@ -298,7 +308,7 @@ impl Schedulers {
         Ok(())
     }
 
-    /// Calls a scheduler with its optimizer's groups, and takes up the values if they are valid.
+    /// Calls a scheduler with its optimizer's groups, and stores the new values if they are valid.
     fn call<T>(
         &mut self,
         position: usize,
@@ -307,9 +317,9 @@ impl Schedulers {
     ) -> Result<T> {
         let Slot { label, scheduler, view, .. } = &mut self.slots[position];
         let (_span, values) = (self.profiler.span(label), &mut self.state.values);
-        let result = values.show(view).and_then(|mut groups| {
+        let result = values.groups_for(view).and_then(|mut groups| {
             let result = call(scheduler.as_mut(), &mut groups)?;
-            values.take_in(view, groups).map(|()| result)
+            values.update_from(view, groups).map(|()| result)
         });
         result.with_context(|| format!("{label}, rank {}, step {step}", self.rank))
     }

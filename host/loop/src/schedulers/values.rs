@@ -7,7 +7,7 @@ use roundpen_core::plugin::INITIAL_LR;
 use roundpen_core::suggest;
 use serde::{Deserialize, Serialize};
 
-/// What every scheduler sees. One that scales all that it sees must not meet anything else.
+/// The values that a scheduler sees by default. Some scale every value, so the rest are hidden.
 const BASIC: [&str; 2] = ["lr", "momentum"];
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -16,7 +16,7 @@ pub(super) struct Values {
     initial_groups: Vec<ParameterGroup>,
     /// With the values of the coming update.
     pub groups: Vec<ParameterGroup>,
-    /// `[values]`, in the same two states.
+    /// The run file's `[values]`, at the start and for the coming update.
     #[serde(default, skip_serializing_if = "Metrics::is_empty")]
     initial_named: Metrics,
     #[serde(default, skip_serializing_if = "Metrics::is_empty")]
@@ -39,7 +39,8 @@ impl Values {
         Self { initial_groups: groups.clone(), groups, initial_named: named.clone(), named }
     }
 
-    pub fn show(&self, view: &View) -> Result<Vec<ParameterGroup>> {
+    /// The groups as one scheduler sees them.
+    pub fn groups_for(&self, view: &View) -> Result<Vec<ParameterGroup>> {
         let View { optimizer, ref target, .. } = *view;
         let group = |name: &String, mut values: Metrics, initial: &Metrics| {
             let initial = initial.get(target).filter(|_| view.shows_initial_lr);
@@ -68,8 +69,8 @@ impl Values {
         own.filter(|(group, _)| group.optimizer == optimizer).map(show).collect()
     }
 
-    /// Takes in the groups that [`Self::show`] gave, as a scheduler has changed them.
-    pub fn take_in(&mut self, view: &View, changed: Vec<ParameterGroup>) -> Result<()> {
+    /// Checks and stores the changes that a scheduler made to the groups of [`Self::groups_for`].
+    pub fn update_from(&mut self, view: &View, changed: Vec<ParameterGroup>) -> Result<()> {
         let mut named = Metrics::new();
         for ParameterGroup { name: group, values, .. } in changed {
             let mut own = self.groups.iter_mut().find(|own| own.name == group);
@@ -182,9 +183,9 @@ mod tests {
             let view =
                 View { optimizer: 0, target: target.into(), shows_all, shows_initial_lr: false };
             let mut values = values(0.5);
-            let mut groups = values.show(&view).unwrap();
+            let mut groups = values.groups_for(&view).unwrap();
             groups[0].values.values_mut().for_each(|value| *value /= 2.0);
-            values.take_in(&view, groups).unwrap();
+            values.update_from(&view, groups).unwrap();
             let found = values.groups[0].values.values().chain(values.named.values());
             assert!(found.eq(&expected), "{target} {shows_all}");
         }

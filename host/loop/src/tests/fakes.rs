@@ -22,13 +22,13 @@ use roundpen_core::ranks::Ranks;
 use roundpen_core::weights::{InMemory, TensorSource};
 
 /// One of several ranks in this process. A missing answer is an error, so no test can hang.
-pub struct Thread {
+pub struct ThreadRank {
     rank: usize,
     to: Vec<Sender<Vec<u8>>>,
     from: Mutex<Vec<Receiver<Vec<u8>>>>,
 }
 
-impl Thread {
+impl ThreadRank {
     pub fn group(count: usize) -> Vec<Self> {
         let mut ranks: Vec<_> =
             (0..count).map(|rank| Self { rank, to: vec![], from: Mutex::default() }).collect();
@@ -43,7 +43,7 @@ impl Thread {
     }
 }
 
-impl Ranks for Thread {
+impl Ranks for ThreadRank {
     fn rank(&self) -> usize {
         self.rank
     }
@@ -90,7 +90,7 @@ impl Dataset for Numbers {
 
 /// Fits one weight to the mean of its rows with momentum, under noise that stands for dropout.
 #[derive(Default)]
-pub struct Line {
+pub struct FakeEngine {
     pub ranks: Option<Arc<dyn Ranks>>,
     /// The validation loss after each number of passes; without it, the mean of the rows.
     pub scripted: Vec<f64>,
@@ -152,7 +152,7 @@ impl Tensors for NoTensors {
     }
 }
 
-impl Engine for Line {
+impl Engine for FakeEngine {
     fn tensors(&self) -> Box<dyn Tensors + '_> {
         Box::new(NoTensors)
     }
@@ -231,7 +231,7 @@ impl Engine for Line {
     }
 }
 
-struct Gradient<'a>(&'a mut Line, Option<Sum>);
+struct Gradient<'a>(&'a mut FakeEngine, Option<Sum>);
 
 impl Gradients for Gradient<'_> {
     fn tensors(&self) -> Box<dyn Tensors + '_> {
@@ -253,11 +253,11 @@ impl Gradients for Gradient<'_> {
     }
 }
 
-struct Evaluating<'a>(&'a mut Line);
+struct Evaluating<'a>(&'a mut FakeEngine);
 
 impl Evaluation for Evaluating<'_> {
     fn run(&mut self, data: Staged, _: u64) -> Result<()> {
-        let Line { evaluation, scripted, passes, weight, .. } = self.0;
+        let FakeEngine { evaluation, scripted, passes, weight, .. } = self.0;
         for x in rows(&data.batch) {
             evaluation.add("loss", scripted.get(*passes).copied().unwrap_or(x), 1.0);
             evaluation.add("error", (*weight - x).abs(), 1.0);

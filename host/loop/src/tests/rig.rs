@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 
-use super::fakes::{Halve, Line, Numbers, Thread, batch_of};
+use super::fakes::{FakeEngine, Halve, Numbers, ThreadRank, batch_of};
 use crate::checkpoint::{self, Checkpoint};
 use crate::{CheckpointConfig, Plugins, Session, Setup, check_resume};
 use roundpen_core::config::{OptimizerConfig, PluginConfig, TrainingConfig, flatten};
@@ -71,7 +71,7 @@ pub struct Rig {
 
 pub struct Outcome {
     pub summary: Summary,
-    pub engine: Line,
+    pub engine: FakeEngine,
     pub events: Vec<String>,
 }
 
@@ -115,7 +115,7 @@ impl Rig {
     pub fn run(&self) -> Vec<Outcome> {
         std::thread::scope(|scope| {
             let start = |rank| scope.spawn(|| self.run_rank(Arc::new(rank)).unwrap());
-            let threads: Vec<_> = Thread::group(self.ranks).into_iter().map(start).collect();
+            let threads: Vec<_> = ThreadRank::group(self.ranks).into_iter().map(start).collect();
             threads.into_iter().map(|thread| thread.join().unwrap()).collect()
         })
     }
@@ -140,7 +140,7 @@ impl Rig {
 
     pub fn run_rank(&self, ranks: Arc<dyn Ranks>) -> Result<Outcome> {
         let (config, checkpoint_config, schedulers) = parse(&self.settings)?;
-        let mut engine = Line::default();
+        let mut engine = FakeEngine::default();
         (engine.ranks, engine.scripted) = (Some(ranks.clone()), self.scripted_losses.clone());
         (engine.poisoned_row, engine.first_weighted_row) =
             (self.poisoned_row, self.first_weighted_row);
