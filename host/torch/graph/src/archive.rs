@@ -29,8 +29,8 @@ pub struct Archive {
     /// Each entry's position, by its name within the top folder.
     entries: HashMap<String, usize>,
     length: u64,
-    /// The bytes that may still be allocated. No header can claim more than the file could hold.
-    allowance: u64,
+    /// The bytes that may still be allocated, so that a damaged header cannot exhaust the memory.
+    memory_budget: u64,
 }
 
 impl Archive {
@@ -47,8 +47,8 @@ impl Archive {
             }
         }
         // A tensor is copied once more if it is a view, and an expanded one may outgrow its bytes.
-        let allowance = length.saturating_mul(2).saturating_add(256 << 20);
-        let mut archive = Self { zip, entries, length, allowance };
+        let memory_budget = length.saturating_mul(2).saturating_add(256 << 20);
+        let mut archive = Self { zip, entries, length, memory_budget };
         archive.check_format()?;
         Ok(archive)
     }
@@ -132,7 +132,7 @@ impl Archive {
 
     /// Accounts for memory that is about to be allocated.
     pub fn reserve(&mut self, bytes: u64) -> Result<()> {
-        self.allowance = self.allowance.checked_sub(bytes).with_context(|| {
+        self.memory_budget = self.memory_budget.checked_sub(bytes).with_context(|| {
             format!("it claims {bytes} bytes, far more than a file of {} can hold", self.length)
         })?;
         Ok(())

@@ -26,7 +26,7 @@ pub struct Step {
     /// The slots that no later step reads.
     pub frees: Vec<usize>,
     /// The operator and its source line, for errors.
-    pub place: String,
+    pub call_site: String,
 }
 
 #[derive(Debug)]
@@ -58,7 +58,7 @@ impl Block {
         let (mut tokens, mut results) = (Vec::with_capacity(32), Vec::with_capacity(4));
         for step in &self.steps {
             step.run(&slots, device, &mut tokens, &mut results)
-                .with_context(|| step.place.clone())?;
+                .with_context(|| step.call_site.clone())?;
             for (slot, result) in step.results.clone().zip(results.drain(..)) {
                 slots[slot] = result;
             }

@@ -17,14 +17,14 @@ pub struct Call {
     operator: Rc<Operator>,
     /// One whole argument for each parameter.
     tokens: Vec<Token>,
-    holes: Vec<Hole>,
+    placeholders: Vec<Placeholder>,
     /// What the string tokens point to.
     strings: Vec<CString>,
 }
 
 /// A token that is known only when the graph runs.
 #[derive(Debug)]
-struct Hole {
+struct Placeholder {
     token: usize,
     slot: usize,
     /// What a number must become; `None` for a tensor.
@@ -67,7 +67,7 @@ impl Call {
             );
         }
         let mut call =
-            Self { operator, tokens: Vec::new(), holes: Vec::new(), strings: Vec::new() };
+            Self { operator, tokens: Vec::new(), placeholders: Vec::new(), strings: Vec::new() };
         for parameter in parameters {
             let Parameter { name, kind, length, has_default, .. } = parameter;
             match node.input(name) {
@@ -142,7 +142,7 @@ impl Call {
         match (operand, number) {
             (Operand::Number(given), Some(wanted)) => Ok(Token::number(wanted.convert(given)?)),
             (Operand::Slot(slot), _) => {
-                self.holes.push(Hole { token: self.tokens.len(), slot, number });
+                self.placeholders.push(Placeholder { token: self.tokens.len(), slot, number });
                 Ok(Token::bare(Tag::None))
             }
             _ => Err(mismatch()),
@@ -152,7 +152,7 @@ impl Call {
     /// The slots that the call reads, with each 16-bit tensor as `float32`.
     pub fn widened(&self, slots: &[Value]) -> Result<Vec<Value<'static>>> {
         let mut widened: Vec<Value> = slots.iter().map(|_| Value::None).collect();
-        for &Hole { slot, .. } in &self.holes {
+        for &Placeholder { slot, .. } in &self.placeholders {
             widened[slot] = match slots[slot].tensor() {
                 Some(tensor) if matches!(tensor.f_kind()?, Kind::Half | Kind::BFloat16) => {
                     Value::Tensor(tensor.f_to_kind(Kind::Float)?)
@@ -172,14 +172,14 @@ impl Call {
         results: &mut Vec<Value<'static>>,
     ) -> Result<()> {
         tokens.clone_from(&self.tokens);
-        for hole in &self.holes {
-            let value = &slots[hole.slot];
-            tokens[hole.token] = match hole.number {
+        for placeholder in &self.placeholders {
+            let value = &slots[placeholder.slot];
+            tokens[placeholder.token] = match placeholder.number {
                 Some(wanted) => Token::number(wanted.convert(value.number()?)?),
                 None => value.tensor().map_or(Token::bare(Tag::None), Token::tensor),
             };
         }
-        // SAFETY: `new` laid out one whole argument for each parameter, and a hole takes one token
+        // SAFETY: `new` laid out one whole argument for each parameter, and a placeholder takes one token
         // whatever fills it. The tensors live in `slots` and the strings in `self`.
         unsafe { self.operator.call(tokens, device, results) }
     }

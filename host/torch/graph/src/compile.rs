@@ -26,12 +26,12 @@ pub struct Compiler {
     /// The graph's inputs that some step may change in place.
     pub written: Origins,
     /// An operator that depends on the mode, with the mode that it was traced in.
-    pub modal: Option<(String, Mode)>,
+    pub mode_dependent: Option<(String, Mode)>,
     /// Each batch norm that sees one value a sample and channel: the formula of its number of
     /// samples, and its call site.
     pub flat_batch_norms: Vec<(String, String)>,
     pub label_means: Vec<LabelMean>,
-    /// Of the operators' names, in order.
+    /// The hash of the operators' names, in order.
     pub digest: Sha256,
 }
 
@@ -39,7 +39,7 @@ pub struct Compiled {
     pub block: Block,
     /// Whether each input is read.
     pub used: Vec<bool>,
-    /// Of all outputs together.
+    /// The inputs whose memory any output may share.
     origins: Origins,
 }
 
@@ -53,9 +53,9 @@ impl Compiler {
         let mut names = Names::default();
         graph.inputs.iter().zip(inputs).for_each(|(input, origins)| names.define(input, origins));
         let mut steps = Vec::new();
-        // These assert the type and device seen at export, which precision and device now decide.
-        let binding = |node: &&Node| node.operator() != "aten._assert_tensor_metadata.default";
-        for node in graph.nodes.iter().filter(binding) {
+        // Drop the assertions of the type and device seen at export: the run's settings decide those.
+        let is_kept = |node: &&Node| node.operator() != "aten._assert_tensor_metadata.default";
+        for node in graph.nodes.iter().filter(is_kept) {
             if let Some(samples) = Normalization::flat_batch_size(node, graph) {
                 self.flat_batch_norms.push((samples.into(), node.call_site()));
             }
@@ -101,7 +101,7 @@ impl Compiler {
             action,
             results: first..names.slots.len(),
             frees: vec![],
-            place: node.call_site(),
+            call_site: node.call_site(),
         })
     }
 
@@ -159,9 +159,9 @@ impl Compiler {
             }
         }
         if let Some(mode) = traced_mode(node)
-            && !matches!(self.modal, Some((_, Mode::Training)))
+            && !matches!(self.mode_dependent, Some((_, Mode::Training)))
         {
-            self.modal = Some((node.operator().to_owned(), mode));
+            self.mode_dependent = Some((node.operator().to_owned(), mode));
         }
         let is_lstm = node.operator().starts_with("aten.lstm.");
         Ok((if is_lstm { Action::Lstm(call) } else { Action::Call(call, normalization) }, origins))
@@ -233,9 +233,9 @@ fn schedule_frees(steps: &mut [Step], names: &Names) {
 /// The mode that `node` was traced in, if it would act otherwise in the other.
 fn traced_mode(node: &Node) -> Option<Mode> {
     let mode = |training| if training { Mode::Training } else { Mode::Evaluation };
-    if let Some(measuring) = Normalization::is_measuring(node) {
+    if let Some(uses_input_stats) = Normalization::uses_input_stats(node) {
         let tracks = matches!(node.input("running_mean"), Some(Argument::Tensor(_)));
-        return tracks.then(|| mode(measuring));
+        return tracks.then(|| mode(uses_input_stats));
     }
     let is_zero = |name| match node.input(name)? {
         Argument::Float(rate) => Some(rate.0 == 0.0),

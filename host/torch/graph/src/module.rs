@@ -34,8 +34,8 @@ impl Module {
         Self::load_for_autocast(path, None)
     }
 
-    /// The same, to run under autocast to the type `autocast`. A model whose Python looks at types
-    /// has other graphs for that.
+    /// Like [`Module::load`], to run under autocast to the type `autocast`. A model whose Python code
+    /// branches on types has separate graphs for that.
     pub fn load_for_autocast(path: &Path, autocast: Option<Kind>) -> Result<Self> {
         let file = File::open(path)?;
         let mut archive = Archive::open(file.try_clone()?)?;
@@ -108,7 +108,8 @@ impl Module {
     /// If one graph serves both modes although the mode matters: an operator such as dropout that
     /// depends on it, and the mode that it is fixed in.
     pub fn fixed_mode(&self) -> Option<(&str, Mode)> {
-        let (operator, mode) = self.training.modal.as_ref().filter(|_| self.has_one_graph())?;
+        let (operator, mode) =
+            self.training.mode_dependent.as_ref().filter(|_| self.has_one_graph())?;
         Some((operator, *mode))
     }
 

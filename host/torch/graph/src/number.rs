@@ -49,9 +49,9 @@ impl Function {
     pub fn named(target: &str) -> Option<Self> {
         use Function::{Binary, Unary};
         Some(match target {
-            "_operator.add" => Binary(|a, b| either(a, b, i64::checked_add, |x, y| x + y)),
-            "_operator.sub" => Binary(|a, b| either(a, b, i64::checked_sub, |x, y| x - y)),
-            "_operator.mul" => Binary(|a, b| either(a, b, i64::checked_mul, |x, y| x * y)),
+            "_operator.add" => Binary(|a, b| int_or_float(a, b, i64::checked_add, |x, y| x + y)),
+            "_operator.sub" => Binary(|a, b| int_or_float(a, b, i64::checked_sub, |x, y| x - y)),
+            "_operator.mul" => Binary(|a, b| int_or_float(a, b, i64::checked_mul, |x, y| x * y)),
             "_operator.truediv" => Binary(|a, b| b.is_true().then(|| Float(a.float() / b.float()))),
             "_operator.floordiv" => Binary(|a, b| Some(divide(a, b)?.0)),
             "_operator.mod" => Binary(|a, b| Some(divide(a, b)?.1)),
@@ -60,15 +60,15 @@ impl Function {
             "_operator.rshift" => Binary(|a, b| Some(Int(a.int()?.div_euclid(two_to(b)?)))),
             "_operator.and_" => Binary(|a, b| bitwise(a, b, |x, y| x & y)),
             "_operator.or_" => Binary(|a, b| bitwise(a, b, |x, y| x | y)),
-            "_operator.eq" => Binary(|a, b| Some(Bool(holds(a, b, Ordering::is_eq)))),
-            "_operator.ne" => Binary(|a, b| Some(Bool(!holds(a, b, Ordering::is_eq)))),
-            "_operator.lt" => Binary(|a, b| Some(Bool(holds(a, b, Ordering::is_lt)))),
-            "_operator.le" => Binary(|a, b| Some(Bool(holds(a, b, Ordering::is_le)))),
-            "_operator.gt" => Binary(|a, b| Some(Bool(holds(a, b, Ordering::is_gt)))),
-            "_operator.ge" => Binary(|a, b| Some(Bool(holds(a, b, Ordering::is_ge)))),
-            "torch.sym_max" => Binary(|a, b| either(a, b, |x, y| Some(x.max(y)), f64::max)),
-            "torch.sym_min" => Binary(|a, b| either(a, b, |x, y| Some(x.min(y)), f64::min)),
-            "_operator.neg" => Unary(|a| either(a, Int(-1), i64::checked_mul, |x, y| x * y)),
+            "_operator.eq" => Binary(|a, b| Some(Bool(compare(a, b, Ordering::is_eq)))),
+            "_operator.ne" => Binary(|a, b| Some(Bool(!compare(a, b, Ordering::is_eq)))),
+            "_operator.lt" => Binary(|a, b| Some(Bool(compare(a, b, Ordering::is_lt)))),
+            "_operator.le" => Binary(|a, b| Some(Bool(compare(a, b, Ordering::is_le)))),
+            "_operator.gt" => Binary(|a, b| Some(Bool(compare(a, b, Ordering::is_gt)))),
+            "_operator.ge" => Binary(|a, b| Some(Bool(compare(a, b, Ordering::is_ge)))),
+            "torch.sym_max" => Binary(|a, b| int_or_float(a, b, |x, y| Some(x.max(y)), f64::max)),
+            "torch.sym_min" => Binary(|a, b| int_or_float(a, b, |x, y| Some(x.min(y)), f64::min)),
+            "_operator.neg" => Unary(|a| int_or_float(a, Int(-1), i64::checked_mul, |x, y| x * y)),
             "_operator.pos" => Unary(Some),
             "math.trunc" | "torch.sym_int" => Unary(truncate),
             "math.floor" => Unary(|a| truncate(a.int().map_or(Float(a.float().floor()), Int))),
@@ -100,7 +100,7 @@ impl Function {
     }
 }
 
-fn either(
+fn int_or_float(
     a: Number,
     b: Number,
     ints: fn(i64, i64) -> Option<i64>,
@@ -112,7 +112,7 @@ fn either(
     }
 }
 
-fn holds(a: Number, b: Number, test: fn(Ordering) -> bool) -> bool {
+fn compare(a: Number, b: Number, test: fn(Ordering) -> bool) -> bool {
     match a.int().zip(b.int()) {
         Some((a, b)) => test(a.cmp(&b)),
         None => a.float().partial_cmp(&b.float()).is_some_and(test),

@@ -1,4 +1,5 @@
-//! What a graph wants of its weights on a GPU, beyond being there.
+//! Weights that need more than a copy to the GPU: fill values stay on the host, and the weights of
+//! a recurrent layer are flattened for cuDNN.
 
 use anyhow::Result;
 use tch::{Kind, Tensor};

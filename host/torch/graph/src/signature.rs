@@ -23,13 +23,13 @@ pub struct Input {
 /// The sizes that a graph holds for, in one dimension of an input.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Size {
-    /// This one alone.
+    /// Only this size.
     Fixed(i64),
     /// Any up to a bound. A lower bound is a [`Guard`](crate::Guard).
     Varying {
         /// Dimensions with the same formula must be equal.
         formula: String,
-        /// The greatest.
+        /// The upper bound, if there is one.
         max: Option<i64>,
     },
 }

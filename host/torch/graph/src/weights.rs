@@ -117,7 +117,7 @@ impl Store {
             bail!("it is pickled, and nothing is unpickled; make it a plain torch.Tensor");
         };
         let view = View::new(format!("data/{folder}/{}", payload.path_name), meta)?;
-        // PyTorch files all empty tensors together, tied or not.
+        // PyTorch stores all empty tensors in one entry, whether or not they are tied.
         if let Some(&index) = self.by_view.get(&view).filter(|_| !view.sizes.contains(&0)) {
             return Ok(index);
         }
