@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use roundpen_core::config::{Arguments, Checked, Factory, one_or_many, require, within};
 
 /// Limits of the built-in model, which with AdamW takes 16 bytes a weight.
-const MOST_LAYERS: usize = 1000;
-const MOST_WEIGHTS: usize = 1_000_000_000;
+const MAX_LAYERS: usize = 1000;
+const MAX_WEIGHTS: usize = 1_000_000_000;
 
 /// `[model]`: an exported file, a module in Python, or the built-in MLP.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -58,8 +58,8 @@ impl ModelConfig {
         require(!self.compile || self.python.is_some(), "compile", "is for models in Python")?;
         let Some(MlpConfig { hidden, dropout }) = &self.mlp else { return Ok(()) };
         require(!hidden.contains(&0), "mlp.hidden", "has a layer of 0 units; give 1 or more")?;
-        let problem = format!("has {} layers; the limit is {MOST_LAYERS}", hidden.len());
-        require(hidden.len() <= MOST_LAYERS, "mlp.hidden", problem)?;
+        let problem = format!("has {} layers; the limit is {MAX_LAYERS}", hidden.len());
+        require(hidden.len() <= MAX_LAYERS, "mlp.hidden", problem)?;
         within("mlp.hidden", check_size(hidden))?;
         let problem = format!("is {dropout}; give a probability from 0 to below 1");
         require((0.0..1.0).contains(dropout), "mlp.dropout", problem)
@@ -71,8 +71,8 @@ pub(crate) fn check_size(widths: &[usize]) -> Checked {
     let layers = widths.windows(2).map(|pair| pair[0].saturating_mul(pair[1]));
     let count = layers.fold(0, usize::saturating_add);
     let problem =
-        format!("makes {count} weights, and the limit is {MOST_WEIGHTS}; give fewer units");
-    require(count <= MOST_WEIGHTS, "", problem)
+        format!("makes {count} weights, and the limit is {MAX_WEIGHTS}; give fewer units");
+    require(count <= MAX_WEIGHTS, "", problem)
 }
 
 /// The built-in multilayer perceptron.

@@ -127,11 +127,11 @@ pub fn load_kernels() -> Result<PathBuf> {
         ensure!(file.exists(), "{} was built without CUDA; {HOW_TO_GET_CUDA}", cpu.display());
         for library in nvidia_libraries(&cpu.with_file_name("../../nvidia")) {
             // As in torch, one that fails here is left to whichever library needs it.
-            if let Err(error) = load_for_good(&library, RTLD_LOCAL) {
+            if let Err(error) = load_permanently(&library, RTLD_LOCAL) {
                 tracing::debug!("{error:#}");
             }
         }
-        load_for_good(&file, RTLD_GLOBAL).map(|()| file)
+        load_permanently(&file, RTLD_GLOBAL).map(|()| file)
     };
     LOADED.get_or_init(|| load().map_err(|e| format!("{e:#}"))).clone().map_err(|e| anyhow!(e))
 }
@@ -155,7 +155,7 @@ fn nvidia_libraries(wheels: &Path) -> Vec<PathBuf> {
     found.into_iter().map(|(_, file)| file).collect()
 }
 
-fn load_for_good(file: &Path, visibility: i32) -> Result<()> {
+fn load_permanently(file: &Path, visibility: i32) -> Result<()> {
     // SAFETY: the file is part of torch's installation; its initialisers only register kernels.
     let library = unsafe { Library::open(Some(file), RTLD_LAZY | visibility) };
     library.map(std::mem::forget).with_context(|| format!("cannot load {}", file.display()))

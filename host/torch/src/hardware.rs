@@ -10,9 +10,9 @@ use crate::cuda::{self, Driver, Gpu};
 use crate::errors::readable;
 
 /// With less than this free, a GPU cannot even hold cuBLAS's and NCCL's working memory.
-const LEAST_FREE_MEMORY: usize = 256 << 20;
+const MIN_FREE_MEMORY: usize = 256 << 20;
 
-/// What `trainer.device` comes to on this machine.
+/// What `trainer.device` resolves to on this machine.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Hardware {
     /// The CPU or CUDA; never `Auto`.
@@ -138,7 +138,7 @@ impl Hardware {
         Ok(())
     }
 
-    /// SLURM can show each task just one GPU. Whether that is its own shows when the ranks meet.
+    /// SLURM can show each task just one GPU. The rendezvous checks that no two tasks have the same.
     fn is_bound_by_slurm(&self) -> bool {
         self.gpus == 1 && std::env::var_os("SLURM_STEP_GPUS").is_some()
     }
@@ -179,7 +179,7 @@ impl Hardware {
         let (free, total) = cuda::memory(number)?;
         let sizes = format!("{} of {} free", Size(free as u64), Size(total as u64));
         ensure!(
-            free >= LEAST_FREE_MEMORY,
+            free >= MIN_FREE_MEMORY,
             "GPU {number} has only {sizes}; choose another with CUDA_VISIBLE_DEVICES"
         );
         if free < total / 2 {

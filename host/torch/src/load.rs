@@ -5,20 +5,19 @@ use roundpen_core::config::TrainingConfig;
 use roundpen_core::data::Dataset;
 
 use crate::config::ModelConfig;
-use crate::errors::readable;
+use crate::errors::attempt;
 use crate::mlp::{Mlp, Survey};
 use crate::model::Model;
 
-/// Loads the run's model on the CPU, and checks `sets` against it, the training set first.
-/// The built-in model takes its
-/// sizes and statistics from `survey`, or fills that in from the training set.
+/// Loads the run's model on the CPU, and checks `sets` against it, the training set first. The
+/// built-in model takes its sizes and statistics from `survey`, or fills that in from the training set.
 pub fn load_model(
     model: &ModelConfig,
     config: &TrainingConfig,
     sets: &[&dyn Dataset],
     survey: &mut Option<Survey>,
 ) -> Result<Box<dyn Model>> {
-    let mut load = || -> Result<Box<dyn Model>> {
+    attempt(|| -> Result<Box<dyn Model>> {
         match &model.file {
             Some(file) => crate::exported::load(file, config, sets),
             None => {
@@ -28,6 +27,5 @@ pub fn load_model(
                 Ok(Box::new(Mlp::new(&mlp, config.seed, *train, others, survey)?))
             }
         }
-    };
-    load().map_err(readable)
+    })
 }

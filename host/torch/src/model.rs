@@ -103,7 +103,7 @@ pub trait Model {
         false
     }
 
-    /// Itself, if it lives in Python.
+    /// This model as a Python model, if it is one.
     #[doc(hidden)]
     fn foreign(&self) -> Option<&dyn ForeignModel> {
         None
@@ -115,7 +115,7 @@ pub trait Model {
 pub enum Mode {
     /// Dropout is on, and batch norm updates its statistics.
     Training,
-    /// Neither.
+    /// Dropout is off, and batch norm uses its running statistics.
     Evaluation,
 }
 
@@ -206,7 +206,7 @@ impl NamedTensors {
         self.find(name).ok_or_else(|| anyhow!("no tensor \"{name}\"; {}", hint(name, names)))
     }
 
-    /// The same tensors once more.
+    /// A shallow clone of each tensor.
     pub(crate) fn share(&self) -> Self {
         self.iter().map(|(name, tensor)| (name, tensor.shallow_clone())).collect()
     }

@@ -34,7 +34,7 @@ pub(crate) trait Algorithm {
     /// torch's names for the tensors that it may keep for each parameter. They begin as zeros.
     fn state_names(&self) -> &'static [&'static str];
 
-    /// How many of those an update needs.
+    /// How many of [`Algorithm::state_names`], from the first, an update needs.
     fn state_count(&self, _rates: Rates) -> usize {
         self.state_names().len()
     }
@@ -87,7 +87,7 @@ pub(crate) struct Update<'a> {
     pub is_first: bool,
     /// What the gradients are yet to be divided by.
     pub divisor: Option<&'a Tensor>,
-    /// 1 if nothing may change, and otherwise 0.
+    /// 1 if the update must be skipped, and otherwise 0. It stays on the device.
     pub found_inf: &'a Tensor,
 }
 

@@ -46,9 +46,9 @@ impl Default for Muon {
 
 impl Muon {
     fn orthogonalize(&self, matrix: &Tensor, is_tall: bool) -> Result<Tensor> {
-        let turn = |own: Tensor| if is_tall { aten("t", &own, &[]) } else { Ok(own) };
+        let transpose_if_tall = |own: Tensor| if is_tall { aten("t", &own, &[]) } else { Ok(own) };
         let [a, b, c] = self.ns_coefficients;
-        let wide = turn(matrix.f_to_kind(Kind::BFloat16)?)?;
+        let wide = transpose_if_tall(matrix.f_to_kind(Kind::BFloat16)?)?;
         let mut wide = wide.f_div(&wide.f_norm()?.f_clamp_min(self.eps)?)?;
         for _ in 0..self.ns_steps {
             let gram = aten("mm", &wide, &[(&aten("t", &wide, &[])?).into()])?;
@@ -56,7 +56,7 @@ impl Muon {
                 aten("addmm", &gram, &[(&gram).into(), (&gram).into(), b.into(), c.into()])?;
             wide = aten("addmm", &wide, &[(&terms).into(), (&wide).into(), a.into()])?;
         }
-        turn(wide)
+        transpose_if_tall(wide)
     }
 }
 
@@ -88,12 +88,12 @@ impl Algorithm for Muon {
             let gradient = divided.as_ref().unwrap_or(gradient);
             let average =
                 aten("lerp.Scalar", &state[0], &[gradient.into(), (1.0 - momentum).into()])?;
-            let ahead = || aten("lerp.Scalar", gradient, &[(&average).into(), momentum.into()]);
-            let ahead = self.nesterov.then(ahead).transpose()?;
+            let lookahead = || aten("lerp.Scalar", gradient, &[(&average).into(), momentum.into()]);
+            let lookahead = self.nesterov.then(lookahead).transpose()?;
 
             let (rows, columns) = parameter.size2()?;
             let direction =
-                self.orthogonalize(ahead.as_ref().unwrap_or(&average), rows > columns)?;
+                self.orthogonalize(lookahead.as_ref().unwrap_or(&average), rows > columns)?;
             let scale = match self.adjust_lr_fn {
                 Adjustment::Original => (rows as f64 / columns as f64).max(1.0).sqrt(),
                 Adjustment::MatchRmsAdamw => 0.2 * (rows.max(columns) as f64).sqrt(),

@@ -7,7 +7,7 @@ use std::io::{ErrorKind, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
 use std::time::Duration;
 
-const PATIENCE: Duration = Duration::from_secs(1);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Open for as long as this rank runs. Peers wait in its backlog, and the kernel resets their
 /// connections when the process dies.
@@ -37,7 +37,7 @@ pub struct PeerWatch(TcpStream);
 
 impl PeerWatch {
     pub fn connect(address: SocketAddr) -> std::io::Result<Self> {
-        let stream = TcpStream::connect_timeout(&address, PATIENCE)?;
+        let stream = TcpStream::connect_timeout(&address, CONNECT_TIMEOUT)?;
         stream.set_nonblocking(true)?;
         Ok(Self(stream))
     }

@@ -38,30 +38,31 @@ pub struct Group {
     timeout: Duration,
     uses_nccl: bool,
     watchdog: Watchdog,
-    ranks: Arc<ProcessGroup>,
+    process_group: Arc<ProcessGroup>,
 }
 
 impl Group {
     /// Collective: meets the other ranks. `device` is what [`crate::Hardware::claim`] gave.
     pub fn connect(rendezvous: &Rendezvous, device: &RankDevice) -> Result<Arc<Self>> {
-        hush(device.device);
-        let (connection, ranks) = Connection::open(rendezvous, device, None).map_err(readable)?;
-        let ranks = Arc::new(ranks);
-        let watchdog = Watchdog::start(connection, Arc::downgrade(&ranks))?;
+        silence_c10d(device.device);
+        let (connection, process_group) =
+            Connection::open(rendezvous, device, None).map_err(readable)?;
+        let process_group = Arc::new(process_group);
+        let watchdog = Watchdog::start(connection, Arc::downgrade(&process_group))?;
         Ok(Arc::new(Self {
             rank: rendezvous.rank,
             count: rendezvous.ranks,
             timeout: rendezvous.timeout,
             uses_nccl: device.nccl_gpu.is_some(),
             watchdog,
-            ranks,
+            process_group,
         }))
     }
 
     /// In place of [`Group::connect`], which then fails with `refusal` on the other ranks. It waits
     /// for them as long as that would.
     pub fn refuse(rendezvous: &Rendezvous, refusal: Refusal) {
-        hush(Device::Cpu);
+        silence_c10d(Device::Cpu);
         if let Err(error) = Connection::open(rendezvous, &RankDevice::CPU, Some(refusal)) {
             tracing::debug!("the rendezvous has ended: {:#}", readable(error));
         }
@@ -76,7 +77,7 @@ impl Group {
 
     /// Collective: replaces `tensor` by the sum of all ranks', without waiting for a GPU.
     pub(crate) fn sum_in_place(&self, tensor: &mut Tensor) -> Result<()> {
-        self.collective(|| self.ranks.sum(tensor))
+        self.collective(|| self.process_group.sum(tensor))
     }
 
     /// Collective: overwrites `tensors`, which are on one device, with those of rank `root`.
@@ -89,7 +90,7 @@ impl Group {
         for tensor in tensors.into_iter().filter(|tensor| tensor.numel() > 0) {
             let mut bytes = flat(tensor)?.f_view_dtype(Kind::Uint8)?;
             if bytes.numel() >= CHUNK / 8 {
-                self.collective(|| self.ranks.broadcast(&mut bytes, root))?;
+                self.collective(|| self.process_group.broadcast(&mut bytes, root))?;
                 continue;
             }
             size += bytes.numel();
@@ -104,7 +105,7 @@ impl Group {
 
     fn broadcast_joined(&self, parts: &[Tensor], root: usize) -> Result<()> {
         let mut joined = Tensor::f_cat(parts, 0)?;
-        self.collective(|| self.ranks.broadcast(&mut joined, root))?;
+        self.collective(|| self.process_group.broadcast(&mut joined, root))?;
         if self.rank != root {
             let sizes: Vec<i64> = parts.iter().map(|part| part.numel() as i64).collect();
             let received = joined.f_split_with_sizes(&sizes, 0)?;
@@ -126,7 +127,7 @@ impl Group {
     }
 
     pub(crate) fn reducer(&self, parameters: &List, bucket_of: &[usize]) -> Result<Reducer> {
-        Reducer::open(&self.ranks, parameters, bucket_of)
+        Reducer::open(&self.process_group, parameters, bucket_of)
     }
 
     /// Runs one collective; if it fails, finds out which rank caused that.
@@ -147,25 +148,25 @@ impl Group {
         anyhow!(self.watchdog.explain(&format!("{error:#}")))
     }
 
-    /// Each rank's `bytes`, which are equally long, joined.
+    /// Concatenates all ranks' `bytes`, which must be equally long.
     fn gather(&self, bytes: &[u8]) -> Result<Vec<u8>> {
         let own = from_bytes(DType::U8, &[bytes.len()], bytes)?;
         let shape = [self.count as i64, bytes.len() as i64];
         let mut all = Tensor::f_empty(shape, (Kind::Uint8, Device::Cpu))?;
-        self.collective(|| self.ranks.gather(&own, &mut all))?;
+        self.collective(|| self.process_group.gather(&own, &mut all))?;
         Ok(to_array(&all)?.into_bytes())
     }
 
     /// Overwrites `bytes` with the main rank's.
-    fn receive(&self, bytes: &mut [u8]) -> Result<()> {
+    fn broadcast_in_place(&self, bytes: &mut [u8]) -> Result<()> {
         let mut tensor = from_bytes(DType::U8, &[bytes.len()], bytes)?;
-        self.collective(|| self.ranks.broadcast(&mut tensor, 0))?;
+        self.collective(|| self.process_group.broadcast(&mut tensor, 0))?;
         Ok(tensor.f_copy_data_u8(bytes, bytes.len())?)
     }
 }
 
-/// c10d would report each lost connection, with a backtrace. NCCL's errors say more, and stay.
-fn hush(device: Device) {
+/// Stops c10d from logging each lost connection with a backtrace. NCCL's errors are useful, and stay.
+fn silence_c10d(device: Device) {
     if std::env::var_os("TORCH_CPP_LOG_LEVEL").is_none() {
         state::hush(device.is_cuda());
     }
@@ -212,14 +213,14 @@ impl Ranks for Group {
 
     fn broadcast(&self, mut message: Vec<u8>) -> Result<Vec<u8>> {
         let (mut packet, _) = pack(&message);
-        self.receive(&mut packet)?;
+        self.broadcast_in_place(&mut packet)?;
         let (start, missing) = unpack(&packet);
         let here = start.len();
         if self.rank != 0 {
             message = start;
             message.resize(here + missing, 0);
         }
-        message[here..].chunks_mut(CHUNK).try_for_each(|chunk| self.receive(chunk))?;
+        message[here..].chunks_mut(CHUNK).try_for_each(|chunk| self.broadcast_in_place(chunk))?;
         Ok(message)
     }
 
@@ -228,13 +229,13 @@ impl Ranks for Group {
     }
 
     fn check(&self) -> Result<()> {
-        self.watchdog.verdict().map_or(Ok(()), |verdict| Err(anyhow!(verdict)))?;
-        self.ranks.check().map_err(|error| self.explain(error))
+        self.watchdog.root_cause().map_or(Ok(()), |root_cause| Err(anyhow!(root_cause)))?;
+        self.process_group.check().map_err(|error| self.explain(error))
     }
 
     fn fail(&self, cause: &str) -> Option<String> {
-        // A collective in the model's own code has lost a peer or waited in vain, and
-        // the watchdog can find out which.
+        // A collective in the model's own code lost a peer or timed out. The watchdog can find out
+        // which rank caused that.
         if cause.contains("gloo/transport") {
             self.watchdog.enter_collective();
             return Some(self.watchdog.explain(cause));

@@ -4,7 +4,7 @@
 //! nothing that is read here can be stale: each rank leaves a random ticket, the main rank answers
 //! that ticket with a random prefix, and every later key is under the prefix.
 //!
-//! A rank whose input is bad comes too, so that the others learn why and do not wait for it.
+//! A rank whose input is bad still joins, so that the others learn why and do not wait for it.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
@@ -37,9 +37,9 @@ pub struct Connection {
     pub prefix: String,
     /// Whether the main rank serves the store, rather than a launcher.
     pub main_serves: bool,
-    /// What the previous rank watches.
+    /// The socket that the previous rank watches.
     pub liveness: Option<LivenessSocket>,
-    /// On the next rank, unless a firewall is in the way.
+    /// The connection to the next rank's socket, unless a firewall is in the way.
     pub watch: Option<PeerWatch>,
 }
 
@@ -62,14 +62,14 @@ struct Arrival {
 
 /// How the rendezvous ended.
 #[derive(Serialize, Deserialize)]
-enum Conclusion {
+enum Outcome {
     /// With the address at which ranks reach the store's machine.
     Met(IpAddr),
     Refused(Refusal),
     Failed(String),
 }
 
-impl Conclusion {
+impl Outcome {
     fn main_node(self) -> Result<IpAddr> {
         match self {
             Self::Met(address) => Ok(address),
@@ -91,17 +91,17 @@ impl Connection {
         let (own, device) = (rendezvous.clone(), device.clone());
         let (waiting, refuses) = (Waiting::new(rendezvous), refusal.is_some());
         let progress = waiting.clone();
-        // A frozen store blocks its clients for good, so the wait happens on a thread.
+        // A frozen store blocks its clients forever, so the wait happens on a thread.
         thread::Builder::new().name("rendezvous".into()).spawn(move || {
             let _ = sender.send(Self::connect(own, &device, refusal, &progress));
         })?;
-        let patience = rendezvous.timeout + Duration::from_secs(2);
+        let max_wait = rendezvous.timeout + Duration::from_secs(2);
         // A rank that refuses has already said why it waits.
-        let outcome = match refuses {
-            true => receiver.recv_timeout(patience).ok(),
-            false => waiting.receive(&receiver, Instant::now() + patience, rendezvous),
+        let received = match refuses {
+            true => receiver.recv_timeout(max_wait).ok(),
+            false => waiting.receive(&receiver, Instant::now() + max_wait, rendezvous),
         };
-        outcome.ok_or_else(|| anyhow!(unreachable_store(rendezvous)))?
+        received.ok_or_else(|| anyhow!(unreachable_store(rendezvous)))?
     }
 
     fn connect(
@@ -135,11 +135,11 @@ impl Connection {
             watch: None,
         };
         let own = Arrival { main_node: address, nccl_gpu: device.nccl_gpu.clone(), refusal };
-        let conclusion = match rank {
-            0 => connection.admit_ranks(own, deadline, waiting)?,
+        let outcome = match rank {
+            0 => connection.wait_for_ranks(own, deadline, waiting)?,
             _ => connection.arrive(&own, deadline, waiting)?,
         };
-        let main_node = conclusion.main_node()?;
+        let main_node = outcome.main_node()?;
         waiting.set(Awaited::Connections);
         let own_address = match is_local {
             true => Ipv4Addr::LOCALHOST.into(),
@@ -153,7 +153,7 @@ impl Connection {
         let (store, prefix) = (&connection.store, &connection.prefix);
         let liveness = LivenessSocket::bind(own_address)?;
         store.set(&format!("{prefix}/liveness/{rank}"), &liveness.address()?.to_string())?;
-        forgo_preemption();
+        use_batch_scheduling();
         let use_nccl = device.nccl_gpu.is_some();
         let group = ProcessGroup::open(
             store,
@@ -178,13 +178,13 @@ impl Connection {
         Ok(watch.inspect_err(|error| tracing::debug!("cannot watch {address}: {error}")).ok())
     }
 
-    /// The main rank's part.
-    fn admit_ranks(
+    /// On the main rank: answers the others until all have arrived, and tells them the outcome.
+    fn wait_for_ranks(
         &mut self,
         own: Arrival,
         deadline: Instant,
         waiting: &Waiting,
-    ) -> Result<Conclusion> {
+    ) -> Result<Outcome> {
         let Rendezvous { ranks, serves, timeout, .. } = self.rendezvous;
         let Arrival { mut main_node, nccl_gpu, mut refusal } = own;
         let mut users_of_gpus: HashMap<_, _> = nccl_gpu.map(|uuid| (uuid, 0)).into_iter().collect();
@@ -208,29 +208,29 @@ impl Connection {
                 refusal = refusal.take().or(arrival.refusal).or(shared);
             }
             waiting.set(Awaited::Ranks(absent.clone()));
-            let together = refusal.as_ref().map_or(1, |refusal| refusal.ranks_per_launcher);
-            let mut by_launcher = absent.chunk_by(|a, b| a / together == b / together);
-            Ok(by_launcher.all(|absent| absent.len() < together).then_some(()))
+            let per_launcher = refusal.as_ref().map_or(1, |refusal| refusal.ranks_per_launcher);
+            let mut by_launcher = absent.chunk_by(|a, b| a / per_launcher == b / per_launcher);
+            Ok(by_launcher.all(|absent| absent.len() < per_launcher).then_some(()))
         })?;
-        let conclusion = match refusal {
-            Some(refusal) => Conclusion::Refused(refusal),
-            None if absent.is_empty() => Conclusion::Met(main_node),
-            None => Conclusion::Failed(format!(
+        let outcome = match refusal {
+            Some(refusal) => Outcome::Refused(refusal),
+            None if absent.is_empty() => Outcome::Met(main_node),
+            None => Outcome::Failed(format!(
                 "{} did not arrive within {} (trainer.timeout); all {ranks} must be started with \
                  the same rank count and main node",
                 name_ranks(&absent),
                 Seconds(timeout)
             )),
         };
-        store.set(&format!("{prefix}/conclusion"), &serde_json::to_string(&conclusion)?)?;
-        if serves && !matches!(conclusion, Conclusion::Met(_)) {
-            // The store goes with this process, and the others have yet to read why.
+        store.set(&format!("{prefix}/outcome"), &serde_json::to_string(&outcome)?)?;
+        if serves && !matches!(outcome, Outcome::Met(_)) {
+            // The store ends with this process, so wait until the others have read the failure.
             poll(Instant::now() + Duration::from_secs(1), || {
                 absent.iter().try_for_each(|&rank| self.answer(rank).map(drop))?;
                 Ok((store.add(&format!("{prefix}/told"), 0)? + 1 >= ranks as i64).then_some(()))
             })?;
         }
-        Ok(conclusion)
+        Ok(outcome)
     }
 
     /// Answers the ticket of `rank`, and gives its arrival once it has read the answer.
@@ -246,13 +246,8 @@ impl Connection {
         Ok(None)
     }
 
-    /// Every other rank's part.
-    fn arrive(
-        &mut self,
-        own: &Arrival,
-        deadline: Instant,
-        waiting: &Waiting,
-    ) -> Result<Conclusion> {
+    /// On every other rank: leaves a ticket, confirms the reply, and waits for the outcome.
+    fn arrive(&mut self, own: &Arrival, deadline: Instant, waiting: &Waiting) -> Result<Outcome> {
         let Rendezvous { rank, ranks, timeout, .. } = self.rendezvous;
         let (store, ticket) = (&self.store, ticket());
         let gone = "rank 0 went missing while the ranks were meeting";
@@ -273,27 +268,27 @@ impl Connection {
         );
         store.set(&format!("{prefix}/here/{rank}"), &serde_json::to_string(own)?).context(gone)?;
         waiting.set(Awaited::OtherRanks);
-        let conclusion = read(&format!("{prefix}/conclusion"), deadline + Duration::from_secs(1))?
+        let outcome = read(&format!("{prefix}/outcome"), deadline + Duration::from_secs(1))?
             .with_context(|| {
                 format!(
                     "not all {ranks} ranks arrived within {} (trainer.timeout)",
                     Seconds(timeout)
                 )
             })?;
-        let conclusion = serde_json::from_str(&conclusion)?;
-        if !matches!(conclusion, Conclusion::Met(_)) {
+        let outcome = serde_json::from_str(&outcome)?;
+        if !matches!(outcome, Outcome::Met(_)) {
             // Rank 0 may have stopped waiting for this.
             store.add(&format!("{prefix}/told"), 1).ok();
         }
         (self.prefix, self.main_serves) = (prefix, serves);
-        Ok(conclusion)
+        Ok(outcome)
     }
 }
 
 /// Keeps this thread, and those that Gloo starts from it, from displacing a running thread when they
 /// wake. Gloo's socket thread spins while a worker holds its lock; where cores are few it displaces
 /// that very worker, which doubles the cost of a small collective.
-fn forgo_preemption() {
+fn use_batch_scheduling() {
     // SAFETY: it only reads the parameters. If it fails, collectives are merely slower.
     unsafe {
         libc::sched_setscheduler(0, libc::SCHED_BATCH, &libc::sched_param { sched_priority: 0 })

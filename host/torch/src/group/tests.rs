@@ -32,10 +32,10 @@ fn a_failure_ends_the_wait_of_the_others_and_names_rank_and_cause() {
             if group.rank() == failing {
                 return assert_eq!(group.fail("the disk is full"), None);
             }
-            let account = format!("rank {failing} failed: the disk is full");
-            assert_eq!(group.all_gather(b"").unwrap_err().to_string(), account);
-            assert_eq!(group.check().unwrap_err().to_string(), account);
-            assert_eq!(group.fail("no answer"), Some(account));
+            let report = format!("rank {failing} failed: the disk is full");
+            assert_eq!(group.all_gather(b"").unwrap_err().to_string(), report);
+            assert_eq!(group.check().unwrap_err().to_string(), report);
+            assert_eq!(group.fail("no answer"), Some(report));
         });
     }
 }

@@ -12,7 +12,7 @@ use super::rendezvous::name_ranks;
 /// Ranks that start together usually meet within this time, and then nothing is said.
 const FIRST_NOTICE: Duration = Duration::from_secs(2);
 const BETWEEN_NOTICES: Duration = Duration::from_secs(60);
-const MOST_NAMED: usize = 8;
+const MAX_NAMED_RANKS: usize = 8;
 
 /// How far the rendezvous has come.
 pub enum Awaited {
@@ -55,7 +55,8 @@ impl Waiting {
                 ended => return ended.ok(),
             }
             let awaited = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-            // One rank speaks for a node, but that may be the one which is missing.
+            // Only a node's first rank logs this. If rank 0 does not answer, that may be the missing
+            // one, so every rank logs it once.
             let is_stranded = matches!(*awaited, Awaited::MainRank) && pause == FIRST_NOTICE;
             if rendezvous.local_rank == 0 || is_stranded {
                 tracing::info!(audience = "all", "{}", notice(&awaited, rendezvous));
@@ -69,11 +70,11 @@ fn notice(awaited: &Awaited, rendezvous: &Rendezvous) -> String {
     let Rendezvous { ranks, host, port, timeout, told_by, .. } = rendezvous;
     let what = match awaited {
         Awaited::MainRank => "rank 0 to answer".into(),
-        Awaited::Ranks(absent) if absent.len() > MOST_NAMED => {
+        Awaited::Ranks(absent) if absent.len() > MAX_NAMED_RANKS => {
             format!(
                 "{} and {} more to join",
-                name_ranks(&absent[..MOST_NAMED]),
-                absent.len() - MOST_NAMED
+                name_ranks(&absent[..MAX_NAMED_RANKS]),
+                absent.len() - MAX_NAMED_RANKS
             )
         }
         Awaited::Ranks(absent) if !absent.is_empty() => format!("{} to join", name_ranks(absent)),

@@ -1,10 +1,11 @@
 //! Finds out which rank failed or went missing, and ends this rank's wait for it.
 //!
 //! Each rank writes a heartbeat to the store and reads the next rank's, so the work of a rank does
-//! not grow with their number. It also watches that rank's socket, which closes if it dies.
-//! The first account of a failure that reaches the store is the verdict
-//! for all. The heartbeat thread talks to the store. As a frozen store blocks it, a second one
-//! watches it.
+//! not grow with their number. It also watches that rank's socket, which closes if it dies. The
+//! first report of a failure that reaches the store is the root cause, which every rank then gives.
+//!
+//! The heartbeat thread talks to the store. A frozen store would block that thread, so a second one
+//! checks that the store still answers.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -36,7 +37,7 @@ struct Heartbeat {
 }
 
 /// The search for the rank that made a collective fail.
-struct Inquiry {
+struct Diagnosis {
     since: Instant,
     error: String,
     /// The ranks whose heartbeats have moved since.
@@ -47,9 +48,9 @@ struct Inquiry {
 struct State {
     /// The latest heartbeats of the ranks that this one watches.
     beats: BTreeMap<usize, Heartbeat>,
-    /// An account for the heartbeat thread to propose as the verdict.
+    /// A report for the heartbeat thread to propose as the root cause.
     proposal: Option<String>,
-    inquiry: Option<Inquiry>,
+    diagnosis: Option<Diagnosis>,
     /// For how long, while this process ran, the store has not answered.
     store_silence: Duration,
     store_is_closed: bool,
@@ -62,7 +63,7 @@ struct Shared {
     group: Weak<ProcessGroup>,
     place: Mutex<(&'static str, u64)>,
     collectives: AtomicU64,
-    verdict: OnceLock<String>,
+    root_cause: OnceLock<String>,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -76,7 +77,7 @@ impl Watchdog {
             group,
             place: Mutex::new(("start-up", 0)),
             collectives: AtomicU64::new(0),
-            verdict: OnceLock::new(),
+            root_cause: OnceLock::new(),
             state: Mutex::default(),
             changed: Condvar::new(),
         });
@@ -102,35 +103,35 @@ impl Watchdog {
         self.0.collectives.load(Ordering::Relaxed)
     }
 
-    pub fn verdict(&self) -> Option<String> {
-        self.0.verdict.get().cloned()
+    pub fn root_cause(&self) -> Option<String> {
+        self.0.root_cause.get().cloned()
     }
 
-    /// The account of why a collective failed with `error`. It takes a few seconds at most.
+    /// Finds out why a collective failed with `error`. It takes a few seconds at most.
     pub fn explain(&self, error: &str) -> String {
-        let inquiry =
-            Inquiry { since: Instant::now(), error: error.into(), alive: BTreeSet::new() };
-        self.0.state().inquiry.get_or_insert(inquiry);
-        self.await_verdict(4 * GRACE, |state| self.0.account_of_lost_store(state))
+        let diagnosis =
+            Diagnosis { since: Instant::now(), error: error.into(), alive: BTreeSet::new() };
+        self.0.state().diagnosis.get_or_insert(diagnosis);
+        self.await_root_cause(4 * GRACE, |state| self.0.describe_lost_store(state))
     }
 
-    /// Reports that this rank failed; gives the verdict if that is another.
+    /// Reports that this rank failed; gives the root cause if that is another failure.
     pub fn fail(&self, cause: &str) -> Option<String> {
         let own = format!("rank {} failed: {}", self.0.rank(), cause.replace('\0', " "));
         self.0.state().proposal.get_or_insert_with(|| own.clone());
-        let verdict = self.await_verdict(2 * GRACE, |_| own.clone());
-        (verdict != own).then_some(verdict)
+        let root_cause = self.await_root_cause(2 * GRACE, |_| own.clone());
+        (root_cause != own).then_some(root_cause)
     }
 
-    fn await_verdict(&self, patience: Duration, fallback: impl Fn(&State) -> String) -> String {
+    fn await_root_cause(&self, max_wait: Duration, fallback: impl Fn(&State) -> String) -> String {
         self.0.changed.notify_all();
-        // The heartbeat thread is done once it has a verdict that the others can read, or has lost the store.
-        let state = self.0.wait(patience, |state| {
-            state.heartbeats_have_ended || state.store_silence >= self.0.limit()
+        // The heartbeat thread ends once the others can read the root cause, or the store is lost.
+        let state = self.0.wait(max_wait, |state| {
+            state.heartbeats_have_ended || state.store_silence >= self.0.silence_limit()
         });
-        let account = fallback(&state);
+        let report = fallback(&state);
         drop(state);
-        self.0.conclude(account)
+        self.0.set_root_cause(report)
     }
 }
 
@@ -179,15 +180,16 @@ impl Shared {
         PERIOD.min(self.connection.rendezvous.timeout / 10)
     }
 
-    /// The silence that counts as missing; short enough that the others are out by the timeout.
-    fn limit(&self) -> Duration {
+    /// How long a rank may be silent before it counts as missing. It is shorter than the timeout, so
+    /// that the other ranks have ended by then.
+    fn silence_limit(&self) -> Duration {
         let timeout = self.connection.rendezvous.timeout;
         timeout - (timeout / 3).min(Duration::from_secs(10))
     }
 
     /// The time since `last`, except that a stretch in which this process was suspended counts for
     /// little: the others were most likely suspended too.
-    fn lap(&self, last: &mut Instant) -> Duration {
+    fn elapsed_while_running(&self, last: &mut Instant) -> Duration {
         let elapsed = std::mem::replace(last, Instant::now()).elapsed();
         elapsed.min(4 * self.period())
     }
@@ -196,19 +198,19 @@ impl Shared {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn wait(&self, patience: Duration, until: impl Fn(&State) -> bool) -> MutexGuard<'_, State> {
-        let waited = self.changed.wait_timeout_while(self.state(), patience, |state| !until(state));
+    fn wait(&self, max_wait: Duration, until: impl Fn(&State) -> bool) -> MutexGuard<'_, State> {
+        let waited = self.changed.wait_timeout_while(self.state(), max_wait, |state| !until(state));
         waited.unwrap_or_else(PoisonError::into_inner).0
     }
 
-    /// Makes `account` the verdict unless there is one, and ends the waits for collectives.
-    fn conclude(&self, account: String) -> String {
-        let verdict = self.verdict.get_or_init(|| account).clone();
+    /// Makes `report` the root cause unless there is one, and ends the waits for collectives.
+    fn set_root_cause(&self, report: String) -> String {
+        let root_cause = self.root_cause.get_or_init(|| report).clone();
         if let Some(group) = self.group.upgrade() {
             group.abandon();
         }
         self.changed.notify_all();
-        verdict
+        root_cause
     }
 
     fn run_heartbeats(&self) {
@@ -223,30 +225,30 @@ impl Shared {
         let next = (self.rank() + 1) % ranks;
         let (mut silence, mut last) = (Duration::ZERO, Instant::now());
         for number in 1.. {
-            let (proposal, is_inquiring, has_left) = {
+            let (proposal, is_diagnosing, has_left) = {
                 let state = self.state();
-                (state.proposal.clone(), state.inquiry.is_some(), state.is_leaving)
+                (state.proposal.clone(), state.diagnosis.is_some(), state.is_leaving)
             };
             let (activity, step) = *self.place.lock().unwrap_or_else(PoisonError::into_inner);
             let collectives = self.collectives.load(Ordering::Relaxed);
             let beat = Heartbeat { number, activity: activity.into(), step, collectives, has_left };
             store.set(&self.key(self.rank()), &serde_json::to_string(&beat)?)?;
-            let verdict = match proposal {
-                Some(proposal) => Some(store.claim(&self.key("verdict"), &proposal)?),
+            let root_cause = match proposal {
+                Some(proposal) => Some(store.claim(&self.key("root_cause"), &proposal)?),
                 None if has_left => break,
-                None => store.get(&self.key("verdict"))?,
+                None => store.get(&self.key("root_cause"))?,
             };
-            if let Some(verdict) = verdict {
-                self.conclude(verdict);
+            if let Some(root_cause) = root_cause {
+                self.set_root_cause(root_cause);
                 return self.let_the_others_read();
             }
 
-            // A lone rank has nobody to miss.
+            // A lone rank has no other rank whose silence could count.
             if next != self.rank() {
-                silence += self.lap(&mut last);
+                silence += self.elapsed_while_running(&mut last);
             }
-            // Where the main rank was must be known before the store goes with it.
-            for rank in (0..ranks).filter(|&rank| is_inquiring || rank == next || rank == 0) {
+            // Rank 0's heartbeat is always read: if it serves the store and dies, it is too late.
+            for rank in (0..ranks).filter(|&rank| is_diagnosing || rank == next || rank == 0) {
                 if rank != self.rank() && self.read_heartbeat(rank)? && rank == next {
                     silence = Duration::ZERO;
                 }
@@ -254,21 +256,21 @@ impl Shared {
             let mut state = self.state();
             state.store_silence = Duration::ZERO;
             if self.connection.watch.as_ref().is_some_and(PeerWatch::has_died) {
-                let account = missing(&state, &[next], CLOSED);
-                state.proposal.get_or_insert(account);
-            } else if silence >= self.limit()
+                let report = missing(&state, &[next], CLOSED);
+                state.proposal.get_or_insert(report);
+            } else if silence >= self.silence_limit()
                 && !state.beats.get(&next).is_some_and(|beat| beat.has_left)
             {
-                let account = missing(&state, &[next], &silent_for(silence));
-                state.proposal.get_or_insert(account);
-            } else if let Some(account) = self.judge_inquiry(&state, collectives) {
-                state.proposal.get_or_insert(account);
+                let report = missing(&state, &[next], &silent_for(silence));
+                state.proposal.get_or_insert(report);
+            } else if let Some(report) = self.finish_diagnosis(&state, collectives) {
+                state.proposal.get_or_insert(report);
             }
             drop(state);
             drop(self.wait(self.period(), |state| {
                 state.proposal.is_some()
                     || state.is_leaving
-                    || state.inquiry.is_some() != is_inquiring
+                    || state.diagnosis.is_some() != is_diagnosing
             }));
         }
         Ok(())
@@ -280,25 +282,25 @@ impl Shared {
         let beat: Heartbeat = serde_json::from_str(&beat)?;
         let mut state = self.state();
         let has_moved = state.beats.get(&rank).is_some_and(|old| *old != beat);
-        // The first change may be older than the inquiry.
-        if let Some(inquiry) = &mut state.inquiry
+        // The first change may be older than the diagnosis.
+        if let Some(diagnosis) = &mut state.diagnosis
             && has_moved
-            && inquiry.since.elapsed() >= self.period()
+            && diagnosis.since.elapsed() >= self.period()
         {
-            inquiry.alive.insert(rank);
+            diagnosis.alive.insert(rank);
         }
         state.beats.insert(rank, beat);
         Ok(has_moved)
     }
 
-    /// The finding of the inquiry, once there is one.
-    fn judge_inquiry(&self, state: &State, collectives: u64) -> Option<String> {
-        let Inquiry { since, error, alive } = state.inquiry.as_ref()?;
+    /// Which rank made the collective fail, once that is known.
+    fn finish_diagnosis(&self, state: &State, collectives: u64) -> Option<String> {
+        let Diagnosis { since, error, alive } = state.diagnosis.as_ref()?;
         let others = (0..self.connection.rendezvous.ranks).filter(|&rank| rank != self.rank());
         let (alive, silent): (Vec<_>, Vec<_>) = others.partition(|rank| alive.contains(rank));
         if !silent.is_empty() {
-            let patience = if silent.len() == 1 { GRACE } else { 3 * GRACE };
-            return (since.elapsed() >= patience).then(|| missing(state, &silent, CLOSED));
+            let max_wait = if silent.len() == 1 { GRACE } else { 3 * GRACE };
+            return (since.elapsed() >= max_wait).then(|| missing(state, &silent, CLOSED));
         }
         let is_behind = |rank: &usize| state.beats[rank].collectives < collectives;
         Some(match alive.into_iter().filter(is_behind).collect::<Vec<_>>().as_slice() {
@@ -307,7 +309,7 @@ impl Shared {
         })
     }
 
-    /// Keeps the store up, briefly, until the other ranks have the verdict.
+    /// Keeps the store up, briefly, until the other ranks have read the root cause.
     fn let_the_others_read(&self) -> Result<()> {
         let Connection { store, rendezvous, .. } = &self.connection;
         let deadline = Instant::now() + GRACE;
@@ -322,24 +324,27 @@ impl Shared {
     fn watch_store(&self) {
         let mut last = Instant::now();
         loop {
-            let is_over = |state: &State| state.is_leaving || self.verdict.get().is_some();
+            let is_over = |state: &State| state.is_leaving || self.root_cause.get().is_some();
             let mut state = self.wait(self.period(), is_over);
             if is_over(&state) {
                 return;
             }
-            state.store_silence += self.lap(&mut last);
+            state.store_silence += self.elapsed_while_running(&mut last);
             // At the end of a run the store may close while the last collective is still arriving.
-            let limit =
-                if state.store_is_closed { self.limit().min(2 * GRACE) } else { self.limit() };
+            let limit = if state.store_is_closed {
+                self.silence_limit().min(2 * GRACE)
+            } else {
+                self.silence_limit()
+            };
             if state.store_silence >= limit {
-                let account = self.account_of_lost_store(&state);
+                let report = self.describe_lost_store(&state);
                 drop(state);
-                self.conclude(account);
+                self.set_root_cause(report);
             }
         }
     }
 
-    fn account_of_lost_store(&self, state: &State) -> String {
+    fn describe_lost_store(&self, state: &State) -> String {
         let how =
             if state.store_is_closed { CLOSED.into() } else { silent_for(state.store_silence) };
         let Rendezvous { host, port, .. } = &self.connection.rendezvous;

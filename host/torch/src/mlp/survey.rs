@@ -9,15 +9,15 @@ use crate::arrays::{from_bytes, to_array};
 
 /// Elements of `x` in memory at a time; few enough to stay in the processor's cache.
 const CHUNK: usize = 1 << 17;
-const MOST_CLASSES: usize = 1_000_000;
+const MAX_CLASSES: usize = 1_000_000;
 
 /// What `y` is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Task {
-    /// One of so many classes.
+    /// Classification, with the number of classes.
     Classes(usize),
-    /// So many numbers.
+    /// Regression, with the number of targets.
     Numbers(usize),
 }
 
@@ -45,7 +45,7 @@ impl Survey {
         let mut classes = train.class_names().map_or(0, <[String]>::len);
         scan(train, features, seed, |start, batch| {
             if is_class {
-                let most = largest_label(batch, start, MOST_CLASSES);
+                let most = largest_label(batch, start, MAX_CLASSES);
                 classes = classes.max(1 + most.context("in the training set")?);
             }
             let x = batch.get("x").context("a training batch has no x")?;
