@@ -74,7 +74,7 @@ pub type SharedBytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
 #[derive(Clone)]
 enum Storage {
     /// The elements begin at `start`, after the padding that aligns them.
-    Own {
+    Owned {
         buffer: Vec<u8>,
         start: usize,
     },
@@ -84,7 +84,7 @@ enum Storage {
 impl Storage {
     fn bytes(&self) -> &[u8] {
         match self {
-            Self::Own { buffer, start } => &buffer[*start..],
+            Self::Owned { buffer, start } => &buffer[*start..],
             Self::Shared(bytes) => (**bytes).as_ref(),
         }
     }
@@ -92,9 +92,9 @@ impl Storage {
     /// The buffer and the elements' start in it, after a copy if they were shared.
     fn make_mut(&mut self) -> (&mut Vec<u8>, &mut usize) {
         match self {
-            Self::Own { buffer, start } => (buffer, start),
+            Self::Owned { buffer, start } => (buffer, start),
             Self::Shared(_) => {
-                *self = Self::Own { buffer: self.bytes().to_vec(), start: 0 };
+                *self = Self::Owned { buffer: self.bytes().to_vec(), start: 0 };
                 self.make_mut()
             }
         }
@@ -118,10 +118,10 @@ impl fmt::Debug for Storage {
 impl Array {
     /// Wraps `bytes`, which must hold exactly the elements of `shape`.
     pub fn new(dtype: DType, shape: Vec<usize>, bytes: Vec<u8>) -> Result<Self> {
-        Self::checked(dtype, shape, Storage::Own { buffer: bytes, start: 0 })
+        Self::checked(dtype, shape, Storage::Owned { buffer: bytes, start: 0 })
     }
 
-    /// The same over shared memory, which clones of the array do not copy.
+    /// As [`Array::new`], over shared memory, which clones of the array do not copy.
     pub fn shared(dtype: DType, shape: Vec<usize>, bytes: SharedBytes) -> Result<Self> {
         Self::checked(dtype, shape, Storage::Shared(bytes))
     }
@@ -168,12 +168,12 @@ impl Array {
         &mut buffer[*start..]
     }
 
-    /// Whether a tensor can take over this memory as it lies.
+    /// Whether a tensor can take over this memory without a copy.
     ///
-    /// MKL's rounding depends on the alignment of its inputs, and exact resume on its rounding, so
-    /// floating-point numbers must lie as libtorch would have laid them.
+    /// MKL's rounding depends on the alignment of its inputs. For a resume to be exact,
+    /// floating-point numbers therefore need the alignment that libtorch's allocator gives.
     pub fn is_aligned(&self) -> bool {
-        matches!(self.storage, Storage::Own { .. })
+        matches!(self.storage, Storage::Owned { .. })
             && self.bytes().as_ptr().addr().is_multiple_of(self.alignment())
     }
 

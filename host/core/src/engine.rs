@@ -1,7 +1,7 @@
 //! What the loop needs of a model and its optimizers.
 //!
-//! No call waits for the device to say how a step went. The engine itself keeps gradients that
-//! cannot be applied from the weights, and the loop reads the [`StepResult`] when it needs it.
+//! No call waits for the device to say how a step went. The engine itself skips an update whose
+//! gradients cannot be applied, and the loop reads the [`StepResult`] when it needs it.
 //! Every rank makes the same calls.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -39,7 +39,7 @@ pub trait Engine {
         None
     }
 
-    /// The model, if it runs code of its own that follows the run.
+    /// The model, if it has callbacks of its own, as one in Python can.
     fn listener(&self) -> Option<&dyn Listener> {
         None
     }
@@ -50,7 +50,7 @@ pub trait Engine {
         None
     }
 
-    /// Between steps: has the groups of these names get no gradient, and all others train.
+    /// Between steps: freezes the parameter groups of these names, and unfreezes all others.
     fn freeze(&mut self, _groups: &BTreeSet<String>) -> Result<()> {
         Ok(())
     }
@@ -85,7 +85,7 @@ pub trait Engine {
     /// This rank's weights, at any moment.
     fn weights(&self, selection: Selection) -> Box<dyn TensorSource + '_>;
 
-    /// The same with their moving averages, if the run keeps those.
+    /// As [`Engine::weights`], with moving averages for values, if the run keeps those.
     fn averaged_weights(&self, _selection: Selection) -> Option<Box<dyn TensorSource + '_>> {
         None
     }
@@ -94,7 +94,7 @@ pub trait Engine {
     /// each rank reads all that it is offered, in the order of [`crate::weights::file_order`].
     fn state(&mut self) -> Result<EngineState<'_>>;
 
-    /// Takes up a state. Every rank reads the same tensors in the same order.
+    /// Loads a state. Every rank reads the same tensors in the same order.
     fn restore(&mut self, state: EngineState<'_>) -> Result<()>;
 
     /// Figures about the device, such as its memory in use, named without a prefix.
@@ -103,12 +103,12 @@ pub trait Engine {
     }
 }
 
-/// A model whose own code follows the run, as one in Python can.
+/// The callbacks of a model, such as a `LightningModule`'s hooks.
 pub trait Listener {
     /// Gives it this rank's tracker handle, before all else.
     fn attach(&self, trackers: &TrackerHandle) -> Result<()>;
 
-    /// Says where the coming passes and events are. Cheap.
+    /// Sets the step, epoch and batch of the coming passes and events. Cheap.
     fn note_place(&self, place: Place);
 
     /// Tells it of the start or the end of training, an epoch or an evaluation, on every rank. It
@@ -119,12 +119,12 @@ pub trait Listener {
     fn split_batch(&self, batch: &BatchObject) -> Result<Vec<(BatchObject, usize)>>;
 }
 
-/// A model that steps its optimizers and moves its schedulers itself.
+/// A model that steps its optimizers and schedulers itself.
 pub trait ManualOptimization {
     /// Gives its optimizers the values that schedulers have set.
     fn set_groups(&self, groups: &[ParameterGroup]) -> Result<()>;
 
-    /// The values that each group has now, and the moves of schedulers since the last call.
+    /// The values that each group has now, and the steps of schedulers since the last call.
     fn take_moves(&self) -> Result<(Vec<Metrics>, Vec<SchedulerMove>)>;
 }
 
@@ -135,11 +135,11 @@ pub struct SchedulerMove {
     pub scheduler: String,
     /// The metric that the model gave it.
     pub metric: Option<f64>,
-    /// Whether it has moved already, as one that lives with the model has.
+    /// Whether the scheduler has already stepped, as one that is defined in Python has.
     pub is_made: bool,
 }
 
-/// Where a run is.
+/// The step, epoch and batch that a run has reached.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Place {
     /// The updates made so far.
@@ -150,7 +150,7 @@ pub struct Place {
     pub batch: u64,
     /// The position of the dataset among those that are evaluated together.
     pub dataset: usize,
-    /// Whether validation is only being tried before training.
+    /// Whether this is the sanity check before training.
     pub is_sanity_check: bool,
 }
 
@@ -190,7 +190,7 @@ pub struct Signals {
     pub has_log_lines: bool,
 }
 
-/// One optimizer's gradients once they are reduced, and what is to be known of them.
+/// One optimizer's reduced gradients, and the pending result of their reduction.
 pub struct Reduction<'a> {
     /// To be applied or discarded.
     pub gradients: Box<dyn Gradients + 'a>,
@@ -299,7 +299,7 @@ pub trait Tensors {
 /// Which of a model's weights are wanted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Selection {
-    /// All that the model's file cannot supply again.
+    /// All that cannot be loaded again from the model's file.
     Checkpoint,
     /// Those to which `model.weights` gave other values than the model came with.
     Replaced,
@@ -307,11 +307,11 @@ pub enum Selection {
     Final,
 }
 
-/// All that an engine needs to go on, valid for any number of ranks.
+/// All that an engine needs to resume, valid for any number of ranks.
 pub struct EngineState<'a> {
     /// Parameters and buffers under PyTorch's names.
     pub weights: Box<dyn TensorSource + 'a>,
-    /// The same with their moving averages, once there are any.
+    /// The same tensors with moving averages for values, once there are any.
     pub averaged: Option<Box<dyn TensorSource + 'a>>,
     /// The optimizers' tensors. Without them, restoring takes the weights alone.
     pub optimizer: Option<Box<dyn TensorSource + 'a>>,

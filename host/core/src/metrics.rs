@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 /// Numbers by name.
 pub type Metrics = BTreeMap<String, f64>;
 
-/// The two halves of a weighted mean.
+/// The numerator and the denominator of a weighted mean.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sum {
     /// Each value times its weight, added up.
@@ -34,9 +34,9 @@ impl Sums {
             return;
         }
         match self.0.get_mut(name) {
-            Some(own) => {
-                own.total += sum.total;
-                own.weight += sum.weight;
+            Some(existing) => {
+                existing.total += sum.total;
+                existing.weight += sum.weight;
             }
             None => drop(self.0.insert(name.to_owned(), sum)),
         }

@@ -84,22 +84,22 @@ impl EventKind {
 
     /// The requests that a hook may declare for this event.
     pub fn allowed_requests(self) -> Requests {
-        let gather = Requests::REPORT | Requests::SUM;
-        let steer = gather | Requests::STOP | Requests::SAVE | Requests::FREEZE;
-        let in_epoch = steer | Requests::VALIDATE | Requests::END_EPOCH;
+        let reporting = Requests::REPORT | Requests::SUM;
+        let control = reporting | Requests::STOP | Requests::SAVE | Requests::FREEZE;
+        let in_epoch = control | Requests::VALIDATE | Requests::END_EPOCH;
         match self {
             Self::BeforeUpdate => in_epoch | Requests::SKIP_UPDATE,
             Self::BatchStart | Self::BatchEnd => in_epoch,
-            Self::ValidationEnd => steer | Requests::END_EPOCH | Requests::KEEP,
-            Self::EpochEnd => steer | Requests::KEEP,
-            Self::FitStart | Self::EpochStart => steer,
+            Self::ValidationEnd => control | Requests::END_EPOCH | Requests::KEEP,
+            Self::EpochEnd => control | Requests::KEEP,
+            Self::FitStart | Self::EpochStart => control,
             Self::CheckpointSaved | Self::CheckpointLoaded | Self::Failure => Requests::empty(),
-            _ => gather,
+            _ => reporting,
         }
     }
 }
 
-/// A set of things that a hook asks of the host. One rank's request binds all.
+/// A set of things that a hook asks of the host. A request on one rank applies to all.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Requests(u16);
 
@@ -115,11 +115,11 @@ bitflags::bitflags! {
         const END_EPOCH = 1 << 3;
         /// Drop the gradients accumulated for this update.
         const SKIP_UPDATE = 1 << 4;
-        /// Take in [`Response::metrics`].
+        /// Use [`Response::metrics`].
         const REPORT = 1 << 5;
-        /// Take in [`Response::keep`].
+        /// Use [`Response::keep`].
         const KEEP = 1 << 6;
-        /// Take in [`Response::frozen`].
+        /// Use [`Response::frozen`].
         const FREEZE = 1 << 7;
         /// Before the event, add up all ranks' [`Response::addends`] into [`Details::sums`].
         const SUM = 1 << 8;
@@ -142,7 +142,7 @@ impl Requests {
 
     /// The request of that name.
     pub fn named(name: &str) -> Option<Self> {
-        Self::NAMED.iter().find(|(own, _)| *own == name).map(|(_, request)| *request)
+        Self::NAMED.iter().find(|(key, _)| *key == name).map(|(_, request)| *request)
     }
 
     /// The names of the requests in this set.
@@ -166,7 +166,7 @@ pub struct Subscription {
     pub requests: Requests,
 }
 
-/// What only some events have.
+/// The fields that only some events have.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Details<'a> {
     /// The batch's number from 0: in its epoch, or in its evaluation set.
@@ -179,7 +179,8 @@ pub struct Details<'a> {
     pub sanity: bool,
     /// The position and name of the optimizer that is about to update.
     pub optimizer: Option<(usize, &'a str)>,
-    /// The checkpoint saved or loaded. Where `keep` is allowed: the name of this very moment.
+    /// The checkpoint saved or loaded. Where `keep` is allowed: the name that a checkpoint of
+    /// this step would get.
     pub checkpoint: Option<&'a str>,
     /// At `checkpoint-loaded`: the checkpoints that hooks had pinned and that are gone, with spaces
     /// between them.
@@ -199,16 +200,16 @@ pub struct Arrays(BTreeMap<String, Vec<Number>>);
 
 impl Arrays {
     /// How many numbers all lists together may have. Names count by their bytes.
-    pub const MOST_NUMBERS: usize = 1 << 22;
+    pub const MAX_NUMBERS: usize = 1 << 22;
 
     /// Adds `values` to the list `name`, which must be new or as long.
     pub fn add(&mut self, name: &str, values: &[f64]) -> Result<()> {
         if !self.0.contains_key(name) {
-            let held: usize = self.0.iter().map(|(name, own)| name.len() + own.len()).sum();
+            let held: usize = self.0.iter().map(|(name, list)| name.len() + list.len()).sum();
             ensure!(
-                held + name.len() + values.len() <= Self::MOST_NUMBERS,
+                held + name.len() + values.len() <= Self::MAX_NUMBERS,
                 "the arrays to sum would hold more than {} numbers, the limit",
-                Self::MOST_NUMBERS
+                Self::MAX_NUMBERS
             );
         }
         let sum = self.0.entry(name.into()).or_insert_with(|| vec![Number(0.0); values.len()]);
@@ -239,14 +240,14 @@ impl Arrays {
 pub struct Event<'a> {
     /// Which event this is.
     pub kind: EventKind,
-    /// What only some events have.
+    /// The fields that only some events have.
     pub details: Details<'a>,
     /// How far the run has come.
     pub progress: &'a Progress,
     /// The latest value of each metric, the same on every rank. From `before-update` on,
     /// `train/loss` is the mean over this update's batches.
     pub metrics: &'a Metrics,
-    /// The rates of the coming update.
+    /// The parameter groups, with the learning rates of the coming update.
     pub groups: &'a [ParameterGroup],
     /// The batch, the outputs, the weights and the gradients.
     pub tensors: &'a dyn Tensors,
@@ -290,7 +291,7 @@ pub trait Hook {
         Ok(Vec::new())
     }
 
-    /// Takes up a state that [`Hook::save`] gave.
+    /// Loads a state that [`Hook::save`] gave.
     fn restore(&mut self, _state: &[u8]) -> Result<()> {
         Ok(())
     }
@@ -307,22 +308,22 @@ pub struct Plan {
     pub updates_per_epoch: Option<u64>,
 }
 
-/// Code that sets rates. Each method changes the values of the `groups` it is given, which are its
-/// optimizer's; the loop refuses a negative or non-finite value, and a name that was not there.
+/// A learning-rate scheduler. Each method changes the values of the `groups` it is given, which are
+/// its optimizer's; the loop refuses a negative or non-finite value, and a name that was not there.
 pub trait Scheduler {
     /// Called once, also on resume, with the run file's values: sets those of the first update.
     fn start(&mut self, plan: Plan, groups: &mut [ParameterGroup]) -> Result<()>;
 
-    /// Moves one step. `metric` is the monitored value, where the run file names one.
+    /// Steps once. `metric` is the monitored value, where the run file names one.
     fn step(&mut self, metric: Option<f64>, groups: &mut [ParameterGroup]) -> Result<()>;
 
     /// The metric it follows where the run file names none. With one that begins with `val/`, it
-    /// moves after validation unless the run file says otherwise.
+    /// steps after validation unless the run file says otherwise.
     fn default_monitor(&self) -> Option<String> {
         None
     }
 
-    /// Whether it knows of `weight_decay` and the named values, and so is to see them in each group.
+    /// Whether its groups also hold `weight_decay` and the named values of `[values]`.
     fn sees_all_values(&self) -> bool {
         false
     }
@@ -332,7 +333,7 @@ pub trait Scheduler {
         Ok(Vec::new())
     }
 
-    /// Takes up a saved state, after [`Scheduler::start`]. `groups` hold the saved values, which
+    /// Loads a saved state, after [`Scheduler::start`]. `groups` hold the saved values, which
     /// need changing only if they depend on a [`Plan`] that has changed.
     fn restore(&mut self, _state: &[u8], _groups: &mut [ParameterGroup]) -> Result<()> {
         Ok(())

@@ -51,7 +51,7 @@ impl Profiler {
     pub fn span(&self, name: &str) -> Span {
         Span(self.0.as_ref().map(|profile| {
             let totals = &mut profile.borrow_mut().totals;
-            let row = totals.iter().position(|(own, ..)| own == name).unwrap_or_else(|| {
+            let row = totals.iter().position(|(key, ..)| key == name).unwrap_or_else(|| {
                 totals.push((name.into(), 0, Duration::ZERO));
                 totals.len() - 1
             });

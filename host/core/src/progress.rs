@@ -43,7 +43,7 @@ pub struct Progress {
     pub batches: Counter,
     /// Steps of all schedulers together.
     pub scheduler_steps: Counter,
-    /// Validation passes so far, sanity passes apart.
+    /// Validation passes so far, not counting sanity checks.
     pub validations: u64,
 }
 

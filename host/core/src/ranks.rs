@@ -20,7 +20,7 @@ pub trait Ranks: Send + Sync {
     /// Collective: gives every rank the main rank's `message`, which may be gigabytes long.
     fn broadcast(&self, message: Vec<u8>) -> Result<Vec<u8>>;
 
-    /// Notes where this rank is, for the others to name if it goes missing. Cheap.
+    /// Records what this rank is doing, for the others' error message if it hangs or dies. Cheap.
     fn note_place(&self, _activity: &'static str, _step: u64) {}
 
     /// Fails once another rank is known to have failed or gone missing. Cheap.
@@ -29,7 +29,7 @@ pub trait Ranks: Send + Sync {
     }
 
     /// Tells the other ranks, without waiting for them, that this one failed. Where another rank
-    /// failed or went missing first, gives that account instead, such as `rank 1 failed: …`.
+    /// failed or went missing first, returns that cause instead, such as `rank 1 failed: …`.
     fn fail(&self, _cause: &str) -> Option<String> {
         None
     }
@@ -57,7 +57,7 @@ impl Ranks for Alone {
     }
 }
 
-/// Where a rank stands among the others, and how it finds them.
+/// A process's rank, and how it finds the other ranks.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rendezvous {
     /// This process's rank among all nodes.
@@ -68,7 +68,7 @@ pub struct Rendezvous {
     pub local_rank: usize,
     /// How many ranks this node has.
     pub local_ranks: usize,
-    /// The host of the key-value store where ranks meet.
+    /// The host of the key-value store for the rendezvous.
     pub host: String,
     /// The store's port.
     pub port: u16,
@@ -82,14 +82,14 @@ pub struct Rendezvous {
     pub told_by: &'static str,
 }
 
-/// Why a rank will not take part: its input is bad. It is the error of those that meet it.
+/// Says that a rank will not start because its input is bad. The other ranks fail with this error.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Refusal {
     /// The rank that refuses.
     pub rank: usize,
     /// What is wrong with its input.
     pub cause: String,
-    /// A launcher ends all its ranks with the first, so only one of so many needs to be told.
+    /// A launcher ends all its ranks when one exits, so only one rank in this many needs to be told.
     pub ranks_per_launcher: usize,
 }
 

@@ -1,4 +1,4 @@
-//! Who a run is, and how it ended.
+//! A run's identity, and how it ended.
 
 use std::fmt;
 use std::path::PathBuf;

@@ -1,4 +1,4 @@
-//! Files that are written whole or not at all, and where caches live.
+//! Atomic file writes, hashes, and the location of caches.
 
 use std::fs;
 use std::io::{self, BufWriter, Write};
@@ -10,18 +10,25 @@ use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use sha2::{Digest, Sha256};
+use tempfile::NamedTempFile;
 
-/// How the name of a file starts until it is whole.
+/// How the names of temporary files start.
 pub const TEMPORARY_PREFIX: &str = ".draft-";
+
+/// A temporary file in `folder`, to be renamed once it is complete. It has the permissions of an
+/// ordinary new file; `tempfile`'s default would let only its owner read it.
+pub(crate) fn temporary_file(folder: &Path) -> io::Result<NamedTempFile> {
+    tempfile::Builder::new()
+        .prefix(TEMPORARY_PREFIX)
+        .permissions(fs::Permissions::from_mode(0o666))
+        .tempfile_in(folder)
+}
 
 /// Replaces `path` with what `fill` writes. A crash leaves the old file or the new one.
 pub fn replace_with(path: &Path, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
     let write = || -> Result<()> {
         let folder = path.parent().filter(|p| !p.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let temporary = tempfile::Builder::new()
-            .prefix(TEMPORARY_PREFIX)
-            .permissions(fs::Permissions::from_mode(0o666))
-            .tempfile_in(folder)?;
+        let temporary = temporary_file(folder)?;
         let mut writer = BufWriter::new(temporary.as_file());
         fill(&mut writer)?;
         writer.into_inner().map_err(io::IntoInnerError::into_error)?.sync_all()?;
@@ -74,7 +81,7 @@ pub fn cache_folder(kind: &str) -> Option<PathBuf> {
     Some(root.join(kind))
 }
 
-/// State that the host does not read. JSON holds it as Base64.
+/// Opaque state, such as a plugin's. JSON holds it as Base64.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Bytes(pub Vec<u8>);
 

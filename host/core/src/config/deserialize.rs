@@ -26,7 +26,7 @@ pub fn deserialize<T: de::DeserializeOwned>(value: &Value) -> Result<T, (String,
 /// What is wrong with a setting, worded to follow its key.
 #[derive(Debug)]
 pub struct Problem {
-    /// The words.
+    /// The rest of the sentence, such as `is a list; give a number`.
     pub message: String,
     /// Whether the fault is only that the value is not a string.
     pub needs_string: bool,

@@ -21,7 +21,10 @@ pub struct Factory {
 impl Factory {
     /// Its file, unless Python is to find the module.
     pub fn file(&mut self) -> Option<&mut PathBuf> {
-        self.module.extension().is_some_and(|own| own == "py").then_some(&mut self.module)
+        self.module
+            .extension()
+            .is_some_and(|extension| extension == "py")
+            .then_some(&mut self.module)
     }
 
     /// Refuses `args` in a table without `python`.

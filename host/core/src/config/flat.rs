@@ -10,7 +10,7 @@ pub fn differences<'a>(old: &'a Flat, new: &'a Flat) -> Vec<(&'a str, &'a str, &
     let value = |flat: &'a Flat, key: &str| flat.get(key).map_or("unset", String::as_str);
     let keys = old.keys().chain(new.keys().filter(|key| !old.contains_key(*key)));
     keys.map(|key| (key.as_str(), value(old, key), value(new, key)))
-        .filter(|d| d.1 != d.2 && without_point_zero(d.1) != without_point_zero(d.2))
+        .filter(|(_, before, after)| without_point_zero(before) != without_point_zero(after))
         .collect()
 }
 
@@ -32,10 +32,9 @@ fn insert(key: &str, value: &toml::Value, flat: &mut Flat) {
             table.iter().for_each(|(name, inner)| insert(&format!("{key}.{name}"), inner, flat));
         }
         toml::Value::Array(items) if items.iter().all(toml::Value::is_table) => {
-            items
-                .iter()
-                .enumerate()
-                .for_each(|(i, item)| insert(&format!("{key}.{i}"), item, flat));
+            for (i, item) in items.iter().enumerate() {
+                insert(&format!("{key}.{i}"), item, flat);
+            }
         }
         _ => drop(flat.insert(key.into(), value.to_string())),
     }

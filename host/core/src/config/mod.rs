@@ -46,7 +46,7 @@ pub struct TrainingConfig {
     /// `model.weights`.
     pub starting_weights: Option<PathBuf>,
     /// Whether the model lives in Python. Its `forward` may then hold collectives, so a rank without
-    /// samples runs it on a stand-in.
+    /// samples runs it on a dummy batch.
     pub model_is_python: bool,
     /// Whether any hook is granted tensors.
     pub hooks_read_tensors: bool,
@@ -54,7 +54,8 @@ pub struct TrainingConfig {
     pub hooks_read_checkpoints: bool,
     /// The whole run file as it may be stored and shown: without passwords and tokens.
     pub public: toml::Table,
-    /// The same, as far as it says what a run does wherever it runs. Files go by their last name.
+    /// The settings that do not depend on where the run executes, to compare between ranks and on
+    /// resume. Paths are reduced to their file names.
     pub comparable: Flat,
 }
 
@@ -83,7 +84,7 @@ pub struct Mistake {
 /// The result of checking a table.
 pub type Checked = Result<(), Mistake>;
 
-/// Refuses `key` unless `holds`.
+/// Fails with `problem` for `key` unless the condition `holds`.
 pub fn require(holds: bool, key: &str, problem: impl Into<String>) -> Checked {
     if holds { Ok(()) } else { Err(Mistake { key: key.into(), problem: problem.into() }) }
 }

@@ -18,7 +18,7 @@ pub struct OptimizerConfig {
     pub loss: Option<String>,
     /// It runs at every nth step.
     pub frequency: Option<u64>,
-    /// The algorithm's, under torch's names. What is unset has torch's default.
+    /// The algorithm's arguments, such as `lr`, with torch's names and defaults.
     #[serde(flatten)]
     pub arguments: toml::Table,
     /// Parameters with settings of their own. Each is in the first group that names it.
@@ -28,8 +28,15 @@ pub struct OptimizerConfig {
 
 impl Default for OptimizerConfig {
     fn default() -> Self {
-        let (name, params, loss, frequency, arguments, group) = Default::default();
-        Self { kind: "adamw".into(), name, params, loss, frequency, arguments, group }
+        Self {
+            kind: "adamw".into(),
+            name: String::new(),
+            params: Vec::new(),
+            loss: None,
+            frequency: None,
+            arguments: toml::Table::new(),
+            group: Vec::new(),
+        }
     }
 }
 
@@ -44,13 +51,13 @@ pub struct GroupConfig {
     pub params: Vec<String>,
     /// Its algorithm, if that is not the optimizer's.
     pub kind: Option<String>,
-    /// Those that differ from the optimizer's.
+    /// The arguments that differ from the optimizer's.
     #[serde(flatten)]
     pub arguments: toml::Table,
 }
 
 impl OptimizerConfig {
-    /// The kind of an optimizer that a Python program or model brings.
+    /// The kind of an optimizer that is defined in Python.
     pub const PYTHON: &str = "python";
 
     /// The name of the output that it minimises.

@@ -22,16 +22,16 @@ pub struct PluginConfig {
     /// What it may reach.
     #[serde(skip_serializing_if = "is_default")]
     pub grant: Grant,
-    /// What it may use up.
+    /// Its limits on time, memory and disk.
     #[serde(skip_serializing_if = "is_default")]
     pub limits: Limits,
     /// Trackers: whether every rank has an instance.
     pub all_ranks: Option<bool>,
     /// Hooks: what a failure does.
     pub on_error: Option<OnError>,
-    /// Schedulers: what they count.
+    /// Schedulers: whether they step after updates, epochs or validations.
     pub interval: Option<Interval>,
-    /// Schedulers: move at every nth of those.
+    /// Schedulers: step once in this many intervals.
     pub frequency: Option<u64>,
     /// Schedulers: the metric that drives them.
     pub monitor: Option<String>,
@@ -116,19 +116,19 @@ pub struct Grant {
     pub checkpoints: bool,
 }
 
-/// What a plugin may use up. The sandbox has the defaults.
+/// A plugin's limits on time, memory and disk. The sandbox has the defaults.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
     /// All of its linear memories together.
     pub memory: Option<Size>,
-    /// One call, sleeps and HTTP included.
+    /// The time for one call, sleeps and HTTP included.
     pub call: Option<Seconds>,
-    /// Starting up.
+    /// The time to start up.
     pub start: Option<Seconds>,
-    /// Fetching its file from an address.
+    /// The time to fetch its file from an address.
     pub fetch: Option<Seconds>,
-    /// Compiling its file.
+    /// The time to compile its file.
     pub compile: Option<Seconds>,
     /// The memory that compiling takes.
     pub compile_memory: Option<Size>,
@@ -164,6 +164,6 @@ pub enum Interval {
     Step,
     /// Epochs.
     Epoch,
-    /// Validation passes, sanity passes apart.
+    /// Validation passes, not counting sanity checks.
     Validation,
 }

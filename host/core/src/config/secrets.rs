@@ -38,7 +38,7 @@ fn drop_secrets_within(value: &mut Value) {
 fn is_secret(key: &str, value: &Value) -> bool {
     match value {
         Value::Bool(_) | Value::Null => false,
-        // Tokens, keys and passes are also counted and numbered, as in `pad_token = 0`.
+        // A number under a name such as `pad_token` is an id or a count, and no secret.
         Value::Number(_) => key.to_lowercase().ends_with("password"),
         Value::String(text) => names_a_secret(key) || is_secret_header(text),
         Value::Array(items) => {
@@ -60,10 +60,10 @@ fn names_a_secret(key: &str) -> bool {
                            secretkey privatekey credential credentials authorization cookie webhook \
                            webhookurl";
     const LAST_WORDS: &str = "key auth oauth pass pwd bearer jwt sig signature";
-    /// A key of these is a name in the data, as in `sort_key`.
+    /// After one of these words, `key` means a field of the data, as in `sort_key`.
     const PLAIN_KEYS: &str = "cache group image input label loss metric monitor output partition \
                               primary public sort step target text x y";
-    let has = |list: &str, word: &str| list.split(' ').any(|own| own == word);
+    let has = |list: &str, word: &str| list.split(' ').any(|listed| listed == word);
     let words = words_of(key);
     match &words[..] {
         [.., kind, last] if last == "key" && has(PLAIN_KEYS, kind) => false,
@@ -89,7 +89,7 @@ fn without_secret_parameters(url: &str) -> String {
         return url.into();
     };
     let (mut clean, mut rest) = (url[..start].to_owned(), &url[start..]);
-    // What a dropped first parameter leaves for the next one.
+    // The separator of a dropped parameter, which the next one takes over if it follows an `&`.
     let mut opening = None;
     while !rest.is_empty() {
         let end = rest[1..].find(['&', '#']).map_or(rest.len(), |at| at + 1);
@@ -106,7 +106,7 @@ fn without_secret_parameters(url: &str) -> String {
 }
 
 /// A URL without its `user:password@`.
-fn without_login(text: &str) -> String {
+pub(super) fn without_login(text: &str) -> String {
     let Some((scheme, rest)) = text.split_once("://") else { return text.into() };
     let authority = rest.split('/').next().unwrap_or(rest);
     let start = authority.rfind('@').map_or(0, |at| at + 1);

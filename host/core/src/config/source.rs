@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use super::secrets::without_login;
 use super::{Checked, PluginConfig, require};
 
 impl PluginConfig {
@@ -17,10 +18,10 @@ impl PluginConfig {
 
     /// `use` as messages and records show it: an address has neither its login nor its query.
     pub fn shown_source(&self) -> String {
-        let Some((scheme, rest)) = split_address(&self.source) else { return self.source.clone() };
-        let rest = rest.split(['?', '#']).next().unwrap_or_default();
-        let authority = rest.split('/').next().unwrap_or_default();
-        format!("{scheme}://{}", &rest[authority.rfind('@').map_or(0, |at| at + 1)..])
+        if !self.is_remote() {
+            return self.source.clone();
+        }
+        without_login(self.source.split(['?', '#']).next().unwrap_or_default())
     }
 
     /// The bundled name, the stem of the file, or the last part of an OCI repository's name.
@@ -44,7 +45,7 @@ impl PluginConfig {
         require(matches!(scheme, None | Some("https" | "oci")), "use", problem)
     }
 
-    /// Checks `use` and its pin.
+    /// Checks `use` and `sha256`.
     pub fn check_source(&self) -> Checked {
         require(
             !self.source.is_empty(),

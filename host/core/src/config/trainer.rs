@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::{Amount, Checked, Seconds, is_default, one_or_many, require};
 
 /// More than any machine has cores.
-const MOST_THREADS: usize = 1024;
+const MAX_THREADS: usize = 1024;
 
 /// `[trainer]`: Lightning's names and meanings, and a few of our own.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,9 +21,11 @@ pub struct TrainerConfig {
     pub max_steps: i64,
     /// Training time over all attempts.
     pub max_time: Option<Seconds>,
-    /// A request to stop waits for this many epochs.
+    /// Training continues for at least this many epochs, even if a hook asks to stop or `max_time` is
+    /// reached. `max_steps` and `max_epochs` still apply.
     pub min_epochs: u64,
-    /// A request to stop waits for this many steps.
+    /// Training continues for at least this many steps, even if a hook asks to stop or `max_time` is
+    /// reached. `max_steps` and `max_epochs` still apply.
     pub min_steps: u64,
     /// Batches whose gradients are accumulated for one update.
     pub accumulate_grad_batches: u64,
@@ -33,7 +35,8 @@ pub struct TrainerConfig {
     pub val_check_interval: Amount,
     /// Validate in every nth epoch only; 0 counts `val_check_interval` across epochs.
     pub check_val_every_n_epoch: u64,
-    /// Steps between validations, across epochs, in place of the two settings before.
+    /// Steps between validations, across epochs, in place of `val_check_interval` and
+    /// `check_val_every_n_epoch`.
     pub val_every_n_steps: Option<u64>,
     /// Which weights are tested after training.
     #[serde(skip_serializing_if = "is_default")]
@@ -80,7 +83,7 @@ pub struct TrainerConfig {
     pub threads: Option<usize>,
     /// Where the model runs.
     pub device: Device,
-    /// What carries gradients between ranks.
+    /// The `torch.distributed` backend.
     #[serde(skip_serializing_if = "Backend::is_auto")]
     pub backend: Backend,
     /// How long ranks wait for a missing one.
@@ -184,9 +187,9 @@ impl TrainerConfig {
         }
         let threads = self.threads.unwrap_or(1);
         require(
-            threads <= MOST_THREADS,
+            threads <= MAX_THREADS,
             "threads",
-            format!("is {threads}; the limit is {MOST_THREADS}"),
+            format!("is {threads}; the limit is {MAX_THREADS}"),
         )?;
         require(
             !matches!(self.val_check_interval, Amount::Count(0) | Amount::Fraction(0.0)),
@@ -335,7 +338,7 @@ impl fmt::Display for Device {
     }
 }
 
-/// What carries gradients between ranks. Naming one makes a process group even for one rank.
+/// The `torch.distributed` backend. Naming one makes a process group even for one rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Backend {

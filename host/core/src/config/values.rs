@@ -75,7 +75,7 @@ impl fmt::Display for Size {
     }
 }
 
-/// Some of a set's batches: `1` is a count and `1.0` a fraction.
+/// Some of a dataset's batches: `1` is a count and `1.0` a fraction.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(untagged)]
 pub enum Amount {
@@ -86,7 +86,7 @@ pub enum Amount {
 }
 
 impl Amount {
-    /// The whole set.
+    /// The whole dataset.
     pub const ALL: Self = Self::Fraction(1.0);
 
     /// How many of `total` this is, rounded down; a count may be more than `total`.

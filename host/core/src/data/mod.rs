@@ -1,4 +1,4 @@
-//! What the loop needs of data: sets with numbered rows, and streams of unknown length.
+//! What the loop needs of data: datasets with indexed samples, and streams of unknown length.
 
 mod source;
 
@@ -10,19 +10,19 @@ pub use source::{BatchPlan, BatchStream, Contents, Loader, ResumableStream, Sour
 
 use crate::array::{Array, DType, NamedArrays};
 
-/// One rank's share of a batch. It may have no rows, and then it may have no tensors.
+/// One rank's share of a batch. It may have no samples, and then it may have no tensors.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Batch {
-    /// The tensors; dimension 0 of each is the rows.
+    /// The tensors; dimension 0 of each is the batch dimension.
     pub tensors: NamedArrays,
-    /// How many rows there are.
+    /// How many samples there are.
     pub rows: usize,
 }
 
 impl Batch {
     /// The tensor of that name.
     pub fn get(&self, name: &str) -> Option<&Array> {
-        self.tensors.iter().find(|(own, _)| own == name).map(|(_, array)| array)
+        self.tensors.iter().find(|(key, _)| key == name).map(|(_, array)| array)
     }
 }
 
@@ -46,12 +46,12 @@ pub struct Staged {
     pub object: Option<BatchObject>,
     /// Its length in time, if it is one split of a longer batch.
     pub time_steps: Option<usize>,
-    /// Where the batch has no samples: one to run the model on, which counts for nothing.
+    /// If the batch has no samples: a dummy batch to run the model on, whose results are ignored.
     pub stand_in: Option<Box<Staged>>,
 }
 
 impl Staged {
-    /// A batch without samples, for which `other` stands in.
+    /// A batch without samples, with `other` as its dummy batch.
     pub fn standing_in(other: Self) -> Self {
         Self { stand_in: Some(Box::new(other)), ..Self::default() }
     }
@@ -70,14 +70,14 @@ impl From<Batch> for Staged {
     }
 }
 
-/// One of the tensors that every batch of a set has.
+/// One of the tensors that every batch of a dataset has.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Field {
     /// The name under which the model takes it.
     pub name: String,
     /// Its elements' type.
     pub dtype: DType,
-    /// The shape of one row; `None` where the size differs between batches.
+    /// The shape of one sample; `None` where the size differs between batches.
     pub row_shape: Vec<Option<usize>>,
 }
 
@@ -90,15 +90,17 @@ pub struct RngKey {
     pub epoch: u64,
 }
 
-/// A dataset whose samples can be read in any order. The loop owns shuffling, sharing and prefetching.
+/// A dataset whose samples can be read in any order. The loop owns shuffling, sharding and
+/// prefetching.
 pub trait Dataset: Send + Sync {
     /// The tensors of each batch.
     fn fields(&self) -> &[Field];
 
-    /// How many rows there are.
+    /// How many samples there are.
     fn rows(&self) -> usize;
 
-    /// Reads the rows at `indices`, which is never empty. The result depends on the arguments alone.
+    /// Reads the samples at `indices`, which is never empty. The result depends on the arguments
+    /// alone.
     fn fetch(&self, indices: &[usize], rng_key: RngKey) -> Result<Batch>;
 
     /// The name of each class, by number, where the labels were words or folders.
@@ -107,7 +109,7 @@ pub trait Dataset: Send + Sync {
     }
 }
 
-/// Computes a metric that is no mean of batches, such as F1, over a whole evaluation set.
+/// Computes a metric that is not a mean over batches, such as F1, over a whole evaluation set.
 pub trait Scorer {
     /// Takes in this rank's share of a batch, with what the model returned for it.
     fn observe(&mut self, batch: &Batch, outputs: &dyn Outputs) -> Result<()>;
@@ -115,7 +117,7 @@ pub trait Scorer {
     /// Gives what was observed, for [`Scorer::score`] on every rank, and starts afresh.
     fn take(&mut self) -> Result<Vec<u8>>;
 
-    /// Scores the whole set from what each rank took. Names carry no `val/` prefix.
+    /// Scores the whole dataset from what each rank took. Names carry no `val/` prefix.
     fn score(&self, parts: &[Vec<u8>]) -> Result<Vec<(String, Score)>>;
 }
 

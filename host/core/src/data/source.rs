@@ -6,27 +6,27 @@ use anyhow::Result;
 
 use super::{Batch, Dataset, Field, RngKey, Staged};
 
-/// One rank's own batches, of a number that nobody knows beforehand.
+/// One rank's batches, whose number is not known beforehand.
 pub type BatchStream = Box<dyn Iterator<Item = Result<Batch>>>;
 
-/// What a set holds for one pass.
+/// What a dataset holds for one pass.
 pub enum Contents {
-    /// Numbered rows, the same on every rank.
+    /// Indexed samples, the same on every rank.
     Rows(Arc<dyn Dataset>),
     /// This rank's batches. To resume, the loop reads and drops those that were used.
     Stream(BatchStream),
-    /// Numbered rows, the same on every rank, which are not to be read on another thread.
+    /// Indexed samples, the same on every rank, which are not to be read on another thread.
     Loader(Box<dyn Loader>),
     /// This rank's batches, from where [`Source::restore`] has put them.
     Resumable(Box<dyn ResumableStream>),
 }
 
-/// The indices of each batch that a pass will ask for, in order. None is empty.
+/// The indices of each batch that a pass will ask for, in order. No batch is empty.
 pub type BatchPlan = Box<dyn Iterator<Item = Vec<usize>> + Send + Sync>;
 
-/// A dataset that does its own reading ahead.
+/// A dataset that does its own prefetching.
 pub trait Loader {
-    /// How many rows there are.
+    /// How many samples there are.
     fn rows(&self) -> usize;
 
     /// Begins a pass.
@@ -41,16 +41,16 @@ pub trait ResumableStream {
     /// The next batch, which has samples.
     fn next(&mut self) -> Result<Option<Staged>>;
 
-    /// Once it has ended: a batch that can stand in while other ranks go on.
+    /// A dummy batch to run once this stream has ended, while other ranks still have samples.
     fn stand_in(&mut self) -> Result<Staged>;
 }
 
-/// A set that is opened anew for each pass, and so can reload.
+/// A dataset that is opened anew for each pass, and so can reload.
 pub trait Source {
     /// Its contents for `epoch`, on `rank` of `ranks`.
     fn open(&mut self, epoch: u64, rank: usize, ranks: usize) -> Result<Contents>;
 
-    /// The rows that a pass is expected to have; `None` for a stream.
+    /// The samples that a pass is expected to have; `None` for a stream.
     fn rows(&self) -> Option<usize>;
 
     /// The tensors of each batch, where they are known beforehand.
@@ -58,7 +58,7 @@ pub trait Source {
         None
     }
 
-    /// The samples of a batch over all ranks, for an evaluation set that does not follow the run's.
+    /// The batch size over all ranks, for an evaluation set that has its own.
     fn batch_size(&self) -> Option<usize> {
         None
     }
@@ -69,7 +69,7 @@ pub trait Source {
         Ok(Vec::new())
     }
 
-    /// Takes up a saved state, before the first pass.
+    /// Loads a saved state, before the first pass.
     fn restore(&mut self, _state: &[u8]) -> Result<()> {
         Ok(())
     }
@@ -89,7 +89,7 @@ impl Source for Arc<dyn Dataset> {
     }
 }
 
-/// The sets of a run.
+/// The datasets of a run.
 #[derive(Default)]
 pub struct Sources {
     /// The training set; evaluation needs none.

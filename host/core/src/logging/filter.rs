@@ -34,7 +34,7 @@ impl Filter {
     }
 
     /// The most verbose level of any target.
-    pub(super) fn widest(&self) -> LevelFilter {
+    pub(super) fn max_level(&self) -> LevelFilter {
         self.0.iter().map(|(_, level)| level).fold(LevelFilter::ERROR, LevelFilter::max)
     }
 

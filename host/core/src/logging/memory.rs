@@ -1,14 +1,14 @@
-//! What has been said already.
+//! Remembers what has been logged, so that it is not repeated.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, Hash, RandomState};
 
-/// The memory behind warn-once and log-on-change. Whoever owns the thing it describes owns it, so
-/// it goes when that thing goes, and a second run or a new model reports again.
+/// The state behind warn-once and log-on-change. It is a field of whatever logs, and not global, so
+/// that a second run or a new model reports again.
 #[derive(Debug, Default)]
 pub struct LogMemory {
     hasher: RandomState,
-    said: HashMap<u64, u64>,
+    logged: HashMap<u64, u64>,
 }
 
 impl LogMemory {
@@ -23,10 +23,10 @@ impl LogMemory {
     /// Whether `value` differs from the last one under `key`; a first value does.
     pub fn changed(&mut self, key: impl Hash, value: impl Hash) -> bool {
         let (key, value) = (self.hasher.hash_one(key), self.hasher.hash_one(value));
-        if self.said.len() >= Self::CAPACITY && !self.said.contains_key(&key) {
+        if self.logged.len() >= Self::CAPACITY && !self.logged.contains_key(&key) {
             return false;
         }
-        self.said.insert(key, value) != Some(value)
+        self.logged.insert(key, value) != Some(value)
     }
 }
 

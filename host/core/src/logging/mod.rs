@@ -26,7 +26,7 @@ pub enum Audience {
     Main,
     /// Every rank's, as they come: `audience = "all"`.
     All,
-    /// Every rank's, in rank order, once ranks next meet: `audience = "ordered"`.
+    /// Every rank's, in rank order, once ranks next exchange them: `audience = "ordered"`.
     Ordered,
 }
 
@@ -46,7 +46,10 @@ impl std::str::FromStr for Audience {
 
     fn from_str(name: &str) -> Result<Self, Self::Err> {
         let known = [Self::Main, Self::All, Self::Ordered];
-        known.into_iter().find(|own| own.name() == name).ok_or("give main, all or ordered")
+        known
+            .into_iter()
+            .find(|audience| audience.name() == name)
+            .ok_or("give main, all or ordered")
     }
 }
 

@@ -16,7 +16,7 @@ use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use super::{Audience, Filter, print};
 
 /// Lines held for a file that is not open yet, or until the ranks next exchange them.
-const HELD_LINES: usize = 10_000;
+const MAX_BUFFERED_LINES: usize = 10_000;
 
 type Terminal = Box<dyn Fn(&str) + Send>;
 
@@ -72,7 +72,7 @@ pub fn open_file(out: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Ends a run's log file.
+/// Closes this rank's log file.
 pub fn close_file() {
     output().file = None;
 }
@@ -106,7 +106,7 @@ impl Output {
         let entry = format!("{time} {level:5} {text}\n");
         match &mut self.file {
             Some(file) => drop(file.write_all(entry.as_bytes())),
-            None if self.for_file.len() < HELD_LINES => self.for_file.push(entry),
+            None if self.for_file.len() < MAX_BUFFERED_LINES => self.for_file.push(entry),
             None => {}
         }
 
@@ -125,7 +125,7 @@ impl Output {
             Level::TRACE => "trace: ",
         };
         let line = format!("{rank}{level}{text}");
-        if tagged && audience == Audience::Ordered && self.ordered.len() < HELD_LINES {
+        if tagged && audience == Audience::Ordered && self.ordered.len() < MAX_BUFFERED_LINES {
             self.ordered.push(line);
         } else {
             self.show(&line);
@@ -145,7 +145,7 @@ impl<S: Subscriber> Layer<S> for RankLayer {
     }
 
     fn max_level_hint(&self) -> Option<LevelFilter> {
-        Some(self.filter.widest())
+        Some(self.filter.max_level())
     }
 
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
@@ -157,7 +157,7 @@ impl<S: Subscriber> Layer<S> for RankLayer {
         }
         let audience = fields.audience.filter(|&a| a != Audience::Main).unwrap_or(self.audience);
         let source = fields.plugin.map(|name| format!("{name}: ")).unwrap_or_default();
-        // A plugin's text must not steer the terminal.
+        // A plugin must not be able to send escape sequences to the terminal.
         let text = format!("{source}{}{}", fields.message, fields.others)
             .replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), "\u{FFFD}");
         output().record(level, audience, &text);

@@ -7,9 +7,9 @@ use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 /// How long a line is waited for before the reader counts as stalled.
-const PATIENCE: Duration = Duration::from_millis(500);
+const STALL_TIMEOUT: Duration = Duration::from_millis(500);
 /// The lines that are held for a stalled reader. Older ones are then in the log file alone.
-const HELD_LINES: usize = 10_000;
+const MAX_BUFFERED_LINES: usize = 10_000;
 
 struct Queue {
     lines: VecDeque<String>,
@@ -44,20 +44,20 @@ pub fn print(line: &str) {
     }
     let mut queue = queue();
     let is_stalled = queue.is_busy();
-    if queue.lines.len() >= HELD_LINES {
+    if queue.lines.len() >= MAX_BUFFERED_LINES {
         queue.lines.pop_front();
     }
     queue.lines.push_back(line);
     CHANGED.notify_all();
     if !is_stalled {
-        drop(CHANGED.wait_timeout_while(queue, PATIENCE, Queue::is_busy));
+        drop(CHANGED.wait_timeout_while(queue, STALL_TIMEOUT, Queue::is_busy));
     }
 }
 
 /// Before the process exits: waits for a stalled reader to take the held lines, until `gives_up`.
 pub fn flush(gives_up: impl Fn() -> bool) {
     let is_busy = || {
-        let waited = CHANGED.wait_timeout_while(queue(), PATIENCE, Queue::is_busy);
+        let waited = CHANGED.wait_timeout_while(queue(), STALL_TIMEOUT, Queue::is_busy);
         waited.is_ok_and(|(_, wait)| wait.timed_out())
     };
     while is_busy() && !gives_up() {}

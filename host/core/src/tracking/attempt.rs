@@ -39,14 +39,14 @@ impl Tracking {
         mut entries: Vec<TrackerEntry>,
         from: Mark,
     ) -> Result<Self> {
-        let runs_here = |entry: &TrackerEntry| run.rank == 0 || entry.all_ranks;
+        let runs_here = |entry: &TrackerEntry| entry.runs_on(run.rank);
         let names = entries.iter().map(|entry| (entry.name.clone(), runs_here(entry))).collect();
         entries.retain(runs_here);
         let mut active = None;
         if run.rank == 0 || !entries.is_empty() {
             let positions = entries.iter().map(|entry| saved_position(out, &entry.name, run.rank));
             let seen = positions.map(|position| position.newest_seq()).max();
-            let on_loss = |steps: &[_]| keep_copies(out, run.rank, &entries, steps);
+            let on_loss = |steps: &[_]| back_up_before_loss(out, run.rank, &entries, steps);
             let journal = Arc::new(Journal::open(out, run, from, seen.unwrap_or(0), on_loss)?);
             active = Some((journal, Feeds::start(out, run, entries)?));
         }
@@ -104,7 +104,7 @@ impl Tracking {
 
 /// Warns that the journal lacks records of these `steps`. Trackers that write their files anew from
 /// the journal would drop them, so those files are copied first, as is the damaged journal.
-fn keep_copies(
+fn back_up_before_loss(
     out: &Path,
     rank: usize,
     trackers: &[TrackerEntry],
@@ -117,8 +117,8 @@ fn keep_copies(
         fs::create_dir(&copies)?;
         fs::copy(&journal, journal_path(&copies, rank))?;
         trackers.iter().try_for_each(|TrackerEntry { name, .. }| {
-            let (own, copy) = (folder::plugin_folder(out, name, rank), copies.join(name));
-            if own.is_dir() { storage::copy_folder(&own, &copy) } else { Ok(()) }
+            let (original, copy) = (folder::plugin_folder(out, name, rank), copies.join(name));
+            if original.is_dir() { storage::copy_folder(&original, &copy) } else { Ok(()) }
         })
     };
     copy().with_context(|| format!("cannot copy the trackers' files to {}", copies.display()))?;
@@ -135,7 +135,7 @@ fn keep_copies(
 }
 
 /// Ends the journal of a rank that died with a `failed` record, and delivers it to that rank's
-/// trackers. Gives the place where the rank stopped.
+/// trackers. Returns the mark at which the rank stopped.
 pub fn finish_abandoned(
     out: &Path,
     run: &RunInfo,
@@ -152,6 +152,6 @@ pub fn finish_abandoned(
         journal.append(failed, None)?;
         journal.sync()?;
     }
-    entries.retain(|entry| run.rank == 0 || entry.all_ranks);
+    entries.retain(|entry| entry.runs_on(run.rank));
     Ok((journal.mark(), Feeds::start(out, run, entries)?.finish_within(wait)?))
 }

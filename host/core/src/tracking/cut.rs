@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::journal::{Mark, write_line, write_whole};
+use super::journal::{Mark, write_atomically, write_line};
 use super::reader::{Head, Reader};
 use super::record::{Body, Record};
 
@@ -32,19 +32,20 @@ pub(super) fn cut(
     let kept_seq = kept.map_or(start_seq, |head| head.seq).max(start_seq);
     let kept_bytes = reader.offset();
     let seq = last_seq.max(seen_seq).max(kept_seq).saturating_add(1);
-    // With a sound record next, nothing is lost: the checkpoint is from an attempt that was taken back.
-    let is_sound = |line| Head::of(line).is_some() && body(line) != Some(Body::Gap);
-    let ends_early = from.seq != u64::MAX && !reader.read_line()?.is_some_and(is_sound);
+    // If an intact record follows, the file has lost nothing, even if it lacks `from.seq`. The
+    // checkpoint is then from an attempt that an earlier resume has already cut off.
+    let is_intact = |line| Head::of(line).is_some() && body(line) != Some(Body::Gap);
+    let ends_early = from.seq != u64::MAX && !reader.read_line()?.is_some_and(is_intact);
 
     if kept_bytes < whole {
         let mut old = File::open(path)?;
         old.seek(SeekFrom::Start(kept_bytes))?;
-        write_whole(path, &path.with_extension(format!("cut-{seq:08}.jsonl")), |side| {
+        write_atomically(path, &path.with_extension(format!("cut-{seq:08}.jsonl")), |side| {
             io::copy(&mut old.take(whole - kept_bytes), side)?;
             Ok(())
         })?;
     }
-    write_whole(path, path, |file| {
+    write_atomically(path, path, |file| {
         let mut new =
             NewJournal { file: BufWriter::new(file), last: Mark::default(), lost: vec![] };
         reader.seek(0)?;
@@ -71,7 +72,7 @@ struct NewJournal<'a> {
 }
 
 impl NewJournal<'_> {
-    /// Copies the sound lines up to the byte `end`, whose `seq` must rise within `seqs`.
+    /// Copies the intact lines up to the byte `end`, whose `seq` must rise within `seqs`.
     fn copy(&mut self, old: &mut Reader, end: u64, seqs: RangeInclusive<u64>) -> Result<()> {
         let (mut follows_damage, mut least_seq) = (false, *seqs.start());
         while old.offset() < end

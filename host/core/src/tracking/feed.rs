@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::anyhow;
 
 use super::position::{Position, PositionFile};
-use super::reader::{Batch, Reader, journal_path, last_seq};
+use super::reader::{Reader, RecordBatch, journal_path, last_seq};
 use super::record::Record;
 use super::replay::ReplayRequest;
 use super::status::{Mode, SharedStatus};
@@ -18,15 +18,15 @@ use crate::folder::{FolderGuard, plugin_folder};
 use crate::run::RunInfo;
 
 /// How often an idle feed polls for records. Polling means that the training thread wakes nobody.
-const POLL: Duration = Duration::from_millis(250);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
+const MAX_BACKOFF: Duration = Duration::from_secs(30);
 /// The longest back-off while somebody waits for the last records.
 const DRAINING_BACKOFF: Duration = Duration::from_secs(1);
-const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
-const RESTARTS: u32 = 3;
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(3600);
+const MAX_RESTARTS: u32 = 3;
 /// A tracker that has run this long without a failure has all its restarts again.
-const HEALTHY: Duration = Duration::from_secs(600);
+const RESTART_WINDOW: Duration = Duration::from_secs(600);
 
 pub(super) struct Feed {
     entry: TrackerEntry,
@@ -45,7 +45,7 @@ pub(super) struct Feed {
     /// The step at which the latest batch begins, for messages.
     step: u64,
     warned_of_damage: bool,
-    /// From when the wait for the next heartbeat counts.
+    /// The next heartbeat is due one interval after this.
     last_heartbeat: Instant,
     /// Whether the latest instance wanted heartbeats, so that a new one must not wait for records.
     wants_heartbeats: bool,
@@ -62,7 +62,7 @@ struct PendingBatch {
     is_repeat: bool,
 }
 
-enum Progress {
+enum Advance {
     /// Records were taken, and `more` may be waiting.
     Delivered {
         more: bool,
@@ -116,24 +116,28 @@ impl Feed {
                 break;
             }
             match self.guarded_advance(mode) {
-                Ok(Progress::Closed) => break,
-                Ok(Progress::Delivered { more }) => {
+                Ok(Advance::Closed) => break,
+                Ok(Advance::Delivered { more }) => {
                     if std::mem::take(&mut retries) > 0 {
-                        tracing::info!(audience = "all", "{} takes records again", self.who());
+                        tracing::info!(
+                            audience = "all",
+                            "{} takes records again",
+                            self.log_prefix()
+                        );
                     }
                     // Without a pause, a fast run would be followed a few records at a time.
                     if !more {
                         self.idle();
                     }
                 }
-                Ok(Progress::Opened) => {}
-                Ok(Progress::Idle) => self.idle(),
+                Ok(Advance::Opened) => {}
+                Ok(Advance::Idle) => self.idle(),
                 Err(TrackerError::Retry { cause, after }) => {
                     if !std::mem::replace(&mut warned_of_retry, true) {
                         tracing::warn!(
                             audience = "all",
                             "{}: {cause}. Its records wait in the journal, and it will be tried again.",
-                            self.who()
+                            self.log_prefix()
                         );
                     }
                     self.shared.lock().last_error = Some(cause);
@@ -141,46 +145,48 @@ impl Feed {
                     retries += 1;
                 }
                 Err(TrackerError::Fatal(error)) => {
-                    failures = if last_failure.elapsed() < HEALTHY { failures + 1 } else { 1 };
+                    failures =
+                        if last_failure.elapsed() < RESTART_WINDOW { failures + 1 } else { 1 };
                     last_failure = Instant::now();
-                    if !self.survives(failures, format!("{error:#}")) {
+                    if !self.restart_or_disable(failures, format!("{error:#}")) {
                         break;
                     }
                 }
             }
         }
         let shared = Arc::clone(&self.shared);
-        // Closing it is not enough: a forked process, such as a loader's worker, has the file too.
+        // Closing the file would not unlock it while a forked process, such as a data loader's
+        // worker, has it open.
         let lock = self.lock.take();
         drop(self);
         drop(lock.map(|lock| lock.unlock()));
         shared.change(|status| status.ended = true);
     }
 
-    fn who(&self) -> String {
+    fn log_prefix(&self) -> String {
         format!("tracker \"{}\", rank {}, step {}", self.entry.name, self.run.rank, self.step)
     }
 
     fn idle(&self) {
-        self.shared.wait_for(POLL, |status| status.mode != Mode::Follow);
+        self.shared.wait_for(POLL_INTERVAL, |status| status.mode != Mode::Follow);
     }
 
-    /// Drops the instance, and says whether another may start.
-    fn survives(&mut self, failures: u32, cause: String) -> bool {
+    /// Drops the failed instance. Returns `false` if the tracker is now disabled.
+    fn restart_or_disable(&mut self, failures: u32, cause: String) -> bool {
         (self.tracker, self.pending) = (None, None);
         // The batch may have been too much for its time or memory.
         self.batch_size = (self.batch_size / 4).max(1);
         self.shared.lock().last_error = Some(cause.clone());
-        if failures > RESTARTS {
+        if failures > MAX_RESTARTS {
             tracing::warn!(
                 audience = "all",
-                "{}: {cause}. It is disabled after {RESTARTS} restarts; `roundpen replay` can deliver its records later.",
-                self.who()
+                "{}: {cause}. It is disabled after {MAX_RESTARTS} restarts; `roundpen replay` can deliver its records later.",
+                self.log_prefix()
             );
             self.shared.lock().disabled = true;
             return false;
         }
-        tracing::debug!("{}: {cause}. It restarts from its saved position.", self.who());
+        tracing::debug!("{}: {cause}. It restarts from its saved position.", self.log_prefix());
         self.shared.lock().restarts += 1;
         self.back_off(failures - 1, None);
         true
@@ -188,18 +194,18 @@ impl Feed {
 
     fn back_off(&self, attempts: u32, asked: Option<Duration>) {
         if let Some(asked) = asked {
-            let pause = asked.clamp(FIRST_BACKOFF, LONGEST_RETRY_AFTER);
+            let pause = asked.clamp(FIRST_BACKOFF, MAX_RETRY_AFTER);
             self.shared.wait_for(pause, |status| status.mode == Mode::Quit);
             return;
         }
         let mode = self.shared.lock().mode;
-        let longest = if mode == Mode::Follow { LONGEST_BACKOFF } else { DRAINING_BACKOFF };
+        let longest = if mode == Mode::Follow { MAX_BACKOFF } else { DRAINING_BACKOFF };
         let pause = (FIRST_BACKOFF * (1 << attempts.min(16))).min(longest);
         self.shared.wait_for(pause, |status| status.mode != mode || mode == Mode::Quit);
     }
 
     /// Times [`Feed::advance`], and treats a native tracker's panic as a failure.
-    fn guarded_advance(&mut self, mode: Mode) -> Result<Progress, TrackerError> {
+    fn guarded_advance(&mut self, mode: Mode) -> Result<Advance, TrackerError> {
         let began = Instant::now();
         self.shared.lock().call_began = Some(began);
         let progress = catch_unwind(AssertUnwindSafe(|| self.advance(mode)))
@@ -208,13 +214,13 @@ impl Feed {
         (status.call_began, status.busy) = (None, status.busy + began.elapsed());
         if let Ok(progress) = &progress {
             status.seq = self.position.seq;
-            status.last_error.take_if(|_| !matches!(progress, Progress::Opened));
+            status.last_error.take_if(|_| !matches!(progress, Advance::Opened));
         }
         progress
     }
 
     /// Does the next thing that is due: starts the tracker, writes one batch, or closes it.
-    fn advance(&mut self, mode: Mode) -> Result<Progress, TrackerError> {
+    fn advance(&mut self, mode: Mode) -> Result<Advance, TrackerError> {
         if self.lock.is_none() {
             let Some(lock) = self.file.lock()? else { return self.watch_other_feed(mode) };
             self.position = self.file.read()?;
@@ -234,9 +240,9 @@ impl Feed {
         if self.pending.is_none() {
             if mode == Mode::Follow {
                 let must_restart = self.wants_heartbeats && self.tracker.is_none();
-                return if must_restart { self.open() } else { Ok(Progress::Idle) };
+                return if must_restart { self.open() } else { Ok(Advance::Idle) };
             } else if self.position.closed {
-                return Ok(Progress::Closed);
+                return Ok(Advance::Closed);
             }
         }
         let Some(tracker) = &mut self.tracker else { return self.open() };
@@ -245,7 +251,7 @@ impl Feed {
             let mut position = self.position.clone();
             position.closed = true;
             self.store(position)?;
-            return Ok(Progress::Closed);
+            return Ok(Advance::Closed);
         };
         let (began, is_full) = (Instant::now(), *is_full);
         if let Some(last) = records.last() {
@@ -260,15 +266,17 @@ impl Feed {
         self.shared.lock().delivered += count;
         self.pending = None;
         self.batch_size = next_batch_size(self.batch_size, is_full, began.elapsed());
-        Ok(Progress::Delivered { more: is_full || replay })
+        Ok(Advance::Delivered { more: is_full || replay })
     }
 
-    /// A heartbeat that is to be retried holds back no record: the next one takes its place.
+    /// A heartbeat that asks for a retry is dropped, so that it delays no records.
     fn heartbeat_if_due(&mut self) -> Result<(), TrackerError> {
         let Some(tracker) = &mut self.tracker else { return Ok(()) };
         let interval = tracker.heartbeat_interval();
         self.wants_heartbeats = interval.is_some();
-        if interval.is_none_or(|interval| self.last_heartbeat.elapsed() < interval.max(POLL)) {
+        if interval
+            .is_none_or(|interval| self.last_heartbeat.elapsed() < interval.max(POLL_INTERVAL))
+        {
             return Ok(());
         }
         let outcome = tracker.heartbeat();
@@ -282,8 +290,8 @@ impl Feed {
                 Ok(())
             }
             Err(TrackerError::Retry { cause, after }) => {
-                tracing::debug!("{}: a heartbeat failed: {cause}", self.who());
-                self.last_heartbeat += after.unwrap_or_default().min(LONGEST_RETRY_AFTER);
+                tracing::debug!("{}: a heartbeat failed: {cause}", self.log_prefix());
+                self.last_heartbeat += after.unwrap_or_default().min(MAX_RETRY_AFTER);
                 Ok(())
             }
             fatal => fatal,
@@ -291,7 +299,7 @@ impl Feed {
     }
 
     /// Starts an instance from the saved state.
-    fn open(&mut self) -> Result<Progress, TrackerError> {
+    fn open(&mut self) -> Result<Advance, TrackerError> {
         let state = self.position.state()?;
         self.replay = ReplayRequest::default();
         let mut tracker = self.replay.allow_during(Some(self.position.newest_seq()), || {
@@ -302,18 +310,18 @@ impl Feed {
             self.pending = None;
         }
         (self.tracker, self.last_heartbeat) = (Some(tracker), Instant::now());
-        Ok(Progress::Opened)
+        Ok(Advance::Opened)
     }
 
-    /// While another process feeds the tracker, this feed is done once that one has delivered the
-    /// records that there were.
-    fn watch_other_feed(&mut self, mode: Mode) -> Result<Progress, TrackerError> {
+    /// Called while another process holds the tracker's lock. When draining, this feed is done once
+    /// that process has delivered the records that the journal had when draining began.
+    fn watch_other_feed(&mut self, mode: Mode) -> Result<Advance, TrackerError> {
         self.position = self.file.read()?;
         self.shared.lock().seq = self.position.seq;
         if mode == Mode::Drain {
             let last = last_seq(&journal_path(&self.out, self.run.rank))?;
             if self.position.seq >= *self.awaited_seq.get_or_insert(last) {
-                return Ok(Progress::Closed);
+                return Ok(Advance::Closed);
             }
         }
         Err(TrackerError::Retry { cause: "another process is feeding it".into(), after: None })
@@ -339,14 +347,14 @@ impl Feed {
             tracing::warn!(
                 audience = "all",
                 "{}: {} has lines that are damaged or from a newer roundpen; they are left out",
-                self.who(),
+                self.log_prefix(),
                 path.display()
             );
         }
         let name = &self.entry.name;
         batch.records.retain(|record| record.tracker.as_ref().is_none_or(|only| only == name));
         self.step = batch.records.first().map_or(self.step, |record| record.step);
-        let Batch { mut records, mut last_seq, full: mut is_full, .. } = batch;
+        let RecordBatch { mut records, mut last_seq, full: mut is_full, .. } = batch;
         let repeats = records.partition_point(|record| record.seq <= self.position.newest_seq());
         if (1..records.len()).contains(&repeats) {
             records.truncate(repeats);

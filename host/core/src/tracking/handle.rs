@@ -11,7 +11,7 @@ use crate::metrics::Metrics;
 use crate::run::RunInfo;
 use crate::suggest;
 
-/// Where in a run a loop of the user's own puts a record. What is left out stays as it was.
+/// The step and epoch that a user's own loop gives a record. `None` keeps the previous value.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct At {
     /// The step.
@@ -27,7 +27,8 @@ pub trait Sink: Send + Sync {
     /// Adds a record at the run's current step, for one tracker or for all.
     fn append(&self, body: Body, tracker: Option<&str>) -> Result<()>;
 
-    /// The same at a step of the caller's choice. A sink that is moved by the loop keeps to the loop's step.
+    /// Adds a record at a step of the caller's choice. The default ignores that step, since
+    /// Roundpen's own loop sets it.
     fn append_at(&self, _at: At, body: Body, tracker: Option<&str>) -> Result<()> {
         self.append(body, tracker)
     }
@@ -69,7 +70,7 @@ impl TrackerHandle {
 
     /// A handle for one tracker alone.
     pub fn named(&self, name: &str) -> Result<Self> {
-        let Some((_, runs_here)) = self.trackers.iter().find(|(own, _)| own == name) else {
+        let Some((_, runs_here)) = self.trackers.iter().find(|(key, _)| key == name) else {
             anyhow::bail!("no tracker \"{name}\"; {}", suggest::hint(name, self.names()));
         };
         let sink = self.sink.clone().filter(|_| *runs_here);
@@ -204,9 +205,9 @@ impl TrackerHandle {
 
 /// Refuses a name that no tracker could show.
 pub fn check_name(name: &str) -> Result<()> {
-    const LONGEST: usize = 4096;
+    const MAX_BYTES: usize = 4096;
     ensure!(!name.is_empty(), "a record's name is empty");
-    ensure!(name.len() <= LONGEST, "a name of {} bytes is longer than {LONGEST}", name.len());
+    ensure!(name.len() <= MAX_BYTES, "a name of {} bytes is longer than {MAX_BYTES}", name.len());
     ensure!(!name.contains(char::is_control), "the name {name:?} holds a control character");
     Ok(())
 }

@@ -50,7 +50,7 @@ struct End {
     seq: u64,
     /// The bytes in whole lines.
     length: u64,
-    /// Whether part of a line may follow them.
+    /// Whether a partly written line may follow them.
     torn: bool,
     line: Vec<u8>,
 }
@@ -74,10 +74,10 @@ impl Journal {
             fs::create_dir_all(out).with_context(|| format!("cannot make {}", out.display()))?;
             let (run_id, name) = (run.id.clone(), run.name.clone());
             let start = Body::Start { format: FORMAT, run_id, name };
-            // A journal that was there and is gone is one that has lost all its records.
+            // A deleted journal is treated as one that has lost all its records.
             let was_there = seen_seq > 0;
             let at = Mark { seq: 1, ..if was_there { Mark::default() } else { from } };
-            write_whole(&path, &path, |file| write_line(file, at, start, None))?;
+            write_atomically(&path, &path, |file| write_line(file, at, start, None))?;
             start_seq = was_there.then_some(at.seq);
         }
         if let Some(start_seq) = start_seq {
@@ -87,7 +87,7 @@ impl Journal {
         Self::reopen(out, run.rank)
     }
 
-    /// Goes on after the last whole record of an existing journal.
+    /// Opens an existing journal, to append after its last complete record.
     pub fn reopen(out: &Path, rank: usize) -> Result<Self> {
         let path = journal_path(out, rank);
         let mut reader = Reader::open(&path)?;
@@ -177,7 +177,7 @@ pub(super) fn write_line(
 
 /// Replaces `target` atomically. `storage::replace` will not do: the main rank deletes its temporary
 /// files at start-up, while the other ranks are opening their journals in the same folder.
-pub(super) fn write_whole(
+pub(super) fn write_atomically(
     journal: &Path,
     target: &Path,
     fill: impl FnOnce(&mut File) -> Result<()>,

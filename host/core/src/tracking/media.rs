@@ -2,16 +2,17 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result};
-use sha2::{Digest, Sha256};
 
 use crate::folder::FolderGuard;
+use crate::storage;
 
 const FOLDER: &str = "media";
+/// Hexadecimal digits of the SHA-256 in a file's name.
+const HASH_DIGITS: usize = 32;
 
 /// The `media` folder of a run.
 pub(super) struct Media {
@@ -31,14 +32,10 @@ impl Media {
         self.guard.check()?;
         let mut store = || -> io::Result<(String, u64)> {
             fs::create_dir_all(&self.folder)?;
-            let mut temporary = tempfile::Builder::new()
-                .prefix(".draft-")
-                .permissions(fs::Permissions::from_mode(0o666))
-                .tempfile_in(&self.folder)?;
+            let mut temporary = storage::temporary_file(&self.folder)?;
             let size = io::copy(content, &mut temporary)?;
-            let mut digest = Sha256::new();
-            io::copy(&mut temporary.reopen()?, &mut digest)?;
-            let mut name = format!("{:.32x}", digest.finalize());
+            let mut name = storage::sha256_of(temporary.reopen()?)?;
+            name.truncate(HASH_DIGITS);
             if let Some(extension) = plain_extension(file_name) {
                 name = format!("{name}.{extension}");
             }

@@ -83,8 +83,8 @@ impl PositionFile {
         storage::replace(&self.0, &serde_json::to_vec(&Versioned { format: FORMAT, position })?)
     }
 
-    /// The right to feed this tracker, which ends with the file or its process; `None` while
-    /// another holds it.
+    /// Takes the lock that lets only one feed serve this tracker; `None` while another holds it. It
+    /// is released when the file is closed or its process ends.
     pub fn lock(&self) -> Result<Option<File>> {
         let path = self.0.with_extension("lock");
         let file = fs::create_dir_all(path.parent().unwrap_or(&path))
@@ -104,7 +104,7 @@ pub fn forget(out: &Path, name: &str, rank: usize) -> Result<()> {
         )
     })?;
     let folder = plugin_folder(out, name, rank);
-    // Only a tracker that has run here owns the folder: a hook of the same name does not lose its own.
+    // Without a position file no such tracker has run here, and the folder may belong to a hook.
     if file.0.exists() {
         fs::remove_file(&file.0).with_context(|| format!("cannot delete {}", file.0.display()))?;
         if folder.exists() {

@@ -16,7 +16,7 @@ pub const FORMAT: u32 = 1;
 const BATCH_BYTES: u64 = 4 << 20;
 
 /// No run comes near it, so a line with a higher `seq` is damaged.
-const HIGHEST_SEQ: u64 = 1 << 62;
+const MAX_SEQ: u64 = 1 << 62;
 
 /// The journal of one rank.
 pub fn journal_path(out: &Path, rank: usize) -> PathBuf {
@@ -26,7 +26,7 @@ pub fn journal_path(out: &Path, rank: usize) -> PathBuf {
     }
 }
 
-/// What every record has, of a known kind or not.
+/// The fields that every record has, even one of an unknown kind.
 #[derive(Debug, Deserialize)]
 pub(super) struct Head {
     pub seq: u64,
@@ -38,19 +38,19 @@ pub(super) struct Head {
 impl Head {
     /// `None` for a damaged line.
     pub fn of(line: &[u8]) -> Option<Self> {
-        serde_json::from_slice(line).ok().filter(|head: &Self| head.seq <= HIGHEST_SEQ)
+        serde_json::from_slice(line).ok().filter(|head: &Self| head.seq <= MAX_SEQ)
     }
 }
 
 /// The next records of a journal.
 #[derive(Default)]
-pub(super) struct Batch {
+pub(super) struct RecordBatch {
     pub records: Vec<Record>,
     /// The `seq` of the last line read, if there was one.
     pub last_seq: Option<u64>,
     /// How many lines were damaged or of an unknown kind.
     pub unreadable: u64,
-    /// Whether it ended for its size, and not with the journal.
+    /// Whether it reached its size limit, so that the journal may hold more.
     pub full: bool,
 }
 
@@ -129,12 +129,12 @@ impl Reader {
     }
 
     /// Up to `most` records that follow `seq`.
-    pub fn batch_after(&mut self, seq: u64, most: usize) -> io::Result<Batch> {
+    pub fn batch_after(&mut self, seq: u64, most: usize) -> io::Result<RecordBatch> {
         self.skip_while(|head| head.seq <= seq)?;
-        let (mut batch, mut bytes) = (Batch::default(), 0);
+        let (mut batch, mut bytes) = (RecordBatch::default(), 0);
         while batch.records.len() < most && bytes < BATCH_BYTES && self.next_line()? {
             // A `seq` that went back would have a feed read the same lines for ever.
-            let expected = batch.last_seq.unwrap_or(seq).saturating_add(1)..=HIGHEST_SEQ;
+            let expected = batch.last_seq.unwrap_or(seq).saturating_add(1)..=MAX_SEQ;
             let record = serde_json::from_slice::<Record>(&self.line).ok();
             if let Some(record) = record.filter(|record| expected.contains(&record.seq)) {
                 bytes += self.line.len() as u64;
@@ -191,9 +191,9 @@ pub fn identity(path: &Path) -> Result<Option<Identity>> {
         );
     }
     match serde_json::from_slice(&reader.line) {
-        Ok(Record {
-            seq: seq @ ..=HIGHEST_SEQ, body: Body::Start { run_id, name, .. }, ..
-        }) => Ok(Some(Identity { id: run_id, name, seq })),
+        Ok(Record { seq: seq @ ..=MAX_SEQ, body: Body::Start { run_id, name, .. }, .. }) => {
+            Ok(Some(Identity { id: run_id, name, seq }))
+        }
         _ => bail!(
             "{}, line 1: this is not the start record of a journal; restore the file or move it away",
             path.display()

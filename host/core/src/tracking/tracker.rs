@@ -16,7 +16,7 @@ pub enum TrackerError {
     Retry {
         /// What went wrong.
         cause: String,
-        /// How long the service asked to be left alone.
+        /// How long the service asked us to wait, as in HTTP's `Retry-After`.
         after: Option<Duration>,
     },
     /// The instance is dropped, and a new one starts from the last saved state.
@@ -67,7 +67,7 @@ pub trait TrackerFactory: Send {
         replay: &ReplayRequest,
     ) -> Result<Box<dyn Tracker>, TrackerError>;
 
-    /// Whether its folder is all the output that it can have. If the folder is then deleted, the
+    /// Whether it can write nowhere but in its folder. If the folder is then deleted, the
     /// tracker can start afresh without repeating anything elsewhere.
     fn writes_only_files(&self) -> bool {
         false
@@ -82,4 +82,10 @@ pub struct TrackerEntry {
     pub all_ranks: bool,
     /// Starts its instances.
     pub factory: Box<dyn TrackerFactory>,
+}
+
+impl TrackerEntry {
+    pub(super) fn runs_on(&self, rank: usize) -> bool {
+        rank == 0 || self.all_ranks
+    }
 }

@@ -1,6 +1,6 @@
 //! Safetensors files, which are written and read one tensor at a time.
 
-mod pieces;
+mod multi_file;
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -11,7 +11,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-pub use pieces::{Shard, TensorFiles, write_shards};
+pub use multi_file::{Shard, TensorFiles, write_shards};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
@@ -19,7 +19,7 @@ use crate::array::{Array, DType, NamedArrays};
 use crate::storage;
 
 /// The limit that the format sets.
-const LONGEST_HEADER: u64 = 100_000_000;
+const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 const TYPES: [(DType, Dtype); 10] = [
     (DType::Bool, Dtype::BOOL),
@@ -104,9 +104,9 @@ pub fn write_entries(
     file: &mut dyn Write,
 ) -> Result<()> {
     let (mut index, mut end) = (Vec::new(), 0);
-    for (name, own, shape) in entries.iter().cloned() {
-        let (_, dtype) = TYPES.into_iter().find(|t| t.0 == own).context("unknown type")?;
-        let data_offsets = (end, end + shape.iter().product::<usize>() * own.size());
+    for (name, element, shape) in entries.iter().cloned() {
+        let (_, dtype) = TYPES.into_iter().find(|t| t.0 == element).context("unknown type")?;
+        let data_offsets = (end, end + shape.iter().product::<usize>() * element.size());
         end = data_offsets.1;
         index.push((name, TensorInfo { dtype, shape, data_offsets }));
     }
@@ -128,8 +128,8 @@ pub fn save(source: &dyn TensorSource, path: &Path) -> Result<()> {
 pub fn read(bytes: &[u8]) -> Result<NamedArrays> {
     let (start, header) = read_header(bytes, bytes.len() as u64)?;
     let array = |(name, info): (String, &TensorInfo)| {
-        let own = bytes[start as usize..][info.data_offsets.0..info.data_offsets.1].into();
-        Ok((name.clone(), Array::new(dtype_of(&name, info)?, info.shape.clone(), own)?))
+        let data = bytes[start as usize..][info.data_offsets.0..info.data_offsets.1].into();
+        Ok((name.clone(), Array::new(dtype_of(&name, info)?, info.shape.clone(), data)?))
     };
     Ok(header.tensors().into_iter().map(array).collect::<Result<InMemory>>()?.into_iter().collect())
 }
@@ -182,12 +182,12 @@ impl TensorSource for TensorFile {
     }
 }
 
-/// The header of a file of `length` bytes, after the position at which it ends.
+/// Reads the header of a file of `length` bytes. Returns the offset at which it ends, and the header.
 fn read_header(mut file: impl Read, length: u64) -> Result<(u64, Metadata)> {
     let mut size = [0; 8];
     file.read_exact(&mut size).context("it is too short to have a header")?;
     let size = u64::from_le_bytes(size);
-    ensure!(size <= LONGEST_HEADER.min(length), "it does not begin with a header's length");
+    ensure!(size <= MAX_HEADER_BYTES.min(length), "it does not begin with a header's length");
     let mut json = vec![0; size as usize];
     file.read_exact(&mut json).context("its header is cut short")?;
     let header: Metadata = serde_json::from_slice(&json).context("its header is malformed")?;

@@ -30,7 +30,7 @@ pub(super) struct Span {
 }
 
 impl History {
-    /// That of the journal at `path`, up to the record `last_seq`.
+    /// Reads the journal at `path`, up to the record `last_seq`.
     pub fn read(path: &Path, last_seq: u64) -> Result<Self> {
         let mut history = Self::default();
         for record in records(path)? {

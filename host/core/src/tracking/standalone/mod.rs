@@ -1,5 +1,5 @@
-//! Tracking for a loop that is not ours. It names its own steps, has checkpoints that hold no mark,
-//! and has ranks that never meet.
+//! Tracking for another program's training loop, behind `roundpen.track`. That loop chooses the step
+//! of each record, its checkpoints hold no journal position, and we have no process group.
 
 mod history;
 mod resume;
@@ -13,7 +13,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 
 use self::history::History;
-use self::resume::{Entry, Resume};
+use self::resume::{LogCall, Resume};
 pub use self::run_folder::{RunFolder, finish_if_killed};
 use super::attempt::Tracking;
 use super::feeds::Feeds;
@@ -44,7 +44,7 @@ struct Writer {
     path: PathBuf,
     stage: Stage,
     history: History,
-    /// Present until it is known where a resumed loop stands.
+    /// Present until it is known from which step the loop has resumed.
     resume: Option<Resume>,
     step: u64,
     epoch: u64,
@@ -53,7 +53,7 @@ struct Writer {
 }
 
 enum Stage {
-    /// The journal is as the last attempt left it, and no tracker is fed what may prove void.
+    /// The journal is as the last attempt left it. Trackers wait, since its end may yet be cut off.
     Waiting(Vec<TrackerEntry>),
     Open(Tracking),
     Closed,
@@ -62,7 +62,7 @@ enum Stage {
 impl Standalone {
     /// Starts the run in a `folder` that this rank has claimed, or goes on with the one there.
     pub fn open(folder: RunFolder, run: RunInfo, trackers: Vec<TrackerEntry>) -> Result<Arc<Self>> {
-        let runs_here = |entry: &TrackerEntry| run.rank == 0 || entry.all_ranks;
+        let runs_here = |entry: &TrackerEntry| entry.runs_on(run.rank);
         let names = trackers.iter().map(|entry| (entry.name.clone(), runs_here(entry))).collect();
         let here: Vec<_> = trackers.into_iter().filter(runs_here).collect();
         let writer = (run.rank == 0 || !here.is_empty()).then(|| Writer::new(&run, here));
@@ -82,12 +82,12 @@ impl Standalone {
         TrackerHandle::new(self.run.clone(), self.names.clone(), sink)
     }
 
-    /// Takes back what was logged since the run first passed `step`.
+    /// Discards what was logged since the run first passed `step`.
     pub fn rewind(&self, step: u64) -> Result<()> {
         self.writer().map_or(Ok(()), |mut writer| writer.rewind(step))
     }
 
-    /// Has this attempt add to the earlier ones, whichever steps it logs.
+    /// Keeps all records of earlier attempts, whichever steps this one logs.
     pub fn keep_history(&self) {
         if let Some(resume) = self.writer().as_mut().and_then(|writer| writer.resume.as_mut()) {
             resume.keep_all();
@@ -151,7 +151,7 @@ impl Sink for Standalone {
     }
 
     fn append_at(&self, at: At, body: Body, tracker: Option<&str>) -> Result<()> {
-        let entry = Entry { at, body, tracker: tracker.map(str::to_owned) };
+        let entry = LogCall { at, body, tracker: tracker.map(str::to_owned) };
         self.writer().map_or(Ok(()), |mut writer| writer.log(entry))
     }
 
@@ -181,15 +181,15 @@ impl Writer {
         Ok(writer)
     }
 
-    fn log(&mut self, entry: Entry) -> Result<()> {
+    fn log(&mut self, entry: LogCall) -> Result<()> {
         let Some(resume) = &mut self.resume else { return self.write(entry) };
         if let Some(kept_seq) = resume.observe(&self.path, entry.clone())? {
-            return self.go_back(kept_seq, None);
+            return self.cut_after(kept_seq, None);
         }
         let is_decided = resume.is_past_the_end();
         match (&self.stage, &entry.body) {
             (Stage::Waiting(_), Body::Config { .. }) => {}
-            (Stage::Waiting(_), _) => self.go_on()?,
+            (Stage::Waiting(_), _) => self.open_at_end()?,
             _ => self.write(entry)?,
         }
         if is_decided && !matches!(self.stage, Stage::Waiting(_)) {
@@ -200,25 +200,25 @@ impl Writer {
 
     fn rewind(&mut self, step: u64) -> Result<()> {
         if self.history.end.step > step {
-            return self.go_back(resume::last_seq_within(&self.path, step)?, Some(step));
+            return self.cut_after(resume::last_seq_within(&self.path, step)?, Some(step));
         }
         if let Stage::Waiting(_) = self.stage {
-            self.go_on()?;
+            self.open_at_end()?;
         }
         (self.resume, self.step) = (None, step);
         Ok(())
     }
 
     /// Opens the journal at its end, and writes the records that have waited.
-    fn go_on(&mut self) -> Result<()> {
+    fn open_at_end(&mut self) -> Result<()> {
         self.open_at(self.history.end)?;
         let waited = self.resume.as_ref().map(|resume| resume.logged.clone());
         waited.into_iter().flatten().try_for_each(|entry| self.write(entry))
     }
 
-    /// Voids the records after `kept_seq`, but for those that a resumed loop logged before it was
-    /// known where it stood: at `step`, if it has said so.
-    fn go_back(&mut self, kept_seq: u64, step: Option<u64>) -> Result<()> {
+    /// Cuts the journal after `kept_seq`, and then writes again what this attempt has logged so far.
+    /// `step` is the target of an explicit rewind; records beyond it are not written again.
+    fn cut_after(&mut self, kept_seq: u64, step: Option<u64>) -> Result<()> {
         let reached = self.history.end.step;
         self.history = History::read(&self.path, kept_seq)?;
         let from = Mark { step: step.unwrap_or(self.history.end.step), ..self.history.end };
@@ -254,7 +254,7 @@ impl Writer {
         Ok(())
     }
 
-    fn write(&mut self, Entry { at, mut body, tracker }: Entry) -> Result<()> {
+    fn write(&mut self, LogCall { at, mut body, tracker }: LogCall) -> Result<()> {
         let Stage::Open(tracking) = &mut self.stage else { return self.closed() };
         self.counts_steps &= at.step.is_none();
         match &mut body {
@@ -283,7 +283,7 @@ impl Writer {
         if matches!(self.stage, Stage::Waiting(_))
             && (status == Status::Finished || !has_ended(&self.path)?)
         {
-            self.go_on()?;
+            self.open_at_end()?;
         }
         let mut summary = self.history.summary(status, &self.run.id);
         match std::mem::replace(&mut self.stage, Stage::Closed) {

@@ -1,4 +1,4 @@
-//! Finds where a resumed loop stands, from the steps that it logs.
+//! Infers from which step a loop has resumed, from the steps that it logs.
 //!
 //! A loop that goes on from a checkpoint logs again what it logged after that checkpoint. So its
 //! first point on a *curve*, a name that was logged at rising steps, says where to cut the journal:
@@ -14,12 +14,12 @@ use anyhow::Result;
 use super::history::{History, names, records};
 use crate::tracking::{At, Body, Record};
 
-/// A loop that logs this many records and repeats no point has gone on from the end.
-const MOST_RECORDS: usize = 1000;
+/// A loop that logs this many records and repeats no point has resumed from the journal's end.
+const MAX_UNDECIDED_RECORDS: usize = 1000;
 
-/// One call of the loop.
+/// One logging call of the user's loop.
 #[derive(Clone)]
-pub(super) struct Entry {
+pub(super) struct LogCall {
     pub at: At,
     pub body: Body,
     pub tracker: Option<String>,
@@ -28,7 +28,7 @@ pub(super) struct Entry {
 pub(super) struct Resume {
     earlier: History,
     /// What this attempt has logged, to be written again after a cut.
-    pub logged: Vec<Entry>,
+    pub logged: Vec<LogCall>,
     /// The step at which this attempt first logged each name.
     first_steps: HashMap<String, u64>,
 }
@@ -43,7 +43,7 @@ impl Resume {
     }
 
     /// Notes `entry`. If it shows that the loop has gone back, gives the last record to keep.
-    pub fn observe(&mut self, journal: &Path, entry: Entry) -> Result<Option<u64>> {
+    pub fn observe(&mut self, journal: &Path, entry: LogCall) -> Result<Option<u64>> {
         let repeated = self.note(entry);
         if repeated.is_empty() {
             return Ok(None);
@@ -53,17 +53,17 @@ impl Resume {
 
     /// Whether no later record can be a repetition.
     pub fn is_past_the_end(&self) -> bool {
-        self.logged.len() >= MOST_RECORDS
+        self.logged.len() >= MAX_UNDECIDED_RECORDS
             || self.first_steps.values().any(|&step| step > self.earlier.end.step)
     }
 
-    /// Gives the curves that `entry` goes back on, each with the step at which this attempt began it.
-    fn note(&mut self, entry: Entry) -> HashMap<String, u64> {
+    /// Returns the curves that `entry` repeats, each with the first step that this attempt logged.
+    fn note(&mut self, entry: LogCall) -> HashMap<String, u64> {
         let mut repeated = HashMap::new();
         if let Some(step) = entry.at.step.filter(|_| !entry.at.is_side_count) {
             for name in names(&entry.body) {
                 let first = *self.first_steps.entry(name.clone()).or_insert(step);
-                // A single old point proves to be a curve's when this attempt logs a second.
+                // A name with one old point counts as a curve once this attempt logs a later step.
                 let goes_back = self.earlier.spans.get(name).is_some_and(|old| {
                     old.rises && (old.first < old.last || first < step) && first <= old.last
                 });
@@ -135,7 +135,7 @@ mod tests {
         let (mut resume, mut count) = (Resume::new(earlier), u64::MAX);
         for Record { body, step, .. } in points(new) {
             let at = At { step: Some(step), ..At::default() };
-            let repeated = resume.note(Entry { at, body, tracker: None });
+            let repeated = resume.note(LogCall { at, body, tracker: None });
             if !repeated.is_empty() {
                 count = resume.last_kept(points(old).into_iter().map(Ok), &repeated).unwrap();
                 break;

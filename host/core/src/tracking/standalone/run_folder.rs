@@ -1,4 +1,5 @@
-//! How ranks that never meet share a run folder. Each only reads and writes files in `OUT/track`:
+//! How ranks without a process group share a run folder. Each only reads and writes files in
+//! `OUT/track`:
 //!
 //! | File | Holds |
 //! |---|---|
@@ -8,7 +9,6 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -30,7 +30,7 @@ const HEADING: &str = "# Written by roundpen.track, for `roundpen replay`.\n";
 pub struct RunFolder {
     out: PathBuf,
     rank: usize,
-    /// The main rank's.
+    /// Only the main rank holds the lock.
     lock: Option<FolderLock>,
 }
 
@@ -39,7 +39,7 @@ impl RunFolder {
     pub fn inspect(out: &Path, rank: usize, resumes: bool) -> Result<()> {
         let shown = out.display();
         ensure!(!out.is_file(), "the run folder {shown} is a file; choose a folder");
-        // In this order, since the main rank may be writing them in the other.
+        // The main rank may be writing these files now, so read them in the reverse of its order.
         let has_summary = out.join(SUMMARY).exists();
         let has_journal = journal_path(out, 0).exists();
         let settings = fs::read_to_string(out.join(SETTINGS)).ok();
@@ -63,15 +63,15 @@ impl RunFolder {
         if let Some(id) = run_id(out)? {
             return Ok(id);
         }
-        let own = proposal.map_or_else(random_id, Ok).context("cannot read /dev/urandom")?;
-        let agreed = first_written(&out.join(SHARED), "run-id", &own).with_context(|| {
+        let candidate = proposal.map_or_else(random_id, Ok).context("cannot read /dev/urandom")?;
+        let agreed = create_or_read(&out.join(SHARED), "run-id", &candidate).with_context(|| {
             format!("cannot write to the run folder {}; choose another", out.display())
         });
         match agreed {
             // Another node may have no such folder, and needs none.
             Err(error) if rank > 0 => {
                 tracing::debug!("{error:#}");
-                Ok(own)
+                Ok(candidate)
             }
             agreed => agreed,
         }
@@ -81,7 +81,7 @@ impl RunFolder {
     pub fn claim(run: &RunInfo, resumes: bool, settings: &toml::Table) -> Result<Self> {
         let (out, rank) = (&run.folder, run.rank);
         if rank > 0 {
-            leave_mark(out, rank);
+            write_rank_file(out, rank);
             return Ok(Self { out: out.clone(), rank, lock: None });
         }
         let lock = FolderLock::take(out)?;
@@ -101,7 +101,7 @@ impl RunFolder {
 
 impl Drop for RunFolder {
     fn drop(&mut self) {
-        let Some(lock) = self.lock.take() else { return leave_mark(&self.out, self.rank) };
+        let Some(lock) = self.lock.take() else { return write_rank_file(&self.out, self.rank) };
         if lock.check().is_ok() && has_ended(&journal_path(&self.out, 0)).unwrap_or(true) {
             fs::remove_file(self.out.join(OPEN)).ok();
         }
@@ -109,26 +109,27 @@ impl Drop for RunFolder {
     }
 }
 
-fn mark_path(out: &Path, rank: usize) -> PathBuf {
+fn rank_file(out: &Path, rank: usize) -> PathBuf {
     out.join(SHARED).join(format!("rank-{rank}"))
 }
 
-/// Without a mark the main rank alone refuses a used folder, so a failure here is no error.
-fn leave_mark(out: &Path, rank: usize) {
+/// A failure is ignored: without this file, the main rank still refuses a used folder.
+fn write_rank_file(out: &Path, rank: usize) {
     let seen = if journal_path(out, 0).exists() { "has seen the journal\n" } else { "" };
-    fs::write(mark_path(out, rank), seen).ok();
+    fs::write(rank_file(out, rank), seen).ok();
 }
 
-/// Whether the journal is certainly not one that the main rank of this very launch has begun.
+/// Whether the journal is certainly from an earlier launch, and not one that the main rank has just
+/// begun.
 fn is_earlier_run(out: &Path, rank: usize, settings: Option<String>) -> bool {
-    let mark = fs::read(mark_path(out, rank)).ok();
+    let rank_state = fs::read(rank_file(out, rank)).ok();
     let ranks = settings.and_then(|text| {
         text.parse::<toml::Table>().ok()?.get("trainer")?.get("ranks")?.as_integer()
     });
     let had_fewer_ranks = ranks.is_some_and(|ranks| ranks <= rank as i64);
     let is_over = has_ended(&journal_path(out, 0)).unwrap_or(false);
-    mark.as_ref().is_some_and(|seen| !seen.is_empty())
-        || is_over && (mark.is_some() || had_fewer_ranks)
+    rank_state.as_ref().is_some_and(|seen| !seen.is_empty())
+        || is_over && (rank_state.is_some() || had_fewer_ranks)
 }
 
 fn random_id() -> io::Result<String> {
@@ -137,13 +138,10 @@ fn random_id() -> io::Result<String> {
     Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
 }
 
-/// Writes `text` to a file unless there is one, in one step, and gives what the file then holds.
-fn first_written(folder: &Path, name: &str, text: &str) -> io::Result<String> {
+/// Atomically creates a file with `text` unless it exists, and returns what the file then holds.
+fn create_or_read(folder: &Path, name: &str, text: &str) -> io::Result<String> {
     fs::create_dir_all(folder)?;
-    let mut temporary = tempfile::Builder::new()
-        .prefix(storage::TEMPORARY_PREFIX)
-        .permissions(fs::Permissions::from_mode(0o666))
-        .tempfile_in(folder)?;
+    let mut temporary = storage::temporary_file(folder)?;
     temporary.write_all(text.as_bytes())?;
     temporary.as_file().sync_all()?;
     match temporary.persist_noclobber(folder.join(name)) {

@@ -33,7 +33,7 @@ pub struct Shard {
     pub is_first_replica: bool,
 }
 
-/// Writes what falls to this rank: its shards, unless a lower rank has the same, and on the main rank
+/// Writes this rank's share: its shards, unless a lower rank has the same, and on the main rank
 /// the tensors that are not sharded.
 pub fn write_shards(source: &dyn TensorSource, is_main: bool, file: &mut dyn Write) -> Result<()> {
     let mut entries = file_order(source)?;
@@ -74,7 +74,7 @@ impl TensorFiles {
                 info.map(|text| serde_json::from_str(text)).transpose()?.unwrap_or_default();
             for name in file.names() {
                 let offsets = info.get(&name).map(Offsets::deserialize).transpose()?;
-                let offsets = offsets.map(|own| own.saved_offsets).unwrap_or_default();
+                let offsets = offsets.map(|entry| entry.saved_offsets).unwrap_or_default();
                 let is_by_rows = offsets.iter().skip(1).all(|&offset| offset == 0);
                 ensure!(is_by_rows, "{name} is sharded along another dimension than 0");
                 found.push((name, offsets.first().copied().unwrap_or(0), position));
