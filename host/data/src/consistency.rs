@@ -21,14 +21,15 @@ pub fn conform(
     let is_target = |field: &Field| TARGETS.contains(&field.name.as_str());
     let is_wanted = |field: &&Field| targets != Targets::Omitted || !is_target(field);
     let mut fields: Vec<Field> = dataset.fields().iter().filter(is_wanted).cloned().collect();
-    let own = fields.len();
+    let stored = fields.len();
     if targets == Targets::Optional {
-        let lacks = |field: &&Field| !dataset.fields().iter().any(|own| own.name == field.name);
-        fields.extend(train.fields().iter().filter(|own| is_target(own)).filter(lacks).cloned());
+        let lacks = |field: &&Field| !dataset.fields().iter().any(|other| other.name == field.name);
+        fields
+            .extend(train.fields().iter().filter(|field| is_target(field)).filter(lacks).cloned());
     }
     let dataset = match fields == dataset.fields() {
         true => dataset,
-        false => Arc::new(OtherTargets { dataset, fields, own }),
+        false => Arc::new(AdjustedTargets { dataset, fields, stored }),
     };
     check(&*dataset, train, &train.fields().iter().filter(is_wanted).collect::<Vec<_>>())?;
     Ok(dataset)
@@ -37,26 +38,27 @@ pub fn conform(
 /// Fails unless `dataset` has these `fields` of `train`. Sizes may differ, as a model may take any
 /// length; the model's own check decides that.
 fn check(dataset: &dyn Dataset, train: &dyn Dataset, fields: &[&Field]) -> Result<()> {
-    let by_name: HashMap<_, _> = dataset.fields().iter().map(|own| (&own.name, own)).collect();
+    let by_name: HashMap<_, _> =
+        dataset.fields().iter().map(|field| (&field.name, field)).collect();
     for Field { name, dtype, row_shape } in fields {
-        let Some(own) = by_name.get(name) else {
+        let Some(found) = by_name.get(name) else {
             bail!(
                 "it has no \"{name}\": it gives {}, and data.train {}",
                 names(dataset),
                 names(train)
             );
         };
-        let same_kind = own.dtype.is_float() == dtype.is_float()
-            && (own.dtype == DType::Bool) == (*dtype == DType::Bool);
+        let same_kind = found.dtype.is_float() == dtype.is_float()
+            && (found.dtype == DType::Bool) == (*dtype == DType::Bool);
         ensure!(
             same_kind,
             "\"{name}\" is {}, but {dtype} in data.train; save both with one type",
-            own.dtype
+            found.dtype
         );
         ensure!(
-            own.row_shape.len() == row_shape.len(),
+            found.row_shape.len() == row_shape.len(),
             "\"{name}\" has shape {}, but {} in data.train",
-            shape(&own.row_shape),
+            shape(&found.row_shape),
             shape(row_shape)
         );
     }
@@ -72,15 +74,15 @@ fn shape(row_shape: &[Option<usize>]) -> String {
     format!("[rows{}]", row_shape.iter().map(size).collect::<String>())
 }
 
-/// A dataset less its targets, or with zeros for those that it lacks.
-struct OtherTargets {
+/// A dataset without its targets, or with zeros for those that it lacks.
+struct AdjustedTargets {
     dataset: Arc<dyn Dataset>,
     fields: Vec<Field>,
-    /// How many of the fields are the dataset's own. The blank ones follow.
-    own: usize,
+    /// How many of the fields come from `dataset`. The rest are filled with zeros.
+    stored: usize,
 }
 
-impl Dataset for OtherTargets {
+impl Dataset for AdjustedTargets {
     fn fields(&self) -> &[Field] {
         &self.fields
     }
@@ -93,7 +95,7 @@ impl Dataset for OtherTargets {
         let mut batch = self.dataset.fetch(indices, rng_key)?;
         let is_kept = |name: &String| self.fields.iter().any(|field| field.name == *name);
         batch.tensors.retain(|(name, _)| !TARGETS.contains(&name.as_str()) || is_kept(name));
-        for field in &self.fields[self.own..] {
+        for field in &self.fields[self.stored..] {
             let sizes = field.row_shape.iter().map(|size| size.unwrap_or(1));
             let shape: Vec<usize> = [batch.rows].into_iter().chain(sizes).collect();
             let zeros = vec![0; shape.iter().product::<usize>() * field.dtype.size()];

@@ -1,7 +1,7 @@
 //! A hash of a dataset's files, by which a resumed run notices that they have changed.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use sha2::{Digest, Sha256};
@@ -20,20 +20,18 @@ impl SourceConfig {
     pub fn fingerprints(&self) -> Result<Vec<(String, String)>> {
         let is_mapped = self.file.is_some() || self.tensors.is_some() || self.tokens.is_some();
         let mut source = self.clone();
-        let mut entries = Vec::new();
+        let mut entries: Vec<(String, Vec<PathBuf>)> = Vec::new();
         for (key, path) in source.files() {
             // The shards of a list count as one, under the list's key.
             let is_shard = |split: &(&str, &str)| split.1.parse::<usize>().is_ok();
             let key = key.rsplit_once('.').filter(is_shard).map_or(&*key, |split| split.0);
-            if entries.last().is_none_or(|(last, _)| last != key) {
-                entries.push((key.to_owned(), Vec::new()));
+            let files = matching_files(path)?;
+            match entries.last_mut() {
+                Some((last, all)) if last.as_str() == key => all.extend(files),
+                _ => entries.push((key.to_owned(), files)),
             }
-            entries
-                .last_mut()
-                .map(|(_, all)| matching_files(path).map(|own| all.extend(own)))
-                .transpose()?;
         }
-        let hash = |(key, paths): (String, Vec<std::path::PathBuf>)| {
+        let hash = |(key, paths): (String, Vec<PathBuf>)| {
             let mut digest = Sha256::new();
             let budget = if is_mapped { BYTES_SAMPLED / paths.len().max(1) } else { usize::MAX };
             for path in &paths {
@@ -65,13 +63,13 @@ fn hash_listing(folder: &Path, digest: &mut Sha256, depth: usize) -> Result<()> 
     names.sort();
     for name in names {
         let path = folder.join(&name);
-        let Ok(about) = fs::metadata(&path) else { continue };
+        let Ok(metadata) = fs::metadata(&path) else { continue };
         digest.update(name.as_encoded_bytes());
-        match about.is_dir() {
-            // What the dataset can do without, its fingerprint can too.
+        match metadata.is_dir() {
+            // A subfolder that cannot be listed is no error here.
             true if depth < MAX_DEPTH => drop(hash_listing(&path, digest, depth + 1)),
             true => {}
-            false => digest.update(about.len().to_le_bytes()),
+            false => digest.update(metadata.len().to_le_bytes()),
         }
         digest.update([0]);
     }

@@ -5,6 +5,7 @@
 //!
 //! Start at [`open`] and [`open_with`], which give the [`Sets`] of a run.
 
+mod batch;
 mod bytes;
 mod cache;
 pub mod config;
@@ -27,7 +28,6 @@ mod text;
 
 use std::sync::Arc;
 
-use crate::config::{DataConfig, Source, SourceConfig};
 use anyhow::{Context, Result};
 use images::Images;
 pub use notes::Note;
@@ -38,15 +38,18 @@ use serde::Serialize;
 use tensors::{Tensors, Tokens};
 use text::Text;
 
+use crate::config::{DataConfig, Source, SourceConfig};
+
 /// The datasets of a run.
 pub struct Sets {
-    /// The training set. It has no samples where a saved schema stood in for it.
+    /// The training set. It has no samples if only a saved schema was given.
     pub train: Arc<dyn Dataset>,
     /// The validation sets, in the order of the run file.
     pub val: Vec<Arc<dyn Dataset>>,
     /// The test set.
     pub test: Option<Arc<dyn Dataset>>,
-    /// What opens more datasets in the same way, without these.
+    /// What was inferred from the training set. Saved with the run, it lets other datasets be opened
+    /// in the same way later.
     pub schema: Schema,
     /// What was guessed or left out. It has been logged.
     pub notes: Vec<Note>,
@@ -66,7 +69,7 @@ pub struct Options {
 /// The rules by which columns and classes are guessed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub enum Guessing {
-    /// Today's.
+    /// The rules of this release.
     #[default]
     Current,
     /// Those of release 0.1, whose runs saved no schema, and whose weights fit only what it guessed.
@@ -76,18 +79,18 @@ pub enum Guessing {
 /// What validation and test sets give as labels.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Targets {
-    /// Their own, which they must have.
+    /// The dataset must have labels.
     #[default]
     Required,
-    /// To predict: their own, or else zeros, since an exported `forward` takes them.
+    /// For prediction: missing labels become zeros, since an exported `forward` takes them.
     Optional,
-    /// To predict: none.
+    /// For prediction: labels are dropped.
     Omitted,
 }
 
 /// How one dataset is opened.
 #[derive(Clone, Copy, Serialize)]
-struct Reading {
+struct ReadOptions {
     /// Whether labels may be missing, and every row must give a sample.
     to_predict: bool,
     guessing: Guessing,
@@ -114,14 +117,14 @@ fn open_each(config: &DataConfig, Options { schema, guessing, targets }: Options
         None if is_saved => Arc::new(opener.schema.empty_training_set()),
         source => {
             let source = source.as_ref().context("data.train is missing; add it, with a file")?;
-            opener.schema.follow(source);
-            let reading = Reading { to_predict: false, guessing };
+            opener.schema.update_from(source);
+            let reading = ReadOptions { to_predict: false, guessing };
             let train = opener.open("data.train", source, reading).context("data.train")?;
-            opener.schema.describe(&*train);
+            opener.schema.record_training_set(&*train);
             train
         }
     };
-    let reading = Reading { to_predict: targets != Targets::Required, guessing };
+    let reading = ReadOptions { to_predict: targets != Targets::Required, guessing };
     let mut open_other = |key: String, source: &SourceConfig| {
         let opened = opener.open(&key, source, reading);
         opened.and_then(|dataset| consistency::conform(dataset, &*train, targets)).context(key)
@@ -150,17 +153,17 @@ impl Opener {
         &mut self,
         key: &str,
         source: &SourceConfig,
-        reading: Reading,
+        reading: ReadOptions,
     ) -> Result<Arc<dyn Dataset>> {
         let (dataset, notes) = notes::collect(|| self.read(source, reading));
         for note in notes.iter().map(|note| note.about(key)) {
             self.notes.push(note.clone());
-            note.say();
+            note.emit();
         }
         dataset
     }
 
-    fn read(&mut self, source: &SourceConfig, reading: Reading) -> Result<Arc<dyn Dataset>> {
+    fn read(&mut self, source: &SourceConfig, reading: ReadOptions) -> Result<Arc<dyn Dataset>> {
         let first = &mut self.schema;
         Ok(match source.source().context("it names no source")? {
             Source::File(path) => Arc::new(Tensors::open_named(path)?),

@@ -1,7 +1,7 @@
-//! What the readers guessed, and what they left out, as the user is told.
+//! Log messages about what the readers guessed or left out.
 //!
-//! A reader says a note wherever it decides something, however often it passes over a file. Notes are
-//! stored with the cache entry, so a run says the same things whether or not it had to decode.
+//! Duplicates are dropped, since a reader may pass over a file several times. Notes are stored with
+//! the cache entry, so a run logs the same messages whether or not it had to decode.
 
 use std::cell::RefCell;
 
@@ -13,7 +13,7 @@ use crate::bytes::Bytes;
 use crate::cache::{self, Key, Part};
 
 /// How many names a message lists.
-const MAX_LISTED: usize = 30;
+pub const MAX_LISTED: usize = 30;
 
 thread_local! {
     static COLLECTED: RefCell<Option<Vec<Note>>> = const { RefCell::new(None) };
@@ -31,7 +31,7 @@ pub enum Note {
 
 impl Note {
     /// Hands it to the enclosing [`collect`], or else logs it.
-    pub(crate) fn say(self) {
+    pub(crate) fn emit(self) {
         COLLECTED.with_borrow_mut(|collected| match (collected, self) {
             (Some(notes), note) if notes.contains(&note) => {}
             (Some(notes), note) => notes.push(note),
@@ -49,24 +49,24 @@ impl Note {
     }
 }
 
-/// Says a [`Note::Info`].
+/// Emits a [`Note::Info`].
 pub fn info(text: String) {
-    Note::Info(text).say();
+    Note::Info(text).emit();
 }
 
-/// Says a [`Note::Warning`].
+/// Emits a [`Note::Warning`].
 pub fn warn(text: String) {
-    Note::Warning(text).say();
+    Note::Warning(text).emit();
 }
 
-/// Runs `work`, and gives the distinct notes that it said on this thread.
+/// Runs `work`, and gives the distinct notes that it emitted on this thread.
 pub fn collect<T>(work: impl FnOnce() -> T) -> (T, Vec<Note>) {
     let outer = COLLECTED.replace(Some(Vec::new()));
     let result = work();
     (result, COLLECTED.replace(outer).unwrap_or_default())
 }
 
-/// As [`cache::get`], and says the notes of `make` even if another process ran it.
+/// As [`cache::get`], and emits the notes of `make` even if another process ran it.
 pub fn cached<T: Serialize + DeserializeOwned, const N: usize>(
     key: &Key,
     make: impl FnOnce(&mut [Part; N]) -> Result<T>,
@@ -75,11 +75,11 @@ pub fn cached<T: Serialize + DeserializeOwned, const N: usize>(
         (Ok(about), notes) => Ok((about, notes)),
         (Err(error), notes) => {
             // A wrong guess may be what caused the error.
-            notes.into_iter().for_each(Note::say);
+            notes.into_iter().for_each(Note::emit);
             Err(error)
         }
     })?;
-    notes.into_iter().for_each(Note::say);
+    notes.into_iter().for_each(Note::emit);
     Ok((about, parts))
 }
 

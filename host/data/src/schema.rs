@@ -13,7 +13,7 @@ use crate::{images, padded, table, text};
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Schema {
-    /// Each one's name, type and shape of a sample.
+    /// The name, type and sample shape of each tensor.
     tensors: Vec<(String, DType, Vec<Option<usize>>)>,
     classes: Option<Vec<String>>,
     pub(crate) table: Option<table::Inherited>,
@@ -34,22 +34,22 @@ impl Schema {
     }
 
     /// Takes the tensors of `train`, and its classes unless a resumed run has them already.
-    pub(crate) fn describe(&mut self, train: &dyn Dataset) {
+    pub(crate) fn record_training_set(&mut self, train: &dyn Dataset) {
         self.classes = self.classes.take().or(train.class_names().map(<[String]>::to_vec));
         let fields = train.fields().iter().cloned();
-        self.tensors = fields.map(|own| (own.name, own.dtype, own.row_shape)).collect();
+        self.tensors = fields.map(|field| (field.name, field.dtype, field.row_shape)).collect();
     }
 
     /// Takes the settings that a resumed run may change, such as transforms and lengths.
-    pub(crate) fn follow(&mut self, train: &SourceConfig) {
+    pub(crate) fn update_from(&mut self, train: &SourceConfig) {
         if let (Some(saved), Some(config)) = (&mut self.images, &train.images) {
-            saved.follow(config);
+            saved.update_from(config);
         }
         if let (Some(saved), Some(config)) = (&mut self.text, &train.text) {
-            saved.follow(config);
+            saved.update_from(config);
         }
         if let (Some(saved), Some(config)) = (&mut self.records, &train.records) {
-            saved.follow(config);
+            saved.update_from(config);
         }
     }
 

@@ -49,6 +49,20 @@ impl Shards {
         self.iter().try_for_each(|(path, bytes)| in_file(path, || visit(path, bytes)))
     }
 
+    /// Reads each file, and joins the results in order with `extend`. Any error names its file.
+    pub fn join<T>(
+        &self,
+        read: impl Fn(&Path, &Bytes) -> Result<T>,
+        extend: impl Fn(&mut T, T) -> Result<()>,
+    ) -> Result<T> {
+        let (path, bytes) = self.first();
+        let mut all = in_file(path, || read(path, bytes))?;
+        for (path, bytes) in self.iter().skip(1) {
+            in_file(path, || extend(&mut all, read(path, bytes)?))?;
+        }
+        Ok(all)
+    }
+
     /// Adds the name of the whole to any error: the path of a single file, or else the pattern.
     pub fn named<T>(&self, read: impl FnOnce() -> Result<T>) -> Result<T> {
         read().with_context(|| self.name.clone())

@@ -110,19 +110,6 @@ pub fn copy_unpacked(input: &mut impl Read, out: &mut impl Write) -> Result<usiz
     }
 }
 
-/// Room for `size` bytes of a batch. Data decides the size, so too much is an error and no abort.
-pub fn buffer(size: usize) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    let reserved = bytes.try_reserve_exact(size).ok();
-    reserved.with_context(|| {
-        format!(
-            "there is no memory for a batch of {} MiB; lower batch_size, or use smaller samples",
-            size >> 20
-        )
-    })?;
-    Ok(bytes)
-}
-
 /// Adds the path of a file to any error in reading it.
 pub fn in_file<T>(path: &Path, read: impl FnOnce() -> Result<T>) -> Result<T> {
     read().with_context(|| path.display().to_string())

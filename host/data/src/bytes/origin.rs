@@ -36,7 +36,7 @@ impl Origin {
             is_whole && now.as_ref().is_none_or(|now| now.len() >= then.len()),
             "{path} was truncated or became unreadable during the run; restore it, and resume"
         );
-        // This is no error, because people touch files to save them from a cluster's clean-up.
+        // Only a warning: people touch files to save them from a cluster's clean-up.
         if now.is_some_and(|now| now.modified().ok() != then.modified().ok()) {
             self.warned.call_once(|| {
                 tracing::warn!("{path} was modified during the run, which reads what it holds now");

@@ -12,7 +12,7 @@ use super::key::{Key, MANIFEST};
 use super::lock::EntryLock;
 
 const VARIABLE: &str = "ROUNDPEN_DATA_CACHE_SIZE";
-const DEFAULT: u64 = 20 << 30;
+const DEFAULT_BYTES: u64 = 20 << 30;
 
 /// The most bytes that the cache may take on disk, unless entries in use take more.
 #[derive(Clone, Copy)]
@@ -22,7 +22,7 @@ impl SizeLimit {
     /// The limit that the environment sets.
     pub fn from_environment() -> Result<Self> {
         let Some(text) = std::env::var_os(VARIABLE).filter(|text| !text.is_empty()) else {
-            return Ok(Self(DEFAULT));
+            return Ok(Self(DEFAULT_BYTES));
         };
         let Size(bytes) =
             serde_json::from_value(text.to_string_lossy().into()).context(VARIABLE)?;
@@ -32,14 +32,15 @@ impl SizeLimit {
     /// Removes from `folder` what killed processes left, and then entries until the rest fit. It
     /// never waits for a lock, and skips what it cannot remove.
     pub(super) fn enforce(self, folder: &Path) {
-        // Two at once would each count what the other removes, and so remove too much.
-        let Some(_alone) = EntryLock::try_acquire(folder, "bound") else { return };
+        // Two processes that evict at once would together remove too much.
+        let Some(_eviction_lock) = EntryLock::try_acquire(folder, "bound") else { return };
         let mut entries = Vec::new();
         for found in fs::read_dir(folder).into_iter().flatten().flatten() {
             let (name, path) = (found.file_name(), found.path());
             let Some(Key(key)) = name.to_str().and_then(Key::of) else { continue };
             if name == *key {
-                let opened = fs::metadata(path.join(MANIFEST)).and_then(|own| own.modified());
+                let opened =
+                    fs::metadata(path.join(MANIFEST)).and_then(|metadata| metadata.modified());
                 entries.push((opened.ok(), size_on_disk(&path), key));
             } else if let Some(_lock) = EntryLock::try_acquire(folder, &key) {
                 // This removes a temporary folder. Dropping the lock removes a stale lock file.
@@ -63,7 +64,7 @@ impl SizeLimit {
 fn size_on_disk(entry: &Path) -> u64 {
     let files = fs::read_dir(entry).into_iter().flatten().flatten();
     let found = files.map(|file| file.metadata()).chain([fs::metadata(entry)]).flatten();
-    found.map(|own| own.len().max(own.blocks() * 512)).sum()
+    found.map(|metadata| metadata.len().max(metadata.blocks() * 512)).sum()
 }
 
 fn remove_unless_in_use(entry: &Path) -> io::Result<()> {

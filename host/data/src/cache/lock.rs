@@ -45,6 +45,8 @@ impl Drop for EntryLock {
 
 /// Whether `path` still names the open `file`.
 pub fn is_at(file: &File, path: &Path) -> bool {
-    let identity = |found: io::Result<fs::Metadata>| found.ok().map(|own| (own.dev(), own.ino()));
+    let identity = |found: io::Result<fs::Metadata>| {
+        found.ok().map(|metadata| (metadata.dev(), metadata.ino()))
+    };
     identity(fs::metadata(path)).is_some_and(|named| Some(named) == identity(file.metadata()))
 }

@@ -32,11 +32,11 @@ use serde::{Deserialize, Serialize};
 use crate::bytes::Bytes;
 
 /// The locked manifest of each entry that this process has opened. They stay until it ends, since a
-/// launcher drops its sets before its ranks open theirs, and may start the ranks again.
+/// launcher drops its datasets before its ranks open theirs, and may start the ranks again.
 static IN_USE: Mutex<BTreeMap<String, File>> = Mutex::new(BTreeMap::new());
 
-/// Each lock is an open file, and each compressed shard an entry. An entry beyond this number may be
-/// evicted while it is used, which is safe because mappings outlive their files.
+/// Each lock costs an open file, and a dataset has an entry for each compressed shard. Entries beyond
+/// this number may be evicted while in use, which is safe because mappings outlive their files.
 const MAX_LOCKED: usize = 256;
 
 /// One file of an entry that is being made.

@@ -113,8 +113,8 @@ fn what_was_opened_longest_ago_goes_first_unless_it_is_in_use() {
 fn remains_go_but_neither_work_in_progress_nor_a_users_files() {
     let cache = Cache::new();
     let _maker = EntryLock::wait(cache.folder.path(), &key(0).0).unwrap();
-    let own = ["train", "photos-v2-2026"].map(|name| cache.folder.path().join(name));
-    let kept = [&own[..], &[cache.path(0, ".draft1"), cache.path(1, ".backup")]].concat();
+    let users = ["train", "photos-v2-2026"].map(|name| cache.folder.path().join(name));
+    let kept = [&users[..], &[cache.path(0, ".draft1"), cache.path(1, ".backup")]].concat();
     let gone = [cache.path(1, ".draft1"), cache.path(2, "")];
     kept.iter().chain(&gone).for_each(|folder| fs::create_dir(folder).unwrap());
     fs::write(cache.path(2, "/0"), b"rows").unwrap();

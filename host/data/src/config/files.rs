@@ -58,7 +58,7 @@ impl Files {
 }
 
 /// The files that `pattern` matches, sorted by name, without hidden ones. The part of it that exists
-/// as written is no pattern, so a file or a folder may have `[` or `*` in its name.
+/// is taken literally, so a file or a folder may have `[` or `*` in its name.
 pub fn matching_files(pattern: &Path) -> Result<Vec<PathBuf>> {
     if pattern.exists() {
         return Ok(vec![pattern.to_owned()]);
@@ -127,11 +127,8 @@ impl<'de> Visitor<'de> for FilesVisitor {
         Ok(Files::One(name.to_string().into()))
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Files, A::Error> {
-        let mut paths = Vec::new();
-        while let Some(path) = items.next_element()? {
-            paths.push(path);
-        }
+    fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Files, A::Error> {
+        let paths = Vec::<PathBuf>::deserialize(de::value::SeqAccessDeserializer::new(items))?;
         if paths.is_empty() {
             return Err(de::Error::custom("the list is empty; name a file or more"));
         }

@@ -23,10 +23,10 @@ pub struct ImagesConfig {
     pub scale: Option<[f64; 2]>,
     /// The least and the most width over height of the random part; by default 3/4 and 4/3.
     pub ratio: Option<[f64; 2]>,
-    /// How often an image is mirrored.
-    pub random_horizontal_flip: Option<Chance>,
-    /// How often an image is turned upside down.
-    pub random_vertical_flip: Option<Chance>,
+    /// The probability that an image is mirrored.
+    pub random_horizontal_flip: Option<Probability>,
+    /// The probability that an image is turned upside down.
+    pub random_vertical_flip: Option<Probability>,
     /// What is done to the values, after they are scaled to lie from 0 to 1.
     pub normalize: Option<Normalize>,
     /// How pixels are resampled; by default bilinear.
@@ -84,9 +84,9 @@ impl ImageSize {
 
 /// A probability; `true` is one half.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Chance(pub f64);
+pub struct Probability(pub f64);
 
-impl<'de> Deserialize<'de> for Chance {
+impl<'de> Deserialize<'de> for Probability {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         match toml::Value::deserialize(deserializer)? {
             toml::Value::Boolean(on) => Ok(Self(if on { 0.5 } else { 0.0 })),

@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 pub use files::{Files, matching_files};
-pub use images::{Chance, ImageSize, ImagesConfig, Interpolation, Normalize};
+pub use images::{ImageSize, ImagesConfig, Interpolation, Normalize, Probability};
 pub use records::RecordsConfig;
 use roundpen_core::config::{Arguments, Checked, Factory, require, within};
 use serde::{Deserialize, Serialize};
@@ -64,8 +64,8 @@ impl DataConfig {
         let test = self.test.iter_mut().map(|dataset| ("test".to_owned(), dataset));
         let mut files = Vec::new();
         for (table, dataset) in train.chain(val).chain(test) {
-            let own = dataset.files().into_iter();
-            files.extend(own.map(|(key, path)| (format!("{table}.{key}"), path)));
+            let named = dataset.files().into_iter();
+            files.extend(named.map(|(key, path)| (format!("{table}.{key}"), path)));
         }
         files
     }

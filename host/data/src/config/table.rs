@@ -33,7 +33,7 @@ pub struct TableConfig {
     pub ignore: Option<Vec<String>>,
     /// Columns of `x` that hold categories. Each gives one value for each of its categories.
     pub categorical: Option<Vec<String>>,
-    /// What stands in for a missing number; by default one is refused.
+    /// What replaces a missing number; by default a missing number is an error.
     pub missing: Option<Missing>,
     /// What the target is; by default its values decide.
     pub task: Option<Task>,
@@ -49,7 +49,7 @@ pub struct TableConfig {
     pub encoding: Option<String>,
 }
 
-/// What stands in for a table's missing numbers.
+/// What replaces a table's missing numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Missing {

@@ -44,7 +44,7 @@ pub struct TextConfig {
     pub encoding: Option<String>,
     /// Whether the file is running text, whatever its first line looks like.
     pub plain: Option<bool>,
-    /// Not a setting: whoever knows the model fills it in.
+    /// Not read from the run file; see `DataConfig::set_model_tokens`.
     #[serde(skip)]
     pub model_tokens: ModelTokens,
 }

@@ -42,7 +42,7 @@ pub fn size(file: &[u8]) -> Result<[u32; 2]> {
         return Ok(decode(file)?.size());
     }
     guard::without_panic(|| {
-        let (decoder, orientation) = start(file)?;
+        let (decoder, orientation) = read_header(file)?;
         let (width, height) = decoder.dimensions();
         use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
         let turned = matches!(orientation, Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH);
@@ -54,7 +54,7 @@ pub fn size(file: &[u8]) -> Result<[u32; 2]> {
 /// stay 16 bits.
 pub fn decode(file: &[u8]) -> Result<Decoded> {
     guard::without_panic(|| {
-        let (decoder, orientation) = start(file)?;
+        let (decoder, orientation) = read_header(file)?;
         let mut image =
             DynamicImage::from_decoder(decoder).context("the image is damaged or truncated")?;
         image.apply_orientation(orientation);
@@ -67,9 +67,10 @@ pub fn decode(file: &[u8]) -> Result<Decoded> {
 }
 
 /// Reads the header. The content says what the format is, since extensions are often wrong.
-fn start(file: &[u8]) -> Result<(Box<dyn ImageDecoder + '_>, Orientation)> {
+fn read_header(file: &[u8]) -> Result<(Box<dyn ImageDecoder + '_>, Orientation)> {
     const DAMAGED: &str = "the image's header is damaged or truncated";
-    // The densest files: a bit for each JPEG block, and a bit a pixel at deflate's best ratio.
+    // `pixels_per_byte` is the best compression possible: one bit for each JPEG block of 64 pixels,
+    // or in a PNG one bit for each pixel, deflated at the best ratio.
     let (mut decoder, pixels_per_byte, is_whole): (Box<dyn ImageDecoder>, u64, bool) = match file {
         [0xff, 0xd8, ..] => {
             let decoder = JpegDecoder::new(Cursor::new(file)).context(DAMAGED)?;
@@ -88,7 +89,7 @@ fn start(file: &[u8]) -> Result<(Box<dyn ImageDecoder + '_>, Orientation)> {
             };
             let decoder = ImageReader::with_format(Cursor::new(file), format).into_decoder();
             let decoder = decoder.context("the image is damaged, or of a kind not supported")?;
-            // The WebP decoder, too, makes up what is missing.
+            // The WebP decoder does not report a truncated file.
             let claimed =
                 file.get(4..8).and_then(|size| size.try_into().ok()).map(u32::from_le_bytes);
             let is_whole =

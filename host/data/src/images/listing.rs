@@ -27,7 +27,7 @@ pub struct Listing {
     pub files: Vec<(PathBuf, Option<usize>)>,
     /// A hash of each file's path, size and change time, which detects edits without reading it.
     pub stamp: Sha256,
-    /// Those of the files that count.
+    /// The extensions of the files that are read.
     extensions: &'static [&'static str],
     other_formats: Vec<PathBuf>,
     /// The folders being walked, by device and inode, since links can make a loop.
@@ -41,8 +41,8 @@ impl Listing {
         let extensions =
             if only_jpeg_and_png { &EXTENSIONS[..EXTENSIONS_OF_0_1] } else { &EXTENSIONS };
         let [mut listing, mut loose] = [(); 2].map(|()| Self { extensions, ..Self::default() });
-        let own = fs::metadata(root)?;
-        listing.ancestors.push((own.dev(), own.ino()));
+        let metadata = fs::metadata(root)?;
+        listing.ancestors.push((metadata.dev(), metadata.ino()));
         let (mut empty, mut unreadable) = (Vec::new(), None);
         for path in children(root)? {
             if !path.is_dir() {

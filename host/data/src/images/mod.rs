@@ -9,7 +9,6 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::config::{ImageSize, ImagesConfig};
 use anyhow::{Context, Result, bail, ensure};
 use listing::Listing;
 use rayon::prelude::*;
@@ -23,12 +22,14 @@ use sha2::Digest;
 use transform::Transform;
 
 use crate::Guessing;
-use crate::bytes::{buffer, in_file};
+use crate::batch::{check_indices, zeroed_buffer};
+use crate::bytes::in_file;
 use crate::cache::{self, Key};
+use crate::config::{ImageSize, ImagesConfig};
 use crate::progress::Progress;
 use crate::records::Vocabulary;
 
-/// The default number of workers, on a machine with more cores.
+/// By default there is one worker for each core, up to this many.
 const MAX_WORKERS: usize = 8;
 /// How many damaged files are named one by one.
 const MAX_NAMED_FILES: usize = 10;
@@ -38,7 +39,7 @@ const MAX_NAMED_FILES: usize = 10;
 pub struct Inherited {
     config: ImagesConfig,
     classes: Vec<String>,
-    /// For a run of release 0.1, whose classes and samples other formats would change.
+    /// Set for a run of release 0.1. Reading more formats would change its classes and samples.
     only_jpeg_and_png: bool,
     /// The threads that all datasets share, once the first has started them.
     #[serde(skip)]
@@ -47,7 +48,7 @@ pub struct Inherited {
 
 impl Inherited {
     /// Takes the transforms of a resumed run's training set. The classes stay.
-    pub fn follow(&mut self, train: &ImagesConfig) {
+    pub fn update_from(&mut self, train: &ImagesConfig) {
         self.config = ImagesConfig { folder: PathBuf::new(), ..train.clone() };
     }
 }
@@ -112,15 +113,15 @@ fn start_workers(count: Option<usize>) -> Result<ThreadPool> {
     builder.num_threads(count).build().context("cannot start the threads of data.num_workers")
 }
 
-/// Fills in the transforms that `own` leaves out from `first`, except for the random ones.
-fn inherit(own: &ImagesConfig, first: &ImagesConfig) -> ImagesConfig {
+/// Fills in the transforms that `later` leaves out from `first`, except for the random ones.
+fn inherit(later: &ImagesConfig, first: &ImagesConfig) -> ImagesConfig {
     let mut config = ImagesConfig {
-        normalize: own.normalize.clone().or(first.normalize.clone()),
-        interpolation: own.interpolation.or(first.interpolation),
-        skip_damaged: own.skip_damaged.or(first.skip_damaged),
-        ..own.clone()
+        normalize: later.normalize.clone().or(first.normalize.clone()),
+        interpolation: later.interpolation.or(first.interpolation),
+        skip_damaged: later.skip_damaged.or(first.skip_damaged),
+        ..later.clone()
     };
-    if own.resize.or(own.center_crop).or(own.random_resized_crop).is_none() {
+    if later.resize.or(later.center_crop).or(later.random_resized_crop).is_none() {
         (config.resize, config.center_crop) = match first.random_resized_crop {
             None => (first.resize, first.center_crop),
             Some(crop) => {
@@ -142,7 +143,7 @@ fn renumber(listing: &mut Listing, classes: &[String]) -> Result<()> {
         };
         numbers.push(number);
     }
-    listing.files.iter_mut().for_each(|(_, class)| *class = class.map(|own| numbers[own]));
+    listing.files.iter_mut().for_each(|(_, class)| *class = class.map(|local| numbers[local]));
     Ok(())
 }
 
@@ -221,11 +222,10 @@ impl Dataset for Images {
     }
 
     fn fetch(&self, indices: &[usize], RngKey { seed, epoch }: RngKey) -> Result<Batch> {
-        ensure!(indices.iter().all(|&row| row < self.rows()), "a row is beyond the set's end");
+        check_indices(indices, self.rows())?;
         let (rows, [height, width]) = (indices.len(), self.size.map(|side| side as usize));
         let row_size = 3 * height * width * size_of::<f32>();
-        let mut pixels = buffer(rows * row_size)?;
-        pixels.resize(rows * row_size, 0);
+        let mut pixels = zeroed_buffer(rows * row_size)?;
         let load = |(out, &row): (&mut [u8], &usize)| {
             let path = &self.files[row].0;
             let image = decode::decode(&read(path)?).with_context(|| {

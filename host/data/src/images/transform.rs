@@ -1,6 +1,5 @@
 //! torchvision's transforms, with its arithmetic for sizes and positions.
 
-use crate::config::{Chance, ImageSize, ImagesConfig, Interpolation};
 use anyhow::{Result, ensure};
 use fast_image_resize::images::{TypedCroppedImage, TypedImage, TypedImageRef};
 use fast_image_resize::pixels::{U8x3, U16x3};
@@ -9,6 +8,7 @@ use image::{Pixel, Primitive, Rgb};
 use roundpen_core::random::Random;
 
 use super::decode::{Decoded, Image, MAX_PIXELS};
+use crate::config::{ImageSize, ImagesConfig, Interpolation, Probability};
 
 /// Height and width.
 type Size = [u32; 2];
@@ -50,9 +50,10 @@ impl Transform {
     pub fn new(config: ImagesConfig) -> Self {
         let levels = |white: u16| {
             std::array::from_fn(|channel| {
-                let own = |values: &[f64]| values[channel % values.len()] as f32;
+                let of_channel = |values: &[f64]| values[channel % values.len()] as f32;
                 let normalize = config.normalize.as_ref();
-                let (mean, std) = normalize.map_or((0.0, 1.0), |n| (own(&n.mean), own(&n.std)));
+                let (mean, std) =
+                    normalize.map_or((0.0, 1.0), |n| (of_channel(&n.mean), of_channel(&n.std)));
                 let value = |level| (f32::from(level) / f32::from(white) - mean) / std;
                 (0..=white).map(|level| value(level).to_le_bytes()).collect()
             })
@@ -74,7 +75,7 @@ impl Transform {
             Some(ImageSize::Side(side)) => u64::from(side),
         };
         let shorter = u64::from(size[0].min(size[1]));
-        let [height, width] = size.map(|own| side * u64::from(own) / shorter);
+        let [height, width] = size.map(|length| side * u64::from(length) / shorter);
         ensure!(
             height * width <= MAX_PIXELS,
             "resized, it would have {width} x {height} pixels; the limit is {MAX_PIXELS} in all"
@@ -112,7 +113,7 @@ impl Transform {
         Rgb<L>: Pixel<Subpixel = L>,
     {
         let config = &self.config;
-        let whole = CropBox { top: 0, left: 0, size: size_of(&image) };
+        let whole = CropBox { top: 0, left: 0, size: image_size(&image) };
         let resized = self.resized(whole.size)?;
         if resized != whole.size {
             image = self.resample(&image, whole, resized)?;
@@ -123,11 +124,12 @@ impl Transform {
         if let Some(size) = config.random_resized_crop {
             let scale = config.scale.unwrap_or([0.08, 1.0]);
             let ratio = config.ratio.unwrap_or([3.0 / 4.0, 4.0 / 3.0]);
-            let crop = random_crop_box(size_of(&image), scale, ratio, random);
+            let crop = random_crop_box(image_size(&image), scale, ratio, random);
             image = self.resample(&image, crop, size.height_and_width())?;
         }
-        ensure!(size_of(&image) == expected, "the image changed its size during the run");
-        let mut happens = |chance: Option<Chance>| chance.is_some_and(|p| random.uniform() < p.0);
+        ensure!(image_size(&image) == expected, "the image changed its size during the run");
+        let mut happens =
+            |chance: Option<Probability>| chance.is_some_and(|p| random.uniform() < p.0);
         let flips = [config.random_horizontal_flip, config.random_vertical_flip].map(&mut happens);
         write_planes(&image, levels, flips, out);
         Ok(())
@@ -177,7 +179,7 @@ fn write_planes<L: Level>(
 ) where
     Rgb<L>: Pixel<Subpixel = L>,
 {
-    let [height, width] = size_of(image).map(|side| side as usize);
+    let [height, width] = image_size(image).map(|side| side as usize);
     let pixels = image.as_chunks::<3>().0;
     let planes = out.as_chunks_mut::<4>().0.chunks_exact_mut(height * width);
     for (channel, (plane, levels)) in planes.zip(levels).enumerate() {
@@ -193,7 +195,7 @@ fn write_planes<L: Level>(
     }
 }
 
-fn size_of<L: Level>(image: &Image<L>) -> Size
+fn image_size<L: Level>(image: &Image<L>) -> Size
 where
     Rgb<L>: Pixel<Subpixel = L>,
 {
@@ -206,7 +208,7 @@ where
     Rgb<L>: Pixel<Subpixel = L>,
 {
     let [top, left] = [0, 1].map(|axis| {
-        let spare = f64::from(size_of(image)[axis]) - f64::from(size[axis]);
+        let spare = f64::from(image_size(image)[axis]) - f64::from(size[axis]);
         if spare < 0.0 {
             (spare / 2.0).trunc() as i64
         } else {
@@ -232,17 +234,17 @@ fn random_crop_box(size: Size, scale: [f64; 2], ratio: [f64; 2], random: &mut Ra
         let mut between = |[least, most]: [f64; 2]| least + (most - least) * random.uniform();
         let area = height * width * between(scale);
         let shape = between(ratio.map(f64::ln)).exp();
-        let own = [area / shape, area * shape].map(|square| square.sqrt().round() as u32);
-        if (0..2).all(|axis| (1..=size[axis]).contains(&own[axis])) {
+        let crop = [area / shape, area * shape].map(|square| square.sqrt().round() as u32);
+        if (0..2).all(|axis| (1..=size[axis]).contains(&crop[axis])) {
             let [top, left] =
-                [0, 1].map(|axis| random.below((size[axis] - own[axis] + 1) as usize) as u32);
-            return CropBox { top, left, size: own };
+                [0, 1].map(|axis| random.below((size[axis] - crop[axis] + 1) as usize) as u32);
+            return CropBox { top, left, size: crop };
         }
     }
     let shape = (width / height).clamp(ratio[0], ratio[1]);
-    let own = [height.min(width / shape), width.min(height * shape)];
-    let own = own.map(|side| (side.round() as u32).max(1));
-    CropBox { top: (size[0] - own[0]) / 2, left: (size[1] - own[1]) / 2, size: own }
+    let crop = [height.min(width / shape), width.min(height * shape)];
+    let crop = crop.map(|side| (side.round() as u32).max(1));
+    CropBox { top: (size[0] - crop[0]) / 2, left: (size[1] - crop[1]) / 2, size: crop }
 }
 
 #[cfg(test)]

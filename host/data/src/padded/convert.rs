@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::stored;
-use super::survey::{Kind, Survey};
+use super::survey::{ColumnSurvey, Kind};
 use crate::cache::Part;
 use crate::consistency::TARGETS;
 use crate::notes;
@@ -45,7 +45,8 @@ impl Conversion<'_> {
             "this is neither Parquet nor JSON Lines; for a CSV file, use the csv source"
         );
         let (names, positions): (Vec<&str>, Vec<usize>) = self.select(records)?.into_iter().unzip();
-        let mut surveys: Vec<Survey> = names.iter().map(|_| Survey::default()).collect();
+        let mut surveys: Vec<ColumnSurvey> =
+            names.iter().map(|_| ColumnSurvey::default()).collect();
         let others = || (0..names.len()).filter(|&at| !TARGETS.contains(&names[at]));
         let targets = (0..names.len()).filter(|&at| TARGETS.contains(&names[at]));
         let mut alike: Vec<(usize, usize)> =
@@ -54,7 +55,7 @@ impl Conversion<'_> {
         records.for_each(&positions, &mut |position, cells| {
             row.clear();
             for ((cell, survey), &column) in cells.iter().zip(&mut surveys).zip(&positions) {
-                let is_numbers = records.at(position, column, survey.note(position, cell))?;
+                let is_numbers = records.at(position, column, survey.observe(position, cell))?;
                 stored::store(if is_numbers { cell } else { &Cell::Integer(0) }, &mut row);
             }
             alike.retain(|&(at, other)| surveys[at].outline == surveys[other].outline);

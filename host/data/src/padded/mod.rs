@@ -15,20 +15,18 @@ use serde::{Deserialize, Serialize};
 use stored::{Number, Reader};
 use survey::Kind;
 
-use crate::bytes::{Bytes, buffer};
+use crate::batch::{IGNORE_INDEX, check_indices, zeroed_buffer};
+use crate::bytes::Bytes;
 use crate::cache::Key;
 use crate::config::RecordsConfig;
 use crate::notes;
 use crate::records::{Dialect, Records};
 use crate::shards::Shards;
 
-/// The label that PyTorch's losses ignore.
-const IGNORED: f64 = -100.0;
-
 /// What later datasets of records inherit from the run's first.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Inherited {
-    /// Of its cache entry.
+    /// The key of its cache entry.
     key: Key,
     columns: Vec<Column>,
     /// As text, since JSON has no NaN and no infinities.
@@ -78,19 +76,20 @@ impl Padded {
                     Conversion { names: names.as_deref(), to_predict }.run(&records, parts)
                 })
             };
-            let was_said = first.is_some() && later.is_none();
-            let (stored, parts) = if was_said { notes::collect(convert).0 } else { convert() }?;
+            // The training set's notes were logged when the run first opened it.
+            let is_reopened = first.is_some() && later.is_none();
+            let (stored, parts) = if is_reopened { notes::collect(convert).0 } else { convert() }?;
             let first = first.get_or_insert_with(|| {
-                say_tensors(&stored);
+                report_column_types(&stored);
                 let columns = stored.iter().flatten().cloned().collect();
-                let mut own = Inherited {
+                let mut inherited = Inherited {
                     key: own_key,
                     columns,
                     pad: BTreeMap::new(),
                     pad_to_multiple_of: None,
                 };
-                own.follow(config);
-                own
+                inherited.update_from(config);
+                inherited
             });
             Self::new(config, first, &stored, parts)
         })
@@ -106,10 +105,10 @@ impl Padded {
             first.columns.iter().map(|column| (&*column.name, column)).collect();
         let own_names = || stored.iter().flatten().map(|column| &*column.name);
         for name in config.pad.iter().flat_map(BTreeMap::keys) {
-            if !by_name.contains_key(&**name) && own_names().all(|own| own != name) {
+            if !by_name.contains_key(&**name) && own_names().all(|column| column != name) {
                 bail!(
                     "pad names \"{name}\", which is no column of numbers; {}",
-                    suggest::hint(name, own_names().take(30))
+                    suggest::hint(name, own_names().take(notes::MAX_LISTED))
                 );
             }
         }
@@ -159,7 +158,10 @@ impl Padded {
     /// The next cell of each of `rows`, as one tensor.
     fn collate(&self, rows: &mut [Reader], field: &Field, pad: Number) -> Result<Array> {
         let mut shape = vec![0; field.row_shape.len()];
-        rows.iter().for_each(|row| { *row }.measure(&mut shape));
+        // Copies are measured, so that each reader stays at the start of the cell.
+        for mut row in rows.iter().copied() {
+            row.measure(&mut shape);
+        }
         for (size, fixed) in shape.iter_mut().zip(&field.row_shape) {
             *size = fixed.unwrap_or(size.next_multiple_of(self.pad_to_multiple_of));
         }
@@ -176,7 +178,7 @@ impl Padded {
 
 impl Inherited {
     /// Takes the padding that the training set names.
-    pub fn follow(&mut self, train: &RecordsConfig) {
+    pub fn update_from(&mut self, train: &RecordsConfig) {
         self.pad.extend(
             train.pad.iter().flatten().map(|(name, value)| (name.clone(), value.to_string())),
         );
@@ -184,10 +186,11 @@ impl Inherited {
     }
 }
 
-/// A column's type is a guess: labels that are written as `1.0` become floats.
-fn say_tensors(stored: &[Option<Column>]) {
+/// Logged because a column's type is a guess: labels that are written as `1.0` become floats.
+fn report_column_types(stored: &[Option<Column>]) {
     for kind in [Kind::Bool, Kind::Integer, Kind::Float] {
-        let names = stored.iter().flatten().filter(|own| own.kind == kind).map(|own| &own.name);
+        let names =
+            stored.iter().flatten().filter(|column| column.kind == kind).map(|column| &column.name);
         if names.clone().next().is_some() {
             notes::info(format!("these columns become {}: {}", dtype_of(kind), notes::list(names)));
         }
@@ -205,7 +208,7 @@ fn dtype_of(kind: Kind) -> DType {
 fn pad_of(name: &str, kind: Kind, given: Option<f64>) -> Result<Number> {
     // Padded with 0, labels would teach the model to predict class 0 there.
     let is_labels = kind == Kind::Integer && name == "labels";
-    let value = given.unwrap_or(if is_labels { IGNORED } else { 0.0 });
+    let value = given.unwrap_or(if is_labels { IGNORE_INDEX as f64 } else { 0.0 });
     let fits = match kind {
         Kind::Bool => value == 0.0 || value == 1.0,
         Kind::Integer => value.fract() == 0.0,
@@ -217,9 +220,7 @@ fn pad_of(name: &str, kind: Kind, given: Option<f64>) -> Result<Number> {
 
 fn zeros(shape: &[usize], dtype: DType) -> Result<Vec<u8>> {
     let size = shape.iter().fold(dtype.size(), |size, &count| size.saturating_mul(count));
-    let mut bytes = buffer(size)?;
-    bytes.resize(size, 0);
-    Ok(bytes)
+    zeroed_buffer(size)
 }
 
 impl Dataset for Padded {
@@ -232,7 +233,7 @@ impl Dataset for Padded {
     }
 
     fn fetch(&self, indices: &[usize], _: RngKey) -> Result<Batch> {
-        ensure!(indices.iter().all(|&row| row < self.rows()), "a row is beyond the set's end");
+        check_indices(indices, self.rows())?;
         let start = |row: usize| row.checked_sub(1).map_or(0, |before| self.ends.offset_at(before));
         let mut rows: Vec<Reader> =
             indices.iter().map(|&row| Reader(&self.cells[start(row)..])).collect();

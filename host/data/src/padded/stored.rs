@@ -146,7 +146,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// Passes a cell, and grows `shape` until the cell fits into it.
+    /// Moves past a cell, and grows `shape` until the cell fits into it.
     pub fn measure(&mut self, shape: &mut [usize]) {
         let length = match self.next() {
             Value::Numbers { tag, bytes } => bytes.len() / Tag::size(tag),

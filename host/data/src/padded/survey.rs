@@ -18,7 +18,7 @@ pub enum Kind {
 
 /// What the cells of one column have held so far.
 #[derive(Default)]
-pub struct Survey {
+pub struct ColumnSurvey {
     kind: Option<Kind>,
     /// How many lists each number is inside.
     depth: Option<usize>,
@@ -30,19 +30,19 @@ pub struct Survey {
     pub outline: Vec<usize>,
 }
 
-impl Survey {
+impl ColumnSurvey {
     /// Takes in a cell, and says whether it holds only numbers.
-    pub fn note(&mut self, position: Position, cell: &Cell) -> Result<bool> {
+    pub fn observe(&mut self, position: Position, cell: &Cell) -> Result<bool> {
         self.outline.clear();
         let other = find_other(cell);
         match other {
             Some(what) => drop(self.first_other.get_or_insert((position, what))),
-            None => self.note_numbers(cell, 0)?,
+            None => self.observe_numbers(cell, 0)?,
         }
         Ok(other.is_none())
     }
 
-    fn note_numbers(&mut self, cell: &Cell, depth: usize) -> Result<()> {
+    fn observe_numbers(&mut self, cell: &Cell, depth: usize) -> Result<()> {
         const UNEVEN: &str = "its numbers are inside more or fewer lists than others of the column";
         let Cell::List(items) = cell else {
             ensure!(
@@ -82,7 +82,7 @@ impl Survey {
             padded <= MAX_LIST_ITEMS,
             "once padded, a sample has more than {MAX_LIST_ITEMS} numbers, which is the limit"
         );
-        items.iter().try_for_each(|item| self.note_numbers(item, depth + 1))
+        items.iter().try_for_each(|item| self.observe_numbers(item, depth + 1))
     }
 
     /// The kind of the column's numbers, or `None` if it has none and is not `required`.

@@ -44,9 +44,9 @@ impl<'a> ColumnIndex<'a> {
     /// The position of a column that must be there.
     pub fn require(&self, name: &str) -> Result<usize> {
         self.find(name)?.with_context(|| {
-            let named = self.names.iter().filter(|own| !own.is_empty()).map(String::as_str);
+            let named = self.names.iter().filter(|column| !column.is_empty()).map(String::as_str);
             let closest = suggest::closest(name, named.clone());
-            let meant = closest.map(|own| format!("did you mean \"{}\"? ", excerpt(own)));
+            let meant = closest.map(|column| format!("did you mean \"{}\"? ", excerpt(column)));
             let (meant, known) = (meant.unwrap_or_default(), notes::list(named));
             format!("it has no column \"{}\"; {meant}It has: {known}", excerpt(name))
         })
@@ -64,7 +64,10 @@ fn index<'a, K: Eq + std::hash::Hash>(
 ) -> HashMap<K, Positions> {
     let mut index: HashMap<K, Positions> = HashMap::new();
     for (at, name) in names.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
-        index.entry(key(name)).and_modify(|own| own.1 = own.1.or(Some(at))).or_insert((at, None));
+        index
+            .entry(key(name))
+            .and_modify(|positions| positions.1 = positions.1.or(Some(at)))
+            .or_insert((at, None));
     }
     index
 }

@@ -69,11 +69,12 @@ impl Delimited {
             header.next(&mut cells)?;
         }
         let mut rows = header.with_quoting(self.quoting[1]);
-        let mut gaps = self.keeps_empty_rows.then(|| Gaps::new(text, header.number(), self));
+        let mut empty_rows =
+            self.keeps_empty_rows.then(|| EmptyRows::new(text, header.number(), self));
         while let Some(position) = rows.next_even_if_empty(&mut cells)? {
             let is_empty = are_empty(&cells);
-            if let Some(gaps) = &mut gaps {
-                gaps.pass(rows.number(), is_empty, columns.len(), visit)?;
+            if let Some(empty_rows) = &mut empty_rows {
+                empty_rows.advance(rows.number(), is_empty, columns.len(), visit)?;
             }
             if is_empty || self.repeats_header(&cells) {
                 continue;
@@ -85,7 +86,7 @@ impl Delimited {
             };
             visit(position, &columns.iter().map(cell).collect::<Vec<_>>())?;
         }
-        gaps.inspect(Gaps::say_what_was_skipped);
+        empty_rows.inspect(EmptyRows::report_skipped);
         Ok(())
     }
 
@@ -122,7 +123,7 @@ impl Delimited {
 }
 
 /// Visits the empty rows among the data, so that the n-th prediction belongs to the n-th row.
-struct Gaps {
+struct EmptyRows {
     /// Whether a blank line is a row, as it is where a spreadsheet saves one column.
     counts_blank_lines: bool,
     last_row: usize,
@@ -131,7 +132,7 @@ struct Gaps {
     first_blank_line: Option<usize>,
 }
 
-impl Gaps {
+impl EmptyRows {
     fn new(text: &str, header_row: usize, file: &Delimited) -> Self {
         // Python's `csv` on Windows ends lines with CR CR LF, unless it is given `newline=""`.
         let counts_blank_lines = file.columns.len() == 1 && !text.contains("\r\r\n");
@@ -139,7 +140,7 @@ impl Gaps {
     }
 
     /// Takes note of row number `row`. If that holds something, visits the empty rows before it.
-    fn pass(&mut self, row: usize, is_empty: bool, width: usize, visit: Visit) -> Result<()> {
+    fn advance(&mut self, row: usize, is_empty: bool, width: usize, visit: Visit) -> Result<()> {
         let (after_last, blank_lines) = (self.last_row + 1, row - self.last_row - 1);
         self.last_row = row;
         if blank_lines > 0 && self.counts_blank_lines {
@@ -157,7 +158,7 @@ impl Gaps {
         Ok(())
     }
 
-    fn say_what_was_skipped(&self) {
+    fn report_skipped(&self) {
         if let Some(row) = self.first_blank_line {
             notes::warn(format!("blank lines, such as row {row}, are no rows and get no output"));
         }

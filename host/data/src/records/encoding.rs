@@ -41,7 +41,7 @@ impl Utf8 {
         let is_partly_utf8 = bytes.utf8_chunks().any(|chunk| !chunk.valid().is_ascii());
         let name = encoding.name();
         ensure!(
-            !is_partly_utf8 || inherited.is_some_and(|own| !own.is_single_byte()),
+            !is_partly_utf8 || inherited.is_some_and(|encoding| !encoding.is_single_byte()),
             "line {} is not UTF-8, unlike other parts of the file; mend it, or set encoding, such \
              as \"{name}\"",
             line_at(bytes, Encoding::utf8_valid_up_to(bytes))

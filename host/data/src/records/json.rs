@@ -35,8 +35,8 @@ impl Json {
         let (mut columns, mut known) = (Vec::new(), HashSet::new());
         for object in Objects::new(text.as_str()?).take(OBJECTS_SEARCHED) {
             let mut keys: Vec<String> = object?.1.0.into_iter().map(|(key, _)| key).collect();
-            let mut own = HashSet::new();
-            keys.retain(|key| !known.contains(&fuzzy_key(key)) && own.insert(key.clone()));
+            let mut seen = HashSet::new();
+            keys.retain(|key| !known.contains(&fuzzy_key(key)) && seen.insert(key.clone()));
             known.extend(keys.iter().map(|key| fuzzy_key(key)));
             columns.extend(keys);
             check_columns(columns.len())?;
@@ -45,7 +45,7 @@ impl Json {
     }
 
     /// Whether `text` starts with a JSON object.
-    pub fn fits(text: &str) -> bool {
+    pub fn starts_with_object(text: &str) -> bool {
         matches!(Objects::new(text).next(), Some(Ok(_)))
     }
 
@@ -56,7 +56,8 @@ impl Json {
         let mut has_late_key = false;
         for object in Objects::new(self.text.as_str()?) {
             let (line, Object(entries)) = object?;
-            if !has_late_key && let Some((key, _)) = entries.iter().find(|own| is_late(&own.0)) {
+            if !has_late_key && let Some((key, _)) = entries.iter().find(|entry| is_late(&entry.0))
+            {
                 has_late_key = true;
                 notes::warn(format!(
                     "the key {:?} is not read, since the first {OBJECTS_SEARCHED} objects lack it; \
@@ -149,7 +150,7 @@ struct Objects<'a> {
 impl<'a> Objects<'a> {
     fn new(text: &'a str) -> Self {
         let mut objects = Self { rest: text, line: 1, in_array: false };
-        objects.pass(is_padding);
+        objects.skip_chars(is_padding);
         if objects.rest.starts_with('[') {
             objects.in_array = true;
             objects.advance(1);
@@ -162,12 +163,12 @@ impl<'a> Objects<'a> {
         self.rest = &self.rest[bytes..];
     }
 
-    fn pass(&mut self, skipped: fn(char) -> bool) {
+    fn skip_chars(&mut self, skipped: fn(char) -> bool) {
         self.advance(self.rest.len() - self.rest.trim_start_matches(skipped).len());
     }
 
     fn read(&mut self) -> Result<Option<(usize, Object)>> {
-        self.pass(|character| is_padding(character) || character == ',');
+        self.skip_chars(|character| is_padding(character) || character == ',');
         let line = self.line;
         if self.in_array && self.rest.trim_end() == "]" {
             return Ok(None);

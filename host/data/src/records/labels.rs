@@ -10,13 +10,11 @@ use super::cell::{Cell, excerpt};
 use super::numbers::NumberFormat;
 use super::reader::Records;
 use super::vocabulary::{Vocabulary, means_missing};
+use crate::batch::IGNORE_INDEX;
 use crate::config::Task;
 use crate::notes;
 use crate::spelling::canonical;
 use crate::tensors::ElementType;
-
-/// The label that PyTorch's losses ignore.
-const IGNORE_INDEX: i64 = -100;
 
 /// Whether `value` stands for "no label": Hugging Face's -1, or PyTorch's -100.
 pub(super) fn marks_no_label(value: f64) -> bool {
@@ -27,7 +25,7 @@ pub(super) fn marks_no_label(value: f64) -> bool {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Labels {
-    /// Each cell is a quantity.
+    /// Each cell is a regression target.
     Quantities,
     /// Each is the number of a class.
     Numbers,
@@ -55,9 +53,10 @@ impl Labels {
     /// The labels of a later dataset, which has its own `task` and `classes`. Those may give other
     /// names to the classes, but no other numbers.
     pub fn for_later_set(&self, task: Option<Task>, classes: Option<&[String]>) -> Result<Self> {
-        let own = if *self == Self::Quantities { Task::Regression } else { Task::Classification };
+        let inherited =
+            if *self == Self::Quantities { Task::Regression } else { Task::Classification };
         ensure!(
-            task.is_none_or(|task| task == own),
+            task.is_none_or(|task| task == inherited),
             "task differs from the training set's; set it in data.train, before the run starts"
         );
         let Some(classes) = classes else { return Ok(self.clone()) };
@@ -213,9 +212,9 @@ impl<'a> LabelWriter<'a> {
                 None => {}
             }
         }
-        // The search for a close name is slow, and nobody reads these messages.
-        let is_let_pass = self.unlabelled == Unlabelled::Skip && means_missing(&word);
-        if self.unlabelled == Unlabelled::Keep || is_let_pass {
+        // The caller would drop the error in these cases, so skip the slow search for a close name.
+        let is_skipped = self.unlabelled == Unlabelled::Skip && means_missing(&word);
+        if self.unlabelled == Unlabelled::Keep || is_skipped {
             return Ok(None);
         }
         let closest = suggest::closest(&word, names.iter().map(String::as_str));

@@ -85,7 +85,7 @@ struct Evidence {
 }
 
 impl Evidence {
-    fn note(&mut self, text: &str, readings: Readings) {
+    fn observe(&mut self, text: &str, readings: Readings) {
         let other = match readings {
             Readings { point: Some(_), comma: None } => ',',
             Readings { point: None, comma: Some(_) } => '.',
@@ -118,8 +118,8 @@ impl NumberFormat {
                     let Cell::Text(text) = cell else { continue };
                     if text.contains(['.', ',']) {
                         let readings = Readings::of(text.trim());
-                        by_column[column].note(text, readings);
-                        whole_file.note(text, readings);
+                        by_column[column].observe(text, readings);
+                        whole_file.observe(text, readings);
                     }
                 }
                 Ok(())
@@ -170,8 +170,8 @@ impl NumberFormat {
             (None, Readings { point: Some(a), comma: Some(b) }) if a != b => (a, b),
             (None, Readings { point, comma }) => return Ok(point.or(comma)),
         };
-        let own = self.by_column[column];
-        let shown = if own.point || own.comma { own } else { self.whole_file };
+        let in_column = self.by_column[column];
+        let shown = if in_column.point || in_column.comma { in_column } else { self.whole_file };
         let has_point = text.contains('.');
         // A single thousands separator may be a typo, so accept one only if the file has others.
         let grouped = self.whole_file.grouped;

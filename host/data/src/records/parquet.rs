@@ -34,7 +34,7 @@ impl Parquet {
     pub fn open(path: &Path, bytes: &[u8]) -> Result<Self> {
         ensure!(bytes.ends_with(MAGIC), "the Parquet file is truncated: it has no footer");
         let file = File::open(path)?;
-        let reader = attempt(|| SerializedFileReader::new(file))?;
+        let reader = guarded(|| SerializedFileReader::new(file))?;
         let fields = reader.metadata().file_metadata().schema().get_fields();
         let names = fields.iter().map(|field| field.name());
         check_columns(fields.len())?;
@@ -124,7 +124,7 @@ impl Parquet {
         if max_level == 0 || chunk.num_values() <= MAX_LIST_ITEMS as i64 {
             return Ok(false);
         }
-        attempt(|| {
+        guarded(|| {
             let mut lengths = RowLengths::default();
             for page in self.reader.get_row_group(group)?.get_column_page_reader(column)? {
                 lengths.add_page(&page?, max_level);
@@ -138,21 +138,22 @@ impl Parquet {
         let mut read = columns.to_vec();
         read.sort_unstable();
         read.dedup();
-        let order: Vec<_> = columns.iter().map(|at| read.partition_point(|own| own < at)).collect();
+        let order: Vec<_> =
+            columns.iter().map(|at| read.partition_point(|other| other < at)).collect();
         let schema = self.reader.metadata().file_metadata().schema();
         let fields: Vec<_> = read.iter().map(|&at| schema.get_fields()[at].clone()).collect();
         let names = fields.iter().map(|field| field.name()).collect();
         self.check_compression(&names)?;
         let batch_size = (BUFFERED_VALUES / self.values_in_a_row(&names)?).clamp(1, 1024);
-        let mut rows = attempt(|| {
+        let mut rows = guarded(|| {
             let projection = Type::group_type_builder(schema.name()).with_fields(fields).build()?;
             Ok(self.reader.get_row_iter(Some(projection))?.with_batch_size(batch_size))
         })?;
         let mut number = 0;
-        while let Some(row) = attempt(|| rows.next().transpose())? {
+        while let Some(row) = guarded(|| rows.next().transpose())? {
             number += 1;
             let values = row.into_columns();
-            let cell = |&at: &usize| values.get(at).map_or(Cell::Empty, |own| cell_of(&own.1));
+            let cell = |&at: &usize| values.get(at).map_or(Cell::Empty, |value| cell_of(&value.1));
             let position = Position::Row { row: number, line: number };
             visit(position, &order.iter().map(cell).collect::<Vec<_>>())?;
         }
@@ -160,7 +161,7 @@ impl Parquet {
     }
 }
 
-fn attempt<T>(read: impl FnOnce() -> Result<T, ParquetError>) -> Result<T> {
+fn guarded<T>(read: impl FnOnce() -> Result<T, ParquetError>) -> Result<T> {
     let result = guard::without_panic(|| Ok(read()?));
     result.map_err(|error| error.context("the Parquet file is damaged, or of a kind not supported"))
 }

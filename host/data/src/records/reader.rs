@@ -39,8 +39,8 @@ impl<'a> FormatHints<'a> {
     /// The hints for the file at `path`.
     pub fn new(path: &Path, dialect: &'a Dialect) -> Self {
         let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-        let extensions = name.split_once('.').map_or("", |split| split.1).rsplit('.');
-        let extension = { extensions }.find(|own| !unpack::EXTENSIONS.contains(own));
+        let mut extensions = name.split_once('.').map_or("", |split| split.1).rsplit('.');
+        let extension = extensions.find(|part| !unpack::EXTENSIONS.contains(part));
         Self { extension: extension.unwrap_or_default().into(), dialect }
     }
 }
@@ -72,7 +72,7 @@ impl Document {
         let whole = text.as_str()?;
         Ok(match &*hints.extension {
             "json" | "jsonl" | "ndjson" => Self::Records(Records::Json(Json::new(text)?)),
-            _ if Json::fits(whole) => Self::Records(Records::Json(Json::new(text)?)),
+            _ if Json::starts_with_object(whole) => Self::Records(Records::Json(Json::new(text)?)),
             "csv" | "tsv" => Self::Records(Self::Plain(text).into_records(hints, wanted)?),
             _ => Self::Plain(text),
         })

@@ -60,22 +60,24 @@ impl Records {
 impl Sharded {
     /// Visits each row's cells at `columns`, which are positions in the first shard.
     pub fn for_each(&self, columns: &[usize], visit: Visit) -> Result<()> {
-        let (mut shard, mut said) = (0, Vec::new());
+        let (mut shard, mut logged) = (0, Vec::new());
         self.shards.for_each(|path, bytes| {
             shard += 1;
             let (later, notes) =
                 notes::collect(|| (shard > 1).then(|| self.format.open(path, bytes)));
             for note in notes {
-                if said.len() < MAX_NOTES && !said.contains(&note) {
-                    note.about(&format!("shard {shard}, and perhaps later ones")).say();
-                    said.push(note);
+                if logged.len() < MAX_NOTES && !logged.contains(&note) {
+                    note.about(&format!("shard {shard}, and perhaps later ones")).emit();
+                    logged.push(note);
                 }
             }
             let later = later.transpose()?;
             let records = later.as_ref().unwrap_or(&self.first);
             let index = ColumnIndex::new(records.columns());
             let find = |&at: &usize| match (&*self.first.columns()[at], records.columns().get(at)) {
-                (name, own) if name.is_empty() || own.is_some_and(|own| own == name) => Ok(at),
+                (name, found) if name.is_empty() || found.is_some_and(|found| found == name) => {
+                    Ok(at)
+                }
                 (name, _) => index.require(name),
             };
             let columns: Vec<usize> = columns.iter().map(find).collect::<Result<_>>()?;

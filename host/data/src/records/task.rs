@@ -40,12 +40,12 @@ impl Target<'_> {
         if self.task == Some(Task::Regression) {
             return Ok(Labels::Quantities);
         }
-        let (column, mut seen) = (self.column, Survey::default());
+        let (column, mut seen) = (self.column, LabelSurvey::default());
         records.for_each(&[column], &mut |position, cells| {
             if self.allows_missing && cells[0].is_missing() {
                 return Ok(());
             }
-            records.at(position, column, seen.note(position, &cells[0], number_format, column))
+            records.at(position, column, seen.observe(position, &cells[0], number_format, column))
         })?;
         let name = excerpt(&records.columns()[column]);
         let classifies = self.task == Some(Task::Classification);
@@ -55,15 +55,15 @@ impl Target<'_> {
                  task = \"classification\"",
                 excerpt(word)
             ),
-            Some(_) => seen.words(name, classifies),
-            None => seen.numbers(name, classifies, self.guessing),
+            Some(_) => seen.labels_from_words(name, classifies),
+            None => seen.labels_from_numbers(name, classifies, self.guessing),
         }
     }
 }
 
 /// What the cells of a target column hold.
 #[derive(Default)]
-struct Survey {
+struct LabelSurvey {
     rows: usize,
     /// How many cells are numbers.
     numbers: usize,
@@ -77,8 +77,8 @@ struct Survey {
     float_spelling: bool,
 }
 
-impl Survey {
-    fn note(
+impl LabelSurvey {
+    fn observe(
         &mut self,
         position: Position,
         cell: &Cell,
@@ -107,7 +107,7 @@ impl Survey {
         Ok(())
     }
 
-    fn words(self, column: &str, classifies: bool) -> Result<Labels> {
+    fn labels_from_words(self, column: &str, classifies: bool) -> Result<Labels> {
         let count = self.spellings.len();
         check_count(column, count)?;
         ensure!(
@@ -118,13 +118,13 @@ impl Survey {
         );
         let mut by_fuzzy_key = BTreeMap::new();
         for (word, position) in &self.spellings {
-            let (own, word) = (fuzzy_key(word), excerpt(word));
+            let (key, word) = (fuzzy_key(word), excerpt(word));
             ensure!(
-                !means_missing(&own) && own != "total",
+                !means_missing(&key) && key != "total",
                 "{position}, column \"{column}\": {word:?} looks like no label; mend or remove the \
                  row, or list all classes in classes"
             );
-            if let Some((other, other_position)) = by_fuzzy_key.insert(own, (word, position)) {
+            if let Some((other, other_position)) = by_fuzzy_key.insert(key, (word, position)) {
                 bail!(
                     "{position}, column \"{column}\": {word:?} is nearly the same as {other:?} \
                      in {other_position}; spell them alike, or list the classes in classes"
@@ -139,7 +139,12 @@ impl Survey {
         Ok(Labels::Names { names, listed: false })
     }
 
-    fn numbers(mut self, column: &str, classifies: bool, guessing: Guessing) -> Result<Labels> {
+    fn labels_from_numbers(
+        mut self,
+        column: &str,
+        classifies: bool,
+        guessing: Guessing,
+    ) -> Result<Labels> {
         if let Some((position, value)) = self.first_fraction {
             ensure!(
                 !classifies,
@@ -150,7 +155,7 @@ impl Survey {
         }
         ensure!(self.rows > 0, "it has no rows with a label below its header");
         let is_current = guessing == Guessing::Current;
-        let marks = if is_current { self.take_marks(column)? } else { BTreeMap::new() };
+        let marks = if is_current { self.take_unlabelled(column)? } else { BTreeMap::new() };
         let mut wholes = self.wholes.keys().copied();
         let Some(least) = wholes.next() else { return Ok(Labels::Numbers) };
         let (most, count) = (wholes.next_back().unwrap_or(least), self.wholes.len());
@@ -159,9 +164,9 @@ impl Survey {
         let recur = count * 4 <= self.rows;
         let is_small =
             most <= few && (least >= 0 || least >= -few && recur && count <= FEW_CLASSES);
-        let is_counted_off = recur && matches!(least, 0 | 1) && most < 2 * count as i64;
+        let is_dense = recur && matches!(least, 0 | 1) && most < 2 * count as i64;
         let few_recur = recur && count <= FEW_CLASSES;
-        if !(classifies || is_small || is_counted_off || few_recur && !is_current) {
+        if !(classifies || is_small || is_dense || few_recur && !is_current) {
             let least = marks.keys().next().map_or(least, |&mark| mark);
             ensure!(
                 self.float_spelling && !few_recur,
@@ -179,15 +184,15 @@ impl Survey {
         if is_current && least.unsigned_abs().max(most.unsigned_abs()) >= 1 << f64::MANTISSA_DIGITS
         {
             self.spellings.retain(|word, _| !word.parse().is_ok_and(marks_no_label));
-            return self.words(column, true);
+            return self.labels_from_words(column, true);
         }
 
         // Codes such as prices or years would give a model thousands of outputs that mean nothing.
         let is_sparse = is_current && most >= 1000 && most / 10 >= count as i64;
         let advice = if classifies { String::new() } else { format!("; {IF_QUANTITIES}") };
-        let say = if self.float_spelling && !classifies { notes::warn } else { notes::info };
+        let log = if self.float_spelling && !classifies { notes::warn } else { notes::info };
         if least >= 0 && most < MAX_CLASSES as i64 && !is_sparse {
-            say(format!("column \"{column}\" holds the classes {least} to {most}{advice}"));
+            log(format!("column \"{column}\" holds the classes {least} to {most}{advice}"));
             return Ok(Labels::Numbers);
         }
         check_count(column, count)?;
@@ -201,7 +206,7 @@ impl Survey {
     }
 
     /// Takes out -1 and -100 where they mean "no label": beside class numbers that go beyond 1.
-    fn take_marks(&mut self, column: &str) -> Result<BTreeMap<i64, usize>> {
+    fn take_unlabelled(&mut self, column: &str) -> Result<BTreeMap<i64, usize>> {
         let rows_of = |value| self.wholes.get(&value).copied().unwrap_or(0);
         let most = self.wholes.keys().next_back().copied().unwrap_or(0);
         if !self.wholes.range(..0).all(|(&value, _)| marks_no_label(value as f64)) {

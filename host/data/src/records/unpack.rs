@@ -1,4 +1,4 @@
-//! Decompresses a text file, and names the formats that are no text.
+//! Decompresses a text file, and recognises binary formats to refuse them by name.
 
 use std::io::Read;
 
@@ -17,7 +17,7 @@ const DECOMPRESS: &str = "decompress it, or use gzip, zstd or bzip2";
 const CONVERT: &str = "save it as Parquet or CSV";
 
 /// How a format starts, what it is, and what to do about it.
-const NO_TEXT: [(&[u8], &str, &str); 13] = [
+const BINARY_FORMATS: [(&[u8], &str, &str); 13] = [
     (b"PK\x03\x04", "a workbook or a ZIP archive", "unpack it, or save it as CSV"),
     (b"\xd0\xcf\x11\xe0", "a workbook", "save it as CSV"),
     (b"\xfd7zXZ\0", "compressed with xz", DECOMPRESS),
@@ -49,7 +49,8 @@ pub fn text(bytes: &Bytes) -> Result<Bytes> {
         }
         _ => bytes.clone(),
     };
-    if let Some((_, what, fix)) = NO_TEXT.iter().find(|(magic, ..)| text.starts_with(magic)) {
+    if let Some((_, what, fix)) = BINARY_FORMATS.iter().find(|(magic, ..)| text.starts_with(magic))
+    {
         bail!("this is {what}, not text; {fix}");
     }
     if text.get(257..263).is_some_and(|magic| matches!(magic, b"ustar\0" | b"ustar "))

@@ -28,7 +28,7 @@ impl Vocabulary {
         for (number, name) in names.iter().enumerate() {
             by_fuzzy_key
                 .entry(fuzzy_key(name))
-                .and_modify(|own| *own = None)
+                .and_modify(|found| *found = None)
                 .or_insert(Some(number));
         }
         Self { exact: names.iter().cloned().zip(0..).collect(), by_fuzzy_key }

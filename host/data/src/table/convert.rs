@@ -14,14 +14,14 @@ use crate::records::{
     Cell, ColumnIndex, LabelWriter, Labels, NumberFormat, Position, Records, Target, Unlabelled,
     Vocabulary, excerpt,
 };
-use crate::{Reading, notes};
+use crate::{ReadOptions, notes};
 
 /// One table's conversion.
 pub struct Conversion<'a> {
     pub config: &'a TableConfig,
     /// The run's first table, if this is a later one.
     pub first: Option<&'a Inherited>,
-    pub reading: Reading,
+    pub reading: ReadOptions,
 }
 
 impl Conversion<'_> {
@@ -38,7 +38,7 @@ impl Conversion<'_> {
 
     /// Writes `x` and `y`, and returns what they hold and the number of samples.
     pub fn run(&self, records: &Records, parts: &mut [Part; 2]) -> Result<(Inherited, usize)> {
-        let (config, Reading { to_predict, guessing }) = (self.config, self.reading);
+        let (config, ReadOptions { to_predict, guessing }) = (self.config, self.reading);
         let target = match self.target_name() {
             Some(name) if to_predict => records.find(name)?,
             name => name.map(|name| records.column(name)).transpose()?,
@@ -68,7 +68,7 @@ impl Conversion<'_> {
         let cells = CellReader::new(records, &table, &columns, &format, self.first.is_none());
         let rows = self.write(cells, target, parts)?;
         if self.first.is_none() {
-            say_features(&table.features);
+            report_features(&table.features);
         }
         Ok((table, rows))
     }
@@ -94,7 +94,7 @@ impl Conversion<'_> {
     fn missing(&self) -> Result<Option<Missing>> {
         let Some(first) = self.first else { return Ok(self.config.missing) };
         match (first.missing, self.config.missing) {
-            (Some(inherited), Some(own)) if own != inherited => {
+            (Some(inherited), Some(given)) if given != inherited => {
                 notes::warn("missing has no effect: the run keeps its own fill values".into());
                 Ok(first.missing)
             }
@@ -102,7 +102,7 @@ impl Conversion<'_> {
                 "missing needs the statistics of the training set, which did not set it; set it in \
                  data.train before the run starts, or give a number"
             ),
-            (inherited, own) => Ok(inherited.or(own)),
+            (inherited, given) => Ok(inherited.or(given)),
         }
     }
 
@@ -203,16 +203,17 @@ impl Conversion<'_> {
                  {values} for them"
             ));
         }
-        reader.say_what_was_missing();
+        reader.report_missing();
         Ok(rows)
     }
 }
 
-fn say_features(all: &[Feature]) {
-    let names = notes::list(all.iter().map(|own| &own.name));
+fn report_features(all: &[Feature]) {
+    let names = notes::list(all.iter().map(|feature| &feature.name));
     notes::info(format!("x has {} values, from the columns {names}", features::width(all)));
-    let categorical = all.iter().filter_map(|own| Some((&own.name, own.categories.as_ref()?)));
-    for (name, categories) in categorical.take(30) {
+    let categorical =
+        all.iter().filter_map(|feature| Some((&feature.name, feature.categories.as_ref()?)));
+    for (name, categories) in categorical.take(notes::MAX_LISTED) {
         let (name, categories) = (excerpt(name), notes::list(categories));
         notes::info(format!("column \"{name}\" gives one value for each of {categories}"));
     }
@@ -241,7 +242,7 @@ impl<'a> CellReader<'a> {
         format: &'a NumberFormat,
         is_first_table: bool,
     ) -> Self {
-        let vocabulary = |own: &Feature| own.categories.as_deref().map(Vocabulary::new);
+        let vocabulary = |feature: &Feature| feature.categories.as_deref().map(Vocabulary::new);
         let (categories, missing) =
             (table.features.iter().map(vocabulary).collect(), vec![0; columns.len()]);
         Self { records, table, columns, format, is_first_table, categories, missing, unknown: None }
@@ -313,7 +314,7 @@ impl<'a> CellReader<'a> {
         advice
     }
 
-    fn say_what_was_missing(&self) {
+    fn report_missing(&self) {
         for (is_categorical, effect) in [(false, "filled in"), (true, "in no category")] {
             let affected = (0..self.columns.len()).filter(|&at| {
                 self.missing[at] > 0 && self.categories[at].is_some() == is_categorical

@@ -30,7 +30,9 @@ impl Feature {
     /// Appends what `x` holds for the `cached` value of one cell.
     pub fn expand(&self, cached: f32, out: &mut Vec<f32>) {
         match &self.categories {
-            Some(all) => out.extend((0..all.len()).map(|own| f32::from(own as f32 == cached))),
+            Some(all) => {
+                out.extend((0..all.len()).map(|category| f32::from(category as f32 == cached)))
+            }
             None => out.push(self.fill.filter(|_| cached.is_nan()).unwrap_or(cached)),
         }
     }
@@ -38,7 +40,7 @@ impl Feature {
 
 /// How many values a sample of `x` has.
 pub fn width(features: &[Feature]) -> usize {
-    features.iter().map(|own| own.categories.as_ref().map_or(1, Vec::len)).sum()
+    features.iter().map(|feature| feature.categories.as_ref().map_or(1, Vec::len)).sum()
 }
 
 /// The category in a cell of `column`, or `None` if it is missing. `1` and `1.0` are the same, since
@@ -50,7 +52,7 @@ pub fn category(cell: &Cell, column: usize, format: &NumberFormat) -> Result<Opt
     let name = cell.name("category")?;
     // Without a decimal mark it may be a code, in which leading zeros and the last digits count.
     let number = name.contains(['.', ',']).then(|| format.try_number(column, cell).ok()?).flatten();
-    Ok(Some(number.filter(|own| own.fract() == 0.0).map_or(name, |whole| whole.to_string())))
+    Ok(Some(number.filter(|value| value.fract() == 0.0).map_or(name, |whole| whole.to_string())))
 }
 
 /// The sorted categories of each of `columns`: by value if they are numbers, as pandas sorts them.
@@ -87,7 +89,8 @@ pub fn find_categories(
             names.sort_by(|a, b| value(a).unwrap_or(0.0).total_cmp(&value(b).unwrap_or(0.0)));
         }
         let mut by_fuzzy_key = BTreeMap::new();
-        let alike = |own| Some([by_fuzzy_key.insert(fuzzy_key(own), own)?, own]);
+        let alike =
+            |category| Some([by_fuzzy_key.insert(fuzzy_key(category), category)?, category]);
         if let Some(pair) = names.iter().map(String::as_str).find_map(alike) {
             let pair = notes::list(pair);
             notes::warn(format!(
@@ -103,10 +106,10 @@ pub fn find_categories(
 /// holds a `float32` for each row and feature.
 pub fn choose_fill_values(features: &mut [Feature], cached: &[u8], missing: Missing) -> Result<()> {
     let width = features.len();
-    let needs_one = |own: &&mut Feature| own.categories.is_none() && own.fill.is_none();
-    for (at, feature) in features.iter_mut().enumerate().filter(|(_, own)| needs_one(own)) {
+    let needs_one = |feature: &&mut Feature| feature.categories.is_none() && feature.fill.is_none();
+    for (at, feature) in features.iter_mut().enumerate().filter(|(_, feature)| needs_one(feature)) {
         let column = cached.as_chunks().0.iter().skip(at).step_by(width);
-        let values = column.map(|&bytes| f32::from_le_bytes(bytes)).filter(|own| !own.is_nan());
+        let values = column.map(|&bytes| f32::from_le_bytes(bytes)).filter(|value| !value.is_nan());
         let fill = match missing {
             Missing::Constant(value) => value,
             Missing::Mean => {

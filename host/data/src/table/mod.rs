@@ -20,7 +20,7 @@ use crate::config::{Missing, TableConfig};
 use crate::records::{Dialect, Labels, Records};
 use crate::shards::Shards;
 use crate::tensors::{ElementType, Layout, MappedTensor, Tensors};
-use crate::{Reading, notes};
+use crate::{ReadOptions, notes};
 
 /// What later tables inherit from the run's first.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -28,7 +28,7 @@ pub struct Inherited {
     features: Vec<Feature>,
     target: Option<(String, Labels)>,
     missing: Option<Missing>,
-    /// Unless it is UTF-8 or UTF-16.
+    /// The file's encoding, unless it is UTF-8 or UTF-16.
     encoding: Option<String>,
 }
 
@@ -36,13 +36,13 @@ pub struct Inherited {
 pub fn open(
     config: &TableConfig,
     first: &mut Option<Inherited>,
-    reading: Reading,
+    reading: ReadOptions,
 ) -> Result<Arc<dyn Dataset>> {
     let shards = Shards::open(&config.file)?;
     shards.named(|| {
         let settings = TableConfig { file: Default::default(), ..config.clone() };
         let key = shards.key("table", &(settings, &first, reading))?;
-        let ((mut own, rows), [x, y]) = notes::cached(&key, |parts| {
+        let ((mut table, rows), [x, y]) = notes::cached(&key, |parts| {
             let conversion = Conversion { config, first: first.as_ref(), reading };
             let dialect = Dialect {
                 delimiter: config.delimiter,
@@ -54,19 +54,19 @@ pub fn open(
             let records = Records::of_shards(&shards, &dialect, &conversion.wanted_names())?;
             conversion.run(&records, parts)
         })?;
-        if let Some(missing) = own.missing {
-            features::choose_fill_values(&mut own.features, &x, missing)?;
+        if let Some(missing) = table.missing {
+            features::choose_fill_values(&mut table.features, &x, missing)?;
         }
 
-        let layout = Layout::plain(ElementType::F32, vec![rows, own.features.len()]);
+        let layout = Layout::plain(ElementType::F32, vec![rows, table.features.len()]);
         let mut tensors = vec![("x".to_owned(), MappedTensor::new(layout, x)?)];
-        if let Some((_, labels)) = &own.target {
+        if let Some((_, labels)) = &table.target {
             let layout = Layout::plain(labels.element(), vec![rows]);
             tensors.push(("y".into(), MappedTensor::new(layout, y)?));
         }
-        let target = &first.get_or_insert_with(|| own.clone()).target;
+        let target = &first.get_or_insert_with(|| table.clone()).target;
         let classes = target.as_ref().and_then(|(_, labels)| labels.class_names());
-        Ok(Table::of(Tensors::new(tensors, classes)?, own.features))
+        Ok(Table::of(Tensors::new(tensors, classes)?, table.features))
     })
 }
 
@@ -80,7 +80,7 @@ struct Table {
 
 impl Table {
     fn of(cached: Tensors, features: Vec<Feature>) -> Arc<dyn Dataset> {
-        if features.iter().all(|own| own.categories.is_none() && own.fill.is_none()) {
+        if features.iter().all(|feature| feature.categories.is_none() && feature.fill.is_none()) {
             return Arc::new(cached);
         }
         let (mut fields, width) = (cached.fields().to_vec(), features::width(&features));

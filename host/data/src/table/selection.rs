@@ -34,7 +34,8 @@ pub fn of_first_table(
     };
     bookkeeping.retain(|at, _| is_candidate(at) && !categorical.contains(at));
     for what in BTreeSet::from_iter(bookkeeping.values()) {
-        let columns = bookkeeping.iter().filter(|(_, own)| *own == what).map(|(&at, _)| &names[at]);
+        let columns =
+            bookkeeping.iter().filter(|(_, reason)| *reason == what).map(|(&at, _)| &names[at]);
         notes::warn(format!(
             "left out of x as {what}: {}; list the features to choose otherwise, or these in ignore",
             notes::list(columns)
@@ -59,7 +60,7 @@ pub fn of_later_table(
     config: &TableConfig,
     first: &Inherited,
 ) -> Result<Vec<usize>> {
-    let inherited: Vec<&str> = first.features.iter().map(|own| &*own.name).collect();
+    let inherited: Vec<&str> = first.features.iter().map(|feature| &*feature.name).collect();
     let index = ColumnIndex::new(records.columns());
     let keys = |names: &[&str]| BTreeSet::from_iter(names.iter().map(|name| fuzzy_key(name)));
     let Some(listed) = &config.features else {

@@ -13,7 +13,7 @@ use crate::bytes::{Bytes, copy_unpacked};
 use crate::cache::{self, Key};
 
 /// No deflated stream unpacks to more than this many times its size.
-const BEST_RATIO: usize = 1032;
+const MAX_DEFLATE_RATIO: usize = 1032;
 
 /// What a file holds.
 pub enum Contents {
@@ -50,7 +50,7 @@ fn unpack(packed: &[u8], mut input: impl Read) -> Result<MappedTensor> {
     let layout = header::read(&mut input)?;
     let size = layout.size()?;
     ensure!(
-        size / BEST_RATIO <= packed.len(),
+        size / MAX_DEFLATE_RATIO <= packed.len(),
         "the file is truncated, or its header is wrong: shape {:?} needs {size} bytes, which {} \
          compressed bytes cannot hold",
         layout.shape,

@@ -70,16 +70,7 @@ impl Tensors {
 
     /// Opens a file of named tensors, or shards that each have the same names.
     pub fn open_named(files: &Files) -> Result<Self> {
-        let mut all: Option<Self> = None;
-        Shards::open(files)?.for_each(|path, bytes| {
-            let shard = Self::read_named(path, bytes)?;
-            match &mut all {
-                Some(all) => all.extend(shard)?,
-                None => all = Some(shard),
-            }
-            Ok(())
-        })?;
-        all.context("it names no file")
+        Shards::open(files)?.join(Self::read_named, Self::extend)
     }
 
     fn read_named(path: &Path, bytes: &Bytes) -> Result<Self> {
@@ -98,10 +89,13 @@ impl Tensors {
     fn extend(&mut self, shard: Self) -> Result<()> {
         let names =
             |set: &Self| set.fields.iter().map(|field| &*field.name).collect::<Vec<_>>().join(", ");
-        let (own, expected) = (names(&shard), names(self));
-        ensure!(own == expected, "it has the tensors {own}, but the first shard has {expected}");
-        for ((all, own), field) in self.tensors.iter_mut().zip(shard.tensors).zip(&self.fields) {
-            all.extend(own).with_context(|| format!("tensor \"{}\"", field.name))?;
+        let (found, expected) = (names(&shard), names(self));
+        ensure!(
+            found == expected,
+            "it has the tensors {found}, but the first shard has {expected}"
+        );
+        for ((all, tensor), field) in self.tensors.iter_mut().zip(shard.tensors).zip(&self.fields) {
+            all.extend(tensor).with_context(|| format!("tensor \"{}\"", field.name))?;
         }
         Ok(())
     }
@@ -112,9 +106,9 @@ impl Tensors {
         let read = |name: &str, bytes: &Bytes| match files::read(bytes)? {
             Contents::One(tensor) => Ok(tensor),
             Contents::Named(all) => {
-                let found = all.iter().find(|(own, _)| own == name || all.len() == 1);
+                let found = all.iter().find(|(key, _)| key == name || all.len() == 1);
                 found.map(|(_, tensor)| tensor.clone()).with_context(|| {
-                    let known = all.iter().map(|(own, _)| own.as_str());
+                    let known = all.iter().map(|(key, _)| key.as_str());
                     format!("it has no tensor \"{name}\"; {}", suggest::hint(name, known))
                 })
             }

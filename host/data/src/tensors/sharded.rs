@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use roundpen_core::array::{Array, DType};
 
 use super::mapped::MappedTensor;
-use crate::bytes::{Bytes, buffer};
+use crate::batch::buffer;
+use crate::bytes::Bytes;
 use crate::shards::Shards;
 
 /// At least one tensor, all with the same type and shape of sample.
@@ -25,16 +26,7 @@ impl From<MappedTensor> for ShardedTensor {
 impl ShardedTensor {
     /// Joins what `read` finds in each file.
     pub fn read(shards: &Shards, read: impl Fn(&Bytes) -> Result<MappedTensor>) -> Result<Self> {
-        let mut all: Option<Self> = None;
-        shards.for_each(|_, bytes| {
-            let shard = read(bytes)?.into();
-            match &mut all {
-                Some(all) => all.extend(shard)?,
-                None => all = Some(shard),
-            }
-            Ok(())
-        })?;
-        all.context("it names no file")
+        shards.join(|_, bytes| read(bytes).map(Self::from), Self::extend)
     }
 
     /// Appends the samples of `other`.
@@ -56,7 +48,7 @@ impl ShardedTensor {
     /// Where both have as many shards, the first, counted from 1, whose sizes differ.
     pub fn first_unequal_shard(&self, other: &Self) -> Option<usize> {
         let mut pairs = self.shards.iter().zip(&other.shards);
-        let unequal = pairs.position(|((_, own), (_, other))| own.rows() != other.rows())?;
+        let unequal = pairs.position(|((_, shard), (_, other))| shard.rows() != other.rows())?;
         (self.shards.len() == other.shards.len()).then_some(unequal + 1)
     }
 
@@ -98,7 +90,8 @@ impl ShardedTensor {
         let row_size = self.row_shape().iter().product::<usize>() * self.dtype().size();
         let mut bytes =
             buffer(local.iter().map(Range::len).sum::<usize>().saturating_mul(row_size))?;
-        // Each read of a user's file costs two system calls, so neighbours go together.
+        // Each read of a user's file costs two system calls, so consecutive spans of one shard are
+        // read together.
         let mut done = 0;
         for run in shards.chunk_by(|a, b| a == b) {
             self.shards[run[0]].1.append(&local[done..done + run.len()], &mut bytes)?;

@@ -1,6 +1,5 @@
 //! A flat file of token ids, cut into samples for a language model.
 
-use crate::config::{TokenType, TokensConfig};
 use anyhow::{Context, Result, bail, ensure};
 use roundpen_core::array::{Array, DType};
 use roundpen_core::data::{Batch, Dataset, Field, RngKey};
@@ -10,6 +9,7 @@ use super::header::NPY_MAGIC;
 use super::mapped::{ElementType, Layout, MappedTensor};
 use super::sharded::ShardedTensor;
 use crate::bytes::Bytes;
+use crate::config::{TokenType, TokensConfig};
 use crate::shards::Shards;
 
 /// Samples of `length` tokens as `x`, and as `y` the token that follows each.
@@ -44,8 +44,11 @@ impl Tokens {
 fn read(bytes: Bytes, element: Option<ElementType>) -> Result<MappedTensor> {
     if bytes.starts_with(NPY_MAGIC) {
         let Contents::One(ids) = files::read(&bytes)? else { bail!("the .npy header is damaged") };
-        let own = ids.element();
-        ensure!(element.is_none_or(|e| e == own), "it holds {own:?}, against dtype; remove dtype");
+        let stored = ids.element();
+        ensure!(
+            element.is_none_or(|e| e == stored),
+            "it holds {stored:?}, against dtype; remove dtype"
+        );
         return Ok(ids);
     }
     // Token ids can match gzip's magic number by chance, so the whole header must parse too.

@@ -15,7 +15,6 @@ mod texts;
 use std::fs;
 use std::sync::Once;
 
-use crate::config::DataConfig;
 use anyhow::Result;
 use proptest::prelude::*;
 use proptest::sample::Index;
@@ -23,6 +22,7 @@ use proptest::test_runner::RngSeed;
 use roundpen_core::data::{Batch, Dataset, RngKey};
 use serde_json::Value;
 
+use crate::config::DataConfig;
 use crate::{Note, Options, Sets, Targets};
 
 /// The same cases on every run, unless `PROPTEST_RNG_SEED` and `PROPTEST_CASES` choose others.
@@ -125,6 +125,6 @@ fn assert_valid_or_refused(opened: Result<Sets>, file: &str) {
         let array = batch.get(&field.name).unwrap();
         assert_eq!((array.dtype(), array.shape()[0]), (field.dtype, set.rows()));
         let mut sizes = field.row_shape.iter().zip(&array.shape()[1..]);
-        assert!(sizes.all(|(promised, &size)| promised.is_none_or(|own| own == size)));
+        assert!(sizes.all(|(promised, &size)| promised.is_none_or(|fixed| fixed == size)));
     }
 }

@@ -20,7 +20,7 @@ fn each_batch_is_padded_to_its_own_longest_list() {
         {"x": [4, 5, 6, 7, 8], "labels": [], "xy": [9, 0.5], "words": []}"#;
     let set = open_records(file, json!({})).unwrap().train;
     let fields: Vec<_> =
-        set.fields().iter().map(|own| (&*own.name, own.dtype, own.row_shape[0])).collect();
+        set.fields().iter().map(|field| (&*field.name, field.dtype, field.row_shape[0])).collect();
     assert_eq!(
         fields,
         [("x", DType::I64, None), ("labels", DType::I64, None), ("xy", DType::F32, Some(2))]

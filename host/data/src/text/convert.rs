@@ -14,7 +14,7 @@ use crate::records::{
     Cell, Dialect, LabelWriter, Labels, NumberFormat, Records, Target, Unlabelled,
 };
 use crate::shards::Shards;
-use crate::{Reading, notes};
+use crate::{ReadOptions, notes};
 
 /// What the samples of a text dataset are.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,13 +27,13 @@ pub enum Mode {
 
 /// The metadata of a cache entry.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Summary {
+pub struct Metadata {
     pub mode: Mode,
     /// The longest sample.
     pub length: usize,
     pub special: SpecialIds,
     pub pads_left: bool,
-    /// That of a file of rows, unless it is UTF-8 or UTF-16.
+    /// The encoding of a file of rows, unless it is UTF-8 or UTF-16.
     pub encoding: Option<String>,
 }
 
@@ -46,12 +46,12 @@ pub struct Conversion<'a> {
     pub first: Option<&'a Mode>,
     /// That dataset's special tokens, if it has the same tokenizer.
     pub special: Option<SpecialIds>,
-    pub reading: Reading,
+    pub reading: ReadOptions,
 }
 
 impl Conversion<'_> {
     /// Writes the ids, the index of samples, and the labels.
-    pub fn run(&self, mut encoder: Encoder, parts: &mut [Part; 3]) -> Result<Summary> {
+    pub fn run(&self, mut encoder: Encoder, parts: &mut [Part; 3]) -> Result<Metadata> {
         let config = self.config;
         let wanted = [config.column.as_deref().unwrap_or("text")];
         let needs_columns = config.plain == Some(false)
@@ -80,7 +80,7 @@ impl Conversion<'_> {
             })?;
             self.convert_records(&records, text, &mut encoder, parts)?
         };
-        Ok(Summary {
+        Ok(Metadata {
             mode,
             length: encoder.length,
             special,
@@ -124,7 +124,7 @@ impl Conversion<'_> {
             }
             Some(Mode::Labelled(_)) if self.reading.to_predict => {
                 if target.map(|column| records.has_no_labels(column)).transpose()? == Some(true) {
-                    return self.label(records, text, None, encoder, parts);
+                    return self.write_labelled(records, text, None, encoder, parts);
                 }
             }
             _ if target.is_none() => {
@@ -132,10 +132,10 @@ impl Conversion<'_> {
             }
             _ => {}
         }
-        self.label(records, text, target, encoder, parts)
+        self.write_labelled(records, text, target, encoder, parts)
     }
 
-    fn label(
+    fn write_labelled(
         &self,
         records: &Records,
         text: usize,
@@ -176,7 +176,7 @@ impl Conversion<'_> {
             {
                 return Ok(());
             }
-            let read = |at: usize| records.at(position, columns[at], filled(&cells[at]));
+            let read = |at: usize| records.at(position, columns[at], non_empty_text(&cells[at]));
             let pair = pair.map(|_| read(1)).transpose()?;
             writer.push(position, read(0)?, pair)
         })?;
@@ -184,7 +184,7 @@ impl Conversion<'_> {
         if let Some(position) = totals {
             notes::warn(format!("{position} looks like a row of totals; remove it if it is one"));
         }
-        label_writer.map(|(_, own)| own.finish()).transpose()?;
+        label_writer.map(|(_, labels)| labels.finish()).transpose()?;
         ensure!(writer.finish()? > 0, "it has no rows");
         Ok((Mode::Labelled(labels), special))
     }
@@ -206,7 +206,7 @@ impl Conversion<'_> {
                 text => writer.push_document(position, &text),
             }
         })?;
-        Ok((packed(writer)?, special))
+        Ok((finish_packing(writer)?, special))
     }
 
     fn pack_plain(
@@ -229,7 +229,7 @@ impl Conversion<'_> {
                 writer.push_plain(text, |done| progress.add(done * bytes.len() / text.len()))
             })?;
         }
-        Ok((packed(writer)?, special))
+        Ok((finish_packing(writer)?, special))
     }
 
     /// Counting the records first also finds a bad line before the slow work starts.
@@ -243,7 +243,7 @@ impl Conversion<'_> {
     }
 }
 
-fn packed(writer: PackWriter) -> Result<Mode> {
+fn finish_packing(writer: PackWriter) -> Result<Mode> {
     ensure!(writer.finish()? > 1, "it gives fewer than two tokens");
     Ok(Mode::Packed)
 }
@@ -259,7 +259,7 @@ fn text_of(cell: &Cell) -> Result<String> {
     })
 }
 
-fn filled(cell: &Cell) -> Result<String> {
+fn non_empty_text(cell: &Cell) -> Result<String> {
     let text = text_of(cell)?;
     ensure!(!text.trim().is_empty(), "it is empty; fill it in, or remove the row");
     Ok(text)

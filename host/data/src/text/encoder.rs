@@ -9,7 +9,7 @@ use tokenizers::{
 
 use super::pieces::Pieces;
 use super::special::{Arrangement, SpecialIds, SpecialTokens};
-use super::tokenizer::{TokenizerFiles, plain};
+use super::tokenizer::{TokenizerFiles, to_anyhow};
 use crate::bytes::in_file;
 use crate::config::{MAX_TOKENS, TextConfig};
 use crate::guard;
@@ -22,7 +22,7 @@ pub struct Encoder<'a> {
     /// Without padding and truncation, which are done here.
     tokenizer: Tokenizer,
     /// The id that the `tokenizer.json` pads with.
-    own_pad: Option<u32>,
+    tokenizer_pad: Option<u32>,
     truncation: TruncationParams,
     files: &'a TokenizerFiles,
     config: &'a TextConfig,
@@ -54,25 +54,25 @@ impl<'a> Encoder<'a> {
     pub fn new(files: &'a TokenizerFiles, config: &'a TextConfig) -> Result<Self> {
         in_file(&files.path, || {
             let mut tokenizer = files.load()?;
-            let own = tokenizer.get_truncation().cloned();
-            let own_length = own.as_ref().map(|own| own.max_length);
-            let length = config.max_length.or(own_length).unwrap_or(DEFAULT_LENGTH);
+            let preset = tokenizer.get_truncation().cloned();
+            let preset_length = preset.as_ref().map(|preset| preset.max_length);
+            let length = config.max_length.or(preset_length).unwrap_or(DEFAULT_LENGTH);
             ensure!(
                 (2..=MAX_TOKENS).contains(&length),
                 "it truncates to {length} tokens; set max_length"
             );
-            let mut truncation = TruncationParams { stride: 0, ..own.unwrap_or_default() };
+            let mut truncation = TruncationParams { stride: 0, ..preset.unwrap_or_default() };
             if let Some(left) = files.declared.truncates_left {
                 truncation.direction =
                     if left { TruncationDirection::Left } else { TruncationDirection::Right };
             }
-            let own_padding = tokenizer.get_padding();
-            let own_pad = own_padding.map(|own| own.pad_id);
-            let own_side =
-                own_padding.is_some_and(|own| matches!(own.direction, PaddingDirection::Left));
-            let pads_left = files.declared.pads_left.unwrap_or(own_side);
-            tokenizer.with_padding(None).with_truncation(None).map_err(plain)?;
-            Ok(Self { tokenizer, own_pad, truncation, files, config, length, pads_left })
+            let padding = tokenizer.get_padding();
+            let tokenizer_pad = padding.map(|preset| preset.pad_id);
+            let preset_pads_left =
+                padding.is_some_and(|preset| matches!(preset.direction, PaddingDirection::Left));
+            let pads_left = files.declared.pads_left.unwrap_or(preset_pads_left);
+            tokenizer.with_padding(None).with_truncation(None).map_err(to_anyhow)?;
+            Ok(Self { tokenizer, tokenizer_pad, truncation, files, config, length, pads_left })
         })
     }
 
@@ -82,10 +82,17 @@ impl<'a> Encoder<'a> {
         arrangement: Arrangement,
         inherited: Option<SpecialIds>,
     ) -> Result<SpecialIds> {
-        let Self { ref tokenizer, own_pad, files, config, .. } = *self;
-        let tokens =
-            SpecialTokens { tokenizer, own_pad, declared: &files.declared, config, inherited };
-        in_file(&files.path, || tokens.ids(arrangement, self.frame()?.1.last().copied()))
+        let Self { ref tokenizer, tokenizer_pad, files, config, .. } = *self;
+        let tokens = SpecialTokens {
+            tokenizer,
+            tokenizer_pad,
+            declared: &files.declared,
+            config,
+            inherited,
+        };
+        in_file(&files.path, || {
+            tokens.ids(arrangement, self.prefix_and_suffix()?.1.last().copied())
+        })
     }
 
     /// Leaves room for the special tokens of a sample.
@@ -100,12 +107,12 @@ impl<'a> Encoder<'a> {
     /// The ids of `text`, without special tokens.
     pub fn ids(&self, text: &str) -> Result<Vec<u32>> {
         guard::without_panic(|| {
-            Ok(self.tokenizer.encode_fast(text, false).map_err(plain)?.get_ids().to_vec())
+            Ok(self.tokenizer.encode_fast(text, false).map_err(to_anyhow)?.get_ids().to_vec())
         })
     }
 
     /// The special tokens that the tokenizer puts before and after a text.
-    pub fn frame(&self) -> Result<(Vec<u32>, Vec<u32>)> {
+    pub fn prefix_and_suffix(&self) -> Result<(Vec<u32>, Vec<u32>)> {
         let framed = self.add_special_tokens(encoding_of(&[u32::MAX], 0), None)?;
         let mut sides = framed.get_ids().split(|&id| id == u32::MAX).map(<[u32]>::to_vec);
         Ok((sides.next().unwrap_or_default(), sides.next_back().unwrap_or_default()))
@@ -117,16 +124,16 @@ impl<'a> Encoder<'a> {
         let second = pair.map(|pair| self.keep(pair, true)).transpose()?;
         // The library turns all that it truncates into further samples, so it gets no more ids
         // than it needs to choose.
-        let encode = |own: &Kept, other: Option<&Kept>, segment| {
-            let is_longer = other.is_none_or(|other| own.seen > other.seen);
-            let count = own.ids.len().min(self.truncation.max_length + usize::from(is_longer));
-            let start = if self.truncates_left() { own.ids.len() - count } else { 0 };
-            encoding_of(&own.ids[start..start + count], segment)
+        let encode = |kept: &Kept, other: Option<&Kept>, segment| {
+            let is_longer = other.is_none_or(|other| kept.seen > other.seen);
+            let count = kept.ids.len().min(self.truncation.max_length + usize::from(is_longer));
+            let start = if self.truncates_left() { kept.ids.len() - count } else { 0 };
+            encoding_of(&kept.ids[start..start + count], segment)
         };
         let pair = second.as_ref().map(|second| encode(second, Some(&first), 1));
         let (mut text, mut pair) = guard::without_panic(|| {
             truncate_encodings(encode(&first, second.as_ref(), 0), pair, &self.truncation)
-                .map_err(plain)
+                .map_err(to_anyhow)
         })?;
         pair.iter_mut().chain([&mut text]).for_each(|side| drop(side.take_overflowing()));
         let encoding = self.add_special_tokens(text, pair)?;
@@ -162,7 +169,7 @@ impl<'a> Encoder<'a> {
     }
 
     fn add_special_tokens(&self, text: Encoding, pair: Option<Encoding>) -> Result<Encoding> {
-        guard::without_panic(|| self.tokenizer.post_process(text, pair, true).map_err(plain))
+        guard::without_panic(|| self.tokenizer.post_process(text, pair, true).map_err(to_anyhow))
     }
 }
 

@@ -36,7 +36,7 @@ impl Format<'_> {
 
     /// Whether the first line names columns. Prose, too, may start with "Text, images and audio".
     fn has_header(&self, text: &str, column: &str) -> bool {
-        const WAY_OUT: &str = "if it is running text, set plain = true";
+        const FIX: &str = "if it is running text, set plain = true";
         let start = text[..text.floor_char_boundary(HEADER_BYTES)].trim_start();
         let cells: Vec<&str> =
             start.split(['\r', '\n']).next().unwrap_or("").split(DELIMITERS).collect();
@@ -46,13 +46,13 @@ impl Format<'_> {
             return false;
         }
         if has("label") || has("labels") || self.config.column.is_some() {
-            notes::info(format!("its first line is taken for the names of columns; {WAY_OUT}"));
+            notes::info(format!("its first line is taken for the names of columns; {FIX}"));
             return true;
         }
         let is_prose = cells[1..].iter().any(|cell| cell.starts_with(' ')) || cells[1..] == [""];
         if !is_prose {
             notes::warn(format!(
-                "its first line is taken for the names of columns, so only \"{column}\" is read; {WAY_OUT}"
+                "its first line is taken for the names of columns, so only \"{column}\" is read; {FIX}"
             ));
         }
         !is_prose

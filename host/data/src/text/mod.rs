@@ -11,9 +11,8 @@ mod writers;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::config::{Files, TextConfig};
-use anyhow::{Context, Result, ensure};
-use convert::{Conversion, Mode, Summary};
+use anyhow::{Context, Result};
+use convert::{Conversion, Metadata, Mode};
 use encoder::Encoder;
 use roundpen_core::array::{Array, DType};
 use roundpen_core::data::{Batch, Dataset, Field, RngKey};
@@ -21,33 +20,37 @@ use serde::{Deserialize, Serialize};
 use special::SpecialIds;
 use tokenizer::{Declared, TokenizerFiles};
 
+use crate::batch::{IGNORE_INDEX, check_indices};
 use crate::bytes::Bytes;
 use crate::cache::Key;
+use crate::config::{Files, TextConfig};
 use crate::records::Dialect;
 use crate::shards::Shards;
 use crate::tensors::{Layout, MappedTensor, ShardedTensor};
-use crate::{Guessing, Reading, notes};
+use crate::{Guessing, ReadOptions, notes};
 
-/// The label that PyTorch's losses ignore.
-const IGNORED: i64 = -100;
+/// For each labelled sample the index holds two `u64`: where its ids end, and where its second
+/// segment starts.
+const INDEX_ENTRY_BYTES: usize = 16;
 
 /// What later text datasets inherit from the run's first. It needs no file, since it holds the
 /// whole tokenizer.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Inherited {
-    /// Of its files and settings.
+    /// The hash of its files and settings.
     key: Key,
     config: TextConfig,
     mode: Mode,
     special: SpecialIds,
-    /// Unless it is UTF-8 or UTF-16.
+    /// The file's encoding, unless it is UTF-8 or UTF-16.
     encoding: Option<String>,
     tokenizer: Arc<TokenizerFiles>,
 }
 
 impl Inherited {
-    /// Takes what a resumed run's training set names, such as a length. The tokenizer stays.
-    pub fn follow(&mut self, train: &TextConfig) {
+    /// Takes the settings of a resumed run's training set, such as `max_length`, but not its
+    /// tokenizer.
+    pub fn update_from(&mut self, train: &TextConfig) {
         let config = inherit(train, &self.config);
         self.config = TextConfig { file: Files::default(), tokenizer: None, ..config };
     }
@@ -56,7 +59,7 @@ impl Inherited {
 /// Tokenized text.
 pub struct Text {
     fields: Vec<Field>,
-    summary: Summary,
+    metadata: Metadata,
     ids: Bytes,
     index: Bytes,
     labels: Option<ShardedTensor>,
@@ -69,7 +72,7 @@ impl Text {
     pub fn open(
         config: &TextConfig,
         first: &mut Option<Inherited>,
-        reading: Reading,
+        reading: ReadOptions,
     ) -> Result<Self> {
         let tokenizer = choose_tokenizer(config, first.as_ref(), reading.guessing)?;
         let mut config =
@@ -111,33 +114,34 @@ impl Text {
                 shards.named(|| conversion.run(encoder, parts))
             })
         };
-        let was_said = first.is_some() && later.is_none();
-        let (summary, parts) = if was_said { notes::collect(convert).0 } else { convert() }?;
+        // The training set's notes were logged when the run first opened it.
+        let is_reopened = first.is_some() && later.is_none();
+        let (metadata, parts) = if is_reopened { notes::collect(convert).0 } else { convert() }?;
 
-        let text = Self::new(summary, parts, &config)?;
-        let Summary { mode, special, encoding, .. } = text.summary.clone();
+        let text = Self::new(metadata, parts, &config)?;
+        let Metadata { mode, special, encoding, .. } = text.metadata.clone();
         first.get_or_insert(Inherited { key: own_key, config, mode, special, encoding, tokenizer });
         Ok(text)
     }
 
     fn new(
-        summary: Summary,
+        metadata: Metadata,
         [ids, index, labels]: [Bytes; 3],
         config: &TextConfig,
     ) -> Result<Self> {
-        let length = (summary.mode == Mode::Packed).then_some(summary.length);
+        let length = (metadata.mode == Mode::Packed).then_some(metadata.length);
         let sequence =
             |name: &str| Field { name: name.into(), dtype: DType::I64, row_shape: vec![length] };
         let mut fields = vec![sequence("input_ids"), sequence("attention_mask")];
         fields.extend(config.pair.is_some().then(|| sequence("token_type_ids")));
-        let (labels, classes) = match &summary.mode {
+        let (labels, classes) = match &metadata.mode {
             Mode::Packed => {
                 fields.push(sequence("labels"));
                 (None, None)
             }
             Mode::Labelled(kind) if labels.is_empty() => (None, kind.class_names()),
             Mode::Labelled(kind) => {
-                let layout = Layout::plain(kind.element(), vec![index.len() / 16]);
+                let layout = Layout::plain(kind.element(), vec![index.len() / INDEX_ENTRY_BYTES]);
                 let labels = ShardedTensor::from(MappedTensor::new(layout, labels)?);
                 fields.push(Field {
                     name: "labels".into(),
@@ -148,17 +152,17 @@ impl Text {
             }
         };
         let pad_to_multiple_of = config.pad_to_multiple_of.unwrap_or(1);
-        Ok(Self { fields, summary, ids, index, labels, classes, pad_to_multiple_of })
+        Ok(Self { fields, metadata, ids, index, labels, classes, pad_to_multiple_of })
     }
 
     fn tokens(&self) -> usize {
-        self.ids.len() / 4
+        self.ids.len() / size_of::<u32>()
     }
 
     /// The range of a sample's token ids.
     fn span(&self, row: usize) -> Range<usize> {
-        if self.summary.mode == Mode::Packed {
-            return row * self.summary.length..self.tokens().min((row + 1) * self.summary.length);
+        if self.metadata.mode == Mode::Packed {
+            return row * self.metadata.length..self.tokens().min((row + 1) * self.metadata.length);
         }
         let start = row.checked_sub(1).map_or(0, |before| self.index.offset_at(2 * before));
         start..self.index.offset_at(2 * row)
@@ -171,15 +175,15 @@ impl Text {
         pad: i64,
         value: impl Fn(usize, usize, u32) -> i64,
     ) -> Result<Array> {
-        let packed = self.summary.mode == Mode::Packed;
+        let packed = self.metadata.mode == Mode::Packed;
         let longest = indices.iter().map(|&row| self.span(row).len()).max().unwrap_or(1);
         // The model may have no positions beyond `max_length`.
-        let padded = longest.next_multiple_of(self.pad_to_multiple_of).min(self.summary.length);
-        let width = if packed { self.summary.length } else { padded.max(longest) };
+        let padded = longest.next_multiple_of(self.pad_to_multiple_of).min(self.metadata.length);
+        let width = if packed { self.metadata.length } else { padded.max(longest) };
         let mut values = vec![pad; indices.len() * width];
         for (&row, out) in indices.iter().zip(values.chunks_mut(width)) {
             let ids = &self.ids.as_chunks().0[self.span(row)];
-            let start = if self.summary.pads_left && !packed { width - ids.len() } else { 0 };
+            let start = if self.metadata.pads_left && !packed { width - ids.len() } else { 0 };
             for (at, (&id, out)) in ids.iter().zip(&mut out[start..]).enumerate() {
                 *out = value(row, at, u32::from_le_bytes(id));
             }
@@ -194,13 +198,13 @@ fn choose_tokenizer(
     first: Option<&Inherited>,
     guessing: Guessing,
 ) -> Result<Arc<TokenizerFiles>> {
-    let own = config.tokenizer.as_deref().map(TokenizerFiles::read).transpose()?;
+    let named = config.tokenizer.as_deref().map(TokenizerFiles::read).transpose()?;
     let of_first = first.map(|first| &first.tokenizer);
-    let Some(mut own) = own else {
+    let Some(mut named) = named else {
         return of_first.cloned().context("text.tokenizer is missing; name a tokenizer.json");
     };
     match of_first {
-        Some(first) if first.json == own.json => return Ok(Arc::clone(first)),
+        Some(first) if first.json == named.json => return Ok(Arc::clone(first)),
         Some(_) => notes::warn(
             "its tokenizer differs from the training set's; remove the key to use that one".into(),
         ),
@@ -208,23 +212,23 @@ fn choose_tokenizer(
     }
     if guessing == Guessing::Release0_1 {
         // The run was trained without what the other files say, such as the side to pad.
-        own.declared = Declared::default();
+        named.declared = Declared::default();
     }
-    Ok(Arc::new(own))
+    Ok(Arc::new(named))
 }
 
-/// Fills in what `own` leaves out, apart from the keys for one file's format.
-fn inherit(own: &TextConfig, first: &TextConfig) -> TextConfig {
-    let (own, first) = (own.clone(), first.clone());
+/// Fills in what `later` leaves out, apart from the keys for one file's format.
+fn inherit(later: &TextConfig, first: &TextConfig) -> TextConfig {
+    let (later, first) = (later.clone(), first.clone());
     TextConfig {
-        column: own.column.or(first.column),
-        pair: own.pair.or(first.pair),
-        target: own.target.or(first.target),
-        max_length: own.max_length.or(first.max_length),
-        pad_to_multiple_of: own.pad_to_multiple_of.or(first.pad_to_multiple_of),
-        pad_token: own.pad_token.or(first.pad_token),
-        eos_token: own.eos_token.or(first.eos_token),
-        ..own
+        column: later.column.or(first.column),
+        pair: later.pair.or(first.pair),
+        target: later.target.or(first.target),
+        max_length: later.max_length.or(first.max_length),
+        pad_to_multiple_of: later.pad_to_multiple_of.or(first.pad_to_multiple_of),
+        pad_token: later.pad_token.or(first.pad_token),
+        eos_token: later.eos_token.or(first.eos_token),
+        ..later
     }
 }
 
@@ -234,28 +238,28 @@ impl Dataset for Text {
     }
 
     fn rows(&self) -> usize {
-        match self.summary.mode {
+        match self.metadata.mode {
             // A last block of one token has nothing to predict.
-            Mode::Packed => (self.tokens() - 1).div_ceil(self.summary.length),
-            Mode::Labelled(_) => self.index.len() / 16,
+            Mode::Packed => (self.tokens() - 1).div_ceil(self.metadata.length),
+            Mode::Labelled(_) => self.index.len() / INDEX_ENTRY_BYTES,
         }
     }
 
     fn fetch(&self, indices: &[usize], _: RngKey) -> Result<Batch> {
-        ensure!(indices.iter().all(|&row| row < self.rows()), "a row is beyond the set's end");
+        check_indices(indices, self.rows())?;
         let is_second = |row: usize, at| at >= self.index.offset_at(2 * row + 1);
         let mut tensors = Vec::new();
         for Field { name, .. } in &self.fields {
             let array = match (name.as_str(), &self.labels) {
                 ("input_ids", _) => {
-                    self.sequences(indices, self.summary.special.pad.into(), |_, _, id| id.into())
+                    self.sequences(indices, self.metadata.special.pad.into(), |_, _, id| id.into())
                 }
                 ("attention_mask", _) => self.sequences(indices, 0, |_, _, _| 1),
                 ("token_type_ids", _) => {
                     self.sequences(indices, 0, |row, at, _| is_second(row, at).into())
                 }
                 (_, Some(labels)) => labels.gather(indices),
-                (_, None) => self.sequences(indices, IGNORED, |_, _, id| id.into()),
+                (_, None) => self.sequences(indices, IGNORE_INDEX, |_, _, id| id.into()),
             };
             tensors.push((name.clone(), array?));
         }

@@ -32,7 +32,7 @@ pub struct SpecialIds {
 pub struct SpecialTokens<'a> {
     pub tokenizer: &'a Tokenizer,
     /// The id that the `tokenizer.json` pads with.
-    pub own_pad: Option<u32>,
+    pub tokenizer_pad: Option<u32>,
     pub declared: &'a Declared,
     pub config: &'a TextConfig,
     /// Those of the training set, for a later dataset with the same tokenizer.
@@ -50,7 +50,7 @@ pub enum Arrangement {
     Plain,
 }
 
-/// An id, and who names it; nobody does for a guess.
+/// An id, and the file or model that gave it; `None` for a guess.
 type Found = (u32, Option<&'static str>);
 
 impl SpecialTokens<'_> {
@@ -71,7 +71,7 @@ impl SpecialTokens<'_> {
         }
         let of_tokenizer = self
             .declared(&self.declared.pad_token)
-            .or(self.own_pad.map(|id| (id, Some("tokenizer.json"))));
+            .or(self.tokenizer_pad.map(|id| (id, Some("tokenizer.json"))));
         // A decoder classifies at the last token that is not its own pad id, whatever the mask says.
         let of_model = self.known(self.config.model_tokens.pad_token_id, "the model");
         let found = of_model

@@ -69,13 +69,13 @@ impl TokenizerFiles {
 
     /// The tokenizer itself.
     pub fn load(&self) -> Result<Tokenizer> {
-        guard::without_panic(|| Tokenizer::from_bytes(&self.json).map_err(plain))
+        guard::without_panic(|| Tokenizer::from_bytes(&self.json).map_err(to_anyhow))
             .context(NO_TOKENIZER)
     }
 }
 
-/// The library's errors as ours.
-pub fn plain(error: tokenizers::Error) -> anyhow::Error {
+/// Converts an error of `tokenizers`, and cuts its message short.
+pub fn to_anyhow(error: tokenizers::Error) -> anyhow::Error {
     anyhow!("{:.300}", error.to_string())
 }
 

@@ -118,7 +118,7 @@ pub struct PackWriter<'a> {
     /// Every id, as `u32`.
     ids: &'a mut Part,
     /// The special tokens before and after each document.
-    frame: (Vec<u32>, Vec<u32>),
+    prefix_and_suffix: (Vec<u32>, Vec<u32>),
     /// What follows each document that does not end with it already.
     eos: Option<u32>,
     pending: Pending<Step>,
@@ -132,7 +132,7 @@ impl<'a> PackWriter<'a> {
         Ok(Self {
             encoder,
             ids,
-            frame: encoder.frame()?,
+            prefix_and_suffix: encoder.prefix_and_suffix()?,
             eos,
             pending: Pending::new(),
             tokens: 0,
@@ -183,7 +183,7 @@ impl<'a> PackWriter<'a> {
     }
 
     fn flush(&mut self) -> Result<()> {
-        let (encoder, (before, after)) = (self.encoder, &self.frame);
+        let (encoder, (before, after)) = (self.encoder, &self.prefix_and_suffix);
         let results = self.pending.run(|step| match step {
             Step::DocumentStart => Ok((before.clone(), false)),
             Step::Text { text, context_ids } => {
