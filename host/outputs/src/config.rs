@@ -1,8 +1,7 @@
 //! `[[metric]]`.
 
-use serde::{Deserialize, Serialize};
-
 use roundpen_core::config::{Checked, require};
+use serde::{Deserialize, Serialize};
 
 /// A metric over a whole evaluation set.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -25,7 +24,7 @@ pub struct MetricConfig {
     /// Whether the output holds probabilities, not logits; by default, whether its name has `prob`.
     pub probabilities: Option<bool>,
     /// Whether each position's output is scored against the next position's target; by default,
-    /// only for the perplexity of a model whose loss is so.
+    /// only for perplexity, and only if the model's loss shifts them too.
     pub shift: Option<bool>,
     /// The target that is left out; by default -100.
     pub ignore_index: Option<i64>,
@@ -55,7 +54,7 @@ pub enum Average {
     Binary,
     /// The plain mean over classes.
     Macro,
-    /// The mean over classes, weighted by their rows.
+    /// The mean over classes, weighted by their numbers of samples.
     Weighted,
 }
 

@@ -29,11 +29,11 @@ impl Predictions {
         };
         ensure!(!path.is_dir(), "{shown} is a folder; name a file");
         let path = std::path::absolute(path)?;
-        let own = Self { path, is_csv, spools: Vec::new() };
-        tempfile::tempfile_in(own.folder())
+        let predictions = Self { path, is_csv, spools: Vec::new() };
+        tempfile::tempfile_in(predictions.folder())
             .map_err(|error| io::Error::from(error.kind()))
             .with_context(|| format!("cannot write in the folder of {shown}"))?;
-        Ok(own)
+        Ok(predictions)
     }
 
     fn folder(&self) -> &Path {

@@ -44,9 +44,9 @@ impl Spool {
     /// Ends the output.
     pub fn close(self) -> Result<Output> {
         let mut shape = vec![0; self.shapes.first().map_or(1, Vec::len)];
-        for own in &self.shapes {
-            shape[0] += own[0];
-            shape.iter_mut().zip(own).skip(1).for_each(|(most, own)| *most = *own.max(most));
+        for stretch in &self.shapes {
+            shape[0] += stretch[0];
+            shape.iter_mut().zip(stretch).skip(1).for_each(|(most, size)| *most = *size.max(most));
         }
         // SAFETY: the file has no name, and nothing writes to it any more.
         let bytes = unsafe { Mmap::map(&self.file.into_inner()?) }?;
@@ -67,7 +67,8 @@ pub struct Output {
 impl Output {
     /// Each row in turn.
     pub fn rows(&self) -> impl Iterator<Item = Row<'_>> {
-        let shapes = self.shapes.iter().flat_map(|own| std::iter::repeat_n(&own[1..], own[0]));
+        let shapes =
+            self.shapes.iter().flat_map(|stretch| std::iter::repeat_n(&stretch[1..], stretch[0]));
         let mut rest = &self.bytes[..];
         shapes.map(move |shape| {
             let bytes;
@@ -94,16 +95,16 @@ impl Row<'_> {
 
 fn walk(
     bytes: &[u8],
-    own: &[usize],
+    actual: &[usize],
     full: &[usize],
     visit: &mut dyn FnMut(&[u8], usize) -> Result<()>,
 ) -> Result<()> {
     let count = |shape: &[usize]| shape.iter().product::<usize>();
-    if bytes.is_empty() || own.get(1..) == full.get(1..) {
-        return visit(bytes, count(full) - count(own));
+    if bytes.is_empty() || actual.get(1..) == full.get(1..) {
+        return visit(bytes, count(full) - count(actual));
     }
-    for part in bytes.chunks(bytes.len() / own[0]) {
-        walk(part, &own[1..], &full[1..], visit)?;
+    for part in bytes.chunks(bytes.len() / actual[0]) {
+        walk(part, &actual[1..], &full[1..], visit)?;
     }
-    visit(&[], (full[0] - own[0]) * count(&full[1..]))
+    visit(&[], (full[0] - actual[0]) * count(&full[1..]))
 }

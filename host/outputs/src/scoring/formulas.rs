@@ -1,17 +1,17 @@
-//! From a whole set's tally to a metric's value, by scikit-learn's definitions.
+//! From a whole dataset's tally to a metric's value, by scikit-learn's definitions.
 
 use std::collections::BTreeMap;
 
-use crate::config::{Average, MetricKind};
 use roundpen_core::data::Score;
 use roundpen_core::tracking::Table;
 use serde_json::json;
 
 use super::metric::Metric;
 use super::tally::Tally;
+use crate::config::{Average, MetricKind};
 
 /// With more classes, the confusion table lists the pairs that occur instead of a grid.
-const LARGEST_GRID: usize = 100;
+const MAX_GRID_CLASSES: usize = 100;
 
 /// Scores a tally that has samples.
 pub fn score(metric: &Metric, tally: &Tally, class_names: &[String]) -> Score {
@@ -24,9 +24,9 @@ pub fn score(metric: &Metric, tally: &Tally, class_names: &[String]) -> Score {
         MetricKind::Recall => of_counts(metric, tally, |c| (c.right, c.actual)),
         MetricKind::F1 => of_counts(metric, tally, |c| (2 * c.right, c.predicted + c.actual)),
         MetricKind::Auc => {
-            let mut rows = BTreeMap::new();
-            tally.truths.iter().for_each(|&class| *rows.entry(class).or_default() += 1);
-            average(metric, tally, rows, |class| auc(tally, class))
+            let mut support = BTreeMap::new();
+            tally.truths.iter().for_each(|&class| *support.entry(class).or_default() += 1);
+            average(metric, tally, support, |class| auc(tally, class))
         }
     })
 }
@@ -35,7 +35,7 @@ pub fn score(metric: &Metric, tally: &Tally, class_names: &[String]) -> Score {
 fn average(
     metric: &Metric,
     tally: &Tally,
-    mut rows: BTreeMap<usize, u64>,
+    mut support: BTreeMap<usize, u64>,
     score: impl Fn(usize) -> f64,
 ) -> f64 {
     let binary = tally.classes <= 2 || metric.positive.is_some();
@@ -46,10 +46,10 @@ fn average(
         Average::Weighted => true,
     };
     // The ignored class has no true samples, but may have been predicted.
-    rows.retain(|&class, _| metric.config.ignore_index != Some(class as i64));
+    support.retain(|&class, _| metric.config.ignore_index != Some(class as i64));
     let weight = |count: u64| if weighted { count as f64 } else { 1.0 };
-    let total: f64 = rows.iter().map(|(&class, &count)| score(class) * weight(count)).sum();
-    total / rows.into_values().map(weight).sum::<f64>()
+    let total: f64 = support.iter().map(|(&class, &count)| score(class) * weight(count)).sum();
+    total / support.into_values().map(weight).sum::<f64>()
 }
 
 #[derive(Clone, Copy, Default)]
@@ -64,12 +64,12 @@ fn of_counts(metric: &Metric, tally: &Tally, fraction: impl Fn(Counts) -> (u64, 
     let mut classes = BTreeMap::<usize, Counts>::new();
     for (&(truth, predicted), &count) in &tally.pairs {
         classes.entry(predicted).or_default().predicted += count;
-        let own = classes.entry(truth).or_default();
-        own.actual += count;
-        own.right += if truth == predicted { count } else { 0 };
+        let counts = classes.entry(truth).or_default();
+        counts.actual += count;
+        counts.right += if truth == predicted { count } else { 0 };
     }
-    let rows = classes.iter().map(|(&class, counts)| (class, counts.actual)).collect();
-    average(metric, tally, rows, |class| {
+    let support = classes.iter().map(|(&class, counts)| (class, counts.actual)).collect();
+    average(metric, tally, support, |class| {
         let (part, whole) = fraction(classes.get(&class).copied().unwrap_or_default());
         part as f64 / whole.max(1) as f64
     })
@@ -83,10 +83,10 @@ fn auc(tally: &Tally, class: usize) -> f64 {
     ranked.sort_unstable_by(|a, b| a.0.total_cmp(&b.0));
     let (mut positives, mut negatives, mut half_wins) = (0u128, 0u128, 0u128);
     for tied in ranked.chunk_by(|a, b| a.0 == b.0) {
-        let own = tied.iter().filter(|(_, is_own)| *is_own).count() as u128;
-        let others = tied.len() as u128 - own;
-        half_wins += own * (2 * negatives + others);
-        positives += own;
+        let members = tied.iter().filter(|(_, is_member)| *is_member).count() as u128;
+        let others = tied.len() as u128 - members;
+        half_wins += members * (2 * negatives + others);
+        positives += members;
         negatives += others;
     }
     half_wins as f64 / (2 * positives * negatives) as f64
@@ -95,7 +95,7 @@ fn auc(tally: &Tally, class: usize) -> f64 {
 fn confusion(metric: &Metric, tally: &Tally, class_names: &[String]) -> Table {
     let name = metric.name.clone();
     let label = |class: usize| class_names.get(class).cloned().unwrap_or(class.to_string());
-    if tally.classes > LARGEST_GRID {
+    if tally.classes > MAX_GRID_CLASSES {
         let row = |(&(a, b), count)| vec![json!(label(a)), json!(label(b)), json!(count)];
         let columns = ["actual", "predicted", "count"].map(String::from).into();
         return Table { name, columns, rows: tally.pairs.iter().map(row).collect() };

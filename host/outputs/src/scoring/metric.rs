@@ -2,12 +2,12 @@
 
 use std::sync::Once;
 
-use crate::config::{MetricConfig, MetricKind};
 use anyhow::{Context, Result};
 use roundpen_core::data::{Batch, Outputs};
 use roundpen_core::suggest;
 
-use super::samples::{Reading, Samples};
+use super::samples::{SampleOptions, Samples};
+use crate::config::{MetricConfig, MetricKind};
 
 /// One `[[metric]]`.
 pub struct Metric {
@@ -30,8 +30,8 @@ impl Metric {
         self.config.target.as_deref().unwrap_or(default)
     }
 
-    /// `None` unless the model's loss is to show whether it shifts its targets; otherwise whether it
-    /// is taken to, if the loss does not.
+    /// `Some` if it must be inferred from the model's loss whether targets are shifted. The value is
+    /// the fallback in case the loss does not tell.
     pub fn assumed_shift(&self, batch: &Batch) -> Option<bool> {
         let (config, name) = (&self.config, self.target(batch));
         let has_sequences = matches!(batch.get(name)?.shape(), [_, .., length] if *length > 1);
@@ -49,15 +49,15 @@ impl Metric {
         let (config, name, output) =
             (&self.config, self.target(batch), outputs.describe(self.output())?);
         let target = batch.get(name).with_context(|| {
-            let hint = suggest::hint(name, batch.tensors.iter().map(|(own, _)| own.as_str()));
+            let hint = suggest::hint(name, batch.tensors.iter().map(|(key, _)| key.as_str()));
             format!("the batch has no target \"{name}\"; {hint}")
         })?;
-        let reading = Reading {
+        let options = SampleOptions {
             shift,
             probabilities: config.probabilities.unwrap_or(self.output().contains("prob")),
             ignore_index: config.ignore_index.unwrap_or(-100),
         };
-        Samples::new(outputs, self.output(), output, target, reading)
+        Samples::new(outputs, self.output(), output, target, options)
             .with_context(|| format!("output \"{}\" and target \"{name}\"", self.output()))
     }
 }

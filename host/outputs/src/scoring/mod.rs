@@ -1,4 +1,4 @@
-//! `[[metric]]`: metrics that are exact over a whole set, however ranks and batches divide it.
+//! `[[metric]]`: metrics that are exact over a whole dataset, however ranks and batches divide it.
 //!
 //! Each rank keeps a [`Tally`](tally::Tally) for each metric. Tallies add up, and only their sum is scored.
 
@@ -10,14 +10,15 @@ mod tally;
 
 use std::sync::Once;
 
-use crate::config::{Class, MetricConfig};
 use anyhow::{Context, Result, ensure};
 use metric::Metric;
 use roundpen_core::data::{Batch, Outputs, Score, Scorer};
 use roundpen_core::suggest;
 #[cfg(test)]
 pub(crate) use samples::summarize;
-use shift::Readings;
+use shift::ShiftTallies;
+
+use crate::config::{Class, MetricConfig};
 
 /// Makes the scorer of `metrics`. `class_names` label the confusion table, and name `positive`.
 pub fn scorer(metrics: &[MetricConfig], class_names: Option<&[String]>) -> Result<Box<dyn Scorer>> {
@@ -31,32 +32,31 @@ pub fn scorer(metrics: &[MetricConfig], class_names: Option<&[String]>) -> Resul
             None => None,
             Some(Class::Number(number)) => Some(*number),
             Some(Class::Name(class)) => {
-                Some(class_names.iter().position(|own| own == class).with_context(|| {
+                Some(class_names.iter().position(|known| known == class).with_context(|| {
                     let hint = suggest::hint(class, class_names.iter().map(String::as_str));
                     format!("metric \"{name}\": no class is named \"{class}\"; {hint}")
                 })?)
             }
         };
-        let [shift_is_logged, guess_is_logged] = [(); 2].map(|()| Once::new());
         resolved.push(Metric {
             name,
             positive,
             config: config.clone(),
-            shift_is_logged,
-            guess_is_logged,
+            shift_is_logged: Once::new(),
+            guess_is_logged: Once::new(),
         });
     }
-    let tallies = vec![Readings::default(); resolved.len()];
-    Ok(Box::new(Metrics { metrics: resolved, tallies, class_names: class_names.to_vec() }))
+    let tallies = vec![ShiftTallies::default(); resolved.len()];
+    Ok(Box::new(MetricScorer { metrics: resolved, tallies, class_names: class_names.to_vec() }))
 }
 
-struct Metrics {
+struct MetricScorer {
     metrics: Vec<Metric>,
-    tallies: Vec<Readings>,
+    tallies: Vec<ShiftTallies>,
     class_names: Vec<String>,
 }
 
-impl Scorer for Metrics {
+impl Scorer for MetricScorer {
     fn observe(&mut self, batch: &Batch, outputs: &dyn Outputs) -> Result<()> {
         if batch.rows == 0 {
             return Ok(());
@@ -78,7 +78,7 @@ impl Scorer for Metrics {
     }
 
     fn score(&self, parts: &[Vec<u8>]) -> Result<Vec<(String, Score)>> {
-        let mut totals = vec![Readings::default(); self.metrics.len()];
+        let mut totals = vec![ShiftTallies::default(); self.metrics.len()];
         for part in parts {
             let mut rest = &part[..];
             for total in &mut totals {

@@ -6,7 +6,7 @@ use roundpen_core::data::{Outputs, Statistic};
 
 /// How an output and a target are to be understood.
 #[derive(Clone, Copy)]
-pub struct Reading {
+pub struct SampleOptions {
     /// Whether each position is scored against the next one's target.
     pub shift: bool,
     /// Whether the output holds probabilities rather than logits.
@@ -21,7 +21,7 @@ pub struct Samples<'a> {
     name: &'a str,
     is_float: bool,
     targets: Vec<f64>,
-    reading: Reading,
+    options: SampleOptions,
     /// Numbers in the output for each sample.
     width: usize,
     /// The dimension along which they lie.
@@ -39,7 +39,7 @@ impl<'a> Samples<'a> {
         name: &'a str,
         (dtype, shape): (DType, Vec<usize>),
         target: &Array,
-        reading: Reading,
+        options: SampleOptions,
     ) -> Result<Self> {
         let (found, mut wanted) = (&shape[..], target.shape());
         if matches!(wanted, [_, 1]) && found.len() <= 2 {
@@ -58,10 +58,10 @@ impl<'a> Samples<'a> {
             ),
         };
         ensure!(width > 0, "the output has no classes");
-        ensure!(!reading.shift || wanted.len() > 1, "shift needs sequences; set shift = false");
+        ensure!(!options.shift || wanted.len() > 1, "shift needs sequences; set shift = false");
         let length = wanted.last().copied().unwrap_or(1);
         let (is_float, targets) = (dtype.is_float(), target.to_f64());
-        Ok(Self { outputs, name, is_float, targets, reading, width, dimension, stride, length })
+        Ok(Self { outputs, name, is_float, targets, options, width, dimension, stride, length })
     }
 
     /// How many classes the output scores, or `None` where it names classes.
@@ -72,7 +72,7 @@ impl<'a> Samples<'a> {
     /// For each sample that counts, its true class and `statistic` of its scores; NaN if they hold
     /// one. An output that names classes has only [`Statistic::BestClass`].
     pub fn summaries(&self, statistic: Statistic) -> Result<Vec<(usize, f64)>> {
-        if self.width > 1 && !self.reading.probabilities {
+        if self.width > 1 && !self.options.probabilities {
             // A language model's logits are far too many to copy from a GPU.
             let truths = self.truths()?;
             let classes: Vec<usize> = truths.iter().map(|truth| truth.unwrap_or(0)).collect();
@@ -102,9 +102,9 @@ impl<'a> Samples<'a> {
             scores.clear();
             scores.extend(output[first..].iter().step_by(self.stride).take(self.width));
             if self.width == 1 && self.is_float {
-                scores.insert(0, if self.reading.probabilities { 1.0 - scores[0] } else { 0.0 });
+                scores.insert(0, if self.options.probabilities { 1.0 - scores[0] } else { 0.0 });
             }
-            if self.reading.probabilities && self.classes().is_some() {
+            if self.options.probabilities && self.classes().is_some() {
                 let outside = scores.iter().any(|&score| score < 0.0);
                 ensure!(!outside, "the output is not from 0 to 1; set probabilities = false");
                 scores.iter_mut().for_each(|score| *score = score.ln());
@@ -117,9 +117,9 @@ impl<'a> Samples<'a> {
     /// The true class of each of the output's samples, or `None` where it does not count.
     fn truths(&self) -> Result<Vec<Option<usize>>> {
         let truth = |sample: usize| {
-            let has_target = !self.reading.shift || !(sample + 1).is_multiple_of(self.length);
-            let target = has_target.then(|| self.targets[sample + usize::from(self.reading.shift)]);
-            let target = target.filter(|&target| target != self.reading.ignore_index as f64);
+            let has_target = !self.options.shift || !(sample + 1).is_multiple_of(self.length);
+            let target = has_target.then(|| self.targets[sample + usize::from(self.options.shift)]);
+            let target = target.filter(|&target| target != self.options.ignore_index as f64);
             target.map(|target| self.class_of(target, "target")).transpose()
         };
         (0..self.targets.len()).map(truth).collect()
@@ -138,15 +138,15 @@ impl<'a> Samples<'a> {
 
 /// What [`Outputs::summarize`] gives for one sample.
 pub fn summarize(logits: &[f64], truth: usize, statistic: Statistic) -> f64 {
-    let own = logits[truth];
+    let of_truth = logits[truth];
     match statistic {
         _ if logits.iter().any(|logit| logit.is_nan()) => f64::NAN,
         Statistic::BestClass => best(logits) as f64,
         Statistic::RankOfTruth => {
-            let earlier = logits[..truth].iter().filter(|&&other| other >= own).count();
-            (earlier + logits[truth..].iter().filter(|&&other| other > own).count()) as f64
+            let earlier = logits[..truth].iter().filter(|&&other| other >= of_truth).count();
+            (earlier + logits[truth..].iter().filter(|&&other| other > of_truth).count()) as f64
         }
-        Statistic::Loss => log_sum_exp(logits.iter().copied()) - own,
+        Statistic::Loss => log_sum_exp(logits.iter().copied()) - of_truth,
     }
 }
 

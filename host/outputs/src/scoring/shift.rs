@@ -5,27 +5,27 @@ use anyhow::Result;
 use roundpen_core::data::{Batch, Outputs};
 
 use super::metric::Metric;
-use super::tally::Tally;
+use super::tally::{Tally, take_u64};
 
-/// The share by which a loss may differ from the cross-entropy that it is, as in bfloat16.
+/// The relative error allowed between the model's loss and our cross-entropy, as with bfloat16.
 const TOLERANCE: f64 = 0.02;
 /// How many times closer to the loss one reading must come than the other.
 const MARGIN: f64 = 4.0;
 
 /// What one metric has seen of a dataset.
 #[derive(Clone, Default)]
-pub struct Readings {
+pub struct ShiftTallies {
     /// Without a shift and with one. Where the run file decides, one stays empty.
     tallies: [Tally; 2],
     /// Over the batches, how far each reading's cross-entropy was from the model's loss.
-    misses: [f64; 2],
+    loss_errors: [f64; 2],
     /// The sum of those batches' losses.
     losses: f64,
     /// The reading that holds unless the losses show otherwise.
     shifts_by_default: bool,
 }
 
-impl Readings {
+impl ShiftTallies {
     /// Takes in one batch.
     pub fn add(&mut self, metric: &Metric, outputs: &dyn Outputs, batch: &Batch) -> Result<()> {
         let Some(assumed) = metric.assumed_shift(batch) else {
@@ -48,21 +48,21 @@ impl Readings {
         let loss = if is_scalar { outputs.copy("loss")?.to_f64()[0] } else { f64::NAN };
         if (loss + means[0] + means[1]).is_finite() {
             self.losses += loss.abs();
-            self.misses = [0, 1].map(|i| self.misses[i] + (means[i] - loss).abs());
+            self.loss_errors = [0, 1].map(|i| self.loss_errors[i] + (means[i] - loss).abs());
         }
         Ok(())
     }
 
     /// The tally of the reading that the model follows.
     pub fn choose(self, metric: &Metric) -> Tally {
-        let is_closer = |own: usize| self.misses[own] * MARGIN < self.misses[1 - own];
-        let shown = (0..2).find(|&own| is_closer(own));
+        let is_closer = |i: usize| self.loss_errors[i] * MARGIN < self.loss_errors[1 - i];
+        let shown = (0..2).find(|&i| is_closer(i));
         let chosen = shown.unwrap_or(self.shifts_by_default.into());
         let [plain, shifted] = self.tallies.each_ref().map(|tally| tally.mean_loss().exp());
         // Before a model has learnt anything, both readings may come to the same.
         if metric.config.shift.is_none() && (plain / shifted).ln().abs() > 1e-3 {
             let (name, shift) = (&metric.name, chosen == 1);
-            let is_sure = shown.is_some() && self.misses[chosen] <= TOLERANCE * self.losses;
+            let is_sure = shown.is_some() && self.loss_errors[chosen] <= TOLERANCE * self.losses;
             if is_sure {
                 metric.shift_is_logged.call_once(|| {
                     tracing::info!("metric \"{name}\": shift = {shift}, as the model's loss shows");
@@ -83,19 +83,16 @@ impl Readings {
     /// Appends all of it, for [`Self::merge_from`] on another rank.
     pub fn write(&self, out: &mut Vec<u8>) {
         self.tallies.iter().for_each(|tally| tally.write(out));
-        let numbers = [self.misses[0], self.misses[1], self.losses, self.shifts_by_default.into()];
+        let numbers =
+            [self.loss_errors[0], self.loss_errors[1], self.losses, self.shifts_by_default.into()];
         out.extend(numbers.into_iter().flat_map(f64::to_le_bytes));
     }
 
     /// Adds the readings at the start of `bytes`, and moves past them.
     pub fn merge_from(&mut self, bytes: &mut &[u8]) -> Option<()> {
         self.tallies.iter_mut().try_for_each(|tally| tally.merge_from(bytes))?;
-        let mut next = || {
-            let (number, rest) = bytes.split_first_chunk()?;
-            *bytes = rest;
-            Some(f64::from_le_bytes(*number))
-        };
-        self.misses = [self.misses[0] + next()?, self.misses[1] + next()?];
+        let mut next = || take_u64(bytes).map(f64::from_bits);
+        self.loss_errors = [self.loss_errors[0] + next()?, self.loss_errors[1] + next()?];
         self.losses += next()?;
         self.shifts_by_default |= next()? != 0.0;
         Some(())

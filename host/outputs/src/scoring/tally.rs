@@ -2,17 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use crate::config::{Average, MetricKind};
 use anyhow::{Result, ensure};
 use roundpen_core::data::Statistic;
 
 use super::metric::Metric;
 use super::samples::{Samples, best, log_sum_exp};
+use crate::config::{Average, MetricKind};
 
 /// Losses are summed as integers of this unit, so that no order of adding rounds differently.
 const LOSS_UNIT: f64 = (1u64 << 40) as f64;
 /// The exponential of any mean with a larger loss in it overflows anyway.
-const LARGEST_LOSS: f64 = 1e14;
+const MAX_LOSS: f64 = 1e14;
 
 /// Sums over samples. Each kind of metric fills the fields that it needs.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -67,9 +67,7 @@ impl Tally {
             match statistic {
                 _ if value.is_nan() => self.unscored += 1,
                 Statistic::RankOfTruth => self.hits += u64::from(value < config.k() as f64),
-                Statistic::Loss => {
-                    self.loss += (value.min(LARGEST_LOSS) * LOSS_UNIT).round() as u128
-                }
+                Statistic::Loss => self.loss += (value.min(MAX_LOSS) * LOSS_UNIT).round() as u128,
                 Statistic::BestClass => self.add_pair(config.kind, truth, value as usize),
             }
         }
@@ -134,11 +132,7 @@ impl Tally {
 
     /// Adds the tally at the start of `bytes`, and moves past it.
     pub fn merge_from(&mut self, bytes: &mut &[u8]) -> Option<()> {
-        let mut next = || {
-            let (word, rest) = bytes.split_first_chunk()?;
-            *bytes = rest;
-            Some(u64::from_le_bytes(*word))
-        };
+        let mut next = || take_u64(bytes);
         self.count += next()?;
         self.unscored += next()?;
         self.hits += next()?;
@@ -157,4 +151,11 @@ impl Tally {
         }
         Some(())
     }
+}
+
+/// Reads a little-endian `u64` from the start of `bytes`, and moves past it.
+pub fn take_u64(bytes: &mut &[u8]) -> Option<u64> {
+    let (word, rest) = bytes.split_first_chunk()?;
+    *bytes = rest;
+    Some(u64::from_le_bytes(*word))
 }

@@ -1,10 +1,11 @@
-use crate::config::MetricConfig;
 use anyhow::Result;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use roundpen_core::array::{Array, DType};
 use roundpen_core::data::{Batch, Outputs, Score, Statistic};
 use serde_json::{Value, json};
+
+use crate::config::MetricConfig;
 
 /// One output under every name.
 struct OnHost<'a>(&'a Array);
