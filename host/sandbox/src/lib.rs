@@ -14,7 +14,6 @@ mod component;
 mod description;
 mod fault;
 mod grants;
-mod hook_retry;
 mod host;
 mod imports;
 mod instance;

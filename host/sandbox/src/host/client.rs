@@ -8,6 +8,7 @@ use std::time::Duration;
 use roundpen_core::plugin::Kind;
 use url::Url;
 
+use super::hook_retry::HookRetry;
 use super::logger::Logger;
 use super::socket::Deadline;
 use super::transport::{Content, Outgoing, Transport, failure};
@@ -26,12 +27,16 @@ const HARMLESS_HEADERS: [&str; 4] = ["accept", "content-type", "content-encoding
 
 pub type Outcome = Result<Response, HttpError>;
 
+/// Pauses before a retry, or returns false if the plugin's call has no time for that.
+pub type Wait<'a> = &'a mut dyn FnMut(Duration) -> bool;
+
 /// One instance's way to the network.
 #[derive(Clone)]
 pub struct Client {
     profile: Arc<Profile>,
     logger: Logger,
     shared: Arc<Mutex<Shared>>,
+    retry: Arc<HookRetry>,
 }
 
 #[derive(Default)]
@@ -44,13 +49,14 @@ struct Shared {
 
 impl Client {
     pub fn new(profile: Arc<Profile>, logger: Logger) -> Self {
-        Self { profile, logger, shared: Arc::default() }
+        Self { profile, logger, shared: Arc::default(), retry: Arc::default() }
     }
 
     /// Sends a request, and says how much time the progress of its body added to its deadline.
-    pub fn send(&self, request: Outgoing) -> (Outcome, Duration) {
+    pub fn send(&self, request: Outgoing, wait: Wait<'_>) -> (Outcome, Duration) {
         let mut transport = self.transport_for(&request);
-        let outcome = self.exchange(&mut transport, request);
+        let wait = (self.profile.kind == Kind::Hook).then_some(wait);
+        let outcome = self.exchange(&mut transport, request, wait);
         let extension = transport.deadline.extension();
         lock(&self.shared).idle_transports.push(transport);
         (outcome, extension)
@@ -68,7 +74,7 @@ impl Client {
         let log = tracing::dispatcher::get_default(Clone::clone);
         let send = move || {
             let _log = tracing::dispatcher::set_default(&log);
-            let outcome = client.exchange(&mut transport, request);
+            let outcome = client.exchange(&mut transport, request, None);
             lock(&client.shared).in_background -= 1;
             // Nobody listens to a request that was dropped.
             let _ = sender.send((outcome, transport));
@@ -96,14 +102,26 @@ impl Client {
         transport
     }
 
-    fn exchange(&self, transport: &mut Transport, mut request: Outgoing) -> Outcome {
-        let grants = &self.profile.grants;
+    /// Sends a request and follows its redirects. With `wait`, it retries the one hop that failed,
+    /// so that a `POST` which the server has already carried out and redirected is not repeated.
+    fn exchange(
+        &self,
+        transport: &mut Transport,
+        mut request: Outgoing,
+        mut wait: Option<Wait<'_>>,
+    ) -> Outcome {
+        let (grants, limit) = (&self.profile.grants, self.profile.budget.transfer);
         for redirects in 0..=MAX_REDIRECTS {
             let granted = grants.check_origin(&request.url);
             if let Err(refusal) = &granted {
                 self.check_upload(&request, refusal, redirects > 0)?;
             }
-            let response = transport.send(&request, self.profile.budget.transfer)?;
+            let response = match &mut wait {
+                Some(wait) => {
+                    self.retry.send(&request, || transport.send(&request, limit), wait)?
+                }
+                None => transport.send(&request, limit)?,
+            };
             let location = response.headers.iter().find(|(name, _)| name == "location");
             if let (301..=303 | 307 | 308, Some((_, location))) = (response.status, location) {
                 redirect(&mut request, response.status, location)?;
@@ -188,7 +206,7 @@ fn redirect(request: &mut Outgoing, status: u16, location: &str) -> Result<(), H
     };
     if becomes_get {
         request.method = "GET".into();
-        request.content = Arc::new(Content::Bytes(Vec::new()));
+        request.content = Content::Bytes(Vec::new());
         request.headers.retain(|(name, _)| !name.starts_with("content-"));
     }
     if next.origin() != request.url.origin() {

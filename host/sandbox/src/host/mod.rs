@@ -5,6 +5,7 @@ pub mod checkpoints;
 pub mod client;
 mod content;
 pub mod current_event;
+mod hook_retry;
 mod limiter;
 mod logger;
 pub mod plugin_dir;
@@ -32,7 +33,6 @@ use self::plugin_dir::{FileError, PluginDir, SharedDir};
 use self::rng::SchedulerRng;
 use crate::budget::{MAX_HANDLES, ticks};
 use crate::fault::Fault;
-use crate::hook_retry::FailingOrigins;
 use crate::profile::Profile;
 
 /// What an imported function gives: the outer error ends the plugin, the inner one is its to handle.
@@ -71,7 +71,6 @@ pub struct Host {
     pub table: ResourceTable,
     pub wasi: wasi::Wasi,
     pub client: client::Client,
-    pub failing_origins: FailingOrigins,
     /// The waits that a rehearsal has left out, by which the plugin's clock is ahead.
     pub skipped_time: Duration,
     pub current_event: Option<CurrentEvent>,
@@ -120,7 +119,6 @@ impl Host {
             table,
             wasi: wasi::Wasi::new(&logger, &profile),
             client: client::Client::new(profile.clone(), logger.clone()),
-            failing_origins: FailingOrigins::default(),
             skipped_time: Duration::ZERO,
             current_event: None,
             reported_metrics: HashSet::new(),

@@ -16,13 +16,12 @@ pub use super::content::Content;
 use super::socket::{Deadline, SocketConnector};
 use crate::bindings::http::{HttpError, Response};
 
-#[derive(Clone)]
 pub struct Outgoing {
     pub method: String,
     pub url: Url,
     /// Names are in lower case.
     pub headers: Vec<(String, String)>,
-    pub content: Arc<Content>,
+    pub content: Content,
     pub deadline: Instant,
     /// Whether the plugin chose the deadline, which then does not move as the body advances.
     pub has_own_timeout: bool,

@@ -1,6 +1,5 @@
 //! The `http` interface: putting requests together, and their time within a call.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use wasmtime::component::Resource;
@@ -90,19 +89,24 @@ impl Host {
         let outgoing = self.open_body(body)?.and_then(|content| {
             check_head(&method, &headers)?;
             let url = parse_url(&url)?;
-            let content = Arc::new(content);
             Ok(Outgoing { method, url, headers, content, deadline, has_own_timeout })
         });
         Ok(outgoing.map_err(|problem| failure("invalid", problem)))
     }
 
-    /// Sends a request and follows its redirects.
-    fn exchange(&mut self, request: &Outgoing) -> Outcome {
-        self.send_with_retries(request, |host, request| {
-            let (outcome, extension) = host.client.send(request.clone());
-            host.extend_call(extension);
-            outcome
-        })
+    /// Sends a request within the time of the call in progress.
+    fn send_now(&mut self, request: Outgoing) -> Outcome {
+        let client = self.client.clone();
+        let mut wait = |pause: Duration| {
+            let has_time = pause < self.time_left();
+            if has_time {
+                self.wait(pause);
+            }
+            has_time
+        };
+        let (outcome, extension) = client.send(request, &mut wait);
+        self.extend_call(extension);
+        outcome
     }
 
     /// Waits at most `longest`. The time in which the body advances is not held against the call.
@@ -142,7 +146,7 @@ impl http::Host for Host {
     fn send(&mut self, request: Resource<Request>) -> wasmtime::Result<Outcome> {
         let request = self.release(request)?;
         let outgoing = self.prepare(request, patience(self.time_left()))?;
-        Ok(outgoing.and_then(|outgoing| self.exchange(&outgoing)))
+        Ok(outgoing.and_then(|outgoing| self.send_now(outgoing)))
     }
 
     fn send_in_background(
