@@ -125,7 +125,7 @@ export interface Outcome {
   /** Each request once, `report` and `keep` included. */
   requests: string[];
   reports: Record<string, { value: number; weight: number }>;
-  /** The checkpoints to spare. */
+  /** The checkpoints to protect from deletion. */
   keep?: string[];
   /** Each group that is to be frozen, or to train. */
   frozen: Record<string, boolean>;
@@ -158,7 +158,7 @@ export class FakeScheduler<S> extends Fake<S> {
   readonly groups: Group[];
   /** The first group's learning rate. */
   readonly lr: number;
-  /** Moves one step, and gives the first group's new learning rate. */
+  /** Moves one step, and returns the first group's new learning rate. */
   step(metric?: number): Promise<number>;
   /** Replaces it with a new instance that has its present state, as on resuming a run of `steps`. */
   restart(steps?: number | null): Promise<void>;

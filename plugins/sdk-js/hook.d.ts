@@ -64,7 +64,10 @@ export interface Event {
   readonly batch: number | undefined;
   /** The number from 0 of the batch's part, where batches are split along time. */
   readonly split: number | undefined;
-  /** The checkpoint saved or loaded. Where `keep` is allowed: the name of this very moment. */
+  /**
+   * The checkpoint saved or loaded. In an event that allows `keep`, it is the name under which the
+   * current weights would be saved.
+   */
   readonly checkpoint: string | undefined;
   /** Whether this validation is the sanity pass, whose metrics count for nothing. */
   readonly isSanity: boolean;
@@ -94,20 +97,23 @@ export interface Event {
   request(name: Request): void;
   /** Reports a metric, averaged over ranks. The subscription must declare `report`. */
   report(name: string, value: number, weight?: number): void;
-  /** Names the checkpoints to spare. The subscription must declare `keep`. */
+  /** Names the checkpoints to protect from deletion. The subscription must declare `keep`. */
   keep(checkpoints: string[]): void;
   /** Freezes a parameter group from the next step on. The subscription must declare `freeze`. */
   freeze(group: string): void;
-  /** Lets a frozen group train again, likewise. */
+  /** Lets a frozen group train again. The subscription must declare `freeze`. */
   unfreeze(group: string): void;
   /** The groups that hooks have frozen. */
   frozenGroups(): string[];
   /** Adds `values`, element by element, to the array `name` on this rank. Any event may. */
   addToSum(name: string, values: ArrayLike<number>): void;
-  /** What all ranks have added to `name` since the last event that declared `sum`, as this one must. */
+  /**
+   * What all ranks have added to `name` since the last event that declared `sum`. This event must
+   * declare it too.
+   */
   sum(name: string): Float64Array | undefined;
   /**
-   * The size of each file in a saved checkpoint, by path; none but on the main rank. Needs
+   * The size of each file in a saved checkpoint, by path; empty except on the main rank. Needs
    * `grant = { checkpoints = true }`.
    */
   checkpointFiles(checkpoint: string): Record<string, number>;

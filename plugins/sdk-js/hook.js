@@ -1,7 +1,7 @@
 // Documented in hook.d.ts.
 
 import { allTrackers } from "#roundpen/trackers";
-import { answering, explain, fatal, lifecycleOf } from "./lifecycle.js";
+import { explain, fatal, lifecycleOf, wrapExport } from "./lifecycle.js";
 import { Plugin, Retry, bytesOf, call, jsonOf, numberOf } from "./plugin.js";
 
 export * as files from "./files.js";
@@ -168,12 +168,12 @@ export function exportsOf(Exported) {
   const { lifecycle, current } = lifecycleOf(Hook, Exported);
   all = undefined;
   const api = {
-    subscriptions: answering(fatal, async () => {
+    subscriptions: wrapExport(fatal, async () => {
       const wanted = Object.entries(await current().subscriptions());
       return wanted.map(([event, requests]) => ({ event, requests }));
     }),
-    start: answering(explain, async (run) => void (await current().start(run))),
-    onEvent: answering(explain, async (event) => void (await current().onEvent(new Event(event)))),
+    start: wrapExport(explain, async (run) => void (await current().start(run))),
+    onEvent: wrapExport(explain, async (event) => void (await current().onEvent(new Event(event)))),
   };
   return { lifecycle, api, current };
 }

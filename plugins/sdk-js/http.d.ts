@@ -16,16 +16,22 @@ export class Response {
   json(): any;
   /** The seconds that `Retry-After` asks for, as a number or as a date. */
   retryAfter(): number | undefined;
-  /** Passes 2xx on. Throws `Retry` for a status in `retry`, by default a busy server's, and else an error. */
+  /**
+   * Returns a 2xx response. Throws `Retry` for a status in `retry`, by default 408, 429, 500, 502, 503
+   * and 504, and an error for any other.
+   */
   requireSuccess(retry?: number[]): this;
 }
 
 /** A request that is under way. */
 export class PendingResponse {
   private constructor();
-  /** Waits that long at most for what `request` would give; `undefined` while the request goes on. */
+  /**
+   * Waits at most `seconds` for the response, and returns `undefined` while the request goes on.
+   * The wait ends before the call's deadline, which moves while a tracker's upload advances.
+   */
   wait(seconds?: number): Response | undefined;
-  /** Gives the request up. */
+  /** Cancels the request, and frees the host's memory for it. */
   cancel(): void;
 }
 
@@ -47,7 +53,7 @@ export interface Options {
   file?: string;
   /** Sent as `multipart/form-data`. */
   form?: Record<string, string | FormFile>;
-  /** In seconds. */
+  /** In seconds. Without it, a tracker's upload goes on for as long as it advances. */
   timeout?: number;
 }
 

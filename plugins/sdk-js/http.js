@@ -1,10 +1,9 @@
-// HTTP and HTTPS, to the origins that the run file grants. Calls wait. `fetch` uses them too.
+// Documented in http.d.ts.
 
 import * as host from "#roundpen/http";
 import { now, randomBits } from "#roundpen/system";
 import { Retry, bytesOf, jsonOf } from "./plugin.js";
 
-/** A server's answer: its `status`, `body`, and `headers`, whose names are in lower case. */
 export class Response {
   #label;
 
@@ -13,17 +12,14 @@ export class Response {
     Object.assign(this, { status, headers: Object.fromEntries(headers), body });
   }
 
-  /** The body as text. */
   text() {
     return new TextDecoder().decode(this.body);
   }
 
-  /** The body as JSON. */
   json() {
     return JSON.parse(this.text());
   }
 
-  /** The seconds that `Retry-After` asks for, as a number or as a date. */
   retryAfter() {
     const value = this.headers["retry-after"]?.trim() ?? "";
     if (/^\d+(\.\d+)?$/.test(value)) return Number(value);
@@ -31,7 +27,6 @@ export class Response {
     return Number.isNaN(date) ? undefined : Math.max(date / 1000 - now(), 0);
   }
 
-  /** Passes 2xx on. Throws `Retry` for a status in the list `retry`, and else an error. */
   requireSuccess(retry = [408, 429, 500, 502, 503, 504]) {
     if (this.status >= 200 && this.status < 300) return this;
     const message = `${this.#label} answered ${this.status} ${this.text().slice(0, 300)}`.trim();
@@ -39,7 +34,6 @@ export class Response {
   }
 }
 
-/** A request that is under way. */
 export class PendingResponse {
   #label;
   #pending;
@@ -49,10 +43,6 @@ export class PendingResponse {
     this.#pending = pending;
   }
 
-  /**
-   * Waits that long at most for what `request` would give; `undefined` while the request goes on.
-   * The wait ends before the call's deadline, which moves while a tracker's upload advances.
-   */
   wait(seconds = Infinity) {
     if (!this.#pending) throw new Error("this request has ended");
     const outcome = this.#pending.wait(seconds);
@@ -62,25 +52,14 @@ export class PendingResponse {
     return new Response(this.#label, outcome.val);
   }
 
-  /** Gives the request up, and frees the host's memory for it. */
   cancel() {
     this.#pending?.[Symbol.dispose ?? Symbol.for("dispose")]();
     this.#pending = undefined;
   }
 }
 
-/**
- * Waits for the answer, whatever its status. No answer in time throws `Retry`.
- *
- * The options are `headers`, `timeout` and the body: `json`, `body` (a string, bytes or an
- * attachment), the `file` at that path in the plugin's folder, or a multipart `form`. A form is an
- * object of strings and files, each file being `{ filename, contentType }` with a `body` or a `file`.
- *
- * In `json`, numbers that are not finite become strings such as "NaN". Without a `timeout`, a
- * tracker's upload goes on for as long as it advances.
- */
 export function request(method, url, options) {
-  const outgoing = outgoingOf(method, url, options);
+  const outgoing = buildRequest(method, url, options);
   try {
     return new Response(labelOf(method, url), host.send(outgoing));
   } catch (error) {
@@ -88,13 +67,12 @@ export function request(method, url, options) {
   }
 }
 
-/** Takes what `request` takes, and returns at once. The request may outlast this call. */
 export function sendInBackground(method, url, options) {
-  const pending = host.sendInBackground(outgoingOf(method, url, options));
+  const pending = host.sendInBackground(buildRequest(method, url, options));
   return new PendingResponse(labelOf(method, url), pending);
 }
 
-function outgoingOf(method, url, { headers = {}, json, body, file, form, timeout } = {}) {
+function buildRequest(method, url, { headers = {}, json, body, file, form, timeout } = {}) {
   const outgoing = new host.Request(method, url);
   for (const [name, value] of Object.entries(headers)) outgoing.header(name, value);
   if (json !== undefined) {

@@ -5,9 +5,9 @@ import { reportPanic } from "#roundpen/log";
 import { bytesOf } from "./plugin.js";
 import { openEnvironment } from "./runtime/environment.js";
 import { explain } from "./runtime/explain.js";
-import { withFloating } from "./runtime/promises.js";
+import { awaitFloatingPromises } from "./runtime/promises.js";
 
-const FITS = {
+const TYPE_CHECKS = {
   string: (value) => typeof value === "string",
   integer: Number.isInteger,
   number: (value) => typeof value === "number",
@@ -21,20 +21,20 @@ const isRequired = (setting) => !("default" in setting) && !setting.optional;
 export { explain };
 
 /**
- * Makes a function answer any exception with the contract's error. The call lasts until the
- * function's promise has settled, and so has each one that the plugin forgot to await.
+ * Wraps an export, so that `failure` turns any exception into the WIT's error. The call lasts until
+ * the method's promise has settled, and every promise that the plugin forgot to await.
  */
-export function answering(failure, method) {
+export function wrapExport(failure, method) {
   return async (...given) => {
     try {
-      return await withFloating(() => method(...given));
+      return await awaitFloatingPromises(() => method(...given));
     } catch (cause) {
       throw Object.assign(new Error(), { payload: failure(cause), cause });
     }
   };
 }
 
-/** The failure of an export that has no error to answer with: says why it is about to trap. */
+/** The `failure` for an export that cannot return an error: reports why it is about to trap. */
 export const fatal = (error) => reportPanic(explain(error), "");
 
 function withDefaults(settings, config) {
@@ -43,7 +43,7 @@ function withDefaults(settings, config) {
       if (isRequired(setting)) throw new Error(`the key "${key}" is missing`);
       return [key, setting.default];
     }
-    if (FITS[setting.type]?.(config[key]) === false) {
+    if (TYPE_CHECKS[setting.type]?.(config[key]) === false) {
       throw new Error(`${key} is ${JSON.stringify(config[key])}; its type is ${setting.type}`);
     }
     return [key, config[key]];
@@ -51,8 +51,8 @@ function withDefaults(settings, config) {
   return Object.fromEntries(entries);
 }
 
-// JSON has no NaN, no infinity and no negative zero, and would empty a Map or a Set unasked.
-function packed(_, value) {
+// JSON has no NaN, no infinity and no negative zero, and would silently empty a Map or a Set.
+function stateReplacer(_, value) {
   if (value instanceof Map || value instanceof Set) {
     throw new Error("the state holds a Map or a Set; use an object or an array");
   }
@@ -60,7 +60,8 @@ function packed(_, value) {
   return typeof value === "number" && !Number.isFinite(value) ? { $number: `${value}` } : value;
 }
 
-const unpacked = (_, value) => (typeof value?.$number === "string" ? Number(value.$number) : value);
+const stateReviver = (_, value) =>
+  typeof value?.$number === "string" ? Number(value.$number) : value;
 
 /** The export `lifecycle`, and a function that gives the instance which it has configured. */
 export function lifecycleOf(Kind, Exported) {
@@ -85,15 +86,15 @@ export function lifecycleOf(Kind, Exported) {
         example_env: Exported.exampleEnv,
         service_traits: Exported.serviceTraits,
       }),
-    configure: answering(explain, async (config) => {
+    configure: wrapExport(explain, async (config) => {
       openEnvironment(Exported.needs.env);
       plugin = new Exported();
       plugin.settings = withDefaults(Exported.settings, JSON.parse(config));
       await plugin.configure();
     }),
-    save: answering(explain, () => bytesOf(JSON.stringify(plugin.state ?? null, packed))),
-    restore: answering(explain, (saved) => {
-      plugin.state = JSON.parse(new TextDecoder().decode(saved), unpacked) ?? plugin.state;
+    save: wrapExport(explain, () => bytesOf(JSON.stringify(plugin.state ?? null, stateReplacer))),
+    restore: wrapExport(explain, (saved) => {
+      plugin.state = JSON.parse(new TextDecoder().decode(saved), stateReviver) ?? plugin.state;
     }),
   };
   return { lifecycle, current: () => plugin };

@@ -42,7 +42,10 @@ export class Plugin<Settings = Record<string, any>> {
   static exampleRoutes: Record<string, unknown>[] | null;
   /** The values of variables during the check. Credentials get a made-up one without this. */
   static exampleEnv: Record<string, string> | null;
-  /** Tells the check whether a tracker's service takes steps back, drops copies and holds NaN. */
+  /**
+   * What a tracker's service does: `{ rewind: false, deduplicate: true, non_finite: false }` tells
+   * the check that it cannot take steps back, drops a second copy, and cannot hold NaN.
+   */
   static serviceTraits: { rewind?: boolean; deduplicate?: boolean; non_finite?: boolean };
 
   /** The config, with its defaults; there from `configure` on. */

@@ -1,46 +1,21 @@
-// What all three kinds of plugin share. This file is the SDK's own: a plugin imports from
-// tracker.js, hook.js or scheduler.js alone.
+// `Plugin` and `Retry` are documented in plugin.d.ts. The rest is for the SDK's own files.
 
-/**
- * A plugin is the default export of plugin.js. Any exception is an error of that call.
- *
- * @typedef {{type: "string"|"integer"|"number"|"boolean"|"list"|"table", doc?: string, default?: any, optional?: boolean}} Setting
- * @typedef {{id: string, name: string, folder: string, seed: bigint, rank: number, ranks: number, pluginName: string}} Run
- */
 export class Plugin {
-  /** What it does, in one sentence. */
   static summary = "";
-  /**
-   * The keys of the run file's `config`. One without a default is required, unless `optional`.
-   * @type {Record<string, Setting>}
-   */
   static settings = {};
-  /** The grants to ask people for: `{ http: ["the origin of url"], env: ["TOKEN"] }`. */
   static needs = {};
-  /** A config that works, for `roundpen plugin check`, which stands in for https://example.org. */
   static example = null;
-  /** What that mock server answers to every request; by default `{}`. */
   static exampleAnswer = null;
-  /** Its routes, for an API of several endpoints: `[{ path: "/runs", answer: { id: "1" } }]`. */
   static exampleRoutes = null;
-  /** The values of variables during the check. Credentials get a made-up one without this. */
   static exampleEnv = null;
-  /**
-   * What a tracker's service does: `{ rewind: false, deduplicate: true, non_finite: false }` tells
-   * the check that it cannot take steps back, drops a second copy, and cannot hold NaN.
-   */
   static serviceTraits = {};
 
-  /** The config, with its defaults; there from `configure` on. */
   settings = {};
-  /** What survives a resume or a restart: anything JSON holds, and NaN and the infinities. */
   state = null;
 
-  /** Checks the settings. Files and HTTP do not work yet. */
   configure() {}
 }
 
-/** A tracker's "retry later": the same records come again, after `after` seconds or more. */
 export class Retry extends Error {
   constructor(cause, after) {
     super(cause);

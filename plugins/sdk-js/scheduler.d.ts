@@ -6,7 +6,7 @@ export * as log from "./log.js";
 export type { Setting } from "./plugin.js";
 export * as system from "./system.js";
 
-/** Parameters that share their values. Extend it with the `[values]` that a scheduler sets. */
+/** A parameter group. Extend it with the `[values]` that a scheduler sets. */
 export interface Group {
   readonly name: string;
   lr: number;
@@ -26,7 +26,7 @@ export interface Plan {
 }
 
 /**
- * Sets the rates of one optimizer, by changing the groups that it is given. It has a frozen clock,
+ * Sets the learning rates of one optimizer, by changing its parameter groups. It has a frozen clock,
  * seeded randomness, no files and no grants. An exception ends the run.
  */
 export class Scheduler<Settings = Record<string, any>> extends Plugin<Settings> {

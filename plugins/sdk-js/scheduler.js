@@ -1,6 +1,6 @@
 // Documented in scheduler.d.ts.
 
-import { answering, explain, fatal, lifecycleOf } from "./lifecycle.js";
+import { explain, fatal, lifecycleOf, wrapExport } from "./lifecycle.js";
 import { Plugin, numberOf } from "./plugin.js";
 
 export * as log from "./log.js";
@@ -25,13 +25,13 @@ async function changed(given, change) {
 export function exportsOf(Exported) {
   const { lifecycle, current } = lifecycleOf(Scheduler, Exported);
   const api = {
-    defaultMonitor: answering(fatal, () => current().defaultMonitor()),
-    start: answering(explain, (plan, given) => {
+    defaultMonitor: wrapExport(fatal, () => current().defaultMonitor()),
+    start: wrapExport(explain, (plan, given) => {
       const counts = Object.entries(plan).map(([key, count]) => [key, numberOf(count)]);
       return changed(given, (groups) => current().start(Object.fromEntries(counts), groups));
     }),
-    resume: answering(explain, (given) => changed(given, (groups) => current().resume(groups))),
-    step: answering(explain, (metric, given) =>
+    resume: wrapExport(explain, (given) => changed(given, (groups) => current().resume(groups))),
+    step: wrapExport(explain, (metric, given) =>
       changed(given, (groups) => current().step(metric, groups)),
     ),
   };

@@ -72,8 +72,8 @@ export type Status = "finished" | "stopped" | "interrupted" | "failed";
  * Asks for the journal again, without the records that a rewind made void. The rest of the current
  * batch comes first; the replay then begins with `journalStart`.
  *
- * Gives the `seq` at which the replay will have caught up. During a replay, and in `configure` and
- * `close`, it does nothing and gives `undefined`. So it is safe to call at every `rewind`.
+ * Returns the `seq` at which the replay will have caught up. During a replay, and in `configure` and
+ * `close`, it does nothing and returns `undefined`. So it is safe to call at every `rewind`.
  */
 export function requestReplay(): number | undefined;
 

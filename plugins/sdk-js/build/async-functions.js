@@ -1,4 +1,4 @@
-// The engine never tells of a rejection that nothing handles, so a forgotten `await` would lose an
+// The engine does not report unhandled rejections, so a forgotten `await` would lose an
 // error. This hands the promise of each of the author's async functions to runtime/promises.js.
 
 function* nodesOf(node, parent) {
@@ -11,7 +11,7 @@ function* nodesOf(node, parent) {
 function editsFor(code, node, parent) {
   const isMethod = parent.value === node && (parent.method || parent.type === "MethodDefinition");
   const keyword = code.indexOf("async", isMethod ? parent.start : node.start);
-  // The key names the inner function, by which a traceback knows it.
+  // The key names the inner function, so that runtime/explain.js can recognise its frame.
   const [open, close] = ["globalThis.roundpenWatch({ $async: async () => ", " }.$async())"];
   const [before, after] = node.expression
     ? [`${open}(`, `)${close}`]
@@ -23,11 +23,11 @@ function editsFor(code, node, parent) {
   ];
 }
 
-export const watchAsyncFunctions = (isTheAuthors) => ({
+export const watchAsyncFunctions = (isPluginSource) => ({
   name: "watch-async-functions",
   transform(code, file) {
     const language = file.match(/\.[cm]?([jt]s)$/)?.[1];
-    if (!language || !isTheAuthors(file) || !code.includes("async")) return null;
+    if (!language || !isPluginSource(file) || !code.includes("async")) return null;
     let program;
     try {
       program = this.parse(code, { lang: language });

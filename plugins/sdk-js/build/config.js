@@ -1,4 +1,4 @@
-// How `roundpen plugin build` bundles a plugin. This folder runs in Node.js, and is no part of it.
+// How `roundpen plugin build` bundles a plugin. This folder runs in Node.js, and is not bundled.
 
 import { readFileSync } from "node:fs";
 import { fileURLToPath } from "node:url";
@@ -22,7 +22,7 @@ function hostInterfaces() {
 
 /** Rolldown's settings for the plugin of that `kind` in the folder `project`. */
 export function configFor(project, kind) {
-  const isTheAuthors = (file) =>
+  const isPluginSource = (file) =>
     file.startsWith(`${project}/`) && !file.startsWith(SDK) && !file.includes("/node_modules/");
   return {
     external: [/^roundpen:/],
@@ -35,7 +35,7 @@ export function configFor(project, kind) {
     plugins: [
       hostInterfaces(),
       nodeModules(project, SDK, kind),
-      watchAsyncFunctions(isTheAuthors),
+      watchAsyncFunctions(isPluginSource),
       embedLineTable(project, SDK),
     ],
     // Only lines are mapped, and no plugin moves one.

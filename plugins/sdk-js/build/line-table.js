@@ -2,11 +2,11 @@
 
 import { SourceMap } from "node:module";
 import { relative, resolve } from "node:path";
+import { isTooling } from "./node-modules.js";
 
 export function embedLineTable(project, sdk) {
   const nameOf = (file) => {
-    const isTooling = file.startsWith(sdk) || /\0|\/(@bytecodealliance|unenv)\//.test(file);
-    if (isTooling) return null;
+    if (file.startsWith(sdk) || isTooling(file)) return null;
     if (file.includes("/node_modules/")) return file.slice(file.lastIndexOf("node_modules/"));
     return file.startsWith(`${project}/`) ? relative(project, file) : null;
   };
@@ -27,7 +27,7 @@ export function embedLineTable(project, sdk) {
         if (!files.includes(file)) files.push(file);
         return [files.indexOf(file), entry.originalLine + 1];
       });
-      // On the first line, which moves no other.
+      // It is prepended to the first line, so that no line number changes.
       const table = JSON.stringify(JSON.stringify({ files, lines }));
       chunk.code = `globalThis.roundpenLines = ${table}; ${chunk.code}`;
       delete bundle[`${chunk.fileName}.map`];

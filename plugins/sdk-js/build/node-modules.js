@@ -12,7 +12,8 @@ const ADVICE = [
   [/./, "the SDK's files, http, log and system are a plugin's ways out of the sandbox"],
 ];
 
-const isTooling = (file) => /\0|\/(@bytecodealliance|unenv)\//.test(file);
+/** Whether a module is generated, or belongs to jco or its polyfills. */
+export const isTooling = (file) => /\0|\/(@bytecodealliance|unenv)\//.test(file);
 
 export function nodeModules(project, sdk, kind) {
   const imports = [];

@@ -5,6 +5,9 @@ import { mkdtempSync, rmSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 
+/** The offset and length that read a whole file. */
+export const WHOLE = [0n, 1n << 52n];
+
 const root = mkdtempSync(join(tmpdir(), "roundpen-fake-"));
 process.on("exit", () => rmSync(root, { recursive: true, force: true }));
 

@@ -1,10 +1,8 @@
 import { bytesOf } from "../plugin.js";
 import * as files from "./files.js";
-import { host, refuse, requireStart } from "./host.js";
+import { WHOLE, host, refuse, requireStart } from "./host.js";
 import { readAttachment } from "./journal.js";
 import { checkGrant } from "./system.js";
-
-const WHOLE = [0n, 1n << 52n];
 
 export class Request {
   headers = {};
@@ -42,8 +40,8 @@ export class Request {
   timeout() {}
 }
 
-/** Gives what `action` does, or its refusal as an `http-error` of that kind. */
-function failingAs(kind, action) {
+/** Runs `action`, and turns its error into an `http-error` of that kind. */
+function withHttpError(kind, action) {
   try {
     return action();
   } catch ({ message }) {
@@ -52,8 +50,8 @@ function failingAs(kind, action) {
 }
 
 export function send({ method, url, headers, readBody }) {
-  failingAs("denied", () => (requireStart("HTTP"), checkGrant("http", url)));
-  const body = failingAs("invalid", readBody);
+  withHttpError("denied", () => (requireStart("HTTP"), checkGrant("http", url)));
+  const body = withHttpError("invalid", readBody);
   const text = () => new TextDecoder().decode(body);
   const sent = { method, url, headers, body, text, json: () => JSON.parse(text()) };
   host().sent.push(sent);

@@ -8,7 +8,7 @@ export function readAttachment(seq, offset, length) {
 
 export function requestReplay() {
   const { inner } = host();
-  // Without it, the tracker may not ask.
+  // `newestSeq` is undefined whenever a replay is not allowed.
   inner.wantsReplay ||= inner.newestSeq !== undefined;
   return inner.newestSeq;
 }

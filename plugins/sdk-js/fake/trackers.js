@@ -1,5 +1,5 @@
 import * as files from "./files.js";
-import { host, refuse, requireStart } from "./host.js";
+import { WHOLE, host, refuse, requireStart } from "./host.js";
 
 export function allTrackers() {
   requireStart("the tracker handle");
@@ -7,8 +7,8 @@ export function allTrackers() {
 }
 
 export class TrackerHandle {
-  #log(kind, details, isSound = true) {
-    if (!isSound) refuse(`the ${kind} "${details.name}" is malformed`);
+  #log(kind, details, isValid = true) {
+    if (!isValid) refuse(`the ${kind} "${details.name}" is malformed`);
     if (this.isActive()) host().tracked.push({ kind, step: host().inner.step ?? 0, ...details });
   }
 
@@ -37,24 +37,24 @@ export class TrackerHandle {
     this.#log("text", { name, text });
   }
   logImage(name, width, height, channels, file) {
-    const isSound = [1, 3, 4].includes(channels) && file.length === width * height * channels;
-    this.#log("image", { name, width, height, channels, file }, isSound);
+    const isValid = [1, 3, 4].includes(channels) && file.length === width * height * channels;
+    this.#log("image", { name, width, height, channels, file }, isValid);
   }
   logHistogram(name, edges, counts, sum, sum_of_squares) {
     const isRising = edges.every((edge, index) => index === 0 || edges[index - 1] <= edge);
     const lists = { edges: [...edges], counts: Array.from(counts, Number) };
-    const isSound = isRising && edges.length === counts.length + 1;
-    this.#log("histogram", { name, ...lists, sum, sum_of_squares }, isSound);
+    const isValid = isRising && edges.length === counts.length + 1;
+    this.#log("histogram", { name, ...lists, sum, sum_of_squares }, isValid);
   }
   logTable(name, columns, json) {
     const rows = JSON.parse(json);
-    const isSound = rows.every((row) => row.length === columns.length);
-    this.#log("table", { name, columns, rows }, isSound);
+    const isValid = rows.every((row) => row.length === columns.length);
+    this.#log("table", { name, columns, rows }, isValid);
   }
   logArtifact(name, file) {
     this.#log("artifact", { name, file });
   }
   logArtifactFile(name, path) {
-    this.logArtifact(name, files.read(path, 0n, 1n << 52n));
+    this.logArtifact(name, files.read(path, ...WHOLE));
   }
 }

@@ -1,12 +1,12 @@
 // `process.env`, with the granted variables.
 
 import * as system from "../system.js";
-import { framesOf, isTheAuthors } from "./explain.js";
+import { framesOf, isPluginSource } from "./explain.js";
 
 /** The variables that the plugin asks for; undefined while it is being built. */
 let needed;
 
-/** From now on the host can be asked. */
+/** Called in `configure`, after which variables are read from the host. */
 export function openEnvironment(names = []) {
   needed = names;
 }
@@ -14,7 +14,7 @@ export function openEnvironment(names = []) {
 function read(name) {
   if (needed === undefined) {
     const [reader] = framesOf(new Error());
-    if (!reader || !isTheAuthors(reader)) return undefined;
+    if (!reader || !isPluginSource(reader)) return undefined;
     throw new Error(
       `${reader.place} reads ${name} on import, which happens once, as the plugin is built; read ` +
         "it in configure or later",

@@ -24,7 +24,7 @@ export function framesOf(error) {
   return frames;
 }
 
-export const isTheAuthors = ({ place }) => !place.startsWith("node_modules/");
+export const isPluginSource = ({ place }) => !place.startsWith("node_modules/");
 
 function traceback(error, seen = []) {
   const lines = framesOf(error).map(({ name, place }) => `\n    at ${name || "<anonymous>"} (${place})`);
@@ -37,7 +37,7 @@ function traceback(error, seen = []) {
 export function explain(error) {
   if (error instanceof Retry) return error.message;
   const frames = framesOf(error);
-  const own = frames.find(isTheAuthors) ?? frames[0];
+  const own = frames.find(isPluginSource) ?? frames[0];
   const [, advice] = ADVICE.find(([pattern]) => pattern.test(error?.message)) ?? [];
   let summary = error?.name === "Error" ? error.message : String(error);
   if (own) summary += ` (${own.place})`;

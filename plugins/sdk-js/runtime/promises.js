@@ -1,6 +1,6 @@
 // Finds the promises that a plugin forgot to await, so that no call ends before its work does.
 
-/** Those on which nothing has called `then`. */
+/** The promises on which nothing has called `then`. */
 const floating = new Set();
 const { then, finally: lastly } = Promise.prototype;
 
@@ -27,7 +27,7 @@ const settled = (promise) =>
     (error) => ({ error }),
   );
 
-/** Gives `promise` back. Unless something awaits it, the end of this call will. */
+/** Returns `promise`. If the plugin does not await it, it is awaited at the end of the call. */
 export function watch(promise) {
   floating.add(Object.assign(promise, WATCHED));
   settled(promise);
@@ -35,10 +35,10 @@ export function watch(promise) {
 }
 
 /**
- * Does `work`, and then waits for what nothing awaits. Throws the error of `work`, or else the first
- * that nothing would have caught.
+ * Runs `work`, and then awaits the promises that it left floating. Throws the error of `work`, or
+ * else the first unhandled rejection.
  */
-export async function withFloating(work) {
+export async function awaitFloatingPromises(work) {
   const outcome = await settled((async () => work())());
   const failures = [];
   for (const promise of floating) {
