@@ -1,13 +1,13 @@
-"""What happens in a component alone: at the start of its build, at its end, and at its first call."""
+"""Sets up the interpreter in a component: before and after its build, and at its first call."""
 
 import os
 import sys
 from functools import cache
 from types import FrameType
 
-from . import _frozen, _host, _http_client, _ordinary
+from . import _frozen, _host, _http_client, _stdlib_io
 from ._errors import HostError
-from ._explain import is_the_authors
+from ._explain import is_plugin_source
 from ._plugin import Plugin, exported
 
 
@@ -17,7 +17,7 @@ class _Environment(type(os.environ)):  # type: ignore[misc]
     is_building = True
 
     def __getitem__(self, name: str) -> str:
-        if self.is_building and is_the_authors(_caller().f_code.co_filename):
+        if self.is_building and is_plugin_source(_caller().f_code.co_filename):
             raise RuntimeError(
                 f"{name} is read on import, which happens once, as the plugin is built; read it in "
                 "`configure` or later"
@@ -51,17 +51,17 @@ class _NoTls:
             )
 
 
-def _replace() -> None:
-    for owner, name, value in _ordinary.replacements():
+def _patch_stdlib() -> None:
+    for owner, name, value in _stdlib_io.replacements():
         setattr(owner, name, value)
 
 
 def begin_build() -> None:
-    """Comes before plugin.py, and so before the libraries that it imports."""
+    """Runs before plugin.py is imported, so that its libraries see the patched standard library."""
     sys.meta_path.append(_NoTls())
     os.environ.__class__ = _Environment
     _http_client.define_https()
-    _replace()
+    _patch_stdlib()
 
 
 def finish_build(kind: type[Plugin]) -> None:
@@ -69,11 +69,11 @@ def finish_build(kind: type[Plugin]) -> None:
     if len(exported) != 1 or not issubclass(exported[0], kind):
         raise TypeError(f"plugin.py must mark one subclass of {kind.__name__} with @export")
     _frozen.freeze()
-    _replace()
+    _patch_stdlib()
     _Environment.is_building = False
 
 
 @cache
-def wake() -> None:
-    """Comes before the first call does anything."""
-    _frozen.serve()
+def prepare_runtime() -> None:
+    """Runs once, at the start of the first call from the host."""
+    _frozen.install_importer()

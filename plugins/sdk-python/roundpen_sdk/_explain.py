@@ -15,7 +15,7 @@ def project_folder() -> str:
     return os.path.join(os.path.dirname(getattr(sys.modules.get("plugin"), "__file__", "")), "")
 
 
-def is_the_authors(file: str) -> bool:
+def is_plugin_source(file: str) -> bool:
     """Whether a source file is the plugin's own, and neither the SDK's nor a library's."""
     is_library = file.startswith((_SDK, "<")) or "site-packages" in file
     return file.startswith(project_folder()) and not is_library
@@ -25,7 +25,7 @@ def explain(error: BaseException) -> str:
     """The first line has the cause, and the last line of the author's code that it passed."""
     frames = traceback.extract_tb(error.__traceback__)
     frames[:] = [frame for frame in frames if not frame.filename.startswith(_SDK)]
-    own = [frame for frame in frames if is_the_authors(frame.filename)] or frames
+    own = [frame for frame in frames if is_plugin_source(frame.filename)] or frames
     if not own or isinstance(error, Retry):
         return str(error)
     place = f"{own[-1].filename.removeprefix(project_folder())}:{own[-1].lineno}"

@@ -1,6 +1,6 @@
-"""Source code that a component carries, since it has no files of Python once it is built.
+"""Embeds Python source in the component, which cannot read .py files once it is built.
 
-So an import inside a function works, as `strptime` has one, and a traceback shows its lines.
+Imports inside functions need it, such as the one in `strptime`, and so do the lines of a traceback.
 """
 
 import ast
@@ -15,7 +15,7 @@ import zlib
 from pathlib import Path
 from types import ModuleType
 
-from ._explain import is_the_authors
+from ._explain import is_plugin_source
 
 # Of no use without a screen, a terminal or a test runner.
 _LEFT_OUT = {
@@ -31,7 +31,7 @@ _files: dict[str, str] = {}
 
 def freeze() -> None:
     """Keeps the standard library, each package in use, and the author's modules in use."""
-    _import_what_functions_import()
+    _run_deferred_imports()
     _keep_folder(Path(ast.__file__).parent, "")
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__file__", None) or ""
@@ -42,8 +42,8 @@ def freeze() -> None:
         _keep(name, Path(file))
 
 
-def serve() -> None:
-    """From now on, modules and their lines come from what was kept."""
+def install_importer() -> None:
+    """Makes imports and tracebacks read the embedded source."""
     sys.meta_path[sys.meta_path.index(importlib.machinery.PathFinder)] = _Importer()
     vars(linecache)["updatecache"] = lambda file, *_: _source(file).splitlines(keepends=True)
 
@@ -61,10 +61,10 @@ def _keep_folder(folder: Path, prefix: str) -> None:
             _keep_folder(entry, f"{prefix}{entry.name}.")
 
 
-def _import_what_functions_import() -> None:
-    """Only an import tells where a package is. The standard library is kept whole anyway."""
+def _run_deferred_imports() -> None:
+    """Imports the packages that the plugin's functions import, so that `freeze` finds them."""
     seen: set[str] = set()
-    while unseen := [module for module in _authors_modules() if module.__name__ not in seen]:
+    while unseen := [module for module in _plugin_modules() if module.__name__ not in seen]:
         for module in unseen:
             seen.add(module.__name__)
             for name in _imported_by(module):
@@ -74,9 +74,9 @@ def _import_what_functions_import() -> None:
                         importlib.import_module(name)
 
 
-def _authors_modules() -> list[ModuleType]:
+def _plugin_modules() -> list[ModuleType]:
     files = [(getattr(module, "__file__", None) or "", module) for module in sys.modules.values()]
-    return [module for file, module in files if file.endswith(".py") and is_the_authors(file)]
+    return [module for file, module in files if file.endswith(".py") and is_plugin_source(file)]
 
 
 def _imported_by(module: ModuleType) -> list[str]:

@@ -57,7 +57,10 @@ class Event:
 
     @property
     def checkpoint(self) -> str | None:
-        """The checkpoint saved or loaded. Where `keep` is allowed: the name of this very moment."""
+        """The checkpoint saved or loaded.
+
+        In an event that allows `keep`, it is the name under which the current weights would be saved.
+        """
         return self.text("checkpoint")
 
     @property
@@ -123,7 +126,7 @@ class Event:
         self._inner.report(name, float(value), float(weight))
 
     def keep(self, checkpoints: Iterable[str]) -> None:
-        """Names the checkpoints to spare. The subscription must declare `keep`."""
+        """Names the checkpoints to protect from deletion. The subscription must declare `keep`."""
         self._inner.keep(list(checkpoints))
 
     def freeze(self, group: str) -> None:
@@ -131,7 +134,7 @@ class Event:
         self._inner.set_frozen(group, True)
 
     def unfreeze(self, group: str) -> None:
-        """Lets a frozen group train again, likewise."""
+        """Lets a frozen group train again. The subscription must declare `freeze`."""
         self._inner.set_frozen(group, False)
 
     def frozen_groups(self) -> list[str]:
@@ -145,12 +148,12 @@ class Event:
     def sum(self, name: str) -> list[float] | None:
         """What all ranks have added to `name` since the last event that declared `sum`.
 
-        This one must declare it too. Gives None if no rank has added anything.
+        This one must declare it too. Returns None if no rank has added anything.
         """
         return self._inner.sum(name)
 
     def checkpoint_files(self, checkpoint: str) -> dict[str, int]:
-        """The size of each file in a saved checkpoint, by path; none but on the main rank.
+        """The size of each file in a saved checkpoint, by path; empty except on the main rank.
 
         Needs `grant = { checkpoints = true }`.
         """

@@ -4,7 +4,7 @@ from typing import Any
 
 from . import _host
 from ._hook import Event, Hook
-from ._lifecycle import Current, Lifecycle, answering, explain, fatal, require_one, run_of
+from ._lifecycle import Current, Lifecycle, explain, fatal, require_one, run_of, wrap_export
 
 __all__ = ["HookApi", "Lifecycle"]
 
@@ -14,15 +14,15 @@ Subscription = _host.record("hook_api", "Subscription")
 
 
 class HookApi:
-    @answering(fatal)
+    @wrap_export(fatal)
     def subscriptions(self) -> list[object]:
         wanted = Current.plugin.subscriptions().items()
         return [Subscription(event, list(requests)) for event, requests in wanted]
 
-    @answering(explain)
+    @wrap_export(explain)
     def start(self, run: Any) -> None:
         Current.plugin.start(run_of(run))
 
-    @answering(explain)
+    @wrap_export(explain)
     def on_event(self, event: Any) -> None:
         Current.plugin.on_event(Event(event))

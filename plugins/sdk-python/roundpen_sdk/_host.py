@@ -48,7 +48,7 @@ def _interface(name: str) -> Any:
 
 
 def record(interface: str, name: str) -> Any:
-    """What makes a record of an exported interface from its fields. The fake host takes tuples."""
+    """The constructor of a record in an exported interface. The fake host takes tuples."""
     if not IS_COMPONENT:
         return lambda *fields: fields
     return getattr(importlib.import_module(f"wit_world.exports.{interface}"), name)

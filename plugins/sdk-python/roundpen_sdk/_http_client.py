@@ -1,7 +1,7 @@
 """`http.client`, and with it `urllib`, `urllib3` and `requests`, over the host's HTTP.
 
-Their connections get a stand-in for a socket, which reads the request that they write, has the host
-send it, and gives the answer back as a server would.
+Their connections get a fake socket. It parses the request that they write, sends it through the host,
+and returns the response as a server would.
 """
 
 import http.client
@@ -13,10 +13,17 @@ from typing import Any
 from . import http as host_http
 from ._errors import HostError, Retry
 
-_HOSTS_HEADERS = {"host", "content-length", "transfer-encoding", "connection", "expect", "te"}
+_HOST_MANAGED_HEADERS = {
+    "host",
+    "content-length",
+    "transfer-encoding",
+    "connection",
+    "expect",
+    "te",
+}
 
 
-class _NoAnswer(ConnectionError):
+class _Unreachable(ConnectionError):
     """The server could not be reached."""
 
 
@@ -42,7 +49,7 @@ class _Socket:
         method, path, _version = written.readline().decode("latin-1").split(" ")
         given = http.client.parse_headers(written)
         body = _unchunked(written) if "transfer-encoding" in given else written.read()
-        names = {name.lower() for name in given} - _HOSTS_HEADERS
+        names = {name.lower() for name in given} - _HOST_MANAGED_HEADERS
         headers = {name: ", ".join(given.get_all(name, [])) for name in sorted(names)}
         url = self._origin + path
         try:
@@ -50,9 +57,9 @@ class _Socket:
                 method, url, headers=headers, body=body, timeout=self._timeout
             )
         except Retry as failure:
-            is_late = "in time" in str(failure)
-            raise (_Timeout if is_late else _NoAnswer)(str(failure)) from failure
-        return io.BufferedReader(io.BytesIO(_on_the_wire(answer, method)))
+            is_timeout = "in time" in str(failure)
+            raise (_Timeout if is_timeout else _Unreachable)(str(failure)) from failure
+        return io.BufferedReader(io.BytesIO(_serialize_response(answer, method)))
 
     def close(self) -> None:
         pass
@@ -69,8 +76,10 @@ def _unchunked(written: io.BytesIO) -> bytes:
     return b"".join(chunks)
 
 
-def _on_the_wire(answer: host_http.Response, method: str) -> bytes:
-    headers = [header for header in answer.headers.items() if header[0] not in _HOSTS_HEADERS]
+def _serialize_response(answer: host_http.Response, method: str) -> bytes:
+    headers = [
+        header for header in answer.headers.items() if header[0] not in _HOST_MANAGED_HEADERS
+    ]
     length = answer.headers.get("content-length", 0) if method == "HEAD" else len(answer.body)
     # The host keeps connections alive itself, and a library could not poll this one.
     headers += [("content-length", str(length)), ("connection", "close")]

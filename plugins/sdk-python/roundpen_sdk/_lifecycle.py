@@ -6,12 +6,12 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from . import _component, _host, _ordinary, _settings
+from . import _component, _host, _settings, _stdlib_io
 from ._explain import explain
 from ._http_client import as_retry
 from ._plugin import Plugin, Run, exported
 
-__all__ = ["Current", "Lifecycle", "answering", "explain", "fatal", "require_one", "run_of"]
+__all__ = ["Current", "Lifecycle", "explain", "fatal", "require_one", "run_of", "wrap_export"]
 
 
 class Current:
@@ -26,19 +26,19 @@ def require_one(kind: type[Plugin]) -> None:
         _component.finish_build(kind)
 
 
-def answering(failure: Callable[[Any], object]) -> Callable[[Any], Any]:
-    """Makes a method answer any exception with the contract's error."""
+def wrap_export(failure: Callable[[Any], object]) -> Callable[[Any], Any]:
+    """Decorates an export, so that `failure` turns any exception into the WIT's error."""
 
     def decorate(method: Any) -> Any:
         @wraps(method)
         def guarded(*arguments: object) -> object:
             try:
                 if _host.IS_COMPONENT:
-                    _component.wake()
+                    _component.prepare_runtime()
                 try:
                     return method(*arguments)
                 finally:
-                    _ordinary.end_call()
+                    _stdlib_io.end_call()
             except (Exception, SystemExit) as error:  # noqa: BLE001 (the host gets each one)
                 cause = as_retry(error)
                 raise _host.Err(failure(cause)) from cause
@@ -49,7 +49,7 @@ def answering(failure: Callable[[Any], object]) -> Callable[[Any], Any]:
 
 
 def fatal(error: BaseException) -> None:
-    """The failure of an export that has no error to answer with: says why it is about to trap."""
+    """The `failure` for an export that cannot return an error: reports why it is about to trap."""
     _host.log.report_panic(explain(error), "")
 
 
@@ -62,20 +62,20 @@ class Lifecycle:
     def __init__(self, plugin: type[Plugin] | None = None) -> None:
         self._class = plugin or exported[0]
 
-    @answering(fatal)
+    @wrap_export(fatal)
     def describe(self) -> str:
         return json.dumps(_settings.describe(self._class), default=str)
 
-    @answering(explain)
+    @wrap_export(explain)
     def configure(self, config: str) -> None:
         Current.plugin = _settings.create(self._class, json.loads(config))
 
-    @answering(explain)
+    @wrap_export(explain)
     def save(self) -> bytes:
         state = Current.plugin.state
         return b"" if state is None else pickle.dumps(state)
 
-    @answering(explain)
+    @wrap_export(explain)
     def restore(self, state: bytes) -> None:
         if state:
             Current.plugin.state = pickle.loads(state)

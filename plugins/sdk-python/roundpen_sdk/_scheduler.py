@@ -17,7 +17,7 @@ class Plan:
 
 @dataclass
 class Group:
-    """Parameters that share their `values`: `lr`, and `momentum` (SGD's, or Adam's first beta)."""
+    """A parameter group. Its `values` are `lr` and `momentum` (SGD's, or Adam's first beta)."""
 
     name: str
     values: dict[str, float]
@@ -42,7 +42,7 @@ class Group:
 
 
 class Scheduler(Plugin):
-    """Sets the rates of one optimizer, by changing the groups that it is given.
+    """Sets the learning rates of one optimizer, by changing its parameter groups.
 
     It has a frozen clock, seeded randomness, no files and no grants. An exception ends the run.
     """

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import _host
-from ._lifecycle import Current, Lifecycle, answering, explain, fatal, require_one
+from ._lifecycle import Current, Lifecycle, explain, fatal, require_one, wrap_export
 from ._scheduler import Group, Plan, Scheduler
 
 __all__ = ["Lifecycle", "SchedulerApi"]
@@ -24,18 +24,18 @@ def _changed(given: list[Any], method: Callable[..., None], *arguments: object) 
 
 
 class SchedulerApi:
-    @answering(fatal)
+    @wrap_export(fatal)
     def default_monitor(self) -> str | None:
         return Current.plugin.default_monitor()
 
-    @answering(explain)
+    @wrap_export(explain)
     def start(self, plan: Any, groups: list[Any]) -> list[object]:
         return _changed(groups, Current.plugin.start, Plan(**vars(plan)))
 
-    @answering(explain)
+    @wrap_export(explain)
     def resume(self, groups: list[Any]) -> list[object]:
         return _changed(groups, Current.plugin.resume)
 
-    @answering(explain)
+    @wrap_export(explain)
     def step(self, metric: float | None, groups: list[Any]) -> list[object]:
         return _changed(groups, Current.plugin.step, metric)

@@ -11,8 +11,8 @@ def request_replay() -> int | None:
     """Asks for the journal again, without the records that a rewind made void.
 
     The rest of the current batch comes first; the replay then begins with `Tracker.journal_start`.
-    Gives the `seq` at which the replay will have caught up. During a replay, and in `configure` and
-    `close`, it does nothing and gives `None`. So it is safe to call at every `Tracker.rewind`.
+    Returns the `seq` at which the replay will have caught up. During a replay, and in `configure` and
+    `close`, it does nothing and returns `None`. So it is safe to call at every `Tracker.rewind`.
     """
     return _host.journal.request_replay()
 

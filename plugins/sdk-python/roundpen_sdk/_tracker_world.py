@@ -5,7 +5,7 @@ from typing import Any
 
 from . import _host
 from ._errors import Retry
-from ._lifecycle import Current, Lifecycle, answering, explain, require_one, run_of
+from ._lifecycle import Current, Lifecycle, explain, require_one, run_of, wrap_export
 from ._records import Artifact, At, Attachment, Histogram, Image, Table, Text
 from ._tracker import Tracker
 
@@ -56,11 +56,11 @@ def _deliver(tracker: Tracker, entry: Any) -> None:
 
 
 class TrackerApi:
-    @answering(_failure)
+    @wrap_export(_failure)
     def start(self, run: Any) -> None:
         Current.plugin.start(run_of(run))
 
-    @answering(_failure)
+    @wrap_export(_failure)
     def write(self, entries: list[Any]) -> None:
         if not entries:
             Current.plugin.heartbeat()
@@ -69,6 +69,6 @@ class TrackerApi:
             _deliver(Current.plugin, entry)
         Current.plugin.flush()
 
-    @answering(_failure)
+    @wrap_export(_failure)
     def close(self) -> None:
         Current.plugin.close()

@@ -80,7 +80,7 @@ class PendingResponse:
     _label: str
 
     def wait(self, seconds: float = math.inf) -> Response | None:
-        """Waits that long at most for what `request` would give; `None` while the request goes on.
+        """Waits at most `seconds` for the response, and returns `None` while the request goes on.
 
         The wait ends before the call's deadline, which moves while a tracker's upload advances.
         """
@@ -109,7 +109,7 @@ def request(
     `form`. In `json`, numbers that are not finite become the strings "NaN", "Infinity" and
     "-Infinity". Without a `timeout`, a tracker's upload goes on for as long as it advances.
     """
-    outgoing = _outgoing(method, url, headers, json, body, file, form, timeout)
+    outgoing = _build_request(method, url, headers, json, body, file, form, timeout)
     try:
         return _response(_host.http.send(outgoing), _label(method, url))
     except _host.Err as failure:
@@ -118,11 +118,11 @@ def request(
 
 def send_in_background(method: str, url: str, **options: Any) -> PendingResponse:
     """Takes what `request` takes, and returns at once. The request may outlast this call."""
-    pending = _host.http.send_in_background(_outgoing(method, url, **options))
+    pending = _host.http.send_in_background(_build_request(method, url, **options))
     return PendingResponse(pending, _label(method, url))
 
 
-def _outgoing(
+def _build_request(
     method: str,
     url: str,
     headers: Mapping[str, str] | None = None,
@@ -158,7 +158,7 @@ def _append(outgoing: Any, body: str | bytes | Attachment | None, file: str | No
 
 
 def _append_form(outgoing: Any, form: Mapping[str, str | FormFile]) -> str:
-    """Makes a form the body, and gives its content type."""
+    """Makes a form the body, and returns its content type."""
     boundary = f"{_host.system.random_bits():016x}{_host.system.random_bits():016x}"
     for name, value in form.items():
         head = f"--{boundary}\r\nContent-Disposition: form-data; name={_quoted(name)}"
@@ -188,8 +188,8 @@ def _response(answer: Any, label: str) -> Response:
 
 
 def _error(failure: Any) -> Exception:
-    may_pass = failure.kind in ("unreachable", "timeout")
-    return (Retry if may_pass else HostError)(failure.message)
+    is_transient = failure.kind in ("unreachable", "timeout")
+    return (Retry if is_transient else HostError)(failure.message)
 
 
 get = partial(request, "GET")

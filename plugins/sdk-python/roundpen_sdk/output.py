@@ -53,15 +53,15 @@ def rewind(kept_seq: int) -> None:
 
 
 def _cut(path: str, seq: int) -> int:
-    """Cuts a file and its index back to the records up to `seq`, and gives the file's length."""
+    """Cuts a file and its index back to the records up to `seq`, and returns the file's length."""
     index, size = f"{_INDEXES}/{path}", files.size(path) or 0
 
     def entry(position: int) -> tuple[int, ...]:
         return _ENTRY.unpack(files.read_at(index, position * _ENTRY.size, _ENTRY.size))
 
     def is_dropped(position: int) -> bool:
-        own, length = entry(position)
-        return own > seq or length > size
+        entry_seq, length = entry(position)
+        return entry_seq > seq or length > size
 
     kept = (files.size(index) or 0) // _ENTRY.size
     if kept and is_dropped(kept - 1):
@@ -73,7 +73,7 @@ def _cut(path: str, seq: int) -> int:
 
 
 def append_at(path: str, length: int, content: str | bytes) -> int:
-    """For hooks: cuts a file to `length`, adds `content`, and gives the new length.
+    """For hooks: cuts a file to `length`, adds `content`, and returns the new length.
 
     Keep that in `self.state`, and a resume drops the lines written after its checkpoint.
     """
@@ -103,6 +103,6 @@ class Batch:
         self._items.append((at, content))
 
     def take(self) -> list[dict[str, object]]:
-        """Empties the batch and gives its records. If sending them fails, they come again."""
+        """Empties the batch and returns its records. If sending them fails, they come again."""
         items, self._items = self._items, []
         return [{**content, "seq": at.seq, "step": at.step} for at, content in items]

@@ -41,7 +41,7 @@ class Outcome:
     reports: dict[str, tuple[float, float]] = field(default_factory=dict)
     """The value and the weight of each reported metric."""
     keep: list[str] | None = None
-    """The checkpoints to spare."""
+    """The checkpoints to protect from deletion."""
     frozen: dict[str, bool] = field(default_factory=dict)
     """Each group that is to be frozen, or to train."""
     added: dict[str, list[float]] = field(default_factory=dict)

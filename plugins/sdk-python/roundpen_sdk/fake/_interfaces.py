@@ -221,9 +221,9 @@ class Trackers(_Interface):
 
     step = 0
 
-    def _log(self, kind: str, is_sound: bool = True, **details: Any) -> None:
+    def _log(self, kind: str, is_valid: bool = True, **details: Any) -> None:
         record = Record(kind, self.step, **details)
-        if not is_sound:
+        if not is_valid:
             raise Err(f"this record is malformed: {record}")
         if self.is_active():
             self._host.tracked.append(record)
@@ -259,20 +259,20 @@ class Trackers(_Interface):
         self._log("text", name=name, text=text)
 
     def log_image(self, name: str, width: int, height: int, channels: int, pixels: bytes) -> None:
-        is_sound = channels in (1, 3, 4) and len(pixels) == width * height * channels
+        is_valid = channels in (1, 3, 4) and len(pixels) == width * height * channels
         shape = {"width": width, "height": height, "channels": channels}
-        self._log("image", is_sound, name=name, file=pixels, **shape)
+        self._log("image", is_valid, name=name, file=pixels, **shape)
 
     def log_histogram(
         self, name: str, edges: list[float], counts: list[int], sum: float, sum_of_squares: float
     ) -> None:
-        is_sound = len(edges) == len(counts) + 1 and all(a <= b for a, b in pairwise(edges))
+        is_valid = len(edges) == len(counts) + 1 and all(a <= b for a, b in pairwise(edges))
         sums = {"sum": sum, "sum_of_squares": sum_of_squares}
-        self._log("histogram", is_sound, name=name, edges=edges, counts=counts, **sums)
+        self._log("histogram", is_valid, name=name, edges=edges, counts=counts, **sums)
 
     def log_table(self, name: str, columns: list[str], rows: str) -> None:
-        is_sound = all(len(row) == len(columns) for row in json.loads(rows))
-        self._log("table", is_sound, name=name, columns=columns, rows=json.loads(rows))
+        is_valid = all(len(row) == len(columns) for row in json.loads(rows))
+        self._log("table", is_valid, name=name, columns=columns, rows=json.loads(rows))
 
     def log_artifact(self, name: str, content: bytes) -> None:
         self._log("artifact", name=name, file=content)

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-from .. import _hook, _host, _ordinary
+from .. import _hook, _host, _stdlib_io
 from .._encoding import bytes_of, json_of
 from .._hook import Hook
 from .._hook_world import HookApi
@@ -59,7 +59,7 @@ class _Fake[P: Plugin]:
         with ExitStack() as stack:
             stack.enter_context(chdir(self.host.folder))
             stack.enter_context(mock.patch.dict(os.environ, self.host.variables, clear=True))
-            for owner, name, value in _ordinary.replacements():
+            for owner, name, value in _stdlib_io.replacements():
                 stack.enter_context(mock.patch.object(owner, name, value))
             try:
                 return export(*arguments)
@@ -221,7 +221,7 @@ class FakeScheduler[S: Scheduler](_Fake[S]):
         return self.groups[0].lr
 
     def step(self, metric: float | None = None) -> float:
-        """Moves one step, and gives the first group's new learning rate."""
+        """Moves one step, and returns the first group's new learning rate."""
         self._adjust(SchedulerApi().step, metric, groups=self.groups)
         return self.lr
 

@@ -1,6 +1,6 @@
 """Makes the standard library's I/O work through the host, or say what to use instead.
 
-A component has these replacements for good. The fake host has them during each call.
+In a component the patches are permanent. The fake host applies them during each call.
 """
 
 import builtins
