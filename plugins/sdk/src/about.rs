@@ -1,13 +1,9 @@
-//! What a plugin says of itself. Its settings are found by watching what serde asks for.
+//! A plugin's description: its summary, its settings and the grants that it needs.
 
-use std::fmt::{self, Display};
-use std::iter::once;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 
-use serde::de::value::MapDeserializer;
-use serde::de::{self, DeserializeOwned, Deserializer, IntoDeserializer, Visitor};
-use serde_json::{Map, Value, json};
-
-use crate::config;
+use crate::probe::settings;
 
 /// What `roundpen plugin inspect` shows, and `roundpen plugin check` uses.
 ///
@@ -130,7 +126,7 @@ impl About {
 
     fn setting(&mut self, name: &str) -> &mut Value {
         let settings = list(&mut self.0["config"]);
-        let index = settings.iter().position(|own| own["name"] == name).unwrap_or_else(|| {
+        let index = settings.iter().position(|known| known["name"] == name).unwrap_or_else(|| {
             settings.push(json!({ "name": name }));
             settings.len() - 1
         });
@@ -145,133 +141,6 @@ fn list(value: &mut Value) -> &mut Vec<Value> {
             *other = json!([]);
             list(other)
         }
-    }
-}
-
-/// Each field of `T` with its type, or `None` if `T` is no plain struct.
-fn settings<T: DeserializeOwned>() -> Option<Vec<Value>> {
-    let Err(Asked::Struct(fields)) = T::deserialize(Probe) else { return None };
-    let asked = |field: &str| T::deserialize(MapDeserializer::new(once((field, Probe)))).err();
-    let types: Vec<Asked> = fields.iter().map(|field| asked(field).unwrap_or(Asked::Any)).collect();
-
-    // Serde names one missing key at a time, so fill each in to learn of the next.
-    let mut required = Map::new();
-    while let Some(key) = config::missing_key::<T>(&required)
-        && let Some(index) = fields.iter().position(|field| *field == key)
-        && required.insert(key.into(), types[index].sample()).is_none()
-    {}
-
-    let settings = fields.iter().zip(&types).map(|(&name, asked)| {
-        json!({ "name": name, "type": asked.to_string(), "required": required.contains_key(name) })
-    });
-    Some(settings.collect())
-}
-
-/// A deserializer that has no data, and fails with what it was asked for.
-struct Probe;
-
-#[derive(Debug)]
-enum Asked {
-    Any,
-    Plain(&'static str),
-    Struct(&'static [&'static str]),
-    Enum(&'static [&'static str]),
-}
-
-impl Asked {
-    fn sample(&self) -> Value {
-        match self {
-            Self::Plain("boolean") => json!(false),
-            Self::Plain("string") => json!(""),
-            Self::Plain("list") => json!([]),
-            Self::Plain("table") | Self::Struct(_) => json!({}),
-            Self::Enum(names) => json!(names.first()),
-            Self::Plain(_) | Self::Any => json!(1),
-        }
-    }
-}
-
-impl Display for Asked {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Any => f.write_str("any"),
-            Self::Plain(name) => f.write_str(name),
-            Self::Struct(_) => f.write_str("table"),
-            Self::Enum(names) => write!(f, "\"{}\"", names.join("\" | \"")),
-        }
-    }
-}
-
-impl std::error::Error for Asked {}
-
-impl de::Error for Asked {
-    fn custom<T: Display>(_: T) -> Self {
-        Self::Any
-    }
-}
-
-impl IntoDeserializer<'_, Asked> for Probe {
-    type Deserializer = Self;
-
-    fn into_deserializer(self) -> Self {
-        self
-    }
-}
-
-macro_rules! plain {
-    ($($name:literal: $($method:ident)*;)*) => {$($(
-        fn $method<V: Visitor<'a>>(self, _: V) -> Result<V::Value, Asked> {
-            Err(Asked::Plain($name))
-        }
-    )*)*};
-}
-
-impl<'a> Deserializer<'a> for Probe {
-    type Error = Asked;
-
-    plain! {
-        "boolean": deserialize_bool;
-        "integer": deserialize_i8 deserialize_i16 deserialize_i32 deserialize_i64;
-        "integer": deserialize_u8 deserialize_u16 deserialize_u32 deserialize_u64;
-        "number": deserialize_f32 deserialize_f64;
-        "string": deserialize_char deserialize_str deserialize_string;
-        "list": deserialize_seq;
-        "table": deserialize_map;
-    }
-
-    fn deserialize_any<V: Visitor<'a>>(self, _: V) -> Result<V::Value, Asked> {
-        Err(Asked::Any)
-    }
-
-    fn deserialize_option<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value, Asked> {
-        visitor.visit_some(self)
-    }
-
-    fn deserialize_unit_struct<V: Visitor<'a>>(self, _: &str, _: V) -> Result<V::Value, Asked> {
-        Err(Asked::Struct(&[]))
-    }
-
-    fn deserialize_struct<V: Visitor<'a>>(
-        self,
-        _: &str,
-        fields: &'static [&'static str],
-        _: V,
-    ) -> Result<V::Value, Asked> {
-        Err(Asked::Struct(fields))
-    }
-
-    fn deserialize_enum<V: Visitor<'a>>(
-        self,
-        _: &str,
-        variants: &'static [&'static str],
-        _: V,
-    ) -> Result<V::Value, Asked> {
-        Err(Asked::Enum(variants))
-    }
-
-    serde::forward_to_deserialize_any! {
-        <W: Visitor<'a>>
-        bytes byte_buf unit newtype_struct tuple tuple_struct identifier ignored_any
     }
 }
 

@@ -32,7 +32,7 @@ pub fn hint<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> String 
     let closest = known
         .iter()
         .map(|candidate| (strsim::jaro_winkler(&name, &candidate.to_lowercase()), candidate))
-        .filter(|(likeness, _)| *likeness > 0.8)
+        .filter(|(similarity, _)| *similarity > 0.8)
         .max_by(|a, b| a.0.total_cmp(&b.0));
     match closest {
         _ if known.is_empty() => "there are none".into(),
@@ -42,14 +42,14 @@ pub fn hint<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> String 
 }
 
 #[derive(Debug)]
-struct Problem {
+struct ConfigError {
     /// The key that is wrong, set by the innermost value that saw the error.
     path: Option<String>,
     message: String,
     missing: Option<&'static str>,
 }
 
-impl Display for Problem {
+impl Display for ConfigError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.path.as_deref() {
             None | Some("") => f.write_str(&self.message),
@@ -58,9 +58,9 @@ impl Display for Problem {
     }
 }
 
-impl std::error::Error for Problem {}
+impl std::error::Error for ConfigError {}
 
-impl de::Error for Problem {
+impl de::Error for ConfigError {
     fn custom<T: Display>(message: T) -> Self {
         Self { path: None, message: message.to_string(), missing: None }
     }
@@ -85,17 +85,17 @@ struct Strict<'a> {
 }
 
 impl<'a> Strict<'a> {
-    fn placed<T>(&self, result: Result<T, Problem>) -> Result<T, Problem> {
-        result.map_err(|problem| Problem {
+    fn with_path<T>(&self, result: Result<T, ConfigError>) -> Result<T, ConfigError> {
+        result.map_err(|problem| ConfigError {
             path: problem.path.or_else(|| Some(self.path.clone())),
             ..problem
         })
     }
 
-    fn refuse_keys_outside(&self, known: &'static [&'static str]) -> Result<(), Problem> {
+    fn refuse_keys_outside(&self, known: &'static [&'static str]) -> Result<(), ConfigError> {
         let mut keys = self.value.as_object().into_iter().flat_map(|table| table.keys());
         match keys.find(|key| !known.contains(&key.as_str())) {
-            Some(key) => self.placed(Err(de::Error::unknown_field(key, known))),
+            Some(key) => self.with_path(Err(de::Error::unknown_field(key, known))),
             None => Ok(()),
         }
     }
@@ -113,25 +113,28 @@ struct Entries<'a> {
 }
 
 impl<'a> MapAccess<'a> for Entries<'a> {
-    type Error = Problem;
+    type Error = ConfigError;
 
     fn next_key_seed<S: DeserializeSeed<'a>>(
         &mut self,
         seed: S,
-    ) -> Result<Option<S::Value>, Problem> {
+    ) -> Result<Option<S::Value>, ConfigError> {
         let Some((key, value)) = self.rest.next() else { return Ok(None) };
         self.next = Some(Strict { value, path: format!("{}{key}", self.prefix) });
         seed.deserialize(BorrowedStrDeserializer::new(key)).map(Some)
     }
 
-    fn next_value_seed<S: DeserializeSeed<'a>>(&mut self, seed: S) -> Result<S::Value, Problem> {
+    fn next_value_seed<S: DeserializeSeed<'a>>(
+        &mut self,
+        seed: S,
+    ) -> Result<S::Value, ConfigError> {
         let value = self.next.take().ok_or_else(|| de::Error::custom("a value before its key"))?;
         // `untagged` and `try_from` raise their errors after the value has been read.
-        value.placed(seed.deserialize(value.clone()))
+        value.with_path(seed.deserialize(value.clone()))
     }
 }
 
-impl<'a> IntoDeserializer<'a, Problem> for Strict<'a> {
+impl<'a> IntoDeserializer<'a, ConfigError> for Strict<'a> {
     type Deserializer = Self;
 
     fn into_deserializer(self) -> Self {
@@ -140,10 +143,10 @@ impl<'a> IntoDeserializer<'a, Problem> for Strict<'a> {
 }
 
 impl<'a> Deserializer<'a> for Strict<'a> {
-    type Error = Problem;
+    type Error = ConfigError;
 
-    fn deserialize_any<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value, Problem> {
-        self.placed(match self.value {
+    fn deserialize_any<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value, ConfigError> {
+        self.with_path(match self.value {
             Value::Array(items) => {
                 let items = items.iter().enumerate().map(|(index, value)| Strict {
                     value,
@@ -156,7 +159,7 @@ impl<'a> Deserializer<'a> for Strict<'a> {
         })
     }
 
-    fn deserialize_option<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value, Problem> {
+    fn deserialize_option<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value, ConfigError> {
         if self.value.is_null() { visitor.visit_none() } else { visitor.visit_some(self) }
     }
 
@@ -164,7 +167,7 @@ impl<'a> Deserializer<'a> for Strict<'a> {
         self,
         _name: &'static str,
         visitor: V,
-    ) -> Result<V::Value, Problem> {
+    ) -> Result<V::Value, ConfigError> {
         visitor.visit_newtype_struct(self)
     }
 
@@ -172,7 +175,7 @@ impl<'a> Deserializer<'a> for Strict<'a> {
         self,
         _name: &'static str,
         visitor: V,
-    ) -> Result<V::Value, Problem> {
+    ) -> Result<V::Value, ConfigError> {
         self.refuse_keys_outside(&[])?;
         visitor.visit_unit()
     }
@@ -182,7 +185,7 @@ impl<'a> Deserializer<'a> for Strict<'a> {
         _name: &'static str,
         fields: &'static [&'static str],
         visitor: V,
-    ) -> Result<V::Value, Problem> {
+    ) -> Result<V::Value, ConfigError> {
         self.refuse_keys_outside(fields)?;
         self.deserialize_any(visitor)
     }
@@ -192,8 +195,8 @@ impl<'a> Deserializer<'a> for Strict<'a> {
         _name: &'static str,
         _variants: &'static [&'static str],
         visitor: V,
-    ) -> Result<V::Value, Problem> {
-        self.placed(match self.value {
+    ) -> Result<V::Value, ConfigError> {
+        self.with_path(match self.value {
             Value::String(name) => visitor.visit_enum(BorrowedStrDeserializer::new(name)),
             Value::Object(table) if table.len() == 1 => {
                 visitor.visit_enum(MapAccessDeserializer::new(self.entries(table)))

@@ -7,7 +7,7 @@ use crate::{Context, Error, On, Request, Result, host};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Family {
-    /// This rank's share of the latest batch.
+    /// This rank's part of the latest batch.
     Input,
     /// What the model returned for it.
     Output,
@@ -91,7 +91,8 @@ impl<'a> Event<'a> {
         self.number("sanity") == Some(1)
     }
 
-    /// The checkpoint saved or loaded. Where `keep` is allowed: the name of this very moment.
+    /// The checkpoint saved or loaded. In an event that allows `keep`, it is the name under which
+    /// the current weights would be saved.
     pub fn checkpoint(&self) -> Option<String> {
         self.text("checkpoint")
     }
@@ -180,8 +181,8 @@ impl<'a> Event<'a> {
         self.inner.report(name, value, weight);
     }
 
-    /// Names the checkpoints to spare, in place of the earlier list. If it holds
-    /// [`Event::checkpoint`], the host saves the weights of this moment under that name. The
+    /// Names the checkpoints to protect from deletion, in place of the earlier list. If the list
+    /// has [`Event::checkpoint`], the host saves the current weights under that name. The
     /// subscription must declare [`Request::Keep`].
     pub fn keep(&self, checkpoints: &[String]) {
         self.inner.keep(checkpoints);
@@ -193,7 +194,7 @@ impl<'a> Event<'a> {
         self.inner.set_frozen(group, true);
     }
 
-    /// Lets a frozen group train again, likewise.
+    /// Lets a frozen group train again. The subscription must declare [`Request::Freeze`].
     pub fn unfreeze(&self, group: &str) {
         self.inner.set_frozen(group, false);
     }
@@ -208,8 +209,8 @@ impl<'a> Event<'a> {
         self.inner.add_to_sum(name, values);
     }
 
-    /// What all ranks have added to `name` since the last event that declared [`Request::Sum`], as
-    /// this one must; `None` if none has added anything.
+    /// The sum of what all ranks have added to `name` since the last event that declared
+    /// [`Request::Sum`], or `None` if they added nothing. This event must declare it too.
     pub fn sum(&self, name: &str) -> Option<Vec<f64>> {
         self.inner.sum(name)
     }

@@ -120,7 +120,7 @@ names! {
 }
 
 names! {
-    /// What a hook can ask of the host. One rank's request binds all.
+    /// What a hook can ask of the host. One rank's request applies to all ranks.
     Request {
         Stop "stop" "ends the run, once `min_steps` and `min_epochs` are met.",
         Save "save" "saves a checkpoint at the next boundary between updates.",

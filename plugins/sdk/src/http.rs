@@ -178,7 +178,8 @@ impl Request {
         response(host::http::send(self.inner), self.label)
     }
 
-    /// Sends it without waiting. It may outlast this call, so a large file need hold nothing back.
+    /// Sends it without waiting. The request may outlast this call, so a large upload does not
+    /// delay later records.
     pub fn send_in_background(self) -> PendingResponse {
         PendingResponse { inner: host::http::send_in_background(self.inner), label: self.label }
     }
@@ -232,7 +233,7 @@ impl Response {
 
     /// The value of a header.
     pub fn header(&self, name: &str) -> Option<&str> {
-        let found = self.headers.iter().find(|(own, _)| own.eq_ignore_ascii_case(name));
+        let found = self.headers.iter().find(|(key, _)| key.eq_ignore_ascii_case(name));
         found.map(|(_, value)| value.as_str())
     }
 

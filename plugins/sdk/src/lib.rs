@@ -55,6 +55,7 @@ mod hook;
 pub mod http;
 pub mod log;
 pub mod output;
+mod probe;
 pub mod record;
 mod retry;
 mod run;

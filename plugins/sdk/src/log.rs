@@ -53,7 +53,7 @@ impl Logger {
         host::log::emit(self.0, self.1, &message.to_string());
     }
 
-    /// Logs a line, unless this plugin has logged it so before.
+    /// Logs a line, unless this plugin has already logged the same one with `once`.
     pub fn once(self, message: impl Display) {
         host::log::emit_once(self.0, self.1, &message.to_string());
     }

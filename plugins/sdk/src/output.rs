@@ -57,21 +57,21 @@ pub fn rewind(kept_seq: u64) -> Result {
     Ok(())
 }
 
-/// Cuts a file and its index back to the records up to `seq`, and gives the file's length.
+/// Cuts a file and its index back to the records up to `seq`, and returns the file's length.
 fn cut(path: &str, seq: u64) -> Result<u64> {
     let (index, size) = (format!("{INDEXES}/{path}"), files::size(path)?.unwrap_or(0));
     let length_if_kept = |position: u64| -> Result<Option<u64>> {
         let bytes = files::read_at(&index, position * ENTRY, ENTRY)?;
-        let [own, length] = [&bytes[..8], &bytes[8..]]
+        let [entry_seq, length] = [&bytes[..8], &bytes[8..]]
             .map(|half| half.iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte)));
-        Ok((own <= seq && length <= size).then_some(length))
+        Ok((entry_seq <= seq && length <= size).then_some(length))
     };
     // A binary search that looks at the last entry first, since mostly all are kept.
     let (mut kept, mut end, mut length) = (0, files::size(&index)?.unwrap_or(0) / ENTRY, 0);
     let mut position = end.saturating_sub(1);
     while kept < end {
         match length_if_kept(position)? {
-            Some(own) => (kept, length) = (position + 1, own),
+            Some(found) => (kept, length) = (position + 1, found),
             None => end = position,
         }
         position = kept.midpoint(end);
@@ -85,7 +85,7 @@ fn entry(seq: u64, length: u64) -> Vec<u8> {
     [seq.to_le_bytes(), length.to_le_bytes()].concat()
 }
 
-/// For hooks: cuts a file to `length`, adds `content`, and gives the new length. Keep that in the
+/// For hooks: cuts a file to `length`, adds `content`, and returns the new length. Keep that in the
 /// saved state, and a resume drops the lines written after its checkpoint.
 pub fn append_at(path: &str, length: u64, content: impl AsRef<[u8]>) -> Result<u64> {
     files::truncate(path, length)?;
@@ -112,7 +112,7 @@ impl Batch {
         self.0.push(item);
     }
 
-    /// Empties the batch and gives its records. If sending them fails, they come again.
+    /// Empties the batch and returns its records. If sending them fails, they come again.
     pub fn take(&mut self) -> Vec<Value> {
         std::mem::take(&mut self.0)
     }

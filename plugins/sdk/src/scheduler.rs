@@ -4,8 +4,8 @@ use serde::de::DeserializeOwned;
 
 use crate::{About, Result, State};
 
-/// Sets the rates of one optimizer, by changing the groups that it is given. It has a frozen clock,
-/// seeded randomness, no files and no grants. An error or a panic ends the run.
+/// Sets the learning rates of one optimizer, by changing the parameter groups that it is given. It
+/// has a frozen clock, seeded randomness, no files and no grants. An error or a panic ends the run.
 ///
 /// ```
 /// use roundpen_sdk::prelude::*;
@@ -77,9 +77,9 @@ pub struct Plan {
     pub updates_per_epoch: Option<u64>,
 }
 
-/// Parameters that share their rates: `lr`, and `momentum` (SGD's, or Adam's first beta). With
-/// [`About::all_values`] it also has `weight_decay`, and the run file's `[values]`, which are one for
-/// the whole model and can be set through any group.
+/// A parameter group, with its `lr` and `momentum` (SGD's, or Adam's first beta). With
+/// [`About::all_values`] it also has `weight_decay` and the run file's `[values]`. The whole model
+/// shares those `[values]`, so they can be set through any group.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Group {
     pub(crate) name: String,
@@ -126,13 +126,13 @@ impl Group {
 
     /// A value by its name.
     pub fn get(&self, key: &str) -> Option<f64> {
-        self.values.iter().find(|(own, _)| own == key).map(|(_, value)| *value)
+        self.values.iter().find(|(name, _)| name == key).map(|(_, value)| *value)
     }
 
     /// Sets a value. An unknown name, a value that is not finite or a negative rate ends the run.
     pub fn set(&mut self, key: &str, value: f64) {
-        match self.values.iter_mut().find(|(own, _)| own == key) {
-            Some((_, own)) => *own = value,
+        match self.values.iter_mut().find(|(name, _)| name == key) {
+            Some((_, old)) => *old = value,
             None => self.values.push((key.into(), value)),
         }
     }

@@ -32,7 +32,7 @@ pub(crate) fn save(state: Option<&mut dyn State>) -> Result<Vec<u8>> {
     state.map_or(Ok(Vec::new()), |state| state.save())
 }
 
-/// No bytes are what an earlier version without state saved, and leave the state as it starts.
+/// Empty `bytes` come from a version of the plugin without state, and leave the state as it is.
 pub(crate) fn restore(state: Option<&mut dyn State>, bytes: &[u8]) -> Result {
     state.filter(|_| !bytes.is_empty()).map_or(Ok(()), |state| state.restore(bytes))
 }

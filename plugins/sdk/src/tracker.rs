@@ -11,8 +11,8 @@ use crate::{About, Result, Run, State};
 /// write its output anew. The rest of the current batch comes first; the replay then begins with
 /// [`Tracker::journal_start`].
 ///
-/// Gives the `seq` at which the replay will have caught up. During a replay, and in `configure` and
-/// `close`, it does nothing and gives `None`. So it is safe to call at every [`Tracker::rewind`].
+/// Returns the `seq` at which the replay will have caught up. During a replay, and in `configure` and
+/// `close`, it does nothing and returns `None`. So it is safe to call at every [`Tracker::rewind`].
 pub fn request_replay() -> Option<u64> {
     crate::host::journal::request_replay()
 }

@@ -20,7 +20,7 @@ thread_local! {
 fn report_panics() {
     std::panic::set_hook(Box::new(|panic| {
         let location = panic.location().map(ToString::to_string).unwrap_or_default();
-        let message = with_advice(panic.payload_as_str().unwrap_or("no message"));
+        let message = with_io_advice(panic.payload_as_str().unwrap_or("no message"));
         host::log::report_panic(&message, &location);
     }));
 }
@@ -40,11 +40,12 @@ fn with<P: 'static, T>(call: impl FnOnce(&mut P) -> Result<T>) -> Result<T> {
 }
 
 fn message(error: Error) -> String {
-    with_advice(&format!("{error:#}"))
+    with_io_advice(&format!("{error:#}"))
 }
 
-/// `plugin build` finds such calls in the plugin's own code, but not those in a dependency.
-fn with_advice(message: &str) -> String {
+/// Explains an error from I/O through `std`. `plugin build` finds such calls in the plugin's own
+/// code, but not in its dependencies.
+fn with_io_advice(message: &str) -> String {
     let is_about_std = message.contains("on this platform") || message == "can't sleep";
     if is_about_std && cfg!(target_os = "unknown") {
         let advice = "use the SDK's system, files and http, or build for wasm32-wasip2";
@@ -154,7 +155,7 @@ pub mod hook {
     use crate::{Event, On, Run};
 
     thread_local! {
-        /// The event of a hook that wants one alone, which spares each call a question to the host.
+        /// Set if the hook subscribes to only one event, which saves asking the host for its name.
         static ONLY_EVENT: Cell<Option<On>> = const { Cell::new(None) };
     }
 
@@ -204,10 +205,14 @@ pub mod scheduler {
         groups: Vec<Group>,
         call: impl FnOnce(&mut P, &mut [crate::Group]) -> crate::Result,
     ) -> Result<Vec<Group>, String> {
-        let own = groups.into_iter().map(|Group { name, values }| crate::Group { name, values });
-        let mut own: Vec<_> = own.collect();
-        with(|plugin| call(plugin, &mut own)).map_err(message)?;
-        Ok(own.into_iter().map(|crate::Group { name, values }| Group { name, values }).collect())
+        let converted =
+            groups.into_iter().map(|Group { name, values }| crate::Group { name, values });
+        let mut converted: Vec<_> = converted.collect();
+        with(|plugin| call(plugin, &mut converted)).map_err(message)?;
+        Ok(converted
+            .into_iter()
+            .map(|crate::Group { name, values }| Group { name, values })
+            .collect())
     }
 
     impl<E: Exported<Plugin: Scheduler>> scheduler_api::Guest for Guest<E> {

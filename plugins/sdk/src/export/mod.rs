@@ -47,7 +47,7 @@ macro_rules! export_plugin {
     bindings::export!(RoundpenGuest with_types_in bindings);
         };
 
-        // Elsewhere nothing is exported, but the plugin still counts as used.
+        // A native build exports nothing; this keeps the plugin from being reported as dead code.
         const _: fn(&mut $plugin) -> $crate::Result = <$plugin as $crate::$kind>::configure;
     };
 }

@@ -2,7 +2,7 @@
 
 use super::host;
 
-fn slice(content: &[u8], offset: u64, length: u64) -> Vec<u8> {
+pub(super) fn slice(content: &[u8], offset: u64, length: u64) -> Vec<u8> {
     content.iter().skip(offset as usize).take(length as usize).copied().collect()
 }
 
@@ -25,7 +25,9 @@ pub mod log {
     }
 
     pub fn emit_on_change(level: Level, audience: Audience, key: &str, message: &str) {
-        if host(|host| host.said.insert(key.into(), message.into())).as_deref() != Some(message) {
+        if host(|host| host.last_lines.insert(key.into(), message.into())).as_deref()
+            != Some(message)
+        {
             emit(level, audience, message);
         }
     }
@@ -122,7 +124,7 @@ pub mod files {
 
     pub fn remove(path: &str) -> Result<(), String> {
         at(path, |files| {
-            files.retain(|own, _| own != path && inside(path, own).is_none());
+            files.retain(|file, _| file != path && inside(path, file).is_none());
             Some(())
         })
     }
@@ -130,7 +132,7 @@ pub mod files {
     pub fn list_folder(path: &str) -> Result<Vec<String>, String> {
         at(path, |files| {
             let names =
-                files.keys().filter_map(|own| inside(path, own)?.split_inclusive('/').next());
+                files.keys().filter_map(|file| inside(path, file)?.split_inclusive('/').next());
             Some(names.collect::<BTreeSet<_>>().into_iter().map(String::from).collect())
         })
     }
@@ -264,8 +266,8 @@ pub mod trackers {
     }
 
     impl TrackerHandle {
-        fn log(&self, is_sound: bool, body: Body) -> Done {
-            if !is_sound {
+        fn log(&self, is_valid: bool, body: Body) -> Done {
+            if !is_valid {
                 return Err(format!("this record is malformed: {body:?}"));
             }
             if self.is_active() {
@@ -314,10 +316,10 @@ pub mod trackers {
             channels: u8,
             pixels: &[u8],
         ) -> Done {
-            let is_sound = matches!(channels, 1 | 3 | 4)
+            let is_valid = matches!(channels, 1 | 3 | 4)
                 && pixels.len() == width as usize * height as usize * usize::from(channels);
             let image = Image { name: name.into(), width, height, channels, png: attach(pixels) };
-            self.log(is_sound, Body::Image(image))
+            self.log(is_valid, Body::Image(image))
         }
 
         pub fn log_histogram(
@@ -328,22 +330,22 @@ pub mod trackers {
             sum: f64,
             sum_of_squares: f64,
         ) -> Done {
-            let is_sound = !counts.is_empty()
+            let is_valid = !counts.is_empty()
                 && edges.len() == counts.len() + 1
                 && edges.is_sorted()
                 && edges.iter().chain([&sum, &sum_of_squares]).all(|value| value.is_finite());
             let (name, edges, counts) = (name.into(), edges.into(), counts.into());
             self.log(
-                is_sound,
+                is_valid,
                 Body::Histogram(Histogram { name, edges, counts, sum, sum_of_squares }),
             )
         }
 
         pub fn log_table(&self, name: &str, columns: &[String], rows: &str) -> Done {
             let rows: Vec<Vec<_>> = serde_json::from_str(rows).map_err(|e| e.to_string())?;
-            let is_sound = rows.iter().all(|row| row.len() == columns.len());
+            let is_valid = rows.iter().all(|row| row.len() == columns.len());
             self.log(
-                is_sound,
+                is_valid,
                 Body::Table(Table { name: name.into(), columns: columns.into(), rows }),
             )
         }

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 
+use super::calls::slice;
 use super::calls::system::check_grant;
 use crate::bindings::roundpen::plugin::events::{TensorInfo, TensorSlice};
 use crate::{Family, On, Request};
@@ -58,7 +59,7 @@ impl FakeEvent {
         self
     }
 
-    /// Sets the rate of the one parameter group.
+    /// Sets the learning rate of the one parameter group.
     pub fn lr(self, lr: f64) -> Self {
         Self { lr, ..self }
     }
@@ -68,7 +69,7 @@ impl FakeEvent {
         Self { gradient_norm: Some(norm), ..self }
     }
 
-    /// Has a group be frozen.
+    /// Marks a parameter group as frozen.
     pub fn frozen(mut self, group: &str) -> Self {
         self.frozen.push(group.into());
         self
@@ -103,7 +104,7 @@ pub struct Outcome {
     pub requests: Vec<Request>,
     /// Each reported metric: its name, value and weight.
     pub reports: Vec<(String, f64, f64)>,
-    /// The checkpoints to spare.
+    /// The checkpoints to protect from deletion.
     pub keep: Option<Vec<String>>,
     /// Each group that is to be frozen, or to train.
     pub frozen: BTreeMap<String, bool>,
@@ -235,6 +236,6 @@ impl Delivered {
     ) -> Result<Vec<u8>, String> {
         self.checkpoint_files(checkpoint)?;
         let content = self.event.checkpoint_files.get(file).ok_or(format!("cannot open {file}"))?;
-        Ok(content.iter().skip(offset as usize).take(count as usize).copied().collect())
+        Ok(slice(content, offset, count))
     }
 }

@@ -33,7 +33,7 @@ struct Host {
     /// The seconds between heartbeats, or 0.
     heartbeat: f64,
     lines: Vec<(&'static str, String)>,
-    said: BTreeMap<String, String>,
+    last_lines: BTreeMap<String, String>,
     variables: BTreeMap<String, String>,
     tensors: bool,
     checkpoints: bool,

@@ -175,7 +175,7 @@ pub struct FakeScheduler<S> {
 }
 
 impl<S: Scheduler> FakeScheduler<S> {
-    /// Starts it for a run of `steps`, on one group with the rate `lr` and a momentum of 0.9.
+    /// Starts it for a run of `steps`, on one group with the learning rate `lr` and a momentum of 0.9.
     pub fn start(config: Value, steps: u64, lr: f64) -> Result<Self> {
         let groups = vec![Group::new("default", &[("lr", lr), ("momentum", 0.9)])];
         Self::start_with(config, plan_of(steps), groups)
@@ -192,12 +192,12 @@ impl<S: Scheduler> FakeScheduler<S> {
         Ok(started)
     }
 
-    /// The first group's rate.
+    /// The first group's learning rate.
     pub fn lr(&self) -> f64 {
         self.groups[0].lr()
     }
 
-    /// Moves one step, and gives the first group's new rate.
+    /// Moves one step, and returns the first group's new learning rate.
     pub fn step(&mut self, metric: Option<f64>) -> Result<f64> {
         self.plugin.step(metric, &mut self.groups)?;
         self.check()?;
