@@ -6,7 +6,8 @@ use roundpen_sdk::prelude::*;
 
 use crate::values::merge;
 
-/// It is part of a state, so a hook that logs settings at every step must not make it grow.
+/// How many records a rewind can undo. They are part of the saved state, which must not grow when a
+/// hook logs settings at every step.
 const UNDOABLE: usize = 16;
 
 /// All `config` records so far. A rewind can take back the latest 16.

@@ -5,7 +5,7 @@
 
 use roundpen_sdk::prelude::*;
 
-use crate::{OutputDir, notice_dropped};
+use crate::{OutputDir, log_unsupported};
 
 /// Holds the last `seq` of a batch, and is written before the batch touches any other file. If the
 /// saved state has another `seq`, the files are ahead of it.
@@ -44,7 +44,7 @@ pub struct ExactlyOnce<W: Default> {
     pub writer: W,
     /// The last record that the writer took.
     seq: u64,
-    /// The newest record that it ever took, so that a replay repeats no notice.
+    /// The newest record that it ever took, so that a replay does not log unsupported kinds again.
     newest_seq: u64,
     /// Whether the files show all records up to `seq`; not so during a replay.
     is_current: bool,
@@ -77,7 +77,7 @@ impl<W: Writer + Default> ExactlyOnce<W> {
             if !self.writer.drops(&record.body) {
                 self.writer.take(record, &mut self.dir)?;
             } else if record.at.seq > self.newest_seq {
-                notice_dropped(&record.body);
+                log_unsupported(&record.body);
             }
             self.seq = record.at.seq;
             self.newest_seq = self.newest_seq.max(self.seq);

@@ -1,30 +1,30 @@
 //! What several bundled plugins share. It uses the public SDK alone.
 
+mod append_file;
 mod config;
 mod exactly_once;
+mod file_reader;
 pub mod live;
 mod monitor;
 mod names;
-mod output;
 mod output_dir;
 pub mod proto;
-mod scan;
 pub mod values;
 
+pub use append_file::AppendFile;
 pub use config::ConfigSoFar;
 pub use exactly_once::{ExactlyOnce, Writer};
-pub use monitor::{Mode, moment_to_check};
+pub use file_reader::FileReader;
+pub use monitor::{Mode, event_to_check};
 pub use names::{NameIndex, Names, rank_suffix, safe_path};
-pub use output::Output;
 pub use output_dir::OutputDir;
 use roundpen_sdk::prelude::*;
-pub use scan::Scan;
 
-/// The kind of the record that stands for those which a damaged journal has lost.
+/// The kind of the record that marks where a damaged journal has lost records.
 pub const GAP: &str = "gap";
 
-/// Says, once for each kind, that the tracker leaves out records like this one.
-pub fn notice_dropped(body: &Body) {
+/// Logs, once for each kind, that the tracker leaves out records of this kind.
+pub fn log_unsupported(body: &Body) {
     let kind = match body {
         Body::Text(_) => "text",
         Body::Image(_) => "image",
@@ -37,7 +37,7 @@ pub fn notice_dropped(body: &Body) {
     log::INFO.once(format!("has no place for {kind} records; they stay in the journal alone"));
 }
 
-/// Copies an image or artifact into the tracker's folder, and says whether that worked. One file
+/// Copies an image or artifact into the tracker's folder, and returns whether that worked. One file
 /// that the user has deleted, or whose name is a folder's, is no reason to stop tracking.
 pub fn copy_or_warn(file: Attachment, path: &str) -> bool {
     let copied = file.copy_to(path);

@@ -31,8 +31,9 @@ impl Mode {
     }
 }
 
-/// When a metric has a new value: a training metric at an epoch's end, any other after validation.
-pub fn moment_to_check(monitor: &str, on_train_epoch_end: Option<bool>) -> On {
+/// The event at which a metric has a new value: an epoch's end for a training metric, and the end
+/// of validation for any other.
+pub fn event_to_check(monitor: &str, on_train_epoch_end: Option<bool>) -> On {
     if on_train_epoch_end.unwrap_or(monitor.starts_with("train/")) {
         On::EpochEnd
     } else {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use roundpen_sdk::prelude::*;
 
-/// Gives each name one that the service allows, and never the same to two.
+/// Maps names to ones that the service allows. Two different names never get the same one.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Names {
     given: BTreeMap<String, String>,
@@ -12,27 +12,27 @@ pub struct Names {
 }
 
 impl Names {
-    /// Names of which none will be one of `reserved`.
+    /// A mapping that never returns one of `reserved`.
     pub fn without(reserved: &[&str]) -> Self {
         Self { taken: reserved.iter().map(|name| (*name).into()).collect(), ..Self::default() }
     }
 
-    /// What `name` is called. The first time, that is what `clean` makes of it, with `_2`, `_3`
-    /// and so on if another has that already.
+    /// The name to use for `name`: the result of `clean`, with `_2`, `_3` and so on if that is
+    /// taken. Later calls return the same one.
     pub fn get(&mut self, name: &str, clean: impl FnOnce(&str) -> String) -> &str {
         if !self.given.contains_key(name) {
             let cleaned = clean(name);
-            let (mut own, mut number) = (cleaned.clone(), 1);
-            while !self.taken.insert(own.clone()) {
+            let (mut unique, mut number) = (cleaned.clone(), 1);
+            while !self.taken.insert(unique.clone()) {
                 number += 1;
-                own = format!("{cleaned}_{number}");
+                unique = format!("{cleaned}_{number}");
             }
-            self.given.insert(name.into(), own);
+            self.given.insert(name.into(), unique);
         }
         &self.given[name]
     }
 
-    /// Whether `name` has been given one.
+    /// Whether [`Names::get`] has been called for `name`.
     pub fn knows(&self, name: &str) -> bool {
         self.given.contains_key(name)
     }
@@ -65,7 +65,7 @@ impl NameIndex {
     }
 }
 
-/// What ends the name and id of a rank's own run at a service: nothing on the main rank.
+/// The suffix for the name and id of a rank's run at a service. It is empty on the main rank.
 pub fn rank_suffix(run: &Run) -> String {
     if run.rank == 0 { String::new() } else { format!("-rank-{}", run.rank) }
 }
@@ -73,14 +73,14 @@ pub fn rank_suffix(run: &Run) -> String {
 /// `name` as a relative path. A plain name stays as it is; any other is made plain, and ends in a
 /// hash that keeps it apart from the rest.
 pub fn safe_path(name: &str) -> String {
-    const LONGEST: usize = 160;
+    const MAX_BYTES: usize = 160;
     let plain = |c: char| c.is_alphanumeric() || "-_. @+=,()".contains(c);
     let plain_part =
         |part: &str| !part.is_empty() && !part.starts_with('.') && part.chars().all(plain);
-    if name.len() <= LONGEST && name.split('/').count() <= 8 && name.split('/').all(plain_part) {
+    if name.len() <= MAX_BYTES && name.split('/').count() <= 8 && name.split('/').all(plain_part) {
         return name.into();
     }
-    let kept = &name[..name.floor_char_boundary(LONGEST)];
+    let kept = &name[..name.floor_char_boundary(MAX_BYTES)];
     let flat: String = kept.chars().map(|c| if plain(c) && c != '.' { c } else { '_' }).collect();
     // FNV-1a, which, unlike the standard library's hash, will never change.
     let hash = name.bytes().fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| {

@@ -34,7 +34,7 @@ impl OutputDir {
         files::replace(&self.target(path), content)
     }
 
-    /// Copies an image or artifact, and gives the copy's size. A replay keeps the earlier copy of a
+    /// Copies an image or artifact, and returns the copy's size. A replay keeps the earlier copy of a
     /// file that the user has since deleted from the run's `media/`.
     pub fn copy(&mut self, file: Attachment, path: &str) -> Option<u64> {
         let kept = file.read_at(0, 0).is_err().then(|| self.keep(path)).flatten();
@@ -55,7 +55,7 @@ impl OutputDir {
         files::remove(STAGING)
     }
 
-    /// During a replay, keeps the file at `path` if there is one, and gives its size.
+    /// During a replay, keeps the file at `path` if there is one, and returns its size.
     fn keep(&mut self, path: &str) -> Option<u64> {
         let size = self.is_staging.then(|| files::size(path).ok().flatten())??;
         self.attachments.insert(path.into());

@@ -5,7 +5,7 @@ use std::fmt::Display;
 
 use roundpen_sdk::prelude::*;
 
-/// Adds the shortest text that reads back as `value`, or the journal's word for it.
+/// Appends the shortest text that parses back to `value`, or `NaN`, `Infinity` or `-Infinity`.
 pub fn push_number(to: &mut Vec<u8>, value: f64) {
     match json_number(value) {
         Value::String(word) => to.extend_from_slice(word.as_bytes()),
@@ -18,8 +18,8 @@ pub fn milliseconds(at: At) -> u64 {
     (at.time * 1000.0) as u64
 }
 
-/// The word for how a run has ended, or that it has not.
-pub fn status_word(status: Option<Status>) -> &'static str {
+/// The name of the status with which a run ended, or `running`.
+pub fn status_name(status: Option<Status>) -> &'static str {
     status.map_or("running", Status::name)
 }
 
@@ -50,7 +50,7 @@ pub fn flatten_with(settings: &Settings, separator: char) -> BTreeMap<String, &V
     while let Some((key, value)) = open.pop() {
         let inner = |name: &dyn Display, value| (format!("{key}{separator}{name}"), value);
         match value {
-            Value::Object(table) => open.extend(table.iter().map(|(name, own)| inner(name, own))),
+            Value::Object(table) => open.extend(table.iter().map(|(name, item)| inner(name, item))),
             Value::Array(items) if items.iter().any(Value::is_object) => {
                 open.extend(items.iter().enumerate().map(|(index, item)| inner(&index, item)));
             }
@@ -62,10 +62,10 @@ pub fn flatten_with(settings: &Settings, separator: char) -> BTreeMap<String, &V
     flat
 }
 
-/// A histogram's edges and counts, with neighbouring bins merged if there are more than `most`.
-pub fn bins_within(histogram: &Histogram, most: usize) -> (Vec<f64>, Vec<u64>) {
+/// A histogram's edges and counts, with neighbouring bins merged if there are more than `max_bins`.
+pub fn merge_bins(histogram: &Histogram, max_bins: usize) -> (Vec<f64>, Vec<u64>) {
     let Histogram { edges, counts, .. } = histogram;
-    let width = counts.len().div_ceil(most).max(1);
+    let width = counts.len().div_ceil(max_bins).max(1);
     let kept = edges.iter().take(counts.len()).step_by(width).chain(edges.last());
     (kept.copied().collect(), counts.chunks(width).map(|bins| bins.iter().sum()).collect())
 }
@@ -124,8 +124,8 @@ mod tests {
     #[test]
     fn merged_bins_keep_the_range_and_the_total() {
         let histogram = Histogram::new("", vec![0., 1., 2., 3., 4., 5.], vec![1; 5], 0., 0.);
-        assert_eq!(bins_within(&histogram, 3), (vec![0., 2., 4., 5.], vec![2, 2, 1]));
-        assert_eq!(bins_within(&histogram, 5), (histogram.edges, histogram.counts));
+        assert_eq!(merge_bins(&histogram, 3), (vec![0., 2., 4., 5.], vec![2, 2, 1]));
+        assert_eq!(merge_bins(&histogram, 5), (histogram.edges, histogram.counts));
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! Keeps the weights that scored best on a metric.
 
 use roundpen_sdk::prelude::*;
-use roundpen_support::{Mode, moment_to_check};
+use roundpen_support::{Mode, event_to_check};
 
 #[derive(Deserialize)]
 #[serde(default)]
@@ -26,7 +26,7 @@ impl Default for BestCheckpoint {
 struct Ranking {
     monitor: String,
     mode: Mode,
-    /// The best first; of equals, the earlier.
+    /// Best first. Of two equal scores, the earlier one comes first.
     best: Vec<Scored>,
 }
 
@@ -38,21 +38,21 @@ struct Scored {
 }
 
 impl BestCheckpoint {
-    /// Gives `new` its place, and says whether that is among the best.
-    fn admit(&mut self, new: Scored) -> bool {
+    /// Adds `new` to the ranking if it is among the best `top_k`, and returns whether it is.
+    fn insert_if_top_k(&mut self, new: Scored) -> bool {
         let Self { mode, ranking, .. } = self;
         // Scores of another metric, from before a resume, cannot be compared.
         if ranking.monitor != self.monitor || ranking.mode != *mode {
             *ranking = Ranking { monitor: self.monitor.clone(), mode: *mode, best: Vec::new() };
         }
         let best = &mut ranking.best;
-        let place = best.partition_point(|old| !mode.is_better(new.value, old.value, 0.0));
-        let is_taken = best[..place].iter().any(|old| old.checkpoint == new.checkpoint);
-        if !new.value.is_finite() || place >= self.top_k || is_taken {
+        let position = best.partition_point(|old| !mode.is_better(new.value, old.value, 0.0));
+        let has_scored_better = best[..position].iter().any(|old| old.checkpoint == new.checkpoint);
+        if !new.value.is_finite() || position >= self.top_k || has_scored_better {
             return false;
         }
         best.retain(|old| old.checkpoint != new.checkpoint);
-        best.insert(place, new);
+        best.insert(position, new);
         best.truncate(self.top_k);
         true
     }
@@ -88,11 +88,11 @@ impl Hook for BestCheckpoint {
     }
 
     fn subscriptions(&self) -> Vec<Subscription> {
-        let moment = moment_to_check(&self.monitor, self.check_on_train_epoch_end);
+        let check_event = event_to_check(&self.monitor, self.check_on_train_epoch_end);
         vec![
             On::CheckpointLoaded.into(),
             On::FitStart.into(),
-            moment.may([Request::Keep]),
+            check_event.may([Request::Keep]),
             On::FitEnd.into(),
         ]
     }
@@ -117,7 +117,7 @@ impl Hook for BestCheckpoint {
             }
             (_, Some(checkpoint)) if !event.is_sanity() => {
                 let value = event.require_metric(&self.monitor)?;
-                if self.admit(Scored { checkpoint, step: event.step(), value }) {
+                if self.insert_if_top_k(Scored { checkpoint, step: event.step(), value }) {
                     let names = self.ranking.best.iter().map(|scored| scored.checkpoint.clone());
                     event.keep(&names.collect::<Vec<_>>());
                     self.write_ranking()?;

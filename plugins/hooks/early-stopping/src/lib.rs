@@ -1,7 +1,7 @@
 //! Stops the run when a metric has stopped improving. The settings are Lightning's.
 
 use roundpen_sdk::prelude::*;
-use roundpen_support::{Mode, moment_to_check};
+use roundpen_support::{Mode, event_to_check};
 
 #[derive(Deserialize)]
 #[serde(default)]
@@ -16,11 +16,11 @@ struct EarlyStopping {
     strict: bool,
     check_on_train_epoch_end: Option<bool>,
     #[serde(skip)]
-    seen: Seen,
-    /// Whether the stop has been announced; the run may go on to its minimum length. It is not
-    /// saved, since a stopped run that is resumed with more patience may stop again.
+    so_far: BestSoFar,
+    /// The reason to stop is logged once, though the run may go on to its minimum length. This is
+    /// not saved, since a stopped run that is resumed with more patience may stop again.
     #[serde(skip)]
-    has_asked: bool,
+    has_logged_stop: bool,
 }
 
 impl Default for EarlyStopping {
@@ -35,27 +35,27 @@ impl Default for EarlyStopping {
             check_finite: true,
             strict: true,
             check_on_train_epoch_end: None,
-            seen: Seen::default(),
-            has_asked: false,
+            so_far: BestSoFar::default(),
+            has_logged_stop: false,
         }
     }
 }
 
 #[derive(Default, Serialize, Deserialize)]
-struct Seen {
-    /// What was followed: a resume may change it, and the best of another metric means nothing.
+struct BestSoFar {
+    /// The monitored metric and its mode. If a resumed run changes either, the count starts again.
     subject: (String, Mode),
     best: Option<f64>,
-    /// The checks since the best.
+    /// The number of checks since the last improvement.
     waited: u64,
 }
 
 impl EarlyStopping {
-    /// Takes the next value, and gives the reason to stop if there is one.
-    fn judge(&mut self, value: f64) -> Option<String> {
-        let Self { mode, seen, .. } = self;
-        if seen.subject.0 != self.monitor || seen.subject.1 != *mode {
-            *seen = Seen { subject: (self.monitor.clone(), *mode), ..Seen::default() };
+    /// Takes the next value, and returns the reason to stop if there is one.
+    fn observe(&mut self, value: f64) -> Option<String> {
+        let Self { mode, so_far, .. } = self;
+        if so_far.subject.0 != self.monitor || so_far.subject.1 != *mode {
+            *so_far = BestSoFar { subject: (self.monitor.clone(), *mode), ..BestSoFar::default() };
         }
         if self.check_finite && !value.is_finite() {
             return Some(format!("is {value}"));
@@ -66,14 +66,14 @@ impl EarlyStopping {
         if let Some(limit) = self.divergence_threshold.filter(|t| mode.is_better(*t, value, 0.0)) {
             return Some(format!("is {value}, past the divergence threshold {limit}"));
         }
-        let best = seen.best.unwrap_or(mode.worst());
+        let best = so_far.best.unwrap_or(mode.worst());
         if mode.is_better(value, best, self.min_delta) {
-            (seen.best, seen.waited) = (Some(value), 0);
+            (so_far.best, so_far.waited) = (Some(value), 0);
             return None;
         }
-        seen.waited += 1;
-        (seen.waited >= self.patience)
-            .then(|| format!("has not improved on {best:.6} in {} checks", seen.waited))
+        so_far.waited += 1;
+        (so_far.waited >= self.patience)
+            .then(|| format!("has not improved on {best:.6} in {} checks", so_far.waited))
     }
 
     fn check(&mut self, event: &Event) -> Result {
@@ -84,8 +84,8 @@ impl EarlyStopping {
             }
             value => value?,
         };
-        if let Some(reason) = self.judge(value) {
-            if !std::mem::replace(&mut self.has_asked, true) {
+        if let Some(reason) = self.observe(value) {
+            if !std::mem::replace(&mut self.has_logged_stop, true) {
                 log::info(format!("stopping at step {}: {} {reason}", event.step(), self.monitor));
             }
             event.request(Request::Stop);
@@ -125,17 +125,17 @@ impl Hook for EarlyStopping {
     }
 
     fn state(&mut self) -> Option<&mut dyn State> {
-        Some(&mut self.seen)
+        Some(&mut self.so_far)
     }
 
     fn subscriptions(&self) -> Vec<Subscription> {
-        let moment = moment_to_check(&self.monitor, self.check_on_train_epoch_end);
-        vec![moment.may([Request::Stop]), On::FitEnd.into()]
+        let check_event = event_to_check(&self.monitor, self.check_on_train_epoch_end);
+        vec![check_event.may([Request::Stop]), On::FitEnd.into()]
     }
 
     fn on_event(&mut self, event: &Event) -> Result {
         match event.kind() {
-            On::FitEnd if self.strict && self.seen.subject.0.is_empty() && event.epoch() > 1 => {
+            On::FitEnd if self.strict && self.so_far.subject.0.is_empty() && event.epoch() > 1 => {
                 log::warn(format!("never checked {}: the run did not validate", self.monitor));
                 Ok(())
             }

@@ -8,11 +8,11 @@ const FILE: &str = "events.txt";
 #[serde(default)]
 struct EventLog {
     all_events: bool,
-    /// The file's length, to which a resume cuts it back.
+    /// The file's length. A resumed run truncates the file to it.
     #[serde(skip)]
     length: u64,
     #[serde(skip)]
-    is_cut: bool,
+    is_truncated: bool,
 }
 
 impl Hook for EventLog {
@@ -38,17 +38,17 @@ impl Hook for EventLog {
 
     fn on_event(&mut self, event: &Event) -> Result {
         // Not in `start`, which comes before the state is restored.
-        if !std::mem::replace(&mut self.is_cut, true) {
+        if !std::mem::replace(&mut self.is_truncated, true) {
             files::truncate(FILE, self.length)?;
             self.length = files::size(FILE)?.unwrap_or(0);
         }
-        let line = words(event) + "\n";
+        let line = format_event(event) + "\n";
         self.length += line.len() as u64;
         files::append(FILE, line)
     }
 }
 
-fn words(event: &Event) -> String {
+fn format_event(event: &Event) -> String {
     let (name, batch) = (event.kind().name(), || event.batch().unwrap_or(0));
     match event.kind() {
         On::EpochStart | On::EpochEnd => format!("{name} {}", event.epoch()),
@@ -91,7 +91,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn rates_read_as_in_python() {
+    fn learning_rates_read_as_in_python() {
         let rates = [0.5, 1.0, 0.0, 1e-4, 1e-5, 3.0517578125e-5, 1e15, 1e16, 1e-100];
         let python = "0.5 1.0 0.0 0.0001 1e-05 3.0517578125e-05 1000000000000000.0 1e+16 1e-100";
         assert_eq!(rates.map(python_repr).join(" "), python);

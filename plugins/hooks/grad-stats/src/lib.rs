@@ -31,7 +31,8 @@ impl Default for GradStats {
     }
 }
 
-/// Gradients are there only before an update, but belong with its step: these wait until it is made.
+/// Gradients can be read only before an update, but are logged at the step that the update
+/// completes. The measurements wait here in between.
 #[derive(Default, Serialize, Deserialize)]
 struct Measured {
     norms: Vec<(String, f64)>,
@@ -43,7 +44,7 @@ impl GradStats {
         let optimizer = event.number("optimizer").filter(|position| *position > 0);
         let name = optimizer.map_or("grad/norm".into(), |position| format!("grad/norm-{position}"));
         self.measured.norms.extend(event.gradient_norm()?.map(|norm| (name, norm)));
-        // Reduced gradients are the same on every rank, so one that logs nothing need not read them.
+        // Reduced gradients are the same on every rank, so a rank that logs nothing skips the read.
         if self.parameters.is_empty() || !trackers()?.is_active() {
             return Ok(());
         }

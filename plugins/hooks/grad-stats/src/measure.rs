@@ -1,51 +1,51 @@
-//! Statistics of a tensor of any size, read piece by piece.
+//! Statistics of a tensor of any size, read in chunks.
 
 use roundpen_sdk::prelude::*;
 
-const PIECE: u64 = 1 << 16;
+const CHUNK: u64 = 1 << 16;
 
-/// `read` gives up to so many elements from a first one.
+/// Visits every element. `read(first, count)` returns up to `count` elements from index `first`.
 fn for_each(read: impl Fn(u64, u64) -> Result<Vec<f64>>, mut visit: impl FnMut(f64)) -> Result {
     let mut first = 0;
     loop {
-        let values = read(first, PIECE)?;
+        let values = read(first, CHUNK)?;
         values.iter().copied().for_each(&mut visit);
-        if (values.len() as u64) < PIECE {
+        if (values.len() as u64) < CHUNK {
             return Ok(());
         }
-        first += PIECE;
+        first += CHUNK;
     }
 }
 
-/// All but `others` are over the finite elements.
+/// The range and the sums count only the finite elements.
 pub struct Moments {
     low: f64,
     high: f64,
     sum: f64,
     sum_of_squares: f64,
-    /// What the other elements add to the norm: 0, infinity or NaN.
-    others: f64,
+    /// What the elements that are not finite add to the norm: 0, infinity or NaN.
+    non_finite: f64,
 }
 
 impl Moments {
     pub fn of(read: impl Fn(u64, u64) -> Result<Vec<f64>>) -> Result<Self> {
-        let mut own =
-            Self { low: f64::MAX, high: f64::MIN, sum: 0.0, sum_of_squares: 0.0, others: 0.0 };
+        let mut moments =
+            Self { low: f64::MAX, high: f64::MIN, sum: 0.0, sum_of_squares: 0.0, non_finite: 0.0 };
         for_each(read, |value| {
             if !value.is_finite() {
-                own.others += value.abs();
+                moments.non_finite += value.abs();
                 return;
             }
-            own.low = if value < own.low { value } else { own.low };
-            own.high = if value > own.high { value } else { own.high };
-            own.sum += value;
-            own.sum_of_squares += value * value;
+            moments.low = if value < moments.low { value } else { moments.low };
+            moments.high = if value > moments.high { value } else { moments.high };
+            moments.sum += value;
+            moments.sum_of_squares += value * value;
         })?;
-        Ok(own)
+        Ok(moments)
     }
 
     pub fn norm(&self) -> f64 {
-        self.sum_of_squares.sqrt() + self.others
+        self.sum_of_squares.sqrt() + self.non_finite
     }
 
     /// Equal bins from the lowest to the highest finite element, if there is one.
@@ -88,7 +88,7 @@ mod tests {
     #[test]
     fn counts_each_finite_element_once() {
         assert_eq!(measure(&[3.0, -4.0, 0.0]), (5.0, Some(vec![1, 2])));
-        assert_eq!(measure(&[1.0; 4 * PIECE as usize]), (512.0, Some(vec![0, 4 * PIECE])));
+        assert_eq!(measure(&[1.0; 4 * CHUNK as usize]), (512.0, Some(vec![0, 4 * CHUNK])));
         assert_eq!(measure(&[1.0, f64::NEG_INFINITY]), (f64::INFINITY, Some(vec![0, 1])));
         assert!(matches!(measure(&[f64::NAN]), (norm, None) if norm.is_nan()));
     }

@@ -5,7 +5,7 @@ mod plot;
 use roundpen_sdk::prelude::*;
 
 /// The first points are left out of the suggestion, since their average is still noisy.
-const SKIPPED: usize = 10;
+const SKIPPED_POINTS: usize = 10;
 
 #[derive(Deserialize)]
 #[serde(default)]
@@ -38,7 +38,7 @@ struct Curve {
 }
 
 impl Finder {
-    /// Takes in a step, and says whether the loss has diverged.
+    /// Adds one step's learning rate and loss, and returns whether the loss has diverged.
     fn add(&mut self, lr: f64, loss: f64) -> bool {
         let Curve { average, points, .. } = &mut self.curve;
         let next = self.smoothing * *average + (1.0 - self.smoothing) * loss;
@@ -49,19 +49,21 @@ impl Finder {
         *average = next;
         let best = points.iter().map(|point| point.1).fold(f64::INFINITY, f64::min);
         points.push((lr, smoothed));
-        points.len() > SKIPPED && smoothed - best > (self.stop_factor - 1.0) * best.abs()
+        points.len() > SKIPPED_POINTS && smoothed - best > (self.stop_factor - 1.0) * best.abs()
     }
 
     /// The position of the steepest fall before the lowest loss.
     fn steepest(&self) -> Option<usize> {
         let points = &self.curve.points;
         let lowest =
-            (SKIPPED..points.len()).min_by(|&a, &b| points[a].1.total_cmp(&points[b].1))?;
+            (SKIPPED_POINTS..points.len()).min_by(|&a, &b| points[a].1.total_cmp(&points[b].1))?;
         let slope = |i: usize| points[i + 1].1 - points[i - 1].1;
-        (SKIPPED..lowest).filter(|&i| slope(i) < 0.0).min_by(|&a, &b| slope(a).total_cmp(&slope(b)))
+        (SKIPPED_POINTS..lowest)
+            .filter(|&i| slope(i) < 0.0)
+            .min_by(|&a, &b| slope(a).total_cmp(&slope(b)))
     }
 
-    fn conclude(&self, event: &Event) -> Result {
+    fn log_suggestion(&self, event: &Event) -> Result {
         let (points, steepest, trackers) = (&self.curve.points, self.steepest(), trackers()?);
         match steepest.map(|i| points[i].0) {
             Some(lr) => {
@@ -113,15 +115,15 @@ impl Hook for Finder {
 
     fn on_event(&mut self, event: &Event) -> Result {
         if event.kind() == On::FitEnd {
-            return self.conclude(event);
+            return self.log_suggestion(event);
         }
         if std::mem::replace(&mut self.curve.step, event.step()) == event.step() {
             return Ok(());
         }
-        // The groups have the rates of the coming update, and the metrics those of the last.
-        let is_rate = |(name, _): &(String, f64)| name == "lr" || name.starts_with("lr/");
+        // This loss belongs with the logged learning rate. `Event::rates` has the next update's.
+        let is_lr = |(name, _): &(String, f64)| name == "lr" || name.starts_with("lr/");
         let (_, lr) =
-            event.metrics().into_iter().find(is_rate).context("the run logs no learning rate")?;
+            event.metrics().into_iter().find(is_lr).context("the run logs no learning rate")?;
         if self.add(lr, event.require_metric(&self.monitor)?) {
             event.request(Request::Stop);
         } else if let Some(&(_, smoothed)) = self.curve.points.last() {

@@ -2,7 +2,7 @@
 
 pub const WIDTH: u32 = 560;
 pub const HEIGHT: u32 = 320;
-/// The edges of the area that the curve has: left, right, top and bottom.
+/// The edges of the plot area: left, right, top and bottom.
 const AREA: [f64; 4] = [84.0, WIDTH as f64 - 24.0, 16.0, HEIGHT as f64 - 32.0];
 
 type Colour = [u8; 3];
@@ -12,8 +12,8 @@ const CURVE: Colour = [31, 111, 196];
 const MARK: Colour = [214, 60, 44];
 
 /// Each character as five rows of three pixels, one octal digit for each row.
-const LETTERS: &str = "0123456789e-.";
-const SHAPES: [u16; 13] = [
+const CHARACTERS: &str = "0123456789e-.";
+const GLYPHS: [u16; 13] = [
     0o75557, 0o26227, 0o71747, 0o71717, 0o55711, 0o74717, 0o74757, 0o71122, 0o75757, 0o75717,
     0o74647, 0o00700, 0o00002,
 ];
@@ -32,8 +32,8 @@ impl Canvas {
 
     fn line(&mut self, from: (f64, f64), to: (f64, f64), width: u32, colour: Colour) {
         let length = (to.0 - from.0).hypot(to.1 - from.1).ceil().max(1.0);
-        for share in (0..=length as u32).map(|n| f64::from(n) / length) {
-            let point = (from.0 + share * (to.0 - from.0), from.1 + share * (to.1 - from.1));
+        for fraction in (0..=length as u32).map(|n| f64::from(n) / length) {
+            let point = (from.0 + fraction * (to.0 - from.0), from.1 + fraction * (to.1 - from.1));
             self.square(point, width, colour);
         }
     }
@@ -41,7 +41,7 @@ impl Canvas {
     fn text(&mut self, text: &str, (centre, y): (f64, f64), colour: Colour) {
         let left = centre - 4.0 * text.len() as f64;
         for (letter, n) in text.chars().zip(0..) {
-            let shape = LETTERS.find(letter).map_or(0, |i| SHAPES[i]);
+            let shape = CHARACTERS.find(letter).map_or(0, |i| GLYPHS[i]);
             for bit in (0..15).filter(|bit| shape >> (14 - bit) & 1 == 1) {
                 let (column, row) = (f64::from(8 * n + 2 * (bit % 3)), f64::from(2 * (bit / 3)));
                 self.square((left + column, y - 4.0 + row), 2, colour);
@@ -50,7 +50,8 @@ impl Canvas {
     }
 }
 
-/// RGB pixels, with the point `marked` labelled by its rate; `None` if the rate did not rise.
+/// RGB pixels, with the point `marked` labelled by its learning rate. `None` if the learning rate
+/// did not rise.
 pub fn draw(points: &[(f64, f64)], marked: Option<usize>) -> Option<Vec<u8>> {
     let (first, last) = (points.first()?.0.log10(), points.last()?.0.log10());
     if !(first.is_finite() && first < last) {
@@ -64,7 +65,7 @@ pub fn draw(points: &[(f64, f64)], marked: Option<usize>) -> Option<Vec<u8>> {
     let [left, right, top, bottom] = AREA;
     let x_of = |exponent: f64| left + (exponent - first) / (last - first) * (right - left);
     let y_of = |loss: f64| bottom - ((loss - lowest) / range).min(1.0) * (bottom - top);
-    let place = |(lr, loss): (f64, f64)| (x_of(lr.log10().clamp(first, last)), y_of(loss));
+    let pixel_of = |(lr, loss): (f64, f64)| (x_of(lr.log10().clamp(first, last)), y_of(loss));
 
     let mut canvas = Canvas(vec![255; 3 * (WIDTH * HEIGHT) as usize]);
     let stride = ((last - first) / 9.0).ceil() as usize;
@@ -79,9 +80,9 @@ pub fn draw(points: &[(f64, f64)], marked: Option<usize>) -> Option<Vec<u8>> {
         let label = if is_plain { format!("{loss:.3}") } else { format!("{loss:.2e}") };
         canvas.text(&label, (left / 2.0, y_of(loss)), TEXT);
     }
-    points.windows(2).for_each(|pair| canvas.line(place(pair[0]), place(pair[1]), 2, CURVE));
+    points.windows(2).for_each(|pair| canvas.line(pixel_of(pair[0]), pixel_of(pair[1]), 2, CURVE));
     if let Some(point) = marked.map(|i| points[i]) {
-        let (x, y) = place(point);
+        let (x, y) = pixel_of(point);
         canvas.square((x, y), 9, MARK);
         canvas.text(&format!("{:.1e}", point.0), (x - 40.0, y), MARK);
     }

@@ -1,9 +1,9 @@
-//! Rows of a tensor as one picture.
+//! A batch of images as one picture.
 
 /// The white line between two images.
 const GAP: usize = 1;
 
-/// How one row holds an image.
+/// How one sample holds an image.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Layout {
     pub channels: usize,
@@ -13,7 +13,8 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// From a row's shape: a flat square, height and width, or those with channels first or last.
+    /// From a sample's shape: a flat square, height and width, or those with channels first or
+    /// last.
     pub fn of(shape: &[u64]) -> Option<Self> {
         let (channels, height, width, is_channels_last) = match *shape {
             [size] if size.isqrt().pow(2) == size => (1, size.isqrt(), size.isqrt(), false),
@@ -55,8 +56,8 @@ impl Layout {
                     true => (index / self.channels, index % self.channels),
                     false => (index % area, index / area),
                 };
-                let place = (top + pixel / self.width) * width + left + pixel % self.width;
-                pixels[place * self.channels + channel] =
+                let offset = (top + pixel / self.width) * width + left + pixel % self.width;
+                pixels[offset * self.channels + channel] =
                     ((value - black) / (white - black) * 255.0).round() as u8;
             }
         }

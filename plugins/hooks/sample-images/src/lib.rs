@@ -1,6 +1,6 @@
 //! Logs the first images of a batch as a grid.
 //!
-//! It runs on every rank and never asks which: where no tracker runs, the handle does nothing.
+//! It needs no rank check: on a rank without trackers, the handle does nothing.
 
 mod grid;
 
@@ -8,7 +8,7 @@ use grid::Layout;
 use roundpen_sdk::prelude::*;
 
 /// The most elements read for one grid.
-const MOST_ELEMENTS: u64 = 1 << 22;
+const MAX_ELEMENTS: u64 = 1 << 22;
 
 #[derive(Clone, Copy, Default, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -27,7 +27,7 @@ struct SampleImages {
     every_n_steps: Option<u64>,
     shape: Option<Vec<u64>>,
     range: Option<[f64; 2]>,
-    /// The step at the last batch's end; it stands still inside an accumulation window.
+    /// The step at the last batch's end. With gradient accumulation, several batches share a step.
     #[serde(skip)]
     last_step: u64,
 }
@@ -61,23 +61,23 @@ impl SampleImages {
             Source::Output => Family::Output,
         };
         let tensors = event.shapes(family)?;
-        // A rank may have no row of a short batch.
+        // A rank may get no sample of a short batch.
         if tensors.is_empty() {
             return Ok(());
         }
-        let (_, shape) = tensors.iter().find(|(own, _)| own == name).with_context(|| {
+        let (_, shape) = tensors.iter().find(|(key, _)| key == name).with_context(|| {
             let hint =
-                roundpen_sdk::config::hint(name, tensors.iter().map(|(own, _)| own.as_str()));
+                roundpen_sdk::config::hint(name, tensors.iter().map(|(key, _)| key.as_str()));
             format!("tensor: no {} \"{name}\"; {hint}", family.name())
         })?;
-        let (rows, row_shape) = shape.split_first().unwrap_or((&1, &[]));
-        let size: u64 = row_shape.iter().product();
-        let layout = Layout::of(self.shape.as_deref().unwrap_or(row_shape))
+        let (samples, sample_shape) = shape.split_first().unwrap_or((&1, &[]));
+        let size: u64 = sample_shape.iter().product();
+        let layout = Layout::of(self.shape.as_deref().unwrap_or(sample_shape))
             .filter(|layout| layout.size() as u64 == size);
         let layout = layout.with_context(|| {
-            format!("a row of \"{name}\" has the shape {row_shape:?}; set shape to the [height, width] or [channels, height, width] that it holds")
+            format!("a row of \"{name}\" has the shape {sample_shape:?}; set shape to the [height, width] or [channels, height, width] that it holds")
         })?;
-        let count = self.count.min(*rows).min((MOST_ELEMENTS / size).max(1));
+        let count = self.count.min(*samples).min((MAX_ELEMENTS / size).max(1));
         if count == 0 {
             return Ok(());
         }

@@ -52,15 +52,15 @@ fn median(values: &mut [f64]) -> f64 {
 }
 
 impl SpikeGuard {
-    /// The median of `recent`, if `value` is an outlier above it. The median and the deviation from
-    /// it stand where mean and variance would, since one spike cannot move them.
-    fn usual_value_below(&self, value: f64, recent: &VecDeque<f64>) -> Option<f64> {
+    /// The median of `recent`, if `value` is an outlier above it. It uses the median absolute
+    /// deviation, since one spike would move the mean and the variance.
+    fn median_if_outlier(&self, value: f64, recent: &VecDeque<f64>) -> Option<f64> {
         if recent.len() < self.warmup {
             return None;
         }
         let mut values: Vec<f64> = recent.iter().copied().collect();
         let usual = median(&mut values);
-        // Nearly every value is cleared here, without the second median.
+        // Nearly every value returns here, which saves computing the second median.
         if value <= usual + (self.min_ratio - 1.0) * usual.abs() {
             return None;
         }
@@ -70,14 +70,14 @@ impl SpikeGuard {
         (value > usual + self.threshold * deviation).then_some(usual)
     }
 
-    /// Takes the next loss and gradient norm, and gives the reason to skip if there is one.
-    fn judge(&self, recent: &mut Recent, values: [Option<f64>; 2]) -> Option<String> {
+    /// Takes the next loss and gradient norm, and returns the reason to skip if there is one.
+    fn observe(&self, recent: &mut Recent, values: [Option<f64>; 2]) -> Option<String> {
         let watched = || (0..2).filter_map(|i| Some((i, ["loss", "gradient norm"][i], values[i]?)));
         if let Some((_, name, value)) = watched().find(|(_, _, value)| !value.is_finite()) {
             return Some(format!("the {name} is {value}"));
         }
         let spike = watched().find_map(|(i, name, value)| {
-            let usual = self.usual_value_below(value, &recent.values[i])?;
+            let usual = self.median_if_outlier(value, &recent.values[i])?;
             Some(format!("the {name} is {value:.4e}, against a median of {usual:.4e}"))
         });
         if spike.is_some() {
@@ -85,7 +85,7 @@ impl SpikeGuard {
                 recent.skips_in_a_row += 1;
                 return spike;
             }
-            // What lasts is no spike but a new level, which has to be learnt.
+            // After `max_skips` skips in a row this is the new level, so the warm-up starts again.
             *recent = Recent::default();
         }
         recent.skips_in_a_row = 0;
@@ -147,7 +147,7 @@ impl Hook for SpikeGuard {
         let norm = if self.gradient_norm { event.gradient_norm()? } else { None };
         let optimizer = event.number("optimizer").unwrap_or(0);
         let mut recent = std::mem::take(self.state.recent.entry(optimizer).or_default());
-        let reason = self.judge(&mut recent, [loss, norm]);
+        let reason = self.observe(&mut recent, [loss, norm]);
         self.state.recent.insert(optimizer, recent);
         if let Some(reason) = reason {
             self.state.skipped += 1;

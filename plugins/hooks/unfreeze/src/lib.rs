@@ -34,7 +34,8 @@ impl Hook for Unfreeze {
     }
 
     fn subscriptions(&self) -> Vec<Subscription> {
-        // Only steps cost a message for each batch.
+        // This subscription costs a message between ranks for each batch, and only `at_step` needs
+        // it.
         let each_batch = (!self.at_step.is_empty()).then_some(On::BatchEnd);
         let events = [On::FitStart, On::EpochStart].into_iter().chain(each_batch);
         events.map(|event| event.may([Request::Freeze])).collect()

@@ -21,8 +21,8 @@ impl Default for Sweep {
 
 impl Sweep {
     fn apply(&self, groups: &mut [Group]) -> Result {
-        let done = (self.step as f64 / self.length.saturating_sub(1).max(1) as f64).min(1.0);
-        let lr = self.min_lr * (self.max_lr / self.min_lr).powf(done);
+        let progress = (self.step as f64 / self.length.saturating_sub(1).max(1) as f64).min(1.0);
+        let lr = self.min_lr * (self.max_lr / self.min_lr).powf(progress);
         groups.iter_mut().for_each(|group| group.set_lr(lr));
         Ok(())
     }
@@ -31,9 +31,9 @@ impl Sweep {
 impl Scheduler for Sweep {
     fn describe(about: About) -> About {
         about
-            .doc("min_lr", "The rate of the first step, in every group.")
+            .doc("min_lr", "The learning rate of the first step, in every group.")
             .default("min_lr", 1e-8)
-            .doc("max_lr", "The rate of the run's last step.")
+            .doc("max_lr", "The learning rate of the run's last step.")
             .default("max_lr", 1.0)
     }
 

@@ -31,13 +31,13 @@ impl Schedule for Annealing {
     }
 
     fn apply(&self, now: &mut Position, _: Option<f64>, groups: &mut [Group]) -> Result {
-        self.note_changes_by_others(now, groups);
+        self.track_other_schedulers(now, groups);
         let Some(before) = now.step.checked_sub(1) else { return Ok(()) };
         let height = |step: u64| 1.0 + (PI * step as f64 / self.length as f64).cos();
-        let leaves_the_bottom = before.is_multiple_of(self.length) && before / self.length % 2 == 1;
+        let follows_minimum = before.is_multiple_of(self.length) && before / self.length % 2 == 1;
         let ratio = height(now.step) / height(before);
         for (group, base_lr) in groups.iter_mut().zip(&self.base_lrs) {
-            let lr = if leaves_the_bottom {
+            let lr = if follows_minimum {
                 group.lr()
                     + (base_lr - self.eta_min) * (1.0 - (PI / self.length as f64).cos()) / 2.0
             } else {
@@ -53,11 +53,11 @@ impl Schedule for Annealing {
         Some(self.length)
     }
 
-    fn jump(&self, now: &mut Position, groups: &mut [Group]) -> Result {
-        self.note_changes_by_others(now, groups);
-        let share = now.step as f64 / self.length as f64;
+    fn recompute(&self, now: &mut Position, groups: &mut [Group]) -> Result {
+        self.track_other_schedulers(now, groups);
+        let progress = now.step as f64 / self.length as f64;
         for ((group, base_lr), scale) in groups.iter_mut().zip(&self.base_lrs).zip(&now.scales) {
-            group.set_lr(cosine(base_lr * scale, self.eta_min, share));
+            group.set_lr(cosine(base_lr * scale, self.eta_min, progress));
         }
         now.last_lrs = groups.iter().map(Group::lr).collect();
         Ok(())
@@ -65,8 +65,8 @@ impl Schedule for Annealing {
 }
 
 impl Annealing {
-    /// Keeps count of what other schedulers do to the rates, so that a jump does not undo it.
-    fn note_changes_by_others(&self, now: &mut Position, groups: &[Group]) {
+    /// Records how other schedulers scale the learning rates, so that `recompute` does not undo it.
+    fn track_other_schedulers(&self, now: &mut Position, groups: &[Group]) {
         if now.step == 0 && now.last_lrs.is_empty() {
             now.last_lrs.clone_from(&self.base_lrs);
         }
@@ -82,9 +82,9 @@ impl Annealing {
 #[derive(Deserialize)]
 pub struct WarmRestarts {
     #[serde(rename = "T_0")]
-    first_period: u64,
+    t_0: u64,
     #[serde(rename = "T_mult")]
-    growth: Option<u64>,
+    t_mult: Option<u64>,
     #[serde(default)]
     eta_min: f64,
     #[serde(skip)]
@@ -93,12 +93,12 @@ pub struct WarmRestarts {
 
 impl WarmRestarts {
     /// How far `step` is through its period, from 0 to 1.
-    fn share(&self, mut step: u64) -> f64 {
-        let mut period = self.first_period;
-        if let Some(growth @ 2..) = self.growth {
+    fn progress(&self, mut step: u64) -> f64 {
+        let mut period = self.t_0;
+        if let Some(t_mult @ 2..) = self.t_mult {
             while step >= period {
                 step -= period;
-                period = period.saturating_mul(growth);
+                period = period.saturating_mul(t_mult);
             }
         }
         (step % period) as f64 / period as f64
@@ -107,8 +107,8 @@ impl WarmRestarts {
 
 impl Schedule for WarmRestarts {
     fn check(&self) -> Result {
-        not_zero("T_0", self.first_period)?;
-        not_zero("T_mult", self.growth)?;
+        not_zero("T_0", self.t_0)?;
+        not_zero("T_mult", self.t_mult)?;
         not_negative("eta_min", self.eta_min)
     }
 
@@ -118,9 +118,9 @@ impl Schedule for WarmRestarts {
     }
 
     fn apply(&self, now: &mut Position, _: Option<f64>, groups: &mut [Group]) -> Result {
-        let share = self.share(now.step);
+        let progress = self.progress(now.step);
         for (group, &base_lr) in groups.iter_mut().zip(&self.base_lrs) {
-            group.set_lr(cosine(base_lr, self.eta_min, share));
+            group.set_lr(cosine(base_lr, self.eta_min, progress));
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Schedulers that move the rate up and down, and the momentum against it.
+//! Schedulers that cycle the learning rate, and move the momentum the opposite way.
 
 use roundpen_sdk::prelude::*;
 
@@ -25,13 +25,13 @@ defaults! {
     one_cycle_final_div_factor: f64 = 1e4;
 }
 
-fn momenta_fit(base: &PerGroup, max: &PerGroup, groups: &[Group]) -> Result {
+fn check_momentum(base: &PerGroup, max: &PerGroup, groups: &[Group]) -> Result {
     ensure!(
         groups.iter().all(|group| group.momentum().is_some()),
         "this optimizer has no momentum; set cycle_momentum = false"
     );
-    base.fits("base_momentum", groups)?;
-    max.fits("max_momentum", groups)
+    base.check_length("base_momentum", groups)?;
+    max.check_length("max_momentum", groups)
 }
 
 #[derive(Clone, Copy, Default, Deserialize)]
@@ -90,10 +90,10 @@ impl Schedule for Cyclic {
 
     fn start(&mut self, _: Plan, groups: &[Group]) -> Result {
         if self.cycle_momentum {
-            momenta_fit(&self.base_momentum, &self.max_momentum, groups)?;
+            check_momentum(&self.base_momentum, &self.max_momentum, groups)?;
         }
-        self.base_lr.fits("base_lr", groups)?;
-        self.max_lr.fits("max_lr", groups)
+        self.base_lr.check_length("base_lr", groups)?;
+        self.max_lr.check_length("max_lr", groups)
     }
 
     fn apply(&self, now: &mut Position, _: Option<f64>, groups: &mut [Group]) -> Result {
@@ -199,9 +199,9 @@ impl Schedule for OneCycle {
         };
         self.length = length_or_plan("total_steps", length, plan)?;
         if self.cycle_momentum {
-            momenta_fit(&self.base_momentum, &self.max_momentum, groups)?;
+            check_momentum(&self.base_momentum, &self.max_momentum, groups)?;
         }
-        self.max_lr.fits("max_lr", groups)
+        self.max_lr.check_length("max_lr", groups)
     }
 
     fn apply(&self, now: &mut Position, _: Option<f64>, groups: &mut [Group]) -> Result {
@@ -214,10 +214,10 @@ impl Schedule for OneCycle {
         for (index, group) in groups.iter_mut().enumerate() {
             let (from, to) = self.phase(step, index);
             let span = to.step - from.step;
-            let share = if span > 0.0 { (step - from.step) / span } else { 1.0 };
-            group.set_lr(anneal(from.lr, to.lr, share));
+            let progress = if span > 0.0 { (step - from.step) / span } else { 1.0 };
+            group.set_lr(anneal(from.lr, to.lr, progress));
             if self.cycle_momentum {
-                group.set_momentum(anneal(from.momentum, to.momentum, share));
+                group.set_momentum(anneal(from.momentum, to.momentum, progress));
             }
         }
         Ok(())
@@ -228,6 +228,6 @@ impl Schedule for OneCycle {
     }
 }
 
-fn linear(start: f64, end: f64, share: f64) -> f64 {
-    (end - start) * share + start
+fn linear(start: f64, end: f64, progress: f64) -> f64 {
+    (end - start) * progress + start
 }

@@ -1,14 +1,14 @@
-//! Schedulers that multiply the current rate by a factor.
+//! Schedulers that multiply the current learning rate by a factor.
 
 use roundpen_sdk::prelude::*;
 
 use crate::schedule::{
-    Position, Schedule, can_lower, fraction, not_negative, not_zero, positive, scale,
+    Position, Schedule, fraction, not_negative, not_zero, positive, require_nonzero_lr, scale,
 };
 
-const TENTH: f64 = 0.1;
-const THIRD: f64 = 1.0 / 3.0;
-const TOTAL_ITERS: u64 = 5;
+const DEFAULT_GAMMA: f64 = 0.1;
+const DEFAULT_FACTOR: f64 = 1.0 / 3.0;
+const DEFAULT_TOTAL_ITERS: u64 = 5;
 
 #[derive(Deserialize)]
 pub struct Step {
@@ -19,12 +19,12 @@ pub struct Step {
 impl Schedule for Step {
     fn check(&self) -> Result {
         not_zero("step_size", self.step_size)?;
-        not_negative("gamma", self.gamma.unwrap_or(TENTH))
+        not_negative("gamma", self.gamma.unwrap_or(DEFAULT_GAMMA))
     }
 
     fn apply(&self, now: &mut Position, _: Option<f64>, groups: &mut [Group]) -> Result {
         let is_due = now.step > 0 && now.step.is_multiple_of(self.step_size);
-        scale(groups, if is_due { self.gamma.unwrap_or(TENTH) } else { 1.0 })
+        scale(groups, if is_due { self.gamma.unwrap_or(DEFAULT_GAMMA) } else { 1.0 })
     }
 }
 
@@ -36,12 +36,12 @@ pub struct MultiStep {
 
 impl Schedule for MultiStep {
     fn check(&self) -> Result {
-        not_negative("gamma", self.gamma.unwrap_or(TENTH))
+        not_negative("gamma", self.gamma.unwrap_or(DEFAULT_GAMMA))
     }
 
     fn apply(&self, now: &mut Position, _: Option<f64>, groups: &mut [Group]) -> Result {
         let times = self.milestones.iter().filter(|&&milestone| milestone == now.step).count();
-        scale(groups, self.gamma.unwrap_or(TENTH).powf(times as f64))
+        scale(groups, self.gamma.unwrap_or(DEFAULT_GAMMA).powf(times as f64))
     }
 }
 
@@ -69,7 +69,7 @@ pub struct Constant {
 
 impl Default for Constant {
     fn default() -> Self {
-        Self { factor: THIRD, total_iters: TOTAL_ITERS }
+        Self { factor: DEFAULT_FACTOR, total_iters: DEFAULT_TOTAL_ITERS }
     }
 }
 
@@ -82,7 +82,7 @@ impl Schedule for Constant {
 
     fn apply(&self, now: &mut Position, _: Option<f64>, groups: &mut [Group]) -> Result {
         match now.step {
-            0 => can_lower(groups).and_then(|()| scale(groups, self.factor)),
+            0 => require_nonzero_lr(groups).and_then(|()| scale(groups, self.factor)),
             step if step == self.total_iters => scale(groups, 1.0 / self.factor),
             _ => Ok(()),
         }
@@ -99,7 +99,7 @@ pub struct Linear {
 
 impl Default for Linear {
     fn default() -> Self {
-        Self { start_factor: THIRD, end_factor: 1.0, total_iters: TOTAL_ITERS }
+        Self { start_factor: DEFAULT_FACTOR, end_factor: 1.0, total_iters: DEFAULT_TOTAL_ITERS }
     }
 }
 
@@ -115,10 +115,10 @@ impl Schedule for Linear {
         let rise = self.end_factor - self.start_factor;
         match now.step {
             0 if self.start_factor == 1.0 => Ok(()),
-            0 => can_lower(groups).and_then(|()| scale(groups, self.start_factor)),
+            0 => require_nonzero_lr(groups).and_then(|()| scale(groups, self.start_factor)),
             step if step <= self.total_iters => {
                 let before = self.total_iters as f64 * self.start_factor + (step - 1) as f64 * rise;
-                // Rounding can take the last factor of a fall to zero just below it.
+                // In a decay to zero, rounding can make the last factor slightly negative.
                 scale(groups, (1.0 + rise / before).max(0.0))
             }
             _ => Ok(()),
@@ -135,7 +135,7 @@ pub struct Polynomial {
 
 impl Default for Polynomial {
     fn default() -> Self {
-        Self { total_iters: TOTAL_ITERS, power: 1.0 }
+        Self { total_iters: DEFAULT_TOTAL_ITERS, power: 1.0 }
     }
 }
 

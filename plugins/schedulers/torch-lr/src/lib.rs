@@ -18,7 +18,7 @@ macro_rules! kinds {
 
         fn read(kind: &str, arguments: &Value) -> Option<Result<Box<dyn Schedule>>> {
             match kind {
-                $($name => Some(config::parse::<$type>(arguments).map(|own| Box::new(own) as _)),)*
+                $($name => Some(config::parse::<$type>(arguments).map(|parsed| Box::new(parsed) as _)),)*
                 _ => None,
             }
         }
@@ -92,7 +92,7 @@ impl Scheduler for TorchLr {
             return Ok(());
         }
         self.position.length = self.schedule.length();
-        self.schedule.jump(&mut self.position, groups)
+        self.schedule.recompute(&mut self.position, groups)
     }
 
     fn step(&mut self, metric: Option<f64>, groups: &mut [Group]) -> Result {

@@ -74,7 +74,7 @@ impl Schedule for Plateau {
     }
 
     fn start(&mut self, _: Plan, groups: &[Group]) -> Result {
-        self.min_lr.fits("min_lr", groups)
+        self.min_lr.check_length("min_lr", groups)
     }
 
     fn apply(&self, now: &mut Position, metric: Option<f64>, groups: &mut [Group]) -> Result {

@@ -12,7 +12,7 @@ pub trait Schedule {
         None
     }
 
-    /// Takes note of the plan and of the run file's rates.
+    /// Reads the run's length and the initial learning rates.
     fn start(&mut self, _plan: Plan, _groups: &[Group]) -> Result {
         Ok(())
     }
@@ -20,18 +20,18 @@ pub trait Schedule {
     /// Moves `groups` to step `now.step`, which is 0 for the first update.
     fn apply(&self, now: &mut Position, metric: Option<f64>, groups: &mut [Group]) -> Result;
 
-    /// Its length, where the rates depend on one that a resumed run may change.
+    /// The number of steps that its curve spans, if it has one. A resumed run may change it.
     fn length(&self) -> Option<u64> {
         None
     }
 
-    /// Sets the rates of `now.step` afresh, after the length has changed.
-    fn jump(&self, now: &mut Position, groups: &mut [Group]) -> Result {
+    /// Computes the learning rates of `now.step` from scratch, after the length has changed.
+    fn recompute(&self, now: &mut Position, groups: &mut [Group]) -> Result {
         self.apply(now, None, groups)
     }
 }
 
-/// All that a checkpoint keeps.
+/// The state that a checkpoint saves.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Position {
@@ -40,8 +40,9 @@ pub struct Position {
     pub best: Option<f64>,
     pub bad_steps: u64,
     pub cooldown_left: u64,
-    /// For each group: the rate as this scheduler left it, and the product of others' changes.
+    /// Each group's learning rate as this scheduler last set it.
     pub last_lrs: Vec<f64>,
+    /// For each group, the product of the factors that other schedulers have applied.
     pub scales: Vec<f64>,
 }
 
@@ -61,7 +62,7 @@ impl PerGroup {
         }
     }
 
-    pub fn fits(&self, key: &str, groups: &[Group]) -> Result {
+    pub fn check_length(&self, key: &str, groups: &[Group]) -> Result {
         if let Self::Each(values) = self {
             let names: Vec<&str> = groups.iter().map(Group::name).collect();
             ensure!(
@@ -74,7 +75,7 @@ impl PerGroup {
         Ok(())
     }
 
-    /// The value of the group at `index`; [`PerGroup::fits`] must have passed.
+    /// The value of the group at `index`; [`PerGroup::check_length`] must have passed.
     pub fn at(&self, index: usize) -> f64 {
         match self {
             Self::All(value) => *value,
@@ -109,15 +110,15 @@ pub fn length_or_plan(key: &str, length: Option<u64>, plan: Plan) -> Result<u64>
     length.with_context(|| format!("this run has no known length; set {key}, or trainer.max_steps"))
 }
 
-/// Multiplies the current rates, as torch does, so that schedulers on one optimizer combine.
+/// Multiplies the current learning rates, as torch does, so that schedulers can be chained.
 pub fn scale(groups: &mut [Group], factor: f64) -> Result {
     groups.iter_mut().for_each(|group| group.set_lr(group.lr() * factor));
     Ok(())
 }
 
-/// Refuses to lower a first rate that an earlier scheduler has set to 0. That would have no effect,
-/// and the later steps would then raise the rate far above the optimizer's.
-pub fn can_lower(groups: &[Group]) -> Result {
+/// Fails if an earlier scheduler has set the first learning rate to 0. Scaling it down would have
+/// no effect, and the later steps would then raise it far above the optimizer's.
+pub fn require_nonzero_lr(groups: &[Group]) -> Result {
     ensure!(
         groups.iter().all(|group| group.lr() > 0.0 || group.initial_lr() == 0.0),
         "an earlier scheduler starts the learning rate at 0, so this one cannot scale it; use one \
@@ -127,6 +128,6 @@ pub fn can_lower(groups: &[Group]) -> Result {
 }
 
 /// From `start` at 0 to `end` at 1, along half a cosine.
-pub fn cosine(start: f64, end: f64, share: f64) -> f64 {
-    end + (start - end) / 2.0 * ((std::f64::consts::PI * share).cos() + 1.0)
+pub fn cosine(start: f64, end: f64, progress: f64) -> f64 {
+    end + (start - end) / 2.0 * ((std::f64::consts::PI * progress).cos() + 1.0)
 }

@@ -14,9 +14,9 @@ impl Amount {
     fn of(self, total: u64) -> u64 {
         match self {
             Self::Count(count) => count,
-            // Rounds up, but in binary 0.07 times 100 falls just beyond 7.
-            Self::Fraction(share) => {
-                (share * total as f64 * (1.0 - 4.0 * f64::EPSILON)).ceil() as u64
+            // In floating point 0.07 times 100 is just above 7, which must not round up to 8.
+            Self::Fraction(fraction) => {
+                (fraction * total as f64 * (1.0 - 4.0 * f64::EPSILON)).ceil() as u64
             }
         }
     }
@@ -60,18 +60,19 @@ impl Default for WarmupDecay {
 #[derive(Default, Serialize, Deserialize)]
 struct Position {
     step: u64,
-    rates: Vec<Rate>,
+    rates: Vec<GroupLr>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Rate {
+struct GroupLr {
     peak: f64,
-    /// What this scheduler last set, by which it sees another one's change.
+    /// The learning rate that this scheduler last set. Any difference is another scheduler's
+    /// change.
     last: f64,
 }
 
 impl WarmupDecay {
-    /// The share of the peak rate after `step` steps.
+    /// The fraction of the peak learning rate after `step` steps.
     fn factor(&self, step: u64) -> f64 {
         let warmup = self.warmup.of(self.length);
         let decay_start = warmup.saturating_add(self.hold.of(self.length));
@@ -79,10 +80,10 @@ impl WarmupDecay {
             return step as f64 / warmup as f64;
         }
         let decay_steps = self.length.saturating_sub(decay_start).max(1);
-        let done = (step.saturating_sub(decay_start) as f64 / decay_steps as f64).min(1.0);
+        let progress = (step.saturating_sub(decay_start) as f64 / decay_steps as f64).min(1.0);
         let height = match self.decay {
-            Decay::Cosine => 0.5 * (1.0 + (std::f64::consts::PI * done).cos()),
-            Decay::Linear => 1.0 - done,
+            Decay::Cosine => 0.5 * (1.0 + (std::f64::consts::PI * progress).cos()),
+            Decay::Linear => 1.0 - progress,
         };
         self.min_ratio + (1.0 - self.min_ratio) * height
     }
@@ -106,24 +107,24 @@ impl Scheduler for WarmupDecay {
         about
             .doc(
                 "warmup",
-                "Steps from 0 to the optimizer's rate: a count, or a fraction of the run.",
+                "Steps from 0 to the optimizer's learning rate: a count, or a fraction of the run.",
             )
             .default("warmup", 0.05)
-            .doc("hold", "Steps at that rate: a count, or a fraction of the run.")
+            .doc("hold", "Steps at that learning rate: a count, or a fraction of the run.")
             .default("hold", 0)
-            .doc("decay", "The shape of the fall.")
+            .doc("decay", "The shape of the decay.")
             .default("decay", "cosine")
-            .doc("min_ratio", "The last rate, as a share of the optimizer's.")
+            .doc("min_ratio", "The last learning rate, as a fraction of the optimizer's.")
             .default("min_ratio", 0.0)
             .doc("total_steps", "All three phases together; by default the run's own length.")
     }
 
     fn configure(&mut self) -> Result {
         for (key, amount) in [("warmup", self.warmup), ("hold", self.hold)] {
-            if let Amount::Fraction(share) = amount {
+            if let Amount::Fraction(fraction) = amount {
                 ensure!(
-                    (0.0..=1.0).contains(&share),
-                    "{key} is {share:?}; give a count such as 100, or a fraction from 0.0 to 1.0"
+                    (0.0..=1.0).contains(&fraction),
+                    "{key} is {fraction:?}; give a count such as 100, or a fraction from 0.0 to 1.0"
                 );
             }
         }
@@ -146,19 +147,20 @@ impl Scheduler for WarmupDecay {
             let length = self.length;
             log::WARN.once(format!("warmup and hold take {before_decay} steps of {length} in all"));
         }
-        // While the rate is 0, another scheduler's rise cannot be seen, so its low start would last.
+        // At a learning rate of 0 another scheduler's warm-up cannot be detected, so its low start
+        // would become the peak.
         ensure!(
             self.factor(0) > 0.0 || groups.iter().all(|group| group.lr() == group.initial_lr()),
             "an earlier scheduler has changed the first learning rate, which this one would set to 0; \
              use one warm-up, or set warmup = 0"
         );
-        let rates = groups.iter().map(|group| Rate { peak: group.lr(), last: group.lr() });
+        let rates = groups.iter().map(|group| GroupLr { peak: group.lr(), last: group.lr() });
         self.position.rates = rates.collect();
         self.apply(groups)
     }
 
     fn resume(&mut self, groups: &mut [Group]) -> Result {
-        // Under the old plan nothing may move, not even by rounding.
+        // If the run's length is unchanged, the learning rates must stay the same, bit for bit.
         let factor = self.factor(self.position.step);
         let is_on_curve = self.position.rates.iter().all(|rate| rate.last == rate.peak * factor);
         if is_on_curve { Ok(()) } else { self.apply(groups) }

@@ -16,22 +16,22 @@ use std::time::Duration;
 
 pub use outbox::Outbox;
 use roundpen_sdk::prelude::*;
-pub use settings::{absolute, base_url, comma_list, interval, variable};
+pub use settings::{absolute, base_url, comma_list, interval};
 pub use uploads::{Kind, Upload};
 use uploads::{Queue, Wait};
 
 const PROGRESS_FILE: &str = ".progress";
 /// How often it looks at its uploads and timers while no record comes.
 const HEARTBEAT: Duration = Duration::from_secs(1);
-/// How long a server that is down is left alone while no record comes.
-const IDLE_PAUSE: Duration = Duration::from_secs(5);
+/// How long heartbeats wait before they retry a server that was down.
+const IDLE_RETRY_PAUSE: Duration = Duration::from_secs(5);
 
 /// One service's protocol. Its fields are part of the saved state.
 pub trait Service {
     /// Finds or makes the run at the service, once in each instance. `began` is the first record.
     fn connect(&mut self, began: At) -> Result;
 
-    /// Turns a record into what is to be sent, and gives its files. It sends nothing.
+    /// Turns a record into what is to be sent, and returns its files. It sends nothing.
     fn take(&mut self, record: &Record) -> Result<Vec<Upload>>;
 
     /// Forgets what `take` has queued, since the service has it already.
@@ -43,27 +43,27 @@ pub trait Service {
     /// Sends what is waiting. With `is_last`, no more records are to be waited for.
     fn flush(&mut self, is_last: bool) -> Result;
 
-    /// Marks the run as running again from `at.step`, and says whether the service has taken back
+    /// Marks the run as running again from `at.step`, and returns whether the service has taken back
     /// the records after `kept_seq`.
     fn resume(&mut self, at: At, kept_seq: u64) -> Result<bool>;
 
-    /// Says how the run has ended. It may be called again.
+    /// Tells the service how the run ended. It may be called more than once.
     fn finish(&mut self, at: At, status: Status) -> Result;
 
     /// The request that uploads a file, with its body.
     fn upload(&mut self, upload: &Upload) -> Result<http::Request>;
 
-    /// Judges the answer to an upload, by the service's rules of what to retry.
+    /// Checks the response to an upload, with the service's rules of what to retry.
     fn check_upload(&mut self, response: http::Response) -> Result {
         response.require_success().map(drop)
     }
 
     /// Tells the service of a file that has been uploaded.
-    fn announce(&mut self, _upload: &Upload) -> Result {
+    fn register_upload(&mut self, _upload: &Upload) -> Result {
         Ok(())
     }
 
-    /// Says that the run is alive, and gives the time until it must be said again.
+    /// Tells the service that the run is alive, and returns the time until the next such call.
     fn keep_alive(&mut self) -> Result<Duration> {
         Ok(Duration::MAX)
     }
@@ -71,7 +71,8 @@ pub trait Service {
     /// The least time between two flushes that are not forced.
     fn flush_interval(&self) -> Duration;
 
-    /// The fields that describe the service's side, which must survive a crash as they are.
+    /// The fields that describe what the server has. They are stored after each flush, so a crash
+    /// does not roll them back.
     fn progress(&mut self) -> Option<&mut dyn State> {
         None
     }
@@ -85,7 +86,7 @@ pub trait Service {
     fn reset(&mut self) {}
 }
 
-/// What the service has. It is stored after each flush, which the saved state is not.
+/// What the service has received. Unlike the saved state, it is stored after each flush.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 struct Progress {
@@ -127,7 +128,7 @@ struct Delivery {
     uploads: Queue,
 }
 
-/// What lasts for one instance. Times are in seconds since 1970.
+/// State that is not saved. Times are in seconds since 1970.
 #[derive(Default)]
 struct Session {
     is_connected: bool,
@@ -191,10 +192,11 @@ impl<S: Service> Live<S> {
     pub fn heartbeat(&mut self) -> Result {
         self.do_what_is_due().map_err(|error| {
             let Some(retry) = Retry::of(&error) else { return error };
-            // The host puts off the next heartbeat, but not the next records.
+            // The host delays only the next heartbeat, so new records must not cause a flush
+            // either.
             let asked = retry.pause().unwrap_or_default();
             self.session.next_flush = system::now() + asked.as_secs_f64().min(3600.0);
-            Retry::new(format!("{error:#}")).after(retry.pause().unwrap_or(IDLE_PAUSE)).into()
+            Retry::new(format!("{error:#}")).after(retry.pause().unwrap_or(IDLE_RETRY_PAUSE)).into()
         })
     }
 
@@ -215,7 +217,7 @@ impl<S: Service> Live<S> {
         self.delivery.uploads.require_empty()
     }
 
-    /// Whether it has yet to take records that the service has, or any record at all.
+    /// Whether it has taken no record yet, or is still going over records that were sent before.
     fn is_behind(&self) -> bool {
         let Delivery { taken_seq, progress, .. } = &self.delivery;
         *taken_seq < progress.sent_seq.max(1)
@@ -301,7 +303,8 @@ impl<S: Service> Live<S> {
             let Delivery { progress, uploads, .. } = &mut self.delivery;
             let advanced = uploads.advance(&mut self.service, wait);
             progress.waiting = uploads.seqs();
-            // The status is sent again after the last file, which may have woken the run.
+            // The status is sent again after the last file, whose upload may mark the run as
+            // running.
             progress.is_status_sent &= !uploads.is_empty();
             advanced.and(self.store_progress())?;
         }
@@ -338,7 +341,7 @@ impl<S: Service> Live<S> {
     }
 }
 
-/// Implements the methods of a [`Tracker`] that leaves all to the [`Live`] in one of its fields.
+/// Implements the methods of a [`Tracker`] by delegating to the [`Live`] in one of its fields.
 #[macro_export]
 macro_rules! live_tracker {
     ($field:ident) => {

@@ -9,7 +9,8 @@ pub struct Outbox<const ITEMS: usize, const BYTES: usize> {
     bytes: usize,
 }
 
-/// A server may count a character beyond ASCII as its escape, and a request adds to each item.
+/// An item's estimated size in a request. A server may count non-ASCII characters as their JSON
+/// escapes, and each item has some overhead.
 fn size(item: &str) -> usize {
     item.len() * if item.is_ascii() { 1 } else { 3 } + 64
 }

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use roundpen_sdk::prelude::*;
-pub use roundpen_sdk::system::env_if_granted as variable;
 
 /// A server's address without a final `/`, once it is known to be granted. `key` is its setting.
 pub fn base_url(key: &str, url: &str) -> Result<String> {

@@ -53,7 +53,7 @@ impl Service for Poster {
     }
 
     fn upload(&mut self, upload: &Upload) -> Result<http::Request> {
-        Ok(upload.fill(http::put(&format!("{URL}/{}", upload.path))))
+        Ok(upload.set_body(http::put(&format!("{URL}/{}", upload.path))))
     }
 
     fn flush_interval(&self) -> Duration {

@@ -8,13 +8,13 @@ use roundpen_sdk::prelude::*;
 
 use super::Service;
 
-const MOST_RUNNING: usize = 4;
-/// A brief wait ends once no upload has ended for this many seconds.
-const BRIEFLY: f64 = 1.0;
-const SLICE: Duration = Duration::from_millis(200);
-const LONGEST_PAUSE: f64 = 60.0;
+const MAX_RUNNING: usize = 4;
+/// A brief wait ends this many seconds after the last upload was started.
+const BRIEF_WAIT: f64 = 1.0;
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+const MAX_PAUSE: f64 = 60.0;
 /// How often a file may be refused after the last record, before it is left out.
-const LAST_TRIES: u32 = 3;
+const MAX_REFUSALS: u32 = 3;
 
 /// The kind of record that a file comes from.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,12 +39,12 @@ pub struct Upload {
     pub path: String,
     /// In bytes.
     pub size: u64,
-    /// Without one, its bytes wait in the tracker's folder.
+    /// If `None`, the content is in a spool file in the tracker's folder.
     attachment: Option<Attachment>,
     #[serde(skip)]
     bytes: Vec<u8>,
     #[serde(skip)]
-    last_tries: u32,
+    refusals: u32,
 }
 
 impl Upload {
@@ -63,35 +63,35 @@ impl Upload {
     ) -> Self {
         let (name, bytes) = (name.into(), bytes.into());
         let size = bytes.len() as u64;
-        Self { at, kind, name, path, size, attachment: None, bytes, last_tries: 0 }
+        Self { at, kind, name, path, size, attachment: None, bytes, refusals: 0 }
     }
 
     /// Its content, for a form.
     pub fn content(&self) -> Content {
-        self.attachment.map_or_else(|| Content::File(self.spool()), Content::Attachment)
+        self.attachment.map_or_else(|| Content::File(self.spool_path()), Content::Attachment)
     }
 
     /// Makes it the body of `request`.
-    pub fn fill(&self, request: http::Request) -> http::Request {
+    pub fn set_body(&self, request: http::Request) -> http::Request {
         match self.attachment {
             Some(attachment) => request.attachment(attachment),
-            None => request.file(&self.spool()),
+            None => request.file(&self.spool_path()),
         }
     }
 
-    fn spool(&self) -> String {
+    fn spool_path(&self) -> String {
         format!("uploads/{}", self.at.seq)
     }
 
-    fn forget(&self) -> Result {
-        if self.attachment.is_some() { Ok(()) } else { files::remove(&self.spool()) }
+    fn remove_spool_file(&self) -> Result {
+        if self.attachment.is_some() { Ok(()) } else { files::remove(&self.spool_path()) }
     }
 }
 
 /// How long [`Queue::advance`] waits.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Wait {
-    /// While uploads keep ending. Slow ones go on in the background.
+    /// For as long as uploads finish quickly. Slow ones go on in the background.
     Briefly,
     /// Until every file has had one more try, or the call's time is up.
     ForAll,
@@ -103,12 +103,12 @@ pub enum Wait {
 pub struct Queue {
     untried: VecDeque<Upload>,
     running: Vec<(Upload, PendingResponse)>,
-    /// They are tried in turn, with one pause for all, which grows until one succeeds.
+    /// Retried in turn, with one shared back-off that grows until an upload succeeds.
     failed: VecDeque<Upload>,
     pause: f64,
     retry_at: f64,
-    /// The end of a pause that the service asked for.
-    asked_until: f64,
+    /// When the pause that the service's `Retry-After` asked for ends.
+    retry_after_ends: f64,
     last_error: Option<String>,
 }
 
@@ -139,61 +139,64 @@ impl Queue {
     }
 
     pub fn push(&mut self, mut upload: Upload) -> Result {
-        if self.all().any(|own| own.path == upload.path && own.at.seq >= upload.at.seq) {
+        if self.all().any(|queued| queued.path == upload.path && queued.at.seq >= upload.at.seq) {
             return Ok(());
         }
-        self.retain(|own| own.path != upload.path)?;
+        self.retain(|queued| queued.path != upload.path)?;
         if upload.attachment.is_none() {
-            files::replace(&upload.spool(), std::mem::take(&mut upload.bytes))?;
+            files::replace(&upload.spool_path(), std::mem::take(&mut upload.bytes))?;
         }
         self.untried.push_back(upload);
         Ok(())
     }
 
-    /// Gives up the other files, and cancels their requests.
+    /// Drops the uploads that `keep` rejects, and cancels their requests.
     pub fn retain(&mut self, keep: impl Fn(&Upload) -> bool) -> Result {
-        self.all().filter(|upload| !keep(upload)).try_for_each(Upload::forget)?;
+        self.all().filter(|upload| !keep(upload)).try_for_each(Upload::remove_spool_file)?;
         self.untried.retain(&keep);
         self.running.retain(|(upload, _)| keep(upload));
         self.failed.retain(&keep);
         Ok(())
     }
 
-    /// Asks to be called again while files are left.
+    /// Fails with a [`Retry`] while files are left.
     pub fn require_empty(&mut self) -> Result {
-        // From here on, the host keeps the pause.
-        let asked_until = std::mem::take(&mut self.asked_until);
+        // The `Retry` passes the pause on to the host.
+        let retry_after_ends = std::mem::take(&mut self.retry_after_ends);
         let Some(first) = self.all().next() else { return Ok(()) };
         let (count, path) = (self.all().count(), &first.path);
         let cause = self.last_error.as_deref().unwrap_or("the upload goes on");
         let others = if count > 1 { format!(" and {} more", count - 1) } else { String::new() };
-        let pause = Duration::try_from_secs_f64(asked_until - system::now()).ok();
+        let pause = Duration::try_from_secs_f64(retry_after_ends - system::now()).ok();
         Err(Retry::new(format!("cannot yet upload {path}{others}: {cause}")).after(pause).into())
     }
 
-    /// Starts uploads and takes their answers. A file's failure is no error.
+    /// Starts uploads and handles their responses. A failed upload is retried or left out, and is
+    /// not returned as an error.
     pub fn advance(&mut self, service: &mut impl Service, wait: Wait) -> Result {
         let mut retries = self.failed.len();
         let mut wait_until = 0.0;
         loop {
-            while self.running.len() < MOST_RUNNING
+            while self.running.len() < MAX_RUNNING
                 && let Some(upload) = self.next(&mut retries, wait)
             {
                 match service.upload(&upload) {
                     Ok(request) => self.running.push((upload, request.send_in_background())),
                     // The cause may be that the call's time is up.
-                    Err(error) if Retry::of(&error).is_some() => return self.fail(upload, error),
+                    Err(error) if Retry::of(&error).is_some() => {
+                        return self.retry_later(upload, error);
+                    }
                     Err(error) => leave_out(&upload, &error)?,
                 }
-                wait_until = system::now() + BRIEFLY;
+                wait_until = system::now() + BRIEF_WAIT;
             }
             let may_wait = wait == Wait::ForAll || system::now() < wait_until;
             let began = system::now();
-            if let Some((upload, answer)) = self.next_answer(may_wait) {
-                if !self.settle(service, upload, answer, wait)? {
+            if let Some((upload, answer)) = self.next_response(may_wait) {
+                if !self.handle_response(service, upload, answer, wait)? {
                     return Ok(());
                 }
-            } else if !may_wait || system::now() - began < SLICE.as_secs_f64() * 0.9 {
+            } else if !may_wait || system::now() - began < POLL_INTERVAL.as_secs_f64() * 0.9 {
                 // Nothing runs, or the host has cut the wait short.
                 return Ok(());
             }
@@ -202,7 +205,7 @@ impl Queue {
 
     fn next(&mut self, retries: &mut usize, wait: Wait) -> Option<Upload> {
         let now = system::now();
-        if now < self.asked_until {
+        if now < self.retry_after_ends {
             return None;
         }
         self.untried.pop_front().or_else(|| {
@@ -212,18 +215,18 @@ impl Queue {
         })
     }
 
-    /// An upload that has ended. With `may_wait`, it waits one slice for the smallest.
-    fn next_answer(&mut self, may_wait: bool) -> Option<(Upload, Result<Response>)> {
+    /// An upload that has ended. With `may_wait`, it waits up to `POLL_INTERVAL` for the smallest.
+    fn next_response(&mut self, may_wait: bool) -> Option<(Upload, Result<Response>)> {
         self.running.sort_by_key(|(upload, _)| upload.size);
-        let looks = (0..self.running.len()).map(|index| (index, Duration::ZERO));
-        let (index, answer) = looks
-            .chain(may_wait.then_some((0, SLICE)))
+        let polls = (0..self.running.len()).map(|index| (index, Duration::ZERO));
+        let (index, answer) = polls
+            .chain(may_wait.then_some((0, POLL_INTERVAL)))
             .find_map(|(i, time)| Some((i, self.running.get(i)?.1.wait(time).transpose()?)))?;
         Some((self.running.remove(index).0, answer))
     }
 
-    /// Takes the answer to an upload, and says whether to go on with others in this call.
-    fn settle(
+    /// Handles the response to an upload, and returns whether to go on with others in this call.
+    fn handle_response(
         &mut self,
         service: &mut impl Service,
         mut upload: Upload,
@@ -235,14 +238,14 @@ impl Queue {
             answer.as_ref().is_ok_and(|answer| !matches!(answer.status, 408 | 429 | 502..=504));
         let uploaded = answer.and_then(|answer| service.check_upload(answer));
         let has_arrived = uploaded.is_ok();
-        upload.last_tries += u32::from(!has_arrived && is_refused && wait == Wait::ForAll);
-        match uploaded.and_then(|()| service.announce(&upload)) {
+        upload.refusals += u32::from(!has_arrived && is_refused && wait == Wait::ForAll);
+        match uploaded.and_then(|()| service.register_upload(&upload)) {
             Ok(()) => {
                 (self.pause, self.retry_at) = (0.0, 0.0);
-                upload.forget()?;
+                upload.remove_spool_file()?;
             }
-            Err(error) if Retry::of(&error).is_some() && upload.last_tries < LAST_TRIES => {
-                self.fail(upload, error)?;
+            Err(error) if Retry::of(&error).is_some() && upload.refusals < MAX_REFUSALS => {
+                self.retry_later(upload, error)?;
                 return Ok(!has_arrived);
             }
             Err(error) => leave_out(&upload, &error)?,
@@ -250,12 +253,12 @@ impl Queue {
         Ok(true)
     }
 
-    fn fail(&mut self, upload: Upload, error: Error) -> Result {
+    fn retry_later(&mut self, upload: Upload, error: Error) -> Result {
         log::debug(format!("{} will be tried again: {error:#}", upload.path));
-        self.pause = (self.pause * 2.0).clamp(1.0, LONGEST_PAUSE);
+        self.pause = (self.pause * 2.0).clamp(1.0, MAX_PAUSE);
         self.retry_at = system::now() + self.pause;
         if let Some(asked) = Retry::of(&error).and_then(Retry::pause) {
-            self.asked_until = system::now() + asked.as_secs_f64().min(3600.0);
+            self.retry_after_ends = system::now() + asked.as_secs_f64().min(3600.0);
         }
         self.last_error = Some(format!("{error:#}"));
         self.failed.push_back(upload);
@@ -273,5 +276,5 @@ fn leave_out(upload: &Upload, error: &Error) -> Result {
     } else {
         log::warn(message);
     }
-    upload.forget()
+    upload.remove_spool_file()
 }

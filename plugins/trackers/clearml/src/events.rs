@@ -6,19 +6,19 @@ use roundpen_support::live::Outbox;
 use roundpen_support::values::{self, milliseconds};
 
 /// A request may have 15 MiB.
-const BYTES_A_REQUEST: usize = 15_000_000;
-const LONGEST_EVENT: usize = 4_000_000;
+const MAX_REQUEST_BYTES: usize = 15_000_000;
+const MAX_EVENT_BYTES: usize = 4_000_000;
 
 /// The events that wait to be sent, without their `task`.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Events {
-    pub outbox: Outbox<10_000, BYTES_A_REQUEST>,
+    pub outbox: Outbox<10_000, MAX_REQUEST_BYTES>,
     names: Names,
 }
 
 impl Events {
-    /// The chart and the curve: `train/loss` is the curve `loss` of the chart `train`.
-    pub fn place(&mut self, name: &str) -> String {
+    /// A name as `CHART/CURVE`: `train/loss` is the curve `loss` of the chart `train`.
+    pub fn series(&mut self, name: &str) -> String {
         let clean = |name: &str| match name.rsplit_once('/') {
             Some((chart, curve)) if !chart.is_empty() && !curve.is_empty() => name.to_owned(),
             _ => format!("{0}/{0}", name.replace('/', "_")),
@@ -29,7 +29,7 @@ impl Events {
     pub fn scalar(&mut self, at: At, name: &str, value: f64) {
         if value.is_finite() {
             let event = json!({"type": "training_stats_scalar", "value": value});
-            let event = placed(event, at, &self.place(name));
+            let event = with_series(event, at, &self.series(name));
             return self.outbox.push(event);
         }
         // The server would draw it as 0.
@@ -65,13 +65,13 @@ impl Events {
     fn plot(&mut self, at: At, name: &str, trace: Value) {
         let figure = json!({"data": [trace], "layout": {"title": name}});
         let event = json!({"type": "plot", "plot_str": figure.to_string()});
-        let event = placed(event, at, &self.place(name));
+        let event = with_series(event, at, &self.series(name));
         self.push_if_it_fits(name, &event);
     }
 
     fn push_if_it_fits(&mut self, name: &str, event: &Value) {
         let event = event.to_string();
-        if event.len() <= LONGEST_EVENT {
+        if event.len() <= MAX_EVENT_BYTES {
             self.outbox.push(event);
         } else {
             log::WARN.once(format!("\"{name:.100}\" is left out: it has more than 4 MB"));
@@ -79,9 +79,9 @@ impl Events {
     }
 }
 
-/// An event with its step and its [place](Events::place).
-pub fn placed(mut event: Value, at: At, place: &str) -> Value {
-    let (chart, curve) = place.rsplit_once('/').unwrap_or((place, place));
+/// An event with its step and its [series](Events::series).
+pub fn with_series(mut event: Value, at: At, series: &str) -> Value {
+    let (chart, curve) = series.rsplit_once('/').unwrap_or((series, series));
     (event["metric"], event["variant"]) = (chart.into(), curve.into());
     (event["iter"], event["timestamp"]) = (at.step.into(), milliseconds(at).into());
     event

@@ -5,12 +5,13 @@ mod server;
 mod task;
 
 use roundpen_sdk::prelude::*;
-use roundpen_support::live::{Live, interval, variable};
+use roundpen_sdk::system::env_if_granted;
+use roundpen_support::live::{Live, interval};
 use roundpen_support::{live_tracker, rank_suffix};
 use server::{Login, Server};
-use task::{Task, Wanted};
+use task::{Target, Task};
 
-/// All that it reads, each only where it is granted.
+/// The environment variables that it reads, each only if it is granted.
 const VARIABLES: [&str; 8] = [
     "CLEARML_API_ACCESS_KEY",
     "CLEARML_API_SECRET_KEY",
@@ -64,36 +65,36 @@ impl Tracker for Clearml {
     }
 
     fn configure(&mut self) -> Result {
-        let access = self.access_key.take().or_else(|| variable("CLEARML_API_ACCESS_KEY"));
-        let secret = self.secret_key.take().or_else(|| variable("CLEARML_API_SECRET_KEY"));
+        let access = self.access_key.take().or_else(|| env_if_granted("CLEARML_API_ACCESS_KEY"));
+        let secret = self.secret_key.take().or_else(|| env_if_granted("CLEARML_API_SECRET_KEY"));
         let keys = access.zip(secret).map(|(access, secret)| Login::Keys { access, secret });
-        let login = keys.or_else(|| variable("CLEARML_AUTH_TOKEN").map(Login::Token)).context(
+        let login = keys.or_else(|| env_if_granted("CLEARML_AUTH_TOKEN").map(Login::Token)).context(
             "ClearML needs credentials; set CLEARML_API_ACCESS_KEY and CLEARML_API_SECRET_KEY, and \
              list both in grant = { env = [...] }",
         )?;
-        let url = self.url.take().or_else(|| variable("CLEARML_API_HOST"));
-        let files_url = self.files_url.take().or_else(|| variable("CLEARML_FILES_HOST"));
+        let url = self.url.take().or_else(|| env_if_granted("CLEARML_API_HOST"));
+        let files_url = self.files_url.take().or_else(|| env_if_granted("CLEARML_FILES_HOST"));
         self.server = Server::new(url, files_url, login)?;
         interval(self.every_seconds, 2.0).map(drop)
     }
 
     fn start(&mut self, run: &Run) -> Result {
         let rank = rank_suffix(run);
-        let name = self.name.take().or_else(|| variable("CLEARML_TASK"));
-        let project = self.project.take().or_else(|| variable("CLEARML_PROJECT"));
-        let task_id = self.task_id.take().or_else(|| variable("CLEARML_TASK_ID"));
-        let wanted = Wanted {
+        let name = self.name.take().or_else(|| env_if_granted("CLEARML_TASK"));
+        let project = self.project.take().or_else(|| env_if_granted("CLEARML_PROJECT"));
+        let task_id = self.task_id.take().or_else(|| env_if_granted("CLEARML_TASK_ID"));
+        let target = Target {
             task_id: task_id.filter(|_| run.rank == 0),
             project: project.unwrap_or_else(|| run.name.clone()),
             // A name has three characters or more.
             name: format!("{:_<3}{rank}", name.as_ref().unwrap_or(&run.name)),
             tags: std::mem::take(&mut self.tags),
-            own_tag: format!("roundpen:{}{rank}", run.id),
+            id_tag: format!("roundpen:{}{rank}", run.id),
             interval: interval(self.every_seconds, 2.0)?,
         };
-        let destination = format!("{} {}", self.server.url, wanted.own_tag);
-        (self.live.service.server, self.live.service.wanted) =
-            (std::mem::take(&mut self.server), wanted);
+        let destination = format!("{} {}", self.server.url, target.id_tag);
+        (self.live.service.server, self.live.service.target) =
+            (std::mem::take(&mut self.server), target);
         self.live.start(destination)
     }
 

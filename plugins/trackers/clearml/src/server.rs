@@ -49,7 +49,7 @@ impl Server {
         self.token = None;
     }
 
-    /// Calls an action such as `tasks.create`, and gives the `data` of its answer.
+    /// Calls an action such as `tasks.create`, and returns the `data` of its answer.
     pub fn call(&mut self, action: &str, body: Value) -> Result<Value> {
         self.send(action, "application/json", &body.to_string())
     }
@@ -68,7 +68,7 @@ impl Server {
     }
 }
 
-/// A 500 is the server's verdict on the request, so it is not retried.
+/// The `data` of a response. ClearML rejects a request with 500, so that is not retried.
 fn data(answer: http::Response) -> Result<Value> {
     let reason = answer.json::<Value>().unwrap_or_default()["meta"]["result_msg"].take();
     let checked = answer.require_success_or_retry(|status| matches!(status, 429 | 502..=504 | 509));

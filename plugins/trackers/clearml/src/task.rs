@@ -1,24 +1,24 @@
-//! One ClearML task: finding or making it, and its events, files and status.
+//! One ClearML task: finding or creating it, and its events, files and status.
 
 use std::time::Duration;
 
 use roundpen_sdk::http::Form;
 use roundpen_sdk::prelude::*;
 use roundpen_support::live::{Kind, Outbox, Service, Upload};
-use roundpen_support::{notice_dropped, safe_path, values};
+use roundpen_support::{log_unsupported, safe_path, values};
 
-use crate::events::{Events, hyperparameter, placed};
+use crate::events::{Events, hyperparameter, with_series};
 use crate::server::Server;
 
-/// The task to find or make.
+/// The task to find or create.
 #[derive(Default)]
-pub struct Wanted {
+pub struct Target {
     pub task_id: Option<String>,
     pub project: String,
     pub name: String,
     pub tags: Vec<String>,
-    /// Marks a task as ours, so that a request whose answer was lost makes no second one.
-    pub own_tag: String,
+    /// Identifies the task, so that a retry after a lost response does not create a second one.
+    pub id_tag: String,
     pub interval: Duration,
 }
 
@@ -27,7 +27,7 @@ pub struct Task {
     #[serde(skip)]
     pub server: Server,
     #[serde(skip)]
-    pub wanted: Wanted,
+    pub target: Target,
     /// Empty until the task is found or made.
     id: String,
     hyperparameters: Outbox<1000, 4_000_000>,
@@ -44,20 +44,20 @@ impl Task {
         self.server.call(action, body).map(drop)
     }
 
-    fn find_or_make(&mut self) -> Result<String> {
+    fn find_or_create(&mut self) -> Result<String> {
         let project = self.project_id()?;
-        let Wanted { name, tags, own_tag, .. } = &self.wanted;
-        let search = json!({"project": [project], "tags": [own_tag], "only_fields": ["id"]});
+        let Target { name, tags, id_tag, .. } = &self.target;
+        let search = json!({"project": [project], "tags": [id_tag], "only_fields": ["id"]});
         if let Some(id) = id_in(&self.server.call("tasks.get_all", search)?["tasks"][0]) {
             return Ok(id);
         }
-        let tags: Vec<_> = tags.iter().chain([own_tag]).collect();
+        let tags: Vec<_> = tags.iter().chain([id_tag]).collect();
         let task = json!({"name": name, "type": "training", "project": project, "tags": tags});
         id_in(&self.server.call("tasks.create", task)?).context("the server made no task")
     }
 
     fn project_id(&mut self) -> Result<String> {
-        let name = &self.wanted.project;
+        let name = &self.target.project;
         let mut pattern = String::new();
         for character in name.chars() {
             pattern.extend(r"\.^$*+?()[]{}|".contains(character).then_some('\\'));
@@ -79,7 +79,7 @@ impl Task {
 
     /// Where a file lies on the file server.
     fn key(&self, upload: &Upload) -> String {
-        let Wanted { project, name, .. } = &self.wanted;
+        let Target { project, name, .. } = &self.target;
         format!("{}/{}.{}/{}", safe_path(project), safe_path(name), self.id, upload.path)
     }
 }
@@ -100,7 +100,7 @@ fn add_events(server: &mut Server, task: &str, events: &[String]) -> Result {
 impl Service for Task {
     fn connect(&mut self, _: At) -> Result {
         if self.id.is_empty() {
-            self.id = self.wanted.task_id.clone().map_or_else(|| self.find_or_make(), Ok)?;
+            self.id = self.target.task_id.clone().map_or_else(|| self.find_or_create(), Ok)?;
         }
         self.call("tasks.started", json!({"force": true}))?;
         log::INFO.once(format!("logs to task {}", self.id));
@@ -121,15 +121,15 @@ impl Service for Task {
             Body::Histogram(histogram) => self.events.histogram(at, histogram),
             Body::Table(table) => self.events.table(at, table),
             Body::Image(Image { name, png, .. }) => {
-                let place = self.events.place(name);
-                let path = format!("metrics/{}/{:08}-{}.png", safe_path(&place), at.step, at.seq);
-                return Ok(vec![Upload::of_attachment(at, Kind::Image, &place, path, *png)]);
+                let series = self.events.series(name);
+                let path = format!("metrics/{}/{:08}-{}.png", safe_path(&series), at.step, at.seq);
+                return Ok(vec![Upload::of_attachment(at, Kind::Image, &series, path, *png)]);
             }
             Body::Artifact(Artifact { name, file, .. }) => {
                 let path = format!("artifacts/{}", safe_path(name));
                 return Ok(vec![Upload::of_attachment(at, Kind::Artifact, name, path, *file)]);
             }
-            other => notice_dropped(other),
+            other => log_unsupported(other),
         }
         Ok(Vec::new())
     }
@@ -182,13 +182,17 @@ impl Service for Task {
         response.require_success_or_retry(is_retried).map(drop)
     }
 
-    fn announce(&mut self, upload: &Upload) -> Result {
+    fn register_upload(&mut self, upload: &Upload) -> Result {
         let Upload { at, name, size, .. } = upload;
         let key = self.key(upload);
         let url = format!("{}/{}", self.server.files_url, values::encode_path(&key));
         if upload.kind == Kind::Image {
             let event = json!({"type": "training_debug_image", "key": key, "url": url});
-            return add_events(&mut self.server, &self.id, &[placed(event, *at, name).to_string()]);
+            return add_events(
+                &mut self.server,
+                &self.id,
+                &[with_series(event, *at, name).to_string()],
+            );
         }
         let artifact = json!({
             "key": name, "type": "custom", "uri": url, "content_size": size,
@@ -202,7 +206,7 @@ impl Service for Task {
     }
 
     fn flush_interval(&self) -> Duration {
-        self.wanted.interval
+        self.target.interval
     }
 
     fn progress(&mut self) -> Option<&mut dyn State> {

@@ -5,23 +5,23 @@ use std::time::Duration;
 use roundpen_sdk::http::Form;
 use roundpen_sdk::prelude::*;
 use roundpen_support::live::{Kind, Outbox, Service, Upload};
-use roundpen_support::values::{self, milliseconds, status_word};
-use roundpen_support::{notice_dropped, safe_path};
+use roundpen_support::values::{self, milliseconds, status_name};
+use roundpen_support::{log_unsupported, safe_path};
 
 use crate::server::{Server, checked};
 
 /// The client whose requests these follow. The server refuses a version that it finds too old.
 const CLIENT_VERSION: &str = "3.59.1";
 
-/// The experiment to find or make.
+/// The experiment to find or create.
 #[derive(Default)]
-pub struct Wanted {
+pub struct Target {
     pub key: String,
     pub project: String,
     pub workspace: Option<String>,
     pub name: String,
     pub tags: Vec<String>,
-    /// With a record's `seq`, the id of its asset, so that a second upload makes no second asset.
+    /// An asset's id is this and its record's `seq`, so that a second upload makes no second asset.
     pub asset_prefix: String,
     pub interval: Duration,
 }
@@ -31,13 +31,13 @@ pub struct Experiment {
     #[serde(skip)]
     pub server: Server,
     #[serde(skip)]
-    pub wanted: Wanted,
+    pub target: Target,
     /// The server's ids for this connection and the project.
     #[serde(skip)]
     ids: (String, String),
-    /// The status in words that this instance has sent.
+    /// The status that this instance has last logged as `roundpen.status`.
     #[serde(skip)]
-    told: Option<Status>,
+    sent_status: Option<Status>,
     parameters: Outbox<1000, 4_000_000>,
     metrics: Outbox<1000, 4_000_000>,
     has_crashed: bool,
@@ -49,13 +49,13 @@ fn now() -> u64 {
 
 impl Experiment {
     fn write(&self, call: &str, mut body: Value) -> Result {
-        body["experimentKey"] = self.wanted.key.as_str().into();
+        body["experimentKey"] = self.target.key.as_str().into();
         self.server.post(&format!("api/rest/v2/write/experiment/{call}"), body).map(drop)
     }
 
-    fn set_status_word(&mut self, status: Option<Status>) -> Result {
-        self.write("log-other", json!({"key": "roundpen.status", "value": status_word(status)}))?;
-        self.told = status;
+    fn log_status_name(&mut self, status: Option<Status>) -> Result {
+        self.write("log-other", json!({"key": "roundpen.status", "value": status_name(status)}))?;
+        self.sent_status = status;
         Ok(())
     }
 
@@ -63,7 +63,7 @@ impl Experiment {
         let (run_id, project_id) = &self.ids;
         let report = json!({
             "apiKey": self.server.key, "runId": run_id, "projectId": project_id,
-            "experimentKey": self.wanted.key, "is_alive": is_alive, "local_timestamp": now(),
+            "experimentKey": self.target.key, "is_alive": is_alive, "local_timestamp": now(),
             "offline": false,
         });
         Ok(self.server.post("clientlib/status-report/update", report)?.json().unwrap_or_default())
@@ -72,7 +72,7 @@ impl Experiment {
 
 impl Service for Experiment {
     fn connect(&mut self, _: At) -> Result {
-        let Wanted { key, project, workspace, name, tags, .. } = &self.wanted;
+        let Target { key, project, workspace, name, tags, .. } = &self.target;
         let run = json!({
             "apiKey": self.server.key, "experimentKey": key, "projectName": project,
             "teamName": workspace, "libVersion": CLIENT_VERSION, "local_timestamp": now(),
@@ -93,7 +93,7 @@ impl Service for Experiment {
 
     fn take(&mut self, &Record { at, ref body }: &Record) -> Result<Vec<Upload>> {
         let (step, timestamp) = (at.step, milliseconds(at));
-        let own_path = |name| format!("{}-{}", safe_path(name), at.seq);
+        let unique_path = |name| format!("{}-{}", safe_path(name), at.seq);
         let mut upload = None;
         match body {
             Body::Config(settings) => {
@@ -113,10 +113,11 @@ impl Service for Experiment {
                 }
             }
             Body::Text(Text { name, text, .. }) => {
-                upload = Some(Upload::of_bytes(at, Kind::Text, name, own_path(name), &**text));
+                upload = Some(Upload::of_bytes(at, Kind::Text, name, unique_path(name), &**text));
             }
             Body::Image(Image { name, png, .. }) => {
-                upload = Some(Upload::of_attachment(at, Kind::Image, name, own_path(name), *png));
+                upload =
+                    Some(Upload::of_attachment(at, Kind::Image, name, unique_path(name), *png));
             }
             Body::Table(table) => {
                 let path = format!("{}-step-{step}.csv", safe_path(&table.name));
@@ -127,7 +128,7 @@ impl Service for Experiment {
                 upload = Some(Upload::of_attachment(at, Kind::Artifact, name, path, *file));
             }
             Body::Finish(status) => self.has_crashed = *status == Status::Failed,
-            other => notice_dropped(other),
+            other => log_unsupported(other),
         }
         Ok(upload.into_iter().collect())
     }
@@ -143,7 +144,7 @@ impl Service for Experiment {
 
     fn flush(&mut self, _: bool) -> Result {
         let send = |kind: &str, items: &[String]| {
-            let (key, items) = (&self.wanted.key, items.join(","));
+            let (key, items) = (&self.target.key, items.join(","));
             let body = format!(r#"{{"experimentKey":"{key}","values":[{items}]}}"#);
             self.server.post(&format!("clientlib/batch/logger/experiment/{kind}"), body).map(drop)
         };
@@ -156,13 +157,13 @@ impl Service for Experiment {
             self.write("update-status", json!({"isAlive": true, "hasCrashed": false}))?;
         }
         self.write("log-other", json!({"key": "roundpen.resumed_from_step", "value": at.step}))?;
-        self.set_status_word(None)?;
+        self.log_status_name(None)?;
         self.report(true).map(|_| false)
     }
 
     fn finish(&mut self, _: At, status: Status) -> Result {
-        if self.told != Some(status) {
-            self.set_status_word(Some(status))?;
+        if self.sent_status != Some(status) {
+            self.log_status_name(Some(status))?;
         }
         if status == Status::Failed {
             let crash = json!({"isAlive": false, "hasCrashed": true, "error": "The run failed."});
@@ -173,30 +174,30 @@ impl Service for Experiment {
 
     fn upload(&mut self, upload: &Upload) -> Result<http::Request> {
         let Upload { at, name, path, .. } = upload;
-        let id = format!("{}{:016x}", self.wanted.asset_prefix, at.seq);
+        let id = format!("{}{:016x}", self.target.asset_prefix, at.seq);
         let mut form =
             Form::new().file("file", "file", "application/octet-stream", upload.content());
-        let (call, own) = match upload.kind {
+        let (call, query) = match upload.kind {
             Kind::Image => {
                 let name: String = name.chars().take(250).collect();
-                let own = format!("figName={}&figCounter={}", http::encode(&name), at.seq);
-                ("visualizations", format!("{own}&imageId={id}&extension=png&overwrite=False"))
+                let query = format!("figName={}&figCounter={}", http::encode(&name), at.seq);
+                ("visualizations", format!("{query}&imageId={id}&extension=png&overwrite=False"))
             }
             Kind::Text => {
                 form = form.field("metadata", &json!({ "name": name }).to_string());
-                let own = "fileName=auto-generated-in-the-backend&type=text-sample";
-                ("asset", format!("{own}&assetId={id}&epoch={}&overwrite=False", at.epoch))
+                let query = "fileName=auto-generated-in-the-backend&type=text-sample";
+                ("asset", format!("{query}&assetId={id}&epoch={}&overwrite=False", at.epoch))
             }
             Kind::Table | Kind::Artifact => {
                 let file_name = path.rsplit('/').next().unwrap_or_default();
                 let extension = http::encode(file_name.rsplit_once('.').unwrap_or_default().1);
-                let own = format!("fileName={}&extension={extension}", http::encode(path));
-                ("asset", format!("{own}&assetId={id}&overwrite=True"))
+                let query = format!("fileName={}&extension={extension}", http::encode(path));
+                ("asset", format!("{query}&assetId={id}&overwrite=True"))
             }
         };
         let (run_id, project_id) = (http::encode(&self.ids.0), http::encode(&self.ids.1));
-        let ids = format!("experimentId={}&projectId={project_id}&runId={run_id}", self.wanted.key);
-        let path = format!("clientlib/{call}/upload?{ids}&step={}&{own}", at.step);
+        let ids = format!("experimentId={}&projectId={project_id}&runId={run_id}", self.target.key);
+        let path = format!("clientlib/{call}/upload?{ids}&step={}&{query}", at.step);
         Ok(self.server.request(&path).form(form))
     }
 
@@ -210,7 +211,7 @@ impl Service for Experiment {
     }
 
     fn flush_interval(&self) -> Duration {
-        self.wanted.interval
+        self.target.interval
     }
 }
 

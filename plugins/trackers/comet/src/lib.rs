@@ -3,13 +3,14 @@
 mod experiment;
 mod server;
 
-use experiment::{Experiment, Wanted};
+use experiment::{Experiment, Target};
 use roundpen_sdk::prelude::*;
-use roundpen_support::live::{Live, comma_list, interval, variable};
+use roundpen_sdk::system::env_if_granted;
+use roundpen_support::live::{Live, comma_list, interval};
 use roundpen_support::{live_tracker, rank_suffix};
 use server::Server;
 
-/// All that it reads, each only where it is granted.
+/// The environment variables that it reads, each only if it is granted.
 const VARIABLES: [&str; 8] = [
     "COMET_API_KEY",
     "COMET_URL_OVERRIDE",
@@ -61,12 +62,13 @@ impl Tracker for Comet {
     }
 
     fn configure(&mut self) -> Result {
-        let key = self.api_key.take().or_else(|| variable("COMET_API_KEY"));
+        let key = self.api_key.take().or_else(|| env_if_granted("COMET_API_KEY"));
         let key = key.context(
             "Comet needs a key; set COMET_API_KEY, and add grant = { env = [\"COMET_API_KEY\"] }",
         )?;
-        self.server = Server::new(self.url.take().or_else(|| variable("COMET_URL_OVERRIDE")), key)?;
-        self.experiment_key = self.experiment_key.take().or(variable("COMET_EXPERIMENT_KEY"));
+        self.server =
+            Server::new(self.url.take().or_else(|| env_if_granted("COMET_URL_OVERRIDE")), key)?;
+        self.experiment_key = self.experiment_key.take().or(env_if_granted("COMET_EXPERIMENT_KEY"));
         if let Some(key) = &self.experiment_key {
             ensure!(
                 (32..=50).contains(&key.len()) && key.chars().all(|c| c.is_ascii_alphanumeric()),
@@ -79,22 +81,22 @@ impl Tracker for Comet {
     fn start(&mut self, run: &Run) -> Result {
         let rank = rank_suffix(run);
         let named = self.experiment_key.take().filter(|_| run.rank == 0);
-        let name = self.name.take().or_else(|| variable("COMET_START_EXPERIMENT_NAME"));
-        let name = name.or_else(|| variable("COMET_EXPERIMENT_NAME"));
-        let project = self.project.take().or_else(|| variable("COMET_PROJECT_NAME"));
-        let tags = || comma_list(variable("COMET_START_EXPERIMENT_TAGS"));
-        let wanted = Wanted {
+        let name = self.name.take().or_else(|| env_if_granted("COMET_START_EXPERIMENT_NAME"));
+        let name = name.or_else(|| env_if_granted("COMET_EXPERIMENT_NAME"));
+        let project = self.project.take().or_else(|| env_if_granted("COMET_PROJECT_NAME"));
+        let tags = || comma_list(env_if_granted("COMET_START_EXPERIMENT_TAGS"));
+        let target = Target {
             key: named.unwrap_or_else(|| format!("{}{}", run.id, rank.replace('-', ""))),
             project: project.unwrap_or_else(|| run.name.clone()),
-            workspace: self.workspace.take().or_else(|| variable("COMET_WORKSPACE")),
+            workspace: self.workspace.take().or_else(|| env_if_granted("COMET_WORKSPACE")),
             name: format!("{}{rank}", name.as_ref().unwrap_or(&run.name)),
             tags: self.tags.take().unwrap_or_else(tags),
             asset_prefix: format!("{:0>12.12}{:04x}", run.id, run.rank),
             interval: interval(self.every_seconds, 2.0)?,
         };
-        let destination = format!("{} {}", self.server.url, wanted.key);
-        (self.live.service.server, self.live.service.wanted) =
-            (std::mem::take(&mut self.server), wanted);
+        let destination = format!("{} {}", self.server.url, target.key);
+        (self.live.service.server, self.live.service.target) =
+            (std::mem::take(&mut self.server), target);
         self.live.start(destination)
     }
 

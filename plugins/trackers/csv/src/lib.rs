@@ -5,7 +5,7 @@ mod metrics;
 #[cfg(test)]
 mod tests;
 
-use cells::{line, quoted, value_cell};
+use cells::{line, text_cell, value_cell};
 use metrics::Metrics;
 use roundpen_sdk::prelude::*;
 use roundpen_support::{ExactlyOnce, GAP, OutputDir, Writer, safe_path, values};
@@ -15,7 +15,7 @@ const TEXTS: &str = "text.csv";
 #[derive(Deserialize)]
 struct Csv {
     #[serde(skip)]
-    state: ExactlyOnce<Sheets>,
+    state: ExactlyOnce<CsvFiles>,
 }
 
 impl Tracker for Csv {
@@ -38,7 +38,7 @@ impl Tracker for Csv {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-struct Sheets {
+struct CsvFiles {
     /// The run's id and name.
     run: [String; 2],
     metrics: Metrics,
@@ -49,7 +49,7 @@ struct Sheets {
     has_run_file: bool,
 }
 
-impl Writer for Sheets {
+impl Writer for CsvFiles {
     fn drops(&self, body: &Body) -> bool {
         match body {
             Body::Other { kind, .. } => kind != GAP,
@@ -62,7 +62,7 @@ impl Writer for Sheets {
     }
 
     fn reset(&mut self) -> Result {
-        *self = Self { run: self.run.clone(), metrics: Metrics::anew()?, ..Self::default() };
+        *self = Self { run: self.run.clone(), metrics: Metrics::create()?, ..Self::default() };
         Ok(())
     }
 
@@ -73,17 +73,18 @@ impl Writer for Sheets {
             Body::Config(more) => {
                 values::merge(&mut self.config, more);
                 let rows = values::flatten(&self.config);
-                let rows = rows.iter().map(|(key, value)| line([quoted(key), value_cell(value)]));
+                let rows =
+                    rows.iter().map(|(key, value)| line([text_cell(key), value_cell(value)]));
                 dir.replace("config.csv", format!("key,value\n{}", rows.collect::<String>()))?;
             }
             Body::Text(Text { name, text, .. }) => {
                 let is_first = !std::mem::replace(&mut self.has_texts, true);
                 let header = if is_first { "step,name,text\n" } else { "" };
-                let row = line([at.step.to_string(), quoted(name), quoted(text)]);
+                let row = line([at.step.to_string(), text_cell(name), text_cell(text)]);
                 dir.append(TEXTS, format!("{header}{row}"))?;
             }
             Body::Table(Table { name, columns, rows, .. }) => {
-                let mut text = line(columns.iter().map(|column| quoted(column)));
+                let mut text = line(columns.iter().map(|column| text_cell(column)));
                 text.extend(rows.iter().map(|row| line(row.iter().map(value_cell))));
                 dir.replace(&format!("tables/{}-step-{}.csv", safe_path(name), at.step), text)?;
             }
@@ -96,8 +97,8 @@ impl Writer for Sheets {
     fn flush(&mut self, dir: &mut OutputDir) -> Result {
         self.metrics.flush()?;
         if !std::mem::replace(&mut self.has_run_file, true) {
-            let ([id, name], status) = (&self.run, values::status_word(self.status));
-            dir.replace("run.csv", format!("id,name,status\n{id},{},{status}\n", quoted(name)))?;
+            let ([id, name], status) = (&self.run, values::status_name(self.status));
+            dir.replace("run.csv", format!("id,name,status\n{id},{},{status}\n", text_cell(name)))?;
         }
         Ok(())
     }

@@ -1,30 +1,30 @@
-//! `metrics.csv`: one row a step, one column a name.
+//! `metrics.csv`: a row for each step, and a column for each metric.
 
 use std::io::Write;
 
 use roundpen_sdk::prelude::*;
 use roundpen_support::values::push_number;
-use roundpen_support::{NameIndex, Names, Output, Scan};
+use roundpen_support::{AppendFile, FileReader, NameIndex, Names};
 
-use crate::cells::{disarmed, escaped, line, read_row};
+use crate::cells::{escape_formula, line, quote_if_needed, read_row};
 
 const FILE: &str = "metrics.csv";
-const OWN_COLUMNS: [&str; 3] = ["step", "epoch", "time"];
+const FIXED_COLUMNS: [&str; 3] = ["step", "epoch", "time"];
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Metrics {
-    output: Output,
+    output: AppendFile,
     names: NameIndex,
     /// How many metrics the header in `output` has.
     width: usize,
-    /// The first record of the last row, which more records may join.
+    /// The first record of the last row, to which later records of the same step add.
     open: Option<At>,
     cells: Vec<Option<f64>>,
 }
 
 impl Metrics {
-    pub fn anew() -> Result<Self> {
-        let mut output = Output::anew(FILE)?;
+    pub fn create() -> Result<Self> {
+        let mut output = AppendFile::create(FILE)?;
         output.pending = header(&[]);
         Ok(Self { output, ..Self::default() })
     }
@@ -44,7 +44,7 @@ impl Metrics {
             self.cells.resize(self.names.names().len(), None);
             self.cells[column] = Some(*value);
         }
-        self.output.spill()
+        self.output.write_if_large()
     }
 
     /// For records that the journal has lost, up to `end`: takes their rows from the file that this
@@ -53,10 +53,11 @@ impl Metrics {
         if files::size(FILE)?.is_none() {
             return Ok(());
         }
-        let (mut scan, first_step) = (Scan::new(FILE), self.open.map_or(0, |open| open.step));
-        let header = read_row(&mut scan)?.unwrap_or_default();
-        let names: Vec<_> = header.iter().skip(OWN_COLUMNS.len()).map(|c| name_of(c)).collect();
-        while let Some(row) = read_row(&mut scan)? {
+        let (mut reader, first_step) =
+            (FileReader::new(FILE), self.open.map_or(0, |open| open.step));
+        let header = read_row(&mut reader)?.unwrap_or_default();
+        let names: Vec<_> = header.iter().skip(FIXED_COLUMNS.len()).map(|c| name_of(c)).collect();
+        while let Some(row) = read_row(&mut reader)? {
             let [step, epoch, time, cells @ ..] = &row[..] else { continue };
             let mut at = end;
             let Ok(step) = step.parse() else { continue };
@@ -86,7 +87,7 @@ impl Metrics {
     /// than a replay, which matters for the test metrics that come as a long run ends.
     fn widen(&mut self) -> Result {
         let names = self.names.names();
-        let all_commas = OWN_COLUMNS.len() + names.len() - 1;
+        let all_commas = FIXED_COLUMNS.len() + names.len() - 1;
         // Rows hold only numbers, so every comma in them ends a cell.
         let mut commas = 0;
         let pad_rows = |piece: &[u8], to: &mut Vec<u8>| {
@@ -107,16 +108,16 @@ impl Metrics {
 }
 
 fn header(names: &[String]) -> Vec<u8> {
-    let mut columns = Names::without(&OWN_COLUMNS);
-    let names = names.iter().map(|name| escaped(columns.get(name, disarmed)));
-    line(OWN_COLUMNS.map(String::from).into_iter().chain(names)).into()
+    let mut columns = Names::without(&FIXED_COLUMNS);
+    let names = names.iter().map(|name| quote_if_needed(columns.get(name, escape_formula)));
+    line(FIXED_COLUMNS.map(String::from).into_iter().chain(names)).into()
 }
 
-/// The metric that [`header`] gives this column to.
+/// The inverse of [`header`]: the name of the metric in this column.
 fn name_of(column: &str) -> String {
-    let armed = column.strip_prefix('\'').filter(|name| disarmed(name) == column);
-    let moved = column.strip_suffix("_2").filter(|name| OWN_COLUMNS.contains(name));
-    armed.or(moved).unwrap_or(column).into()
+    let formula = column.strip_prefix('\'').filter(|name| escape_formula(name) == column);
+    let reserved = column.strip_suffix("_2").filter(|name| FIXED_COLUMNS.contains(name));
+    formula.or(reserved).unwrap_or(column).into()
 }
 
 fn push_row(to: &mut Vec<u8>, at: At, cells: &[Option<f64>]) -> Result {

@@ -43,18 +43,19 @@ struct LiveFiles {
     artifacts: BTreeMap<String, String>,
     artifact_names: Names,
     status: Option<Status>,
+    /// Whether `dvc.yaml` has these `plots` and `artifacts`.
     #[serde(skip)]
-    is_listed: bool,
+    has_dvc_yaml: bool,
     /// Whether `params.yaml` has these `params`.
     has_params_file: bool,
 }
 
 impl LiveFiles {
     fn list_plot(&mut self, path: String, options: Value) {
-        self.is_listed &= self.plots.insert(path, options.clone()) == Some(options);
+        self.has_dvc_yaml &= self.plots.insert(path, options.clone()) == Some(options);
     }
 
-    fn write_list(&self, dir: &mut OutputDir) -> Result {
+    fn write_dvc_yaml(&self, dir: &mut OutputDir) -> Result {
         let plot = |(path, options): (&String, &Value)| match options {
             Value::Null => json!(path),
             options => json!({ path: options }),
@@ -134,7 +135,7 @@ impl Writer for LiveFiles {
                 let path = format!("artifacts/{}", safe_path(name));
                 if dir.copy(*file, &path).is_some() {
                     let name = self.artifact_names.get(name, artifact_name).replace('_', "--");
-                    self.is_listed &= self.artifacts.insert(name, path).is_some();
+                    self.has_dvc_yaml &= self.artifacts.insert(name, path).is_some();
                 }
             }
             Body::Finish(status) => self.status = Some(*status),
@@ -148,10 +149,10 @@ impl Writer for LiveFiles {
         if !std::mem::replace(&mut self.has_params_file, true) {
             write_yaml(dir, "params.yaml", &self.params.clone().into())?;
         }
-        if !std::mem::replace(&mut self.is_listed, true) {
-            self.write_list(dir)?;
+        if !std::mem::replace(&mut self.has_dvc_yaml, true) {
+            self.write_dvc_yaml(dir)?;
         }
-        let status = values::status_word(self.status);
+        let status = values::status_name(self.status);
         dir.replace("metrics.json", to_string_pretty(&self.series.latest(status))?)
     }
 

@@ -51,9 +51,9 @@ impl Series {
 
     /// The content of `metrics.json`.
     pub fn latest(&self, status: &str) -> Settings {
-        let own = [("step", json!(self.step)), ("status", json!(status))];
+        let fixed = [("step", json!(self.step)), ("status", json!(status))];
         let mut nested: Settings =
-            own.map(|(key, value)| (key.into(), value)).into_iter().collect();
+            fixed.map(|(key, value)| (key.into(), value)).into_iter().collect();
         for (&position, &value) in &self.latest {
             insert(&mut nested, &self.names.names()[position], json_number(value));
         }

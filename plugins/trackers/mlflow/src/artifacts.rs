@@ -45,7 +45,7 @@ pub fn uploads(at: At, body: &Body) -> Option<Vec<Upload>> {
 
 impl Artifacts {
     /// Sets the tags by which MLflow's pages find a file that has been uploaded.
-    pub fn announce(&mut self, run: &RemoteRun, upload: &Upload) -> Result {
+    pub fn register_upload(&mut self, run: &RemoteRun, upload: &Upload) -> Result {
         match upload.kind {
             Kind::Image if !self.has_images => {
                 run.set_tag("mlflow.loggedImages", "True")?;

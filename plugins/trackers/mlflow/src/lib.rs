@@ -10,14 +10,15 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-use remote::{RemoteRun, Wanted};
+use remote::{RemoteRun, Target};
 use roundpen_sdk::prelude::*;
+use roundpen_sdk::system::env_if_granted;
 use roundpen_support::live::Live;
 use roundpen_support::{live_tracker, rank_suffix};
 use server::Server;
-use service::Saved;
+use service::MlflowRun;
 
-/// All that it reads, each only where it is granted.
+/// The environment variables that it reads, each only if it is granted.
 const VARIABLES: [&str; 8] = [
     "MLFLOW_TRACKING_URI",
     "MLFLOW_TRACKING_TOKEN",
@@ -40,7 +41,7 @@ struct Mlflow {
     #[serde(skip)]
     server: Server,
     #[serde(skip)]
-    live: Live<Saved>,
+    live: Live<MlflowRun>,
 }
 
 impl Tracker for Mlflow {
@@ -63,7 +64,7 @@ impl Tracker for Mlflow {
     }
 
     fn configure(&mut self) -> Result {
-        let url = self.url.take().or_else(|| system::env_if_granted("MLFLOW_TRACKING_URI"));
+        let url = self.url.take().or_else(|| env_if_granted("MLFLOW_TRACKING_URI"));
         let url = url.context(
             "url is missing; set it, such as url = \"http://127.0.0.1:5000\", or set and grant MLFLOW_TRACKING_URI",
         )?;
@@ -80,20 +81,19 @@ impl Tracker for Mlflow {
 
     fn start(&mut self, run: &Run) -> Result {
         let rank = rank_suffix(run);
-        let named_run = self.run_id.clone().or_else(|| system::env_if_granted("MLFLOW_RUN_ID"));
+        let named_run = self.run_id.clone().or_else(|| env_if_granted("MLFLOW_RUN_ID"));
         let experiment =
-            self.experiment.clone().or_else(|| system::env_if_granted("MLFLOW_EXPERIMENT_NAME"));
-        let wanted = Wanted {
+            self.experiment.clone().or_else(|| env_if_granted("MLFLOW_EXPERIMENT_NAME"));
+        let target = Target {
             run_id: named_run.filter(|_| run.rank == 0),
-            experiment_id: system::env_if_granted("MLFLOW_EXPERIMENT_ID")
-                .filter(|_| experiment.is_none()),
+            experiment_id: env_if_granted("MLFLOW_EXPERIMENT_ID").filter(|_| experiment.is_none()),
             experiment: experiment.unwrap_or_else(|| run.name.clone()),
             name: format!("{}{rank}", self.run_name.as_ref().unwrap_or(&run.name)),
-            own_id: format!("{}{rank}", run.id),
+            roundpen_id: format!("{}{rank}", run.id),
             tags: self.tags.clone(),
         };
-        let destination = format!("{} {}", self.server.url, wanted.own_id);
-        self.live.service.remote = RemoteRun::new(std::mem::take(&mut self.server), wanted);
+        let destination = format!("{} {}", self.server.url, target.roundpen_id);
+        self.live.service.remote = RemoteRun::new(std::mem::take(&mut self.server), target);
         self.live.start(destination)
     }
 

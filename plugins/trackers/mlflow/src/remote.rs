@@ -1,32 +1,32 @@
-//! One run on the server: finding or making it, and its metrics, params, tags and status.
+//! One run on the server: finding or creating it, and its metrics, params, tags and status.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use roundpen_sdk::prelude::*;
 use roundpen_support::live::Outbox;
-use roundpen_support::values::{encode_path, status_word};
+use roundpen_support::values::{encode_path, status_name};
 
 use crate::keys::truncated;
 use crate::server::Server;
 
-/// Marks a run as ours, so that a request whose answer was lost makes no second one.
+/// Identifies the run, so that a retry after a lost response does not create a second one.
 const ID_TAG: &str = "roundpen.run_id";
-pub const BYTES_A_REQUEST: usize = 900_000;
+pub const MAX_REQUEST_BYTES: usize = 900_000;
 
-/// The run to find or make.
+/// The run to find or create.
 #[derive(Default)]
-pub struct Wanted {
+pub struct Target {
     pub run_id: Option<String>,
     pub experiment_id: Option<String>,
     pub experiment: String,
     pub name: String,
-    pub own_id: String,
+    pub roundpen_id: String,
     pub tags: BTreeMap<String, String>,
 }
 
 #[derive(Default)]
 pub struct RemoteRun {
-    pub wanted: Wanted,
+    pub target: Target,
     server: Server,
     /// Empty until connected.
     id: String,
@@ -43,13 +43,13 @@ fn pair(key: &str, value: &str) -> String {
 }
 
 impl RemoteRun {
-    pub fn new(server: Server, wanted: Wanted) -> Self {
-        Self { server, wanted, ..Self::default() }
+    pub fn new(server: Server, target: Target) -> Self {
+        Self { server, target, ..Self::default() }
     }
 
-    /// Finds or makes the run, and gives its id.
+    /// Finds or makes the run, and returns its id.
     pub fn connect(&mut self, start_time: u64) -> Result<String> {
-        let run = self.find_or_make(start_time)?;
+        let run = self.find_or_create(start_time)?;
         let (info, params) = (&run["info"], run["data"]["params"].as_array());
         let id = info["run_id"]
             .as_str()
@@ -57,14 +57,14 @@ impl RemoteRun {
         (self.id, self.artifact_uri) = (id.into(), Some(text(&info["artifact_uri"])));
         let params = params.into_iter().flatten();
         self.params = params.map(|param| (text(&param["key"]), text(&param["value"]))).collect();
-        let tags = self.wanted.tags.iter();
+        let tags = self.target.tags.iter();
         self.send("tags", tags.map(|(key, value)| pair(key, &truncated(key, value, 8000))))?;
         log::INFO.once(format!("logs to run {id} of experiment {}", text(&info["experiment_id"])));
         Ok(id.into())
     }
 
-    fn find_or_make(&self, start_time: u64) -> Result<Value> {
-        let Wanted { run_id, name, own_id, .. } = &self.wanted;
+    fn find_or_create(&self, start_time: u64) -> Result<Value> {
+        let Target { run_id, name, roundpen_id, .. } = &self.target;
         if let Some(id) = run_id {
             let mut found = self.server.get("runs/get", "run_id", id)?.with_context(|| {
                 format!("the server has no run {id}; `roundpen replay --fresh` sends all records to a new one")
@@ -72,7 +72,7 @@ impl RemoteRun {
             return Ok(found["run"].take());
         }
         let experiment = self.experiment_id()?;
-        let filter = format!("tags.`{ID_TAG}` = '{own_id}'");
+        let filter = format!("tags.`{ID_TAG}` = '{roundpen_id}'");
         let search = json!({"experiment_ids": [experiment], "filter": filter, "max_results": 1});
         if let Some(run) = self.server.post("runs/search", search)?["runs"].get(0) {
             return Ok(run.clone());
@@ -81,16 +81,16 @@ impl RemoteRun {
             "experiment_id": experiment,
             "run_name": name.chars().take(250).collect::<String>(),
             "start_time": start_time,
-            "tags": [{"key": ID_TAG, "value": own_id}, {"key": "roundpen.status", "value": "running"}],
+            "tags": [{"key": ID_TAG, "value": roundpen_id}, {"key": "roundpen.status", "value": "running"}],
         });
         Ok(self.server.post("runs/create", run)?["run"].take())
     }
 
     fn experiment_id(&self) -> Result<String> {
-        if let Some(id) = &self.wanted.experiment_id {
+        if let Some(id) = &self.target.experiment_id {
             return Ok(id.clone());
         }
-        let name = truncated("experiment", &self.wanted.experiment, 500);
+        let name = truncated("experiment", &self.target.experiment, 500);
         let find = || -> Result<Option<String>> {
             let found = self.server.get("experiments/get-by-name", "experiment_name", &name)?;
             Ok(found.map(|found| text(&found["experiment"]["experiment_id"])))
@@ -105,8 +105,8 @@ impl RemoteRun {
         }
     }
 
-    /// A param cannot change, so a new value for one goes to the tag of the same key. `tagged` are
-    /// the keys of such tags, which must follow a change back too.
+    /// MLflow cannot change a param, so a new value goes to the tag of the same key. `tagged` has
+    /// the keys of those tags, which are also updated when a value returns to the original.
     pub fn log_params(
         &mut self,
         params: impl Iterator<Item = (String, String)>,
@@ -137,7 +137,7 @@ impl RemoteRun {
 
     /// `None` is a run that goes on.
     pub fn set_status(&self, status: Option<Status>, time: u64) -> Result {
-        self.set_tag("roundpen.status", status_word(status))?;
+        self.set_tag("roundpen.status", status_name(status))?;
         let word = match status {
             None => "RUNNING",
             Some(Status::Finished | Status::Stopped) => "FINISHED",
@@ -171,7 +171,7 @@ impl RemoteRun {
 
     /// Sends params or tags, in as many requests as the server's limits call for.
     fn send(&self, field: &str, items: impl IntoIterator<Item = String>) -> Result {
-        let mut outbox: Outbox<100, BYTES_A_REQUEST> = items.into_iter().collect();
+        let mut outbox: Outbox<100, MAX_REQUEST_BYTES> = items.into_iter().collect();
         outbox.send(|items| self.log_batch(field, items))
     }
 

@@ -3,6 +3,7 @@
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use roundpen_sdk::prelude::*;
+use roundpen_sdk::system::env_if_granted;
 
 #[derive(Default)]
 pub struct Server {
@@ -21,15 +22,15 @@ impl Server {
             "url holds a password, which would be saved with the run; grant MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD instead"
         );
         system::require_http(url)?;
-        let variable = system::env_if_granted;
-        let login = variable("MLFLOW_TRACKING_USERNAME").zip(variable("MLFLOW_TRACKING_PASSWORD"));
+        let login = env_if_granted("MLFLOW_TRACKING_USERNAME")
+            .zip(env_if_granted("MLFLOW_TRACKING_PASSWORD"));
         let basic = login.map(|(user, password)| {
             format!("Basic {}", STANDARD.encode(format!("{user}:{password}")))
         });
-        let bearer = || Some(format!("Bearer {}", variable("MLFLOW_TRACKING_TOKEN")?));
+        let bearer = || Some(format!("Bearer {}", env_if_granted("MLFLOW_TRACKING_TOKEN")?));
         let headers = [
             ("Authorization", basic.or_else(bearer)),
-            ("X-MLFLOW-WORKSPACE", variable("MLFLOW_WORKSPACE")),
+            ("X-MLFLOW-WORKSPACE", env_if_granted("MLFLOW_WORKSPACE")),
         ];
         let headers = headers.into_iter().filter_map(|(name, value)| Some((name, value?)));
         Ok(Self { url: url.trim_end_matches('/').into(), headers: headers.collect() })

@@ -5,17 +5,17 @@ use std::time::Duration;
 
 use roundpen_sdk::prelude::*;
 use roundpen_support::live::{Outbox, Service, Upload};
-use roundpen_support::notice_dropped;
+use roundpen_support::log_unsupported;
 use roundpen_support::values::{self, milliseconds};
 
 use crate::artifacts::{self, Artifacts};
 use crate::keys::Keys;
-use crate::remote::{BYTES_A_REQUEST, RemoteRun};
+use crate::remote::{MAX_REQUEST_BYTES, RemoteRun};
 use crate::server::checked;
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Saved {
+pub struct MlflowRun {
     #[serde(skip)]
     pub remote: RemoteRun,
     /// MLflow's id for the run.
@@ -27,13 +27,13 @@ pub struct Saved {
     artifacts: Artifacts,
     /// The params of each `config` record that is not sent yet.
     params: Vec<BTreeMap<String, String>>,
-    metrics: Outbox<1000, BYTES_A_REQUEST>,
+    metrics: Outbox<1000, MAX_REQUEST_BYTES>,
 }
 
-impl Service for Saved {
+impl Service for MlflowRun {
     fn connect(&mut self, began: At) -> Result {
         if self.run_id.is_some() {
-            self.remote.wanted.run_id.clone_from(&self.run_id);
+            self.remote.target.run_id.clone_from(&self.run_id);
         }
         self.run_id = Some(self.remote.connect(milliseconds(began))?);
         Ok(())
@@ -60,7 +60,7 @@ impl Service for Saved {
             _ => match artifacts::uploads(at, body) {
                 Some(uploads) if self.remote.takes_files() => return Ok(uploads),
                 Some(_) => {}
-                None => notice_dropped(body),
+                None => log_unsupported(body),
             },
         }
         Ok(Vec::new())
@@ -95,15 +95,15 @@ impl Service for Saved {
     }
 
     fn upload(&mut self, upload: &Upload) -> Result<http::Request> {
-        Ok(upload.fill(self.remote.upload_request(&upload.path)?))
+        Ok(upload.set_body(self.remote.upload_request(&upload.path)?))
     }
 
     fn check_upload(&mut self, response: http::Response) -> Result {
         checked(response).map(drop)
     }
 
-    fn announce(&mut self, upload: &Upload) -> Result {
-        self.artifacts.announce(&self.remote, upload)
+    fn register_upload(&mut self, upload: &Upload) -> Result {
+        self.artifacts.register_upload(&self.remote, upload)
     }
 
     fn flush_interval(&self) -> Duration {

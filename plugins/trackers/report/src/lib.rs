@@ -2,11 +2,11 @@
 
 use roundpen_report_page::{self as page, Budget, Heading, History, Panel};
 use roundpen_sdk::prelude::*;
-use roundpen_support::{ExactlyOnce, Output, OutputDir, Writer};
+use roundpen_support::{AppendFile, ExactlyOnce, OutputDir, Writer};
 
 /// It keeps the curves under 5 MB, since the page is written again every few seconds.
 const BUDGET: Budget = Budget { buckets: 48_000, buckets_a_curve: 2048, panel_bytes: 16 << 20 };
-/// Images are copied here, since an attachment can be read during one `write` alone.
+/// The page embeds images from copies in this folder, which stay if the run's `media/` is deleted.
 const IMAGES: &str = ".images/";
 
 #[derive(Deserialize)]
@@ -147,10 +147,10 @@ impl Dashboard {
     fn write_page(&self) -> Result {
         let heading = Heading { name: &self.name, id: &self.id, is_live: true };
         let runs = [self.history.render(&heading, |copy| files::read(copy).ok())];
-        let mut output = Output::anew("report.html")?;
+        let mut output = AppendFile::create("report.html")?;
         for piece in page::page(&runs).flat_map(|text| text.as_bytes().chunks(1 << 20)) {
             output.pending.extend_from_slice(piece);
-            output.spill()?;
+            output.write_if_large()?;
         }
         output.flush(&[])
     }

@@ -1,21 +1,21 @@
-//! One SwanLab experiment: finding or making it, and its config, points, media and status.
+//! One SwanLab experiment: finding or creating it, and its config, points, media and status.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use roundpen_sdk::prelude::*;
 use roundpen_support::live::{Kind, Outbox, Service, Upload, absolute};
-use roundpen_support::{ConfigSoFar, notice_dropped, values};
+use roundpen_support::{ConfigSoFar, log_unsupported, values};
 
-use crate::series::{BYTES_A_REQUEST, Series, point, time};
+use crate::series::{MAX_REQUEST_BYTES, Series, point, time};
 use crate::server::{Server, checked};
 
-const MOST_BINS: usize = 512;
+const MAX_BINS: usize = 512;
 const COLOURS: [&str; 6] = ["#2f7ed8", "#d9730d", "#2e9e5b", "#c2415d", "#7a5cc2", "#1a9aa8"];
 
-/// The experiment to find or make.
+/// The experiment to find or create.
 #[derive(Default)]
-pub struct Wanted {
+pub struct Target {
     pub id: String,
     pub project: String,
     pub workspace: Option<String>,
@@ -28,7 +28,7 @@ pub struct Wanted {
     pub interval: Duration,
 }
 
-/// What the server has said in this instance.
+/// What this instance has learnt from the server.
 #[derive(Default)]
 struct Remote {
     /// `USER/PROJECT`.
@@ -46,7 +46,7 @@ pub struct Experiment {
     #[serde(skip)]
     pub server: Server,
     #[serde(skip)]
-    pub wanted: Wanted,
+    pub target: Target,
     #[serde(skip)]
     remote: Remote,
     /// The last step that each key had at the server when this attempt began; `None` before the
@@ -55,8 +55,8 @@ pub struct Experiment {
     config: ConfigSoFar,
     has_new_config: bool,
     series: Series,
-    scalars: Outbox<10_000, BYTES_A_REQUEST>,
-    histograms: Outbox<128, BYTES_A_REQUEST>,
+    scalars: Outbox<10_000, MAX_REQUEST_BYTES>,
+    histograms: Outbox<128, MAX_REQUEST_BYTES>,
 }
 
 impl Remote {
@@ -73,14 +73,14 @@ impl Remote {
 }
 
 impl Experiment {
-    fn find_or_make_project(&mut self, user: &str) -> Result {
-        let owner = http::encode(self.wanted.workspace.as_deref().unwrap_or(user));
-        self.remote.project = format!("{owner}/{}", self.wanted.project);
+    fn find_or_create_project(&mut self, user: &str) -> Result {
+        let owner = http::encode(self.target.workspace.as_deref().unwrap_or(user));
+        self.remote.project = format!("{owner}/{}", self.target.project);
         let path = format!("/project/{}", self.remote.project);
         let mut found = self.server.send("GET", &path, "")?;
         if found.status == 404 {
-            let visibility = if self.wanted.is_public { "PUBLIC" } else { "PRIVATE" };
-            let project = json!({"name": self.wanted.project, "visibility": visibility});
+            let visibility = if self.target.is_public { "PUBLIC" } else { "PRIVATE" };
+            let project = json!({"name": self.target.project, "visibility": visibility});
             let made = self.server.call("POST", &format!("/projects/{owner}"), project);
             // Another run may have made it just now.
             found = self.server.send("GET", &path, "")?;
@@ -94,9 +94,9 @@ impl Experiment {
         Ok(())
     }
 
-    /// Makes the experiment or marks it as running, and says whether it is new.
+    /// Makes the experiment or marks it as running, and returns whether it is new.
     fn open(&mut self) -> Result<bool> {
-        let Wanted { id, name, description, group, job_type, tags, .. } = &self.wanted;
+        let Target { id, name, description, group, job_type, tags, .. } = &self.target;
         let colour = COLOURS[id.bytes().map(usize::from).sum::<usize>() % COLOURS.len()];
         let labels: Vec<Value> = tags.iter().map(|tag| json!({ "name": tag })).collect();
         let mut experiment = json!({
@@ -120,7 +120,7 @@ impl Experiment {
         let path = format!("/house/metrics/summaries/{project_id}/{id}?all=True&createdAt={since}");
         let summary: Value = self.server.call("GET", &path, "")?.json()?;
         let lists = ["scalar", "media", "histogram"].map(|kind| summary[kind].as_array());
-        let last = |own: &Value| Some((own["key"].as_str()?.into(), own["step"].as_u64()?));
+        let last = |entry: &Value| Some((entry["key"].as_str()?.into(), entry["step"].as_u64()?));
         self.last_steps = Some(lists.into_iter().flatten().flatten().filter_map(last).collect());
         Ok(())
     }
@@ -143,13 +143,13 @@ impl Service for Experiment {
     fn connect(&mut self, began: At) -> Result {
         self.remote.began = began;
         let user = self.server.log_in()?;
-        self.find_or_make_project(&user)?;
+        self.find_or_create_project(&user)?;
         if !self.open()? && self.last_steps.is_none() {
             self.read_last_steps()?;
         }
         self.last_steps.get_or_insert_default();
         log::INFO
-            .once(format!("logs to run {} of project {}", self.wanted.id, self.remote.project));
+            .once(format!("logs to run {} of project {}", self.target.id, self.remote.project));
         Ok(())
     }
 
@@ -170,7 +170,7 @@ impl Service for Experiment {
             }
             Body::Histogram(histogram) => {
                 if let Some(key) = self.key(at, "HISTOGRAM", &histogram.name) {
-                    let (bins, values) = values::bins_within(histogram, MOST_BINS);
+                    let (bins, values) = values::merge_bins(histogram, MAX_BINS);
                     self.histograms.push(point(at, &key, json!({"bins": bins, "values": values})));
                 }
             }
@@ -185,7 +185,7 @@ impl Service for Experiment {
                 });
             }
             Body::Rewind { kept_seq } => self.config.rewind(*kept_seq),
-            other => notice_dropped(other),
+            other => log_unsupported(other),
         }
         Ok(upload.into_iter().collect())
     }
@@ -247,14 +247,15 @@ impl Service for Experiment {
         let signed: Value = self.server.call("POST", "/resources/presigned/put", paths)?.json()?;
         let url = signed["urls"][0].as_str().context("the server gave no address for it")?;
         let kind = if upload.kind == Kind::Image { "image/png" } else { "text/plain" };
-        Ok(upload.fill(http::put(&absolute(&self.server.url, url)).header("Content-Type", kind)))
+        Ok(upload
+            .set_body(http::put(&absolute(&self.server.url, url)).header("Content-Type", kind)))
     }
 
     fn check_upload(&mut self, response: http::Response) -> Result {
         checked(response).map(drop)
     }
 
-    fn announce(&mut self, upload: &Upload) -> Result {
+    fn register_upload(&mut self, upload: &Upload) -> Result {
         let mut point = point(upload.at, &upload.name, json!([upload.path]));
         point["more"] = json!([{}]);
         self.remote.send(&mut self.server, "media", &[point.to_string()])
@@ -262,12 +263,12 @@ impl Service for Experiment {
 
     fn keep_alive(&mut self) -> Result<Duration> {
         let path = format!("/house/experiments/{}/heartbeat", self.remote.id);
-        self.server.call("POST", &path, json!({"flagId": self.wanted.id}))?;
+        self.server.call("POST", &path, json!({"flagId": self.target.id}))?;
         Ok(Duration::from_secs(600))
     }
 
     fn flush_interval(&self) -> Duration {
-        self.wanted.interval
+        self.target.interval
     }
 
     fn progress(&mut self) -> Option<&mut dyn State> {

@@ -4,13 +4,14 @@ mod experiment;
 mod series;
 mod server;
 
-use experiment::{Experiment, Wanted};
+use experiment::{Experiment, Target};
 use roundpen_sdk::prelude::*;
-use roundpen_support::live::{Live, comma_list, interval, variable};
+use roundpen_sdk::system::env_if_granted;
+use roundpen_support::live::{Live, comma_list, interval};
 use roundpen_support::{live_tracker, rank_suffix};
 use server::Server;
 
-/// All that it reads, each only where it is granted.
+/// The environment variables that it reads, each only if it is granted.
 const VARIABLES: [&str; 10] = [
     "SWANLAB_API_KEY",
     "SWANLAB_API_HOST",
@@ -82,11 +83,12 @@ impl Tracker for Swanlab {
     }
 
     fn configure(&mut self) -> Result {
-        let key = self.api_key.take().or_else(|| variable("SWANLAB_API_KEY")).context(
+        let key = self.api_key.take().or_else(|| env_if_granted("SWANLAB_API_KEY")).context(
             "SwanLab needs a key; set SWANLAB_API_KEY, and add grant = { env = [\"SWANLAB_API_KEY\"] }",
         )?;
-        self.server = Server::new(self.url.take().or_else(|| variable("SWANLAB_API_HOST")), key)?;
-        self.project = self.project.take().or_else(|| variable("SWANLAB_PROJ_NAME"));
+        self.server =
+            Server::new(self.url.take().or_else(|| env_if_granted("SWANLAB_API_HOST")), key)?;
+        self.project = self.project.take().or_else(|| env_if_granted("SWANLAB_PROJ_NAME"));
         if let Some(project) = &self.project {
             ensure!(
                 !project.is_empty() && *project == project_name(project),
@@ -94,7 +96,7 @@ impl Tracker for Swanlab {
                  and _-+."
             );
         }
-        self.run_id = self.run_id.take().or_else(|| variable("SWANLAB_RUN_ID"));
+        self.run_id = self.run_id.take().or_else(|| env_if_granted("SWANLAB_RUN_ID"));
         if let Some(id) = &self.run_id {
             let is_plain = !id.contains(|c| NOT_IN_IDS.contains(c));
             ensure!(!id.is_empty() && is_plain, "run_id must not be empty, or hold {NOT_IN_IDS}");
@@ -104,22 +106,22 @@ impl Tracker for Swanlab {
 
     fn start(&mut self, run: &Run) -> Result {
         let rank = rank_suffix(run);
-        let name = self.name.take().or_else(|| variable("SWANLAB_EXP_NAME"));
-        let wanted = Wanted {
+        let name = self.name.take().or_else(|| env_if_granted("SWANLAB_EXP_NAME"));
+        let target = Target {
             id: format!("{}{rank}", self.run_id.as_ref().unwrap_or(&run.id)),
             project: self.project.take().unwrap_or_else(|| project_name(&run.name)),
-            workspace: self.workspace.take().or_else(|| variable("SWANLAB_WORKSPACE")),
+            workspace: self.workspace.take().or_else(|| env_if_granted("SWANLAB_WORKSPACE")),
             is_public: self.public,
             name: format!("{}{rank}", name.as_ref().unwrap_or(&run.name)),
-            description: self.description.take().or_else(|| variable("SWANLAB_DESCRIPTION")),
-            group: self.group.take().or_else(|| variable("SWANLAB_GROUP")),
-            job_type: self.job_type.take().or_else(|| variable("SWANLAB_JOB_TYPE")),
-            tags: self.tags.take().unwrap_or_else(|| comma_list(variable("SWANLAB_TAGS"))),
+            description: self.description.take().or_else(|| env_if_granted("SWANLAB_DESCRIPTION")),
+            group: self.group.take().or_else(|| env_if_granted("SWANLAB_GROUP")),
+            job_type: self.job_type.take().or_else(|| env_if_granted("SWANLAB_JOB_TYPE")),
+            tags: self.tags.take().unwrap_or_else(|| comma_list(env_if_granted("SWANLAB_TAGS"))),
             interval: interval(self.every_seconds, 2.0)?,
         };
-        let destination = format!("{} {} {}", self.server.url, wanted.project, wanted.id);
-        (self.live.service.server, self.live.service.wanted) =
-            (std::mem::take(&mut self.server), wanted);
+        let destination = format!("{} {} {}", self.server.url, target.project, target.id);
+        (self.live.service.server, self.live.service.target) =
+            (std::mem::take(&mut self.server), target);
         self.live.start(destination)
     }
 

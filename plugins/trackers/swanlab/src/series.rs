@@ -6,14 +6,14 @@ use roundpen_support::live::Outbox;
 use roundpen_support::values::utc;
 
 /// SwanLab's 512 characters, less room for the number that keeps two keys apart.
-const LONGEST_KEY: usize = 500;
-pub const BYTES_A_REQUEST: usize = 8_000_000;
+const MAX_KEY_CHARS: usize = 500;
+pub const MAX_REQUEST_BYTES: usize = 8_000_000;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Series {
     keys: Names,
     /// Declarations that wait to be sent.
-    pub new: Outbox<3000, BYTES_A_REQUEST>,
+    pub new: Outbox<3000, MAX_REQUEST_BYTES>,
 }
 
 impl Series {
@@ -38,8 +38,8 @@ impl Series {
 
 /// A key has no control character, and neither `.` nor `/` at an end.
 fn clean(name: &str) -> String {
-    let last = name.chars().count().clamp(1, LONGEST_KEY) - 1;
-    let clean = name.chars().take(LONGEST_KEY).enumerate().map(|(index, c)| {
+    let last = name.chars().count().clamp(1, MAX_KEY_CHARS) - 1;
+    let clean = name.chars().take(MAX_KEY_CHARS).enumerate().map(|(index, c)| {
         let is_bad_end = matches!(c, '.' | '/') && (index == 0 || index == last);
         if is_bad_end || c.is_control() { '_' } else { c }
     });

@@ -26,7 +26,7 @@ impl Server {
         request.header("X-SwanLab-SDK-Version", CLIENT_VERSION)
     }
 
-    /// Starts a session, and gives the user's name.
+    /// Starts a session, and returns the user's name.
     pub fn log_in(&mut self) -> Result<String> {
         let answer =
             self.request("POST", "/login/api_key").header("Authorization", &self.key).send()?;
@@ -39,7 +39,7 @@ impl Server {
         Ok(user.into())
     }
 
-    /// Gives the answer, whatever its status. An empty `body` is none.
+    /// Returns the answer, whatever its status. An empty `body` is none.
     pub fn send(&mut self, method: &str, path: &str, body: &str) -> Result<http::Response> {
         let send = |server: &Self| {
             let cookie = format!("sid={}", server.session);

@@ -2,7 +2,7 @@
 
 use crc::{CRC_32_ISCSI, Crc, Table};
 use roundpen_sdk::prelude::*;
-use roundpen_support::Scan;
+use roundpen_support::FileReader;
 use roundpen_support::proto::Message;
 
 use crate::summary;
@@ -86,7 +86,7 @@ impl EventFiles {
         Ok(())
     }
 
-    pub fn spill(&mut self) -> Result {
+    pub fn write_if_large(&mut self) -> Result {
         if self.pending.len() < 1 << 20 { Ok(()) } else { self.flush() }
     }
 
@@ -134,15 +134,15 @@ fn length_up_to(name: &str, seq: u64) -> Result<u64> {
     if files::size(name)?.is_none() {
         return Ok(0);
     }
-    let mut scan = Scan::new(name);
+    let mut reader = FileReader::new(name);
     loop {
-        let start = scan.offset();
-        let Some(head) = scan.take(BEFORE_SEQ + 8)? else { return Ok(start) };
+        let start = reader.offset();
+        let Some(head) = reader.take(BEFORE_SEQ + 8)? else { return Ok(start) };
         let length = u64::from_le_bytes(head[..8].try_into()?);
         if u64::from_le_bytes(head[BEFORE_SEQ..].try_into()?) > seq {
             return Ok(start);
         }
         // The rest of the event, and its checksum.
-        scan.skip(length.saturating_sub(2 + 8).saturating_add(4));
+        reader.skip(length.saturating_sub(2 + 8).saturating_add(4));
     }
 }

@@ -5,7 +5,7 @@ mod summary;
 
 use events::EventFiles;
 use roundpen_sdk::prelude::*;
-use roundpen_support::{ConfigSoFar, notice_dropped};
+use roundpen_support::{ConfigSoFar, log_unsupported};
 
 #[derive(Deserialize)]
 struct TensorBoard {
@@ -73,9 +73,9 @@ impl Tracker for TensorBoard {
                 let word = Text::new("run/status", status.name());
                 state.files.add(at, [summary::session_end(*status, at.time), summary::text(&word)]);
             }
-            other => notice_dropped(other),
+            other => log_unsupported(other),
         }
-        state.files.spill()
+        state.files.write_if_large()
     }
 
     fn flush(&mut self) -> Result {

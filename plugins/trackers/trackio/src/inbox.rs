@@ -55,7 +55,7 @@ impl Inbox {
     }
 
     /// Removes the lines between two records that the dashboard has not imported yet.
-    pub fn take_back(&mut self, kept_seq: u64, rewind_seq: u64) -> Result {
+    pub fn remove_void_lines(&mut self, kept_seq: u64, rewind_seq: u64) -> Result {
         self.flush()?;
         self.small = None;
         let is_void = |line: &&str| {

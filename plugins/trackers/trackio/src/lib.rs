@@ -4,7 +4,9 @@ mod inbox;
 
 use inbox::Inbox;
 use roundpen_sdk::prelude::*;
-use roundpen_support::{ConfigSoFar, copy_or_warn, notice_dropped, rank_suffix, safe_path, values};
+use roundpen_support::{
+    ConfigSoFar, copy_or_warn, log_unsupported, rank_suffix, safe_path, values,
+};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -45,7 +47,7 @@ impl Trackio {
 
     fn log_config(&mut self, at: At) {
         let mut config = self.state.config.merged();
-        config.insert("run_status".into(), values::status_word(self.state.status).into());
+        config.insert("run_status".into(), values::status_name(self.state.status).into());
         self.log(at, Settings::new(), Some(config));
     }
 
@@ -67,7 +69,7 @@ impl Trackio {
     }
 }
 
-/// Trackio's own client moves the keys that it reserves aside in the same way.
+/// Prefixes a reserved key with `__`, as Trackio's client does.
 fn key(name: &str) -> String {
     let is_reserved = ["project", "run", "timestamp", "step", "time", "metrics"].contains(&name);
     if is_reserved || name.starts_with("__") { format!("__{name}") } else { name.into() }
@@ -127,12 +129,12 @@ impl Tracker for Trackio {
                 self.log_one(at, &table.name, value);
             }
             Body::Rewind { kept_seq } => {
-                self.inbox.take_back(*kept_seq, at.seq)?;
+                self.inbox.remove_void_lines(*kept_seq, at.seq)?;
                 self.state.config.rewind(*kept_seq);
                 self.set_status(at, None);
             }
             Body::Finish(status) => self.set_status(at, Some(*status)),
-            other => notice_dropped(other),
+            other => log_unsupported(other),
         }
         Ok(())
     }

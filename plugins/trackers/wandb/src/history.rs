@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 
 use roundpen_sdk::prelude::*;
 
-use crate::row::{Row, own_entries};
+use crate::row::{Row, builtin_entries};
 
 /// A request may have 10 MiB, of which the summary takes a part, and JSON's escapes.
-const BYTES_A_REQUEST: usize = 2 << 20;
-const LONGEST_LINE: usize = 4 << 20;
+const MAX_REQUEST_BYTES: usize = 2 << 20;
+const MAX_LINE_BYTES: usize = 4 << 20;
 
 /// The rows that are not sent yet. W&B takes one row a step, so the last waits for a later step.
 #[derive(Default, Serialize, Deserialize)]
@@ -36,7 +36,8 @@ pub struct Sent {
     pub is_renumbered: bool,
     /// The last record in those lines.
     pub seq: u64,
-    /// The step from which the server has taken lines back, until those that still hold are found.
+    /// The first step that a rewind removed at the server. It is set until the replay has rebuilt
+    /// the rows that must be sent again.
     pub taken_back_from: Option<u64>,
 }
 
@@ -50,7 +51,7 @@ impl History {
         });
         for (key, value) in entries {
             let size = key.len() + value.len() + 8;
-            if row.bytes + size > LONGEST_LINE {
+            if row.bytes + size > MAX_LINE_BYTES {
                 log::WARN.once(format!("\"{key:.100}\" is left out where its step has over 4 MiB"));
                 continue;
             }
@@ -62,7 +63,7 @@ impl History {
     }
 
     pub fn is_full(&self) -> bool {
-        self.rows.len() > 1 && self.bytes + self.rows.len() * 128 >= BYTES_A_REQUEST
+        self.rows.len() > 1 && self.bytes + self.rows.len() * 128 >= MAX_REQUEST_BYTES
     }
 
     /// Forgets the rows that the server has.
@@ -90,11 +91,12 @@ impl History {
         while self.rows.len() > usize::from(!is_last) {
             let (mut after, mut lines, mut bytes) = (*sent, Vec::new(), 0);
             for row in self.rows.range(..self.rows.len() - usize::from(!is_last)) {
-                if !lines.is_empty() && bytes + row.bytes > BYTES_A_REQUEST {
+                if !lines.is_empty() && bytes + row.bytes > MAX_REQUEST_BYTES {
                     break;
                 }
                 let index = row.last.step.max(after.next_index);
-                let line = object(row.values.iter().chain(&own_entries(index, row.last, start)));
+                let line =
+                    object(row.values.iter().chain(&builtin_entries(index, row.last, start)));
                 bytes += line.len();
                 lines.push(line);
                 after.is_renumbered |= index != row.last.step;

@@ -10,12 +10,13 @@ mod server;
 use offline_run::OfflineRun;
 use online_run::{Connection, OnlineRun};
 use roundpen_sdk::prelude::*;
-use roundpen_support::live::{Live, comma_list, interval, variable};
+use roundpen_sdk::system::env_if_granted;
+use roundpen_support::live::{Live, comma_list, interval};
 use roundpen_support::{ExactlyOnce, rank_suffix};
 use row::Identity;
 use server::Server;
 
-/// All that it reads, each only where it is granted.
+/// The environment variables that it reads, each only if it is granted.
 const VARIABLES: [&str; 11] = [
     "WANDB_MODE",
     "WANDB_API_KEY",
@@ -73,37 +74,38 @@ impl Wandb {
     fn configure_server(&mut self) -> Result {
         let is_online = match self.mode {
             Some(mode) => mode == Mode::Online,
-            None => variable("WANDB_MODE").is_some_and(|mode| mode == "online"),
+            None => env_if_granted("WANDB_MODE").is_some_and(|mode| mode == "online"),
         };
         if !is_online {
-            let is_unmeant = self.mode.is_none() && variable("WANDB_MODE").is_none();
+            let is_default_mode = self.mode.is_none() && env_if_granted("WANDB_MODE").is_none();
             ensure!(
-                !(is_unmeant && self.url.is_some()),
+                !(is_default_mode && self.url.is_some()),
                 "url is set, but the default mode is offline; add mode = \"online\""
             );
             return Ok(());
         }
-        let key = self.api_key.take().or_else(|| variable("WANDB_API_KEY")).context(
+        let key = self.api_key.take().or_else(|| env_if_granted("WANDB_API_KEY")).context(
             "W&B needs a key; set WANDB_API_KEY, and add grant = { env = [\"WANDB_API_KEY\"] }",
         )?;
-        let url = self.url.take().or_else(|| variable("WANDB_BASE_URL"));
+        let url = self.url.take().or_else(|| env_if_granted("WANDB_BASE_URL"));
         self.server = Some(Server::new(url, &key)?);
         interval(self.every_seconds, 5.0).map(drop)
     }
 
     fn identity(&mut self, run: &Run) -> Identity {
         let rank = rank_suffix(run);
-        let name = self.name.take().or_else(|| variable("WANDB_NAME"));
-        let text = |setting: &mut Option<String>, variable| setting.take().or(variable);
+        let name = self.name.take().or_else(|| env_if_granted("WANDB_NAME"));
+        let text = |setting: &mut Option<String>, fallback| setting.take().or(fallback);
         Identity {
             id: format!("{}{rank}", self.run_id.as_ref().unwrap_or(&run.id)),
             project: self.project.take().unwrap_or_else(|| plain_name(&run.name)),
-            entity: text(&mut self.entity, variable("WANDB_ENTITY")).unwrap_or_default(),
+            entity: text(&mut self.entity, env_if_granted("WANDB_ENTITY")).unwrap_or_default(),
             name: format!("{}{rank}", name.as_ref().unwrap_or(&run.name)),
-            group: text(&mut self.group, variable("WANDB_RUN_GROUP")).unwrap_or_default(),
-            job_type: text(&mut self.job_type, variable("WANDB_JOB_TYPE")).unwrap_or_default(),
+            group: text(&mut self.group, env_if_granted("WANDB_RUN_GROUP")).unwrap_or_default(),
+            job_type: text(&mut self.job_type, env_if_granted("WANDB_JOB_TYPE"))
+                .unwrap_or_default(),
             tags: self.tags.take().unwrap_or_default(),
-            notes: text(&mut self.notes, variable("WANDB_NOTES")).unwrap_or_default(),
+            notes: text(&mut self.notes, env_if_granted("WANDB_NOTES")).unwrap_or_default(),
         }
     }
 }
@@ -135,8 +137,8 @@ impl Tracker for Wandb {
     }
 
     fn configure(&mut self) -> Result {
-        self.project = self.project.take().or_else(|| variable("WANDB_PROJECT"));
-        self.run_id = self.run_id.take().or_else(|| variable("WANDB_RUN_ID"));
+        self.project = self.project.take().or_else(|| env_if_granted("WANDB_PROJECT"));
+        self.run_id = self.run_id.take().or_else(|| env_if_granted("WANDB_RUN_ID"));
         for (key, value) in [("project", &self.project), ("run_id", &self.run_id)] {
             let Some(value) = value else { continue };
             ensure!(
@@ -144,7 +146,7 @@ impl Tracker for Wandb {
                 "{key} \"{value}\" is not one that W&B takes; give 1 to 128 characters, without {NOT_IN_NAMES}"
             );
         }
-        for tag in self.tags.get_or_insert_with(|| comma_list(variable("WANDB_TAGS"))) {
+        for tag in self.tags.get_or_insert_with(|| comma_list(env_if_granted("WANDB_TAGS"))) {
             ensure!(
                 (1..=64).contains(&tag.chars().count()),
                 "tags: \"{tag}\" must have 1 to 64 characters"
@@ -157,7 +159,7 @@ impl Tracker for Wandb {
         Some(&mut self.state)
     }
 
-    /// A mode that the last instance did not have begins with the journal's first record.
+    /// If the mode has changed since the last instance, the journal is replayed from its start.
     fn start(&mut self, run: &Run) -> Result {
         let identity = self.identity(run);
         let Saved { offline, online } = &mut self.state;
@@ -170,9 +172,9 @@ impl Tracker for Wandb {
             request_replay();
         }
         let destination = format!("{} {} {}", server.url, identity.project, identity.id);
-        let (is_adopted, interval) = (self.run_id.is_some(), interval(self.every_seconds, 5.0)?);
+        let (may_exist, interval) = (self.run_id.is_some(), interval(self.every_seconds, 5.0)?);
         let live = online.get_or_insert_default();
-        live.service.connection = Connection { server, identity, is_adopted, interval, start: 0.0 };
+        live.service.connection = Connection { server, identity, may_exist, interval, start: 0.0 };
         live.start(destination)
     }
 

@@ -2,7 +2,7 @@
 
 use roundpen_sdk::prelude::*;
 use roundpen_support::proto::Message;
-use roundpen_support::{Output, OutputDir, Writer, safe_path, values};
+use roundpen_support::{AppendFile, OutputDir, Writer, safe_path, values};
 
 use crate::frames;
 use crate::row::{self, AXIS, Identity, Row, entry};
@@ -21,7 +21,7 @@ pub struct OfflineRun {
     pub identity: Identity,
     /// The time of the first record, which is part of the folder's name.
     start: Option<f64>,
-    output: Output,
+    output: AppendFile,
     config: Settings,
     /// W&B takes one row a step, so the last waits for a later step or for the end.
     row: Row,
@@ -66,7 +66,7 @@ impl OfflineRun {
     fn begin_file(&mut self, start: f64) -> Result {
         self.start = Some(start);
         let Identity { id, project, entity, name, group, job_type, tags, notes } = &self.identity;
-        self.output = Output::anew(&self.file())?;
+        self.output = AppendFile::create(&self.file())?;
         self.output.pending.extend(frames::HEADER);
         let began =
             Message::new().integer(1, start as u64).integer(2, (start.fract() * 1e9) as u64);
@@ -98,8 +98,8 @@ impl OfflineRun {
             return None;
         }
         let step = self.last.step;
-        let own = row::own_entries(step, self.last, self.start.unwrap_or(0.0));
-        let history = Message::new().each(1, items(&self.row).chain(items(&own)));
+        let builtin = row::builtin_entries(step, self.last, self.start.unwrap_or(0.0));
+        let history = Message::new().each(1, items(&self.row).chain(items(&builtin)));
         Some(Message::new().bytes(HISTORY, history.bytes(2, Message::new().integer(1, step))))
     }
 
@@ -174,7 +174,7 @@ impl Writer for OfflineRun {
             Body::Finish(status) => self.status = Some(*status),
             other => self.row.extend(row::entries(other)),
         }
-        self.output.spill()
+        self.output.write_if_large()
     }
 
     fn flush(&mut self, _: &mut OutputDir) -> Result {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use roundpen_sdk::prelude::*;
 use roundpen_sdk::serde_json;
 use roundpen_support::live::{Kind, Service, Upload, absolute};
-use roundpen_support::{notice_dropped, safe_path, values};
+use roundpen_support::{log_unsupported, safe_path, values};
 use sha2::{Digest, Sha256};
 
 use crate::history::{History, Sent, object};
@@ -36,15 +36,15 @@ const CREATE_FILES: &str = "mutation CreateRunFiles($entity: String!, $project: 
 }";
 
 /// A longer value is in the history alone, since the summary is sent whole each time.
-const LONGEST_IN_SUMMARY: usize = 16 << 10;
+const MAX_SUMMARY_VALUE_BYTES: usize = 16 << 10;
 
-/// What an instance is told, or learns from the server.
+/// This instance's server and settings. They are not saved.
 #[derive(Default)]
 pub struct Connection {
     pub server: Server,
     pub identity: Identity,
-    /// Whether the id is the user's, so that the run may hold the history of another.
-    pub is_adopted: bool,
+    /// Whether the run may exist already, with a history, because the user chose its id.
+    pub may_exist: bool,
     pub interval: Duration,
     /// The time of the first record.
     pub start: f64,
@@ -61,11 +61,11 @@ pub struct OnlineRun {
 #[derive(Default, Serialize, Deserialize)]
 struct Progress {
     history: Sent,
-    /// The config that an adopted run had; `None` before the first connection.
+    /// The config that the run had at the server already; `None` before the first connection.
     earlier_config: Option<Settings>,
 }
 
-/// What the records so far amount to. After a rewind it is gathered again.
+/// The history, config and summary built from the records so far. A rewind may rebuild them.
 #[derive(Default, Serialize, Deserialize)]
 struct Gathered {
     history: History,
@@ -104,8 +104,8 @@ fn parsed(text: &Value) -> Value {
 }
 
 impl OnlineRun {
-    /// Goes on after the history that a run of the user's already has.
-    fn adopt(&mut self) -> Result {
+    /// Reads the config of an existing run, and where its history ends, in order to append to it.
+    fn read_existing_run(&mut self) -> Result {
         let found =
             self.connection.graphql(FIND_RUN, json!({"name": self.connection.identity.id}))?;
         let run = &found["model"]["bucket"];
@@ -138,12 +138,12 @@ impl OnlineRun {
     fn summary(&self) -> Value {
         let Gathered { summary, last, .. } = &self.gathered;
         let index = last.step.max(self.progress.history.next_index.saturating_sub(1));
-        let own = row::own_entries(index, *last, self.connection.start);
+        let own = row::builtin_entries(index, *last, self.connection.start);
         json!({"offset": 0, "content": [object(summary.iter().chain(&own))]})
     }
 
-    /// Has the server take back the steps from `step` on, and says whether it did.
-    fn take_back(&mut self, step: u64) -> Result<bool> {
+    /// Has the server take back the steps from `step` on, and returns whether it did.
+    fn rewind_on_server(&mut self, step: u64) -> Result<bool> {
         // The row of `step` itself may hold void values, so it goes too, and is sent again.
         let last_kept = step as i64 - 1;
         let run = &self.connection.identity.id;
@@ -175,8 +175,8 @@ fn sha256(content: impl AsRef<[u8]>) -> String {
 impl Service for OnlineRun {
     fn connect(&mut self, began: At) -> Result {
         self.connection.start = began.time;
-        if self.connection.is_adopted && self.progress.earlier_config.is_none() {
-            self.adopt()?;
+        if self.connection.may_exist && self.progress.earlier_config.is_none() {
+            self.read_existing_run()?;
         }
         self.progress.earlier_config.get_or_insert_default();
         let Identity { id, name, group, job_type, tags, notes, .. } = &self.connection.identity;
@@ -231,12 +231,12 @@ impl Service for OnlineRun {
                 gathered.summary.insert("run/status".into(), json!(status).to_string());
                 gathered.has_new_summary = true;
             }
-            Body::Other { .. } => notice_dropped(body),
+            Body::Other { .. } => log_unsupported(body),
             _ => {}
         }
         if !entries.is_empty() {
             gathered.history.add(at, &entries);
-            entries.retain(|(_, value)| value.len() <= LONGEST_IN_SUMMARY);
+            entries.retain(|(_, value)| value.len() <= MAX_SUMMARY_VALUE_BYTES);
             gathered.summary.extend(entries);
             (gathered.has_new_summary, gathered.last, gathered.seq) = (true, at, at.seq);
         }
@@ -282,7 +282,7 @@ impl Service for OnlineRun {
 
     fn resume(&mut self, at: At, kept_seq: u64) -> Result<bool> {
         let Sent { seq, is_renumbered, .. } = self.progress.history;
-        let is_clean = seq <= kept_seq || (!is_renumbered && self.take_back(at.step)?);
+        let is_clean = seq <= kept_seq || (!is_renumbered && self.rewind_on_server(at.step)?);
         if !is_clean {
             log::info(format!(
                 "W&B keeps what it has after step {}, so those steps will have two points",
@@ -303,14 +303,15 @@ impl Service for OnlineRun {
         let headers = signed["uploadHeaders"].as_array().into_iter().flatten();
         let headers = headers.filter_map(|header| header.as_str()?.split_once(':'));
         let request = http::put(&absolute(&self.connection.server.url, url));
-        Ok(upload.fill(headers.fold(request, |request, (name, value)| request.header(name, value))))
+        Ok(upload
+            .set_body(headers.fold(request, |request, (name, value)| request.header(name, value))))
     }
 
     fn check_upload(&mut self, response: http::Response) -> Result {
         response.require_success_or_retry(is_retried).map(drop)
     }
 
-    fn announce(&mut self, upload: &Upload) -> Result {
+    fn register_upload(&mut self, upload: &Upload) -> Result {
         self.connection.stream(json!({"uploaded": [upload.path]}))
     }
 

@@ -7,7 +7,7 @@ use roundpen_support::values;
 
 /// The x axis of every chart. Unlike `_step`, it may go back after a resume.
 pub const AXIS: &str = "trainer/global_step";
-const MOST_BINS: usize = 512;
+const MAX_BINS: usize = 512;
 
 /// Values as JSON, by key.
 pub type Row = BTreeMap<String, String>;
@@ -40,7 +40,7 @@ pub fn entries(body: &Body) -> Vec<(String, String)> {
             .collect(),
         Body::Text(Text { name, text, .. }) => vec![entry(name, json!(text))],
         Body::Histogram(histogram) => {
-            let (bins, values) = values::bins_within(histogram, MOST_BINS);
+            let (bins, values) = values::merge_bins(histogram, MAX_BINS);
             let value = json!({"_type": "histogram", "bins": bins, "values": values});
             vec![entry(&histogram.name, value)]
         }
@@ -49,14 +49,14 @@ pub fn entries(body: &Body) -> Vec<(String, String)> {
 }
 
 /// The entries that every row has. `index` is its `_step`.
-pub fn own_entries(index: u64, at: At, start: f64) -> Row {
-    let own = [
+pub fn builtin_entries(index: u64, at: At, start: f64) -> Row {
+    let builtin = [
         ("_step", json!(index)),
         (AXIS, json!(at.step)),
         ("_timestamp", json!(at.time)),
         ("_runtime", json!((at.time - start).max(0.0))),
     ];
-    own.into_iter().map(|(key, value)| (key.into(), value.to_string())).collect()
+    builtin.into_iter().map(|(key, value)| (key.into(), value.to_string())).collect()
 }
 
 pub fn image_value(image: &Image, path: &str, size: u64) -> Value {

@@ -11,7 +11,7 @@ use roundpen_support::live::base_url;
 pub struct Server {
     pub url: String,
     authorization: String,
-    /// The time between two requests at which the rate limit lasts until it is reset.
+    /// The time between two requests that spreads the remaining rate limit until its reset.
     pub pace: Duration,
 }
 
@@ -29,7 +29,7 @@ impl Server {
         Ok(answer)
     }
 
-    /// Gives the `data` of the answer.
+    /// Returns the `data` of the answer.
     pub fn graphql(&self, query: &str, variables: Value) -> Result<Value> {
         let answer = self.post("graphql", &json!({"query": query, "variables": variables}))?;
         // Two runs that make one project at the same time get a conflict.

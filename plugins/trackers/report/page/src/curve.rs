@@ -11,7 +11,7 @@ const MARKED_NON_FINITE: usize = 8;
 #[derive(Clone, Copy, PartialEq)]
 pub struct Point {
     pub step: f64,
-    /// Of training, since the run began.
+    /// The time spent in training since the run began.
     pub seconds: f64,
     pub value: f64,
 }
@@ -50,9 +50,10 @@ impl Bucket {
     /// Of equal values, it keeps the earlier.
     fn join(self, later: Self) -> Self {
         let count = self.count + later.count;
-        let share = later.count as f64 / count as f64;
-        let blend =
-            |own: f64, other: f64| (own * (1.0 - share) + other * share).clamp(f64::MIN, f64::MAX);
+        let fraction = later.count as f64 / count as f64;
+        let blend = |earlier: f64, other: f64| {
+            (earlier * (1.0 - fraction) + other * fraction).clamp(f64::MIN, f64::MAX)
+        };
         Self {
             low: if later.low.value < self.low.value { later.low } else { self.low },
             high: if later.high.value > self.high.value { later.high } else { self.high },
@@ -69,7 +70,7 @@ impl Bucket {
 #[derive(Default)]
 pub struct Curve {
     buckets: Vec<Bucket>,
-    /// A full bucket holds two to this power of points.
+    /// A full bucket holds `2^halvings` points.
     halvings: u32,
     last: Option<Point>,
     non_finite: u64,
@@ -81,7 +82,7 @@ impl Curve {
         self.buckets.len()
     }
 
-    pub fn push(&mut self, point: Point, most_buckets: usize) {
+    pub fn push(&mut self, point: Point, max_buckets: usize) {
         self.last = Some(point);
         if !point.value.is_finite() {
             self.non_finite += 1;
@@ -95,11 +96,11 @@ impl Curve {
             Some(open) if open.count >> self.halvings == 0 => *open = open.join(new),
             _ => self.buckets.push(new),
         }
-        self.shrink_to(most_buckets);
+        self.shrink_to(max_buckets);
     }
 
-    pub fn shrink_to(&mut self, most_buckets: usize) {
-        while self.buckets.len() > most_buckets {
+    pub fn shrink_to(&mut self, max_buckets: usize) {
+        while self.buckets.len() > max_buckets {
             let pairs =
                 self.buckets.chunks(2).filter_map(|pair| pair.iter().copied().reduce(Bucket::join));
             self.buckets = pairs.collect();

@@ -21,7 +21,7 @@ pub struct Budget {
     pub panel_bytes: usize,
 }
 
-/// Who a run is.
+/// A run's name and id.
 pub struct Heading<'a> {
     /// What the page calls it.
     pub name: &'a str,
@@ -88,10 +88,10 @@ impl History {
             self.buckets += curve.bucket_count();
         }
         while self.buckets > self.budget.buckets && self.budget.buckets_a_curve > 2 {
-            let most = self.budget.buckets_a_curve * 3 / 4;
-            self.curves.iter_mut().for_each(|(_, curve)| curve.shrink_to(most));
+            let max_per_curve = self.budget.buckets_a_curve * 3 / 4;
+            self.curves.iter_mut().for_each(|(_, curve)| curve.shrink_to(max_per_curve));
             self.buckets = self.curves.iter().map(|(_, curve)| curve.bucket_count()).sum();
-            self.budget.buckets_a_curve = most;
+            self.budget.buckets_a_curve = max_per_curve;
         }
     }
 
@@ -113,7 +113,7 @@ impl History {
         self.status = None;
     }
 
-    /// Takes the word for how the run ended.
+    /// Takes the status with which the run ended.
     pub fn finish(&mut self, at: At, status: &'static str) {
         self.timeline.advance(at);
         self.status = Some(status);

@@ -44,7 +44,7 @@ impl Panel {
         Self::json("table", json!({"columns": columns, "rows": shown}))
     }
 
-    /// A text, cut likewise.
+    /// A text, cut if it is too long to be read on a page.
     pub fn text(text: &str) -> Self {
         let shown = &text[..text.floor_char_boundary(TEXT_BYTES)];
         let more = if shown.len() < text.len() { MORE } else { "" };
@@ -65,8 +65,8 @@ impl Panels {
         self.0.entry((panel.kind, name.into())).or_default().push((step, panel.content));
     }
 
-    /// Every panel's latest version, then the one before, for as long as they fit in `room` bytes.
-    pub fn to_json(&self, mut room: usize, read: impl Fn(&str) -> Option<Vec<u8>>) -> Value {
+    /// Every panel's latest version, then the one before, for as long as they fit in `bytes_left`.
+    pub fn to_json(&self, mut bytes_left: usize, read: impl Fn(&str) -> Option<Vec<u8>>) -> Value {
         let mut versions = vec![Vec::new(); self.0.len()];
         let deepest = self.0.values().map(|panel| panel.items().len()).max().unwrap_or(0);
         for age in 0..deepest {
@@ -74,14 +74,14 @@ impl Panels {
                 let Some((step, content)) = panel.items().iter().nth_back(age) else { continue };
                 let value = match content {
                     Content::Json(value) => Some(value.clone()),
-                    Content::Png { size, .. } if *size >= room as u64 => None,
+                    Content::Png { size, .. } if *size >= bytes_left as u64 => None,
                     Content::Png { file, .. } => read(file).map(|png| STANDARD.encode(png).into()),
                 };
                 if let Some(value) = value
-                    && let Some(left) = room.checked_sub(value.to_string().len())
+                    && let Some(left) = bytes_left.checked_sub(value.to_string().len())
                 {
                     versions.insert(0, json!({"step": step, "value": value}));
-                    room = left;
+                    bytes_left = left;
                 }
             }
         }

@@ -1,6 +1,6 @@
 //! An even sample of a sequence of any length.
 
-const MOST: usize = 24;
+const MAX_ITEMS: usize = 24;
 
 /// Every nth item, with n doubling as the sequence grows, and the latest.
 pub struct Thinned<T> {
@@ -17,11 +17,11 @@ impl<T> Default for Thinned<T> {
 
 impl<T> Thinned<T> {
     pub fn push(&mut self, item: T) {
-        // The last one may be there only for having been the latest.
+        // Drop the previous item if it was kept only because it was the latest.
         if self.seen > 0 && !(self.seen - 1).is_multiple_of(self.every) {
             self.items.pop();
         }
-        if self.items.len() == MOST {
+        if self.items.len() == MAX_ITEMS {
             self.items = std::mem::take(&mut self.items).into_iter().step_by(2).collect();
             self.every *= 2;
         }

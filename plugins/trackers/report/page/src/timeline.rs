@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-const MOST_EPOCH_ENDS: usize = 4096;
+const MAX_EPOCH_ENDS: usize = 4096;
 
 /// Where in the run a record stands.
 #[derive(Clone, Copy, Debug, Default)]
@@ -31,7 +31,7 @@ pub struct Timeline {
 }
 
 impl Timeline {
-    /// Moves on to a record, and gives its seconds of training.
+    /// Moves on to a record, and returns its seconds of training.
     pub fn advance(&mut self, at: At) -> f64 {
         // A clock may be set back, or be far off. Any sum of these stays finite as an `f32`.
         self.seconds += self.last.map_or(0.0, |last| (at.time - last.time).clamp(0.0, 1e9));
@@ -60,7 +60,7 @@ impl Timeline {
         if self.epoch_ends.last().is_some_and(|last| step <= last.0 || epochs <= last.1) {
             return;
         }
-        if self.epoch_ends.len() == MOST_EPOCH_ENDS {
+        if self.epoch_ends.len() == MAX_EPOCH_ENDS {
             self.epoch_ends = self.epoch_ends.iter().copied().step_by(2).collect();
         }
         self.epoch_ends.push((step, epochs));
@@ -78,9 +78,10 @@ impl Timeline {
             (self.open_epoch, &pairs[..])
             && open.step > step
         {
-            let share = (open.step - step) as f64 / (step - from_step) as f64;
+            let fraction = (open.step - step) as f64 / (step - from_step) as f64;
             let begun = epochs.max(open.epoch as f64);
-            pairs.push((open.step, (epochs + share * (epochs - from)).clamp(begun, begun + 1.0)));
+            pairs
+                .push((open.step, (epochs + fraction * (epochs - from)).clamp(begun, begun + 1.0)));
         }
         pairs
     }

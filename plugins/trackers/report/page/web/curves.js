@@ -4,7 +4,7 @@
 const FEW_POINTS = 40;
 const TIP_LINES = 10;
 // A drag of fewer pixels than these leaves that axis as it is.
-const LEAST_DRAG = { x: 6, y: 30 };
+const MIN_DRAG = { x: 6, y: 30 };
 
 // The run whose row or legend is under the pointer.
 let focusedRun = null;
@@ -23,7 +23,7 @@ function focusOnHover(node, run) {
 }
 
 // The points of a flat list that the axes can show, each with its `x`.
-function placed(run, flat) {
+function plottablePoints(run, flat) {
   const [points, xOf] = [[], AXES.get(view.axis)];
   for (let i = 0; i < flat.length; i += 3) {
     const point = { step: flat[i], seconds: flat[i + 1], value: flat[i + 2], x: 0 };
@@ -33,7 +33,7 @@ function placed(run, flat) {
   return points;
 }
 
-// A moving average whose early values are not pulled towards zero.
+// An exponential moving average with bias correction.
 function smoothed(points, weight) {
   let [total, share] = [0, 0];
   return points.map(({ x, value }) => {
@@ -47,8 +47,8 @@ function smoothed(points, weight) {
 function traceOf(curve) {
   const key = [view.axis, view.log, view.smoothing].join();
   if (curve.trace?.key !== key) {
-    const points = placed(curve.run, curve.points);
-    const means = () => (curve.means.length ? placed(curve.run, curve.means) : points);
+    const points = plottablePoints(curve.run, curve.points);
+    const means = () => (curve.means.length ? plottablePoints(curve.run, curve.means) : points);
     const isSmoothed = view.smoothing > 0 && points.length > FEW_POINTS;
     curve.trace = { key, points, smooth: isSmoothed ? smoothed(means(), view.smoothing) : null };
   }
@@ -119,7 +119,7 @@ class CurveChart {
       new Map(view.heights).get(this.title) ?? extent(values),
       {
         log: view.log,
-        leastXGap: view.axis === "step" ? 1 : 0,
+        minXGap: view.axis === "step" ? 1 : 0,
         unit: view.axis === "time" ? ` ${TIME_UNIT}` : "",
       },
     );
@@ -135,35 +135,35 @@ class CurveChart {
   }
 
   sayWhyEmpty() {
-    const { pen, left, right, top, bottom } = this.plot;
+    const { ctx, left, right, top, bottom } = this.plot;
     const lacksEpochs = this.traces.every(({ run }) => !run.timeline.epochs.length);
     const why = view.axis === "epoch" && lacksEpochs ? "No epoch has ended" : "No values to show";
-    pen.clearRect(0, 0, this.canvas.clientWidth, this.canvas.clientHeight);
-    pen.fillText(why, (left + right) / 2, (top + bottom) / 2);
+    ctx.clearRect(0, 0, this.canvas.clientWidth, this.canvas.clientHeight);
+    ctx.fillText(why, (left + right) / 2, (top + bottom) / 2);
   }
 
   drawMarks() {
-    const { pen, x, top, bottom, color } = this.plot;
+    const { ctx, x, top, bottom, color } = this.plot;
     for (const { run, resumes, faults, opacity } of this.traces) {
-      pen.globalAlpha = opacity;
-      pen.fillStyle = color("--bad");
-      for (const fault of faults) pen.fillRect(x(fault.x), top, 1, bottom - top);
-      pen.strokeStyle = pen.fillStyle = isComparison ? run.color : color("--faint");
+      ctx.globalAlpha = opacity;
+      ctx.fillStyle = color("--bad");
+      for (const fault of faults) ctx.fillRect(x(fault.x), top, 1, bottom - top);
+      ctx.strokeStyle = ctx.fillStyle = isComparison ? run.color : color("--faint");
       for (const resume of resumes) resumeMark(this.plot, resume.x);
     }
   }
 
   drawTrace({ color, points, smooth, inside, opacity }) {
-    const { pen, left, right, top, bottom } = this.plot;
-    pen.save();
-    pen.clip(new Path2D(`M${left - 3} ${top - 3}H${right + 3}V${bottom + 3}H${left - 3}z`));
-    Object.assign(pen, { strokeStyle: color, fillStyle: color, lineWidth: 1.5, lineJoin: "round" });
-    pen.globalAlpha = opacity * (smooth ? 0.25 : 1);
+    const { ctx, left, right, top, bottom } = this.plot;
+    ctx.save();
+    ctx.clip(new Path2D(`M${left - 3} ${top - 3}H${right + 3}V${bottom + 3}H${left - 3}z`));
+    Object.assign(ctx, { strokeStyle: color, fillStyle: color, lineWidth: 1.5, lineJoin: "round" });
+    ctx.globalAlpha = opacity * (smooth ? 0.25 : 1);
     line(this.plot, points);
     if (inside.length <= FEW_POINTS) for (const point of inside) dot(this.plot, point);
-    pen.globalAlpha = opacity;
+    ctx.globalAlpha = opacity;
     if (smooth) line(this.plot, smooth);
-    pen.restore();
+    ctx.restore();
   }
 
   hover(event) {
@@ -220,7 +220,7 @@ class CurveChart {
     const [end, { left, right, top, bottom }] = [pointerOn(this.canvas, event), this.plot];
     const span = (axis, low, high) => {
       const ends = [this.dragStart[axis], end[axis]].map((v) => Math.max(low, Math.min(high, v)));
-      return Math.abs(ends[1] - ends[0]) < LEAST_DRAG[axis] ? null : ends.sort((a, b) => a - b);
+      return Math.abs(ends[1] - ends[0]) < MIN_DRAG[axis] ? null : ends.sort((a, b) => a - b);
     };
     return { across: span("x", left, right), down: span("y", top, bottom) };
   }

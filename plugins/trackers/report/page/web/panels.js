@@ -4,15 +4,15 @@ function histogramChart({ edges, counts }, { run }) {
   const canvas = element("canvas", {});
   // Draws the bars, and gives the index of the one under the pointer.
   const draw = (pointer) => {
-    const { pen, x, y, bottom } = axes(canvas, extent(edges), [0, Math.max(1, extent(counts)[1])]);
+    const { ctx, x, y, bottom } = axes(canvas, extent(edges), [0, Math.max(1, extent(counts)[1])]);
     const under = counts.findIndex(
       (_, i) => x(edges[i]) <= pointer?.x && pointer.x < x(edges[i + 1]),
     );
-    pen.fillStyle = run.color;
+    ctx.fillStyle = run.color;
     counts.forEach((count, i) => {
-      pen.globalAlpha = i === under ? 0.6 : 1;
+      ctx.globalAlpha = i === under ? 0.6 : 1;
       const width = Math.max(1, x(edges[i + 1]) - x(edges[i]) - 0.5);
-      pen.fillRect(x(edges[i]), y(count), width, bottom - y(count));
+      ctx.fillRect(x(edges[i]), y(count), width, bottom - y(count));
     });
     return under;
   };

@@ -1,10 +1,10 @@
 // Axes and lines on a canvas.
 
 // Round values between two ends.
-function ticks(low, high, { count = 5, leastGap = 0 } = {}) {
+function ticks(low, high, { count = 5, minGap = 0 } = {}) {
   const rough = high / count - low / count;
   const power = 10 ** Math.floor(Math.log10(rough));
-  const gap = Math.max(leastGap, power * [1, 2, 5, 10].find((n) => n * power >= rough));
+  const gap = Math.max(minGap, power * [1, 2, 5, 10].find((n) => n * power >= rough));
   const first = Math.ceil(low / gap);
   return Array.from({ length: count + 2 }, (_, i) => (first + i) * gap + 0).filter(
     (v) => v <= high,
@@ -13,7 +13,7 @@ function ticks(low, high, { count = 5, leastGap = 0 } = {}) {
 
 function logTicks(low, high) {
   if (high / low < 10) return ticks(low, high);
-  const powers = ticks(Math.log10(low) - 0.5, Math.log10(high), { leastGap: 1 }).map(
+  const powers = ticks(Math.log10(low) - 0.5, Math.log10(high), { minGap: 1 }).map(
     (n) => 10 ** n,
   );
   const all = high / low < 100 ? powers.flatMap((p) => [0.3 * p, p, 3 * p]) : powers;
@@ -38,48 +38,48 @@ function scale([low, high], [from, to], log) {
 }
 
 // Clears a canvas and draws its grid. Gives the context, and where on it values lie.
-function axes(canvas, xRange, yRange, { log = false, leastXGap = 0, unit = "" } = {}) {
+function axes(canvas, xRange, yRange, { log = false, minXGap = 0, unit = "" } = {}) {
   const { clientWidth: width, clientHeight: height } = canvas;
   canvas.width = width * devicePixelRatio;
   canvas.height = height * devicePixelRatio;
-  const pen = canvas.getContext("2d");
+  const ctx = canvas.getContext("2d");
   const color = (name) => getComputedStyle(canvas).getPropertyValue(name);
-  pen.scale(devicePixelRatio, devicePixelRatio);
-  pen.font = "11px system-ui, sans-serif";
-  pen.fillStyle = color("--faint");
-  pen.strokeStyle = color("--rule");
+  ctx.scale(devicePixelRatio, devicePixelRatio);
+  ctx.font = "11px system-ui, sans-serif";
+  ctx.fillStyle = color("--faint");
+  ctx.strokeStyle = color("--rule");
 
   // With more digits than elsewhere, since ticks lie close together after a zoom.
   const label = (value) => number(Number(value.toPrecision(12)), 12);
   const yTicks = log ? logTicks(...yRange) : ticks(...yRange, { count: height > 300 ? 8 : 5 });
-  const left = 8 + Math.max(20, ...yTicks.map((v) => pen.measureText(label(v)).width));
+  const left = 8 + Math.max(20, ...yTicks.map((v) => ctx.measureText(label(v)).width));
   const [right, top, bottom] = [width - 8, 10, height - 22];
   const [x, y] = [scale(xRange, [left, right], false), scale(yRange, [bottom, top], log)];
 
-  pen.textAlign = "right";
+  ctx.textAlign = "right";
   for (const value of yTicks) {
-    pen.strokeRect(left, Math.round(y(value)) + 0.5, right - left, 0);
-    pen.fillText(label(value), left - 6, y(value) + 4);
+    ctx.strokeRect(left, Math.round(y(value)) + 0.5, right - left, 0);
+    ctx.fillText(label(value), left - 6, y(value) + 4);
   }
-  pen.textAlign = "center";
+  ctx.textAlign = "center";
   const count = Math.max(5, Math.round(width / 90));
   let free = 0;
-  for (const value of ticks(...xRange, { count, leastGap: leastXGap })) {
+  for (const value of ticks(...xRange, { count, minGap: minXGap })) {
     const text = label(value) + unit;
-    const half = pen.measureText(text).width / 2;
+    const half = ctx.measureText(text).width / 2;
     const middle = Math.min(x(value), width - half);
     if (middle - half < free) continue;
-    pen.fillText(text, middle, height - 5);
+    ctx.fillText(text, middle, height - 5);
     free = middle + half + 8;
   }
-  return { pen, x, y, left, right, top, bottom, color };
+  return { ctx, x, y, left, right, top, bottom, color };
 }
 
 // Of the points in one column of pixels, only the first, the extremes and the last are drawn.
-function line({ pen, x, y, left, right }, points) {
+function line({ ctx, x, y, left, right }, points) {
   const columnOf = (point) => Math.round(Math.max(left - 5, Math.min(right + 5, x(point.x))));
-  const lineTo = (point) => pen.lineTo(x(point.x), y(point.value));
-  pen.beginPath();
+  const lineTo = (point) => ctx.lineTo(x(point.x), y(point.value));
+  ctx.beginPath();
   for (let first = 0, end = 0; first < points.length; first = end) {
     const column = columnOf(points[first]);
     let [low, high] = [first, first];
@@ -91,24 +91,24 @@ function line({ pen, x, y, left, right }, points) {
       lineTo(points[index]);
     }
   }
-  pen.stroke();
+  ctx.stroke();
 }
 
-function dot({ pen, x, y }, point) {
-  pen.beginPath();
-  pen.arc(x(point.x), y(point.value), 2, 0, 2 * Math.PI);
-  pen.fill();
+function dot({ ctx, x, y }, point) {
+  ctx.beginPath();
+  ctx.arc(x(point.x), y(point.value), 2, 0, 2 * Math.PI);
+  ctx.fill();
 }
 
 // A dashed line under a small triangle.
-function resumeMark({ pen, x, top, bottom }, place) {
+function resumeMark({ ctx, x, top, bottom }, place) {
   const at = Math.round(x(place)) + 0.5;
-  pen.fill(new Path2D(`M${at - 4} ${top - 8}h8l-4 7z`));
-  pen.save();
-  pen.lineWidth = 1;
-  pen.setLineDash([3, 3]);
-  pen.stroke(new Path2D(`M${at} ${top}V${bottom}`));
-  pen.restore();
+  ctx.fill(new Path2D(`M${at - 4} ${top - 8}h8l-4 7z`));
+  ctx.save();
+  ctx.lineWidth = 1;
+  ctx.setLineDash([3, 3]);
+  ctx.stroke(new Path2D(`M${at} ${top}V${bottom}`));
+  ctx.restore();
 }
 
 // The pointer's place on a canvas.

@@ -1,6 +1,6 @@
 // The table of runs: the settings in which they differ, and their best values.
 
-const MOST_METRICS = 200;
+const MAX_METRICS = 200;
 const LOWER_IS_BETTER =
   /^(\w*loss(es)?|err|error|perplexity|ppl|nll|bp[bc]|mae|mape|r?mse|[cw]er|fid|ece|brier)\d*$/;
 const HIGHER_IS_BETTER =
@@ -38,7 +38,7 @@ function tabledMetrics() {
   const names = metricNames.filter(passesFilter);
   const results = names.filter((name) => isHeldOut(name) || guessChoice(name) !== "last");
   const shown = view.allMetrics || view.filter || !results.length ? names : results;
-  return shown.sort((a, b) => isHeldOut(b) - isHeldOut(a)).slice(0, MOST_METRICS);
+  return shown.sort((a, b) => isHeldOut(b) - isHeldOut(a)).slice(0, MAX_METRICS);
 }
 
 const differingSettings = [...new Set(runs.flatMap((run) => [...run.config.keys()]))]

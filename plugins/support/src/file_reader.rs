@@ -1,18 +1,18 @@
-//! Reads a file of any size from its start, in flat memory.
+//! Reads a file of any size from its start, in bounded memory.
 
 use roundpen_sdk::prelude::*;
 
 const CHUNK: u64 = 1 << 20;
 
 /// A reader of one file in the plugin's folder.
-pub struct Scan<'a> {
+pub struct FileReader<'a> {
     path: &'a str,
     buffer: Vec<u8>,
     used: usize,
     offset: u64,
 }
 
-impl<'a> Scan<'a> {
+impl<'a> FileReader<'a> {
     /// A reader at the start of `path`.
     pub fn new(path: &'a str) -> Self {
         Self { path, buffer: Vec::new(), used: 0, offset: 0 }
