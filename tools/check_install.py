@@ -36,7 +36,7 @@ def install_from_git(venv: Path, folder: Path) -> None:
 def try_out(program: Path, folder: Path, hidden: list[Path]) -> str:
     """Uses `program` where the `hidden` folders look empty, and gives the run file of its `init`."""
     folder.mkdir()
-    # A plugin's file, unlike a bundled plugin, is compiled in a second process.
+    # Loading a plugin from a file starts the compiler process, which the installation must find.
     shutil.copy(ROOT / "tests/fixtures/0.1.0/scheduler.wasm", folder)
     env = {"PATH": SYSTEM_PATH, "HOME": str(folder.parent)}
     for arguments in [

@@ -19,6 +19,8 @@ from isolation import SYSTEM_PATH, hiding
 ROOT = Path(__file__).resolve().parent.parent
 NAME = "roundpen-gpu"
 LARGEST_SIZE = 50 << 20
+# Seconds for each part. The runner's default suits a GPU machine, and not a few busy cores.
+REHEARSAL_DEADLINE = 1800
 PACKAGES = ["pytest", "pytest-timeout", "psutil", "safetensors"]
 # Files that have the same path in the bundle as in the checkout.
 SOURCES = ["tests/harness.py", "tests/gpu/*.py", "bench/gpu/*.py", "bench/loop/works.py"]
@@ -100,11 +102,17 @@ def rehearse(bundle: Path, python: Path, hidden: list[Path]) -> None:
     """Runs the bundle as a user would, but on the CPU and where the `hidden` folders look empty."""
     with tempfile.TemporaryDirectory() as scratch:
         # The path has no compiler, nor anything else but Python.
-        apart = [*hiding(hidden), "env", f"PATH={python.parent}", str(python)]
+        isolated = [*hiding(hidden), "env", f"PATH={python.parent}", str(python)]
         env = {"PATH": SYSTEM_PATH, "HOME": scratch}
-        unpack = [*apart, "-m", "tarfile", "--extract", shutil.copy(bundle, scratch)]
+        unpack = [*isolated, "-m", "tarfile", "--extract", shutil.copy(bundle, scratch)]
         subprocess.run(unpack, cwd=scratch, env=env, check=True, timeout=120)
-        run = [*apart, f"{NAME}/run.py", "--device=cpu", "--out=out"]
+        run = [
+            *isolated,
+            f"{NAME}/run.py",
+            "--device=cpu",
+            "--out=out",
+            f"--deadline={REHEARSAL_DEADLINE}",
+        ]
         status = subprocess.run(
             run, cwd=scratch, env=env, stdout=sys.stderr, check=False
         ).returncode
@@ -121,7 +129,7 @@ def rehearse(bundle: Path, python: Path, hidden: list[Path]) -> None:
 
 
 def faults_of(report: dict[str, Any]) -> list[str]:
-    """What keeps a report from being whole and clean. Unlike the runner, it counts peers too."""
+    """What is missing or failed in a report. Unlike in the runner, a failed peer counts too."""
     faults = []
     if "CUDA" not in report["machine"] or "all-reduce" not in report["doctor"]:
         faults.append("the machine is not described")

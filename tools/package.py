@@ -45,7 +45,7 @@ def check_runtime(library: Path) -> None:
 
 
 def check_functions(binary: Path) -> None:
-    """The checkout's bridge has the tests' functions too, so linking does not show this fault."""
+    """Refuses calls of test-only functions. They link, since the checkout's bridge has them."""
     called = undefined_symbols(binary)
     for_tests = bridge.listed(bridge.WITH_TEST_FUNCTIONS) - bridge.listed(bridge.FUNCTIONS)
     if missing := ", ".join(sorted(for_tests.intersection(called))):
@@ -74,7 +74,7 @@ def build(binary: Path, versions: Iterable[str], folder: Path) -> Path:
     info = f"roundpen-{project['version']}.dist-info"
     sources = [*PYTHON.glob("*.py"), *PYTHON.glob("roundpen/**/*.py"), PYTHON / "roundpen/py.typed"]
     files = {str(path.relative_to(PYTHON)): path.read_bytes() for path in sorted(sources)}
-    # The command runs from these too. The binary would be the whole host once more.
+    # The command runs from these modules too, since the binary would be a second copy of the host.
     for extension in map(binary.with_name, EXTENSIONS):
         check_functions(extension)
         files[f"roundpen/bin/{extension.name}"] = stripped(extension)

@@ -1,5 +1,6 @@
 """A model that lives in Python trains on the GPU as it does there in eager PyTorch."""
 
+import importlib.util
 import json
 import sys
 
@@ -7,6 +8,11 @@ import pytest
 import torch
 from harness import ROOT, roundpen
 from safetensors.torch import load_file
+
+# The bundle cannot bring NumPy, which has a build for each version of Python.
+pytestmark = pytest.mark.skipif(
+    not importlib.util.find_spec("numpy"), reason="numpy is not installed; run: pip install numpy"
+)
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def run_part(
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(1)
                 print(reader.read(), end="", flush=True)
-                # If this process is killed too, that is the last word on the part.
+                # The report keeps this status if the runner itself is killed.
                 on_progress(result("interrupted"))
             status = {None: "timed out", 0: "passed"}.get(process.poll(), "failed")
         finally:
