@@ -69,8 +69,8 @@ class Installation:
 @pytest.fixture(scope="module")
 def wheel(request, tmp_path_factory):
     """It has a bridge for every version if slow tests run, since each takes a minute to compile."""
-    own = (item for item in request.session.items if item.module is request.module)
-    versions = SUPPORTED if any(item.get_closest_marker("slow") for item in own) else [QUICK]
+    items = (item for item in request.session.items if item.module is request.module)
+    versions = SUPPORTED if any(item.get_closest_marker("slow") for item in items) else [QUICK]
     package = [sys.executable, ROOT / "tools" / "package.py", BINARY, "--torch", *versions]
     package += ["--out", tmp_path_factory.mktemp("wheel")]
     return Path(subprocess.run(package, check=True, stdout=subprocess.PIPE).stdout.decode().strip())
@@ -101,9 +101,9 @@ def assert_trained_as_in_eager_pytorch(run):
 
 @pytest.mark.parametrize("version", VERSIONS)
 def test_it_exports_trains_on_two_ranks_and_resumes_exactly(tmp_path, installed, version):
-    own = installed(version)
-    assert own.exported.startswith(f"{version}.")
-    model, program = {"file": own.archive("dropout.pt2")}, own.program()
+    installation = installed(version)
+    assert installation.exported.startswith(f"{version}.")
+    model, program = {"file": installation.archive("dropout.pt2")}, installation.program()
     straight, resumed = (Run(tmp_path / name, model=model) for name in ["straight", "resumed"])
     assert "2 ranks on cpu" in straight.train("--ranks", 2, program=program).stderr
     resumed.train("--ranks", 2, "--set", "trainer.max_steps=3", program=program)
@@ -111,7 +111,10 @@ def test_it_exports_trains_on_two_ranks_and_resumes_exactly(tmp_path, installed,
     assert_same_weights(resumed.weights(), straight.weights())
 
     # The checkout's binary, on its own torch, must reduce the same gradients.
-    runs = [plain_run(tmp_path / name, own.archive("plain.pt2")) for name in ["wheel", "checkout"]]
+    runs = [
+        plain_run(tmp_path / name, installation.archive("plain.pt2"))
+        for name in ["wheel", "checkout"]
+    ]
     runs[0].train("--ranks", 2, program=program)
     runs[1].train("--ranks", 2)
     for name, weight in runs[1].weights().items():
@@ -140,10 +143,27 @@ def test_its_command_trains_a_python_model(tmp_path, installed, version):
     assert_trained_as_in_eager_pytorch(run)
 
 
+def test_it_tracks_a_plain_pytorch_loop(tmp_path, installed):
+    code = """
+import roundpen, torch
+weight = torch.ones((), requires_grad=True)
+optimizer = torch.optim.SGD([weight], lr=0.25)
+with roundpen.track("out", "csv") as run:
+    for step in [1, 2]:
+        optimizer.zero_grad()
+        (loss := weight.square()).backward()
+        optimizer.step()
+        run.log_scalars({"loss": loss}, step=step)
+"""
+    roundpen("-c", code, program=installed(QUICK).program("python"), cwd=tmp_path)
+    assert csv_points(tmp_path / "out", "loss") == [(1, 1.0), (2, 0.25)]
+    assert statuses(tmp_path / "out") == ["finished"]
+
+
 def test_without_torch_it_tracks_replays_and_checks_plugins(tmp_path, installed):
-    own = installed(None)
+    installation = installed(None)
     python, command = (
-        own.program(name, ROUNDPEN_CACHE=tmp_path) for name in ["python", "roundpen"]
+        installation.program(name, ROUNDPEN_CACHE=tmp_path) for name in ["python", "roundpen"]
     )
     shutil.copy(component("replaying-tracker"), tmp_path / "own.wasm")
     killed = """
@@ -176,8 +196,8 @@ os.kill(os.getpid(), 9)
 
 @pytest.mark.slow
 def test_it_tracks_a_loop_in_jax(tmp_path, wheel):
-    own = Installation(tmp_path, None, wheel)
-    uv("pip", "install", "--python", own.python, "jax")
+    installation = Installation(tmp_path, None, wheel)
+    uv("pip", "install", "--python", installation.python, "jax")
     code = """
 import jax, jax.numpy as jnp, roundpen
 with roundpen.track("out", "csv", rank=jax.process_index(), ranks=jax.process_count()) as run:
@@ -185,18 +205,18 @@ with roundpen.track("out", "csv", rank=jax.process_index(), ranks=jax.process_co
     run.log_image("grey", jnp.full((2, 2, 3), 0.5, jnp.bfloat16))
     run.log_histogram("weights", jnp.arange(4, dtype=jnp.bfloat16), bins=2)
 """
-    roundpen("-c", code, program=own.program("python", JAX_PLATFORMS="cpu"), cwd=tmp_path)
+    roundpen("-c", code, program=installation.program("python", JAX_PLATFORMS="cpu"), cwd=tmp_path)
     out = tmp_path / "out"
     assert (csv_points(out, "loss"), of_kind(out, "histogram")[0]["counts"]) == ([(3, 0.5)], [2, 2])
     assert Image.open(out / of_kind(out, "image")[0]["file"]).getpixel((0, 0)) == (128, 128, 128)
 
 
 def test_archives_cross_between_the_wheel_and_the_checkout(tmp_path, installed):
-    own = installed(QUICK)
+    installation = installed(QUICK)
     roundpen(ROOT / "tests" / "portable_model.py", program=[sys.executable], cwd=tmp_path)
     for name, archive, program in [
-        ("older", own.archive("plain.pt2"), [BINARY]),
-        ("newer", tmp_path / "plain.pt2", own.program()),
+        ("older", installation.archive("plain.pt2"), [BINARY]),
+        ("newer", tmp_path / "plain.pt2", installation.program()),
     ]:
         run = plain_run(tmp_path / name, archive)
         run.train(program=program)
@@ -236,8 +256,8 @@ def test_cuda_loads_with_torchs_own_libraries_and_has_nccl(tmp_path, installed, 
     ],
 )
 def test_a_torch_without_a_bridge_is_told_what_to_do(tmp_path, installed, version, advice):
-    own = installed(QUICK)
-    program = own.program(PYTHONPATH=own.posing_as(version, tmp_path))
+    installation = installed(QUICK)
+    program = installation.program(PYTHONPATH=installation.posing_as(version, tmp_path))
     assert advice in roundpen("doctor", program=program, status=2).stderr
 
 
@@ -256,12 +276,12 @@ def test_compiling_a_bridge_says_what_stands_in_the_way(tmp_path, installed):
 
 @pytest.mark.slow
 def test_one_command_compiles_the_bridge_for_an_unknown_version(tmp_path, installed):
-    own = installed(SUPPORTED[-1])
-    posing = own.posing_as("2.99.0", tmp_path / "packages")
-    program = own.program(PYTHONPATH=posing, ROUNDPEN_CACHE=tmp_path / "cache")
+    installation = installed(SUPPORTED[-1])
+    posing = installation.posing_as("2.99.0", tmp_path / "packages")
+    program = installation.program(PYTHONPATH=posing, ROUNDPEN_CACHE=tmp_path / "cache")
     library = roundpen("build-bridge", program=program, deadline=1200).stdout.strip()
     assert library in roundpen("doctor", program=program).stdout
-    run = plain_run(tmp_path / "run", own.archive("plain.pt2"))
+    run = plain_run(tmp_path / "run", installation.archive("plain.pt2"))
     run.train(program=program)
     assert_trained_as_in_eager_pytorch(run)
 
