@@ -1,6 +1,6 @@
-"""The bridge: the one C++ library between the `roundpen` binary and libtorch.
+"""The bridge: the one C++ library between the Rust host and libtorch.
 
-The binary is the same for every torch version, but the bridge must be compiled for each.
+The host is the same for every torch version, but the bridge must be compiled for each.
 """
 
 import hashlib
@@ -72,7 +72,7 @@ class Torch:
 
 
 def fingerprint(torch: Torch, sources: Path) -> str:
-    """What differs wherever compiling would give another bridge."""
+    """A hash of all that the compiled bridge depends on."""
     digest = hashlib.sha256(f"{torch.version} {torch.commit} {_OPTIONS}".encode())
     for file in sorted(path for path in sources.rglob("*") if path.is_file()):
         digest.update(file.read_bytes())
@@ -80,7 +80,7 @@ def fingerprint(torch: Torch, sources: Path) -> str:
 
 
 def compile_bridge(torch: Torch, sources: Path, folder: Path) -> Path:
-    """Compiles `sources` against `torch`, and gives the library, which appears whole in `folder`."""
+    """Compiles `sources` against `torch`, moves the library into `folder`, and gives its path."""
     compiler, include = _find_compiler(), torch.lib.parent / "include"
     if not (include / "ATen").is_dir():
         raise BridgeError(f"torch {torch.version} has no C++ headers in {include}; reinstall it")

@@ -9,7 +9,6 @@ from roundpen_bridge import LIBRARY, OLDEST_TORCH, BridgeError, Torch, compile_b
 
 _NATIVE = Path(__file__).with_name("roundpen") / "bin"
 _SOURCES = _NATIVE / "bridge-sources"
-_BAD_INPUT = 2
 
 
 def _compiled_folder(torch: Torch) -> Path:
@@ -72,7 +71,8 @@ def _run(arguments: list[str]) -> int:
         _extension.leave_signals_to_the_host()
         without_torch = _extension.load(_NATIVE / _extension.TRACKING)
         return without_torch.command(["roundpen", *arguments], str(error))
-    # First, so that no other libtorch on the path is taken. Only a new process reads the variable.
+    # These folders come first, so that no other libtorch is found. The loader reads the variable
+    # only at a process's start, hence the exec.
     folders = [str(bridge), str(torch.lib), os.environ.get("LD_LIBRARY_PATH")]
     env = {"LD_LIBRARY_PATH": ":".join(filter(None, folders)), "ROUNDPEN_PYTHON": sys.executable}
     command = _extension.command(_NATIVE / _extension.TRAINING)
@@ -84,7 +84,7 @@ def main() -> None:
         sys.exit(_run(sys.argv[1:]))
     except BridgeError as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(_BAD_INPUT)
+        sys.exit(_extension.BAD_INPUT)
 
 
 if __name__ == "__main__":

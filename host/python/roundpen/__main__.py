@@ -4,10 +4,8 @@ import importlib.util
 import sys
 
 from roundpen._errors import SettingsError
-from roundpen._extension import leave_signals_to_the_host
+from roundpen._extension import BAD_INPUT, leave_signals_to_the_host
 from roundpen._native import native, tracking
-
-_BAD_INPUT = 2
 
 
 def main() -> int:
@@ -17,7 +15,7 @@ def main() -> int:
         command = (native() if has_torch else tracking()).command
     except SettingsError as error:
         print(f"error: {error}", file=sys.stderr)
-        return _BAD_INPUT
+        return BAD_INPUT
     if not has_torch:
         return command(arguments, f"{sys.executable} has no PyTorch; run: pip install torch")
     from roundpen._training.job import Job

@@ -46,8 +46,8 @@ class LazyRun:
     def current(self) -> Run | None:
         """The run, if this process has it open."""
         run = self._run
-        is_own = run is not None and _open.get((os.getpid(), self.out)) is run
-        return run if run and is_own and not run._steps.has_finished else None
+        is_registered = run is not None and _open.get((os.getpid(), self.out)) is run
+        return run if run and is_registered and not run._steps.has_finished else None
 
     def run_id(self, rank: int | None) -> str:
         """The id that the run has or will have. It opens nothing."""
@@ -69,7 +69,7 @@ class LazyRun:
         return self._run
 
     def refuse_to_start_over(self, how_to_resume: str) -> None:
-        """For training that begins at step 0: unless it was asked for, that replaces no result."""
+        """Refuses training from step 0 in a finished run's folder, unless `resume` was given."""
         is_finished = self._found_finished if self._has_opened else self._holds_a_finished_run()
         if is_finished and self._resume is None:
             self.finish("failed")
@@ -116,14 +116,14 @@ def log_images(run: Run, name: str, images: Any, step: Count, epoch: Count = Non
     is_several = isinstance(images, list | tuple) or getattr(images, "ndim", 0) == 4
     listed = list(images) if is_several else [images]
     for number, image in enumerate(listed):
-        own = name if len(listed) == 1 else f"{name}/{number}"
+        label = name if len(listed) == 1 else f"{name}/{number}"
         if isinstance(image, str | os.PathLike):
             from PIL import Image
 
             with Image.open(image) as opened:
-                run.log_image(own, opened, step, epoch)
+                run.log_image(label, opened, step, epoch)
         else:
-            run.log_image(own, image, step, epoch)
+            run.log_image(label, image, step, epoch)
 
 
 def table_parts(

@@ -34,10 +34,10 @@ def destination(path: str | os.PathLike[str]) -> Path:
 def special_tokens(model: torch.nn.Module) -> dict[str, int]:
     """The ids that a `transformers` model pads and ends texts with, for the text source."""
     configs = (getattr(module, "config", None) for module in model.modules())
-    config = next((own for own in configs if hasattr(own, "pad_token_id")), None)
+    config = next((found for found in configs if hasattr(found, "pad_token_id")), None)
     ids = {key: getattr(config, key, None) for key in ("pad_token_id", "eos_token_id")}
-    ids = {key: own[0] if isinstance(own, list) and own else own for key, own in ids.items()}
-    return {key: own for key, own in ids.items() if isinstance(own, int) and own >= 0}
+    ids = {key: v[0] if isinstance(v, list) and v else v for key, v in ids.items()}
+    return {key: token for key, token in ids.items() if isinstance(token, int) and token >= 0}
 
 
 def write(
@@ -98,7 +98,7 @@ class _Store:
         for name, tensor in tensors.items():
             name = name.removeprefix(PREFIX)
             _check_plain(name, tensor)
-            key = (folder, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+            key = (folder, memory_key(tensor))
             if key not in self.written:
                 self.written[key] = f"{stem}_{len(self.written)}"
                 self.archive.write_bytes(f"data/{folder}/{self.written[key]}", _bytes(tensor))
@@ -113,6 +113,11 @@ class _Store:
             }
         listing = json.dumps({"config": config})
         self.archive.write_string(f"data/{folder}/{graph}_{folder}_config.json", listing)
+
+
+def memory_key(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Equal for the tensors that an archive stores as one."""
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _bytes(tensor: torch.Tensor) -> bytes:

@@ -104,10 +104,10 @@ class _Regions:
         if not enabled and not hasattr(region, "is_as_written") and _is_forced_off(region):
             enabled = self._was_meant_on(region)
         # A copy, because the model may keep its region and use it again after the export.
-        own = object.__new__(torch.autocast)
-        vars(own).update(vars(region), device=self.device, _enabled=enabled)
-        self.entered.append(own)
-        _enter(own)
+        copy = object.__new__(torch.autocast)
+        vars(copy).update(vars(region), device=self.device, _enabled=enabled)
+        self.entered.append(copy)
+        _enter(copy)
         return region
 
     def exit(self, region: torch.autocast, *error: Any) -> Any:

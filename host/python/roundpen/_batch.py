@@ -12,6 +12,9 @@ from roundpen._errors import ExportError
 
 Dimensions = int | Iterable[int]
 
+IGNORED_LABEL = -100
+"""The default `ignore_index` of PyTorch's losses."""
+
 
 class Example:
     """The part of an example batch that a model takes, in the form that tracing needs."""
@@ -28,9 +31,9 @@ class Example:
                 f"the example batch ({type(batch).__name__}) has no names; give a dict of tensors "
                 'under the names of forward\'s arguments, such as {"x": x, "y": y}'
             )
-        if strays := [name for name in values if name in batch or not takes(model, name)]:
+        if invalid := [name for name in values if name in batch or not takes(model, name)]:
             raise ExportError(
-                f'`values` has "{strays[0]}", which must be an argument of forward and no part of '
+                f'`values` has "{invalid[0]}", which must be an argument of forward and no part of '
                 "the example batch"
             )
         names = [name for name in _taken(model, {**batch, **values}) if name not in values]
@@ -89,7 +92,7 @@ def _taken(model: torch.nn.Module, batch: Mapping[str, Any]) -> list[str]:
 
 def _converted(name: str, value: Any) -> Any:
     """A NumPy array as a tensor. A container of tensors is refused, or it would become a constant."""
-    if _is_array(value):
+    if is_array(value):
         if value.dtype.kind not in "biufc":
             raise ExportError(
                 f'"{name}" of the example batch holds {value.dtype.name}; encode it as numbers'
@@ -108,10 +111,10 @@ def _holds_tensors(value: Any) -> bool:
         value = list(value.values())
     if isinstance(value, list | tuple):
         return any(map(_holds_tensors, value))
-    return torch.is_tensor(value) or _is_array(value)
+    return torch.is_tensor(value) or is_array(value)
 
 
-def _is_array(value: Any) -> bool:
+def is_array(value: Any) -> bool:
     # NumPy is optional, and whoever has an array has imported it.
     numpy = sys.modules.get("numpy")
     return numpy is not None and isinstance(value, numpy.ndarray)
@@ -177,8 +180,8 @@ def _has(tensor: torch.Tensor, dimension: int) -> bool:
 
 
 def _widened(tensor: torch.Tensor, varying: set[int]) -> torch.Tensor:
-    # Tracing fixes any size of 1, and shifting a length of 2 gives one. The copy also parts a tensor
-    # that stands under two names, such as input_ids and labels, which would be traced as one input.
+    # Tracing specializes any size of 1, and a length of 2 becomes 1 when labels are shifted. Copying
+    # also separates one tensor under two names, such as input_ids and labels, into two inputs.
     repeats = [math.ceil(3 / size) if d in varying else 1 for d, size in enumerate(tensor.shape)]
     with torch.inference_mode(False):
         return tensor.detach().repeat(repeats).contiguous()

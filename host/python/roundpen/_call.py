@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from roundpen import _observer, _transformers
-from roundpen._batch import Example
+from roundpen import _observer, _outputs, _transformers
+from roundpen._batch import IGNORED_LABEL, Example
 from roundpen._caveats import Caveats
 from roundpen._errors import ExportError
-from roundpen._means import IGNORED_LABEL, Means
+from roundpen._means import Means
 from roundpen._updates import Buffers
 
 PREFIX = "model."
@@ -96,29 +96,10 @@ class _Settings:
 
 
 def _tensors(result: Any, training: bool) -> dict[str, torch.Tensor]:
-    if torch.is_tensor(result) and result.dim() == 0:
-        return {"loss": result}
-    if isinstance(result, Mapping):
-        entries = dict(result)
-    elif hasattr(result, "_asdict"):
-        entries = result._asdict()
-    elif dataclasses.is_dataclass(result):
-        entries = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
-    else:
-        what = f"a {type(result).__name__}"
-        if result is None or torch.is_tensor(result):
-            what = "None" if result is None else "a tensor that is no scalar"
-        raise ExportError(
-            f"{'' if training else 'in evaluation mode, '}the model returned {what}; compute the "
-            "loss in forward, or in a module around the model, and return a dict such as "
-            '{"loss": loss, "logits": logits}'
-        )
-    numbers = int | float | torch.SymInt | torch.SymFloat
-    return {
-        str(name): value if torch.is_tensor(value) else torch.scalar_tensor(value)
-        for name, value in entries.items()
-        if torch.is_tensor(value) or isinstance(value, numbers)
-    }
+    tensors = _outputs.named_tensors(result)
+    if tensors is None:
+        raise ExportError(_outputs.advice(result, training))
+    return tensors
 
 
 def _check_scalars(tensors: Mapping[str, torch.Tensor]) -> None:

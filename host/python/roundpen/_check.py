@@ -1,4 +1,4 @@
-"""Holds a graph against the eager model, and finds the cause of a difference."""
+"""Compares a graph with the eager model, and finds the cause of a difference."""
 
 import functools
 import math
@@ -27,7 +27,7 @@ _STEP_NAMES = ("in the first step", "once the parameters have changed", "for a s
 
 
 class Check:
-    """Of one mode. The model's own code may raise anything, so every exception is caught."""
+    """Checks one mode. The model's own code may raise anything, so every exception is caught."""
 
     def __init__(
         self, call: Call, modes: Modes, program: ExportedProgram, example: Example, backward: bool
@@ -60,7 +60,7 @@ class Check:
             )
             return
         if changed:
-            self._report_carried_state(stepper, batches[0])
+            self._report_persistent_state(stepper, batches[0])
         if not self.caveats.explain_differences:
             found, error = _until_error(stepper.graph_steps(self.program, batches[: len(expected)]))
             del stepper
@@ -77,12 +77,12 @@ class Check:
             # Tracing assumes two samples or more, and so hides a branch on whether there is one.
             yield [first, second, single][: 2 if _tracing.branches_on_sizes(self.program) else 3]
 
-    def _report_carried_state(self, stepper: Stepper, batch: Batch) -> None:
+    def _report_persistent_state(self, stepper: Stepper, batch: Batch) -> None:
         """Reports the state that one call hands to the next.
 
         A cache, or a result that is kept for inspection, is the same after the same call again.
         """
-        carried: list[Variable] = []
+        persistent: list[Variable] = []
         lines: dict[str, _source.Line | None] = {}
         with stepper.model_restored(), suppress(Exception):
             snapshots = []
@@ -90,16 +90,16 @@ class Check:
                 stepper.eager_forward(batch)
                 stepper.reset_weights()
                 snapshots.append(Snapshot(self.call.model))
-            carried = snapshots[0].changed_in(snapshots[1])
-            carried = sorted(carried, key=lambda v: not v.is_generator)[:_MAX_VARIABLES]
-            if carried:
-                lines = _state.writers(carried, lambda: stepper.eager_forward(batch))
+            persistent = snapshots[0].changed_in(snapshots[1])
+            persistent = sorted(persistent, key=lambda v: not v.is_generator)[:_MAX_VARIABLES]
+            if persistent:
+                lines = _state.writers(persistent, lambda: stepper.eager_forward(batch))
         reported = set()
-        for variable in carried:
+        for variable in persistent:
             line = lines.get(variable.name)
             if line is None or line not in reported:
                 reported.add(line)
-                self.caveats.add(_carried(variable), line, changes_results=True)
+                self.caveats.add(_persistent_state_message(variable), line, changes_results=True)
 
     def _compare(
         self,
@@ -231,7 +231,7 @@ def _noisy(batch: Batch, seed: int) -> Batch:
     return {name: mixed(t) if t.is_floating_point() else t for name, t in batch.items()}
 
 
-def _carried(variable: Variable) -> str:
+def _persistent_state_message(variable: Variable) -> str:
     if variable.is_generator:
         return (
             f"forward draws from {variable.name}, and the graph repeats one draw in every step. Draw "

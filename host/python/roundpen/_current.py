@@ -1,4 +1,4 @@
-"""Where the run is, for the model's and the dataset's own code."""
+"""`roundpen.current`: the run's progress, for the code of models and datasets."""
 
 import dataclasses
 import os
@@ -44,22 +44,22 @@ class Current:
 
 
 _running: Current | None = None
-_place: tuple[int, int] | None = None
+_rank_and_world_size: tuple[int, int] | None = None
 
 
 def current() -> Current:
     """The step, the rank and the tracker handle of the run in this process."""
     if _running is not None:
         return _running
-    if _place is not None:
-        return Current(*_place)
+    if _rank_and_world_size is not None:
+        return Current(*_rank_and_world_size)
     return Current(int(os.environ.get("RANK") or 0), int(os.environ.get("WORLD_SIZE") or 1))
 
 
 def set_place(rank: int, ranks: int) -> None:
-    """Says what a launcher has made of this process, since srun and mpiexec set no `RANK`."""
-    global _place
-    _place = rank, ranks
+    """Records the rank that a launcher gave this process, since srun and mpiexec set no `RANK`."""
+    global _rank_and_world_size
+    _rank_and_world_size = rank, ranks
 
 
 def set_current(running: Current | None) -> None:

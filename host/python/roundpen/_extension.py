@@ -15,6 +15,8 @@ TRAINING = "libroundpen_python.so"
 """The whole host, which needs libtorch."""
 TRACKING = "libroundpen_track.so"
 """The journal, the sandbox and the commands that need no libtorch."""
+BAD_INPUT = 2
+"""The command's exit status for bad input."""
 _COMPILE = "--serve-as-compiler"
 
 
@@ -44,14 +46,14 @@ def _import(file: str | os.PathLike[str]) -> Any:
 
 
 def leave_signals_to_the_host() -> None:
-    """The command has handlers of its own, which would call Python's too."""
+    """Removes Python's SIGINT handler, which the command's handler would otherwise call too."""
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def _main(file: str, *words: str) -> int:
     if words[:1] == (_COMPILE,):
-        # The code must have the settings of the module that asks for it.
+        # Plugins must be compiled with the trap settings of the module that will run them.
         return (load if words[1] == TRACKING else _import)(file).serve_as_compiler()
     leave_signals_to_the_host()
     return load(file).command(["roundpen", *words])

@@ -16,11 +16,11 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 from torch.nn import functional as F
 
 from roundpen import _graphs, _source
+from roundpen._batch import IGNORED_LABEL
 from roundpen._caveats import Caveats
 
 aten = torch.ops.aten
 
-IGNORED_LABEL = -100
 _SUMS = (aten.sum.default, aten.count_nonzero.default)
 _KEEP_VALUE = (aten.to, aten.type_as, aten.detach, aten.data, aten.clone, aten.alias)
 # A weighted mean of these is the same function of the weighted mean, if the other operand is fixed.
@@ -79,7 +79,7 @@ class Means:
                 return (classes[labels.long() * counts] * counts).sum()
 
             return _Mean("the class weights of its labels", total, key)
-        # The question answering of transformers ignores positions past the end, which data lacks.
+        # Question answering in transformers ignores positions past the end, which real data lacks.
         line = _source.running()
         is_stock = line is not None and "/transformers/models/" in line.file
         is_evident = (
@@ -87,7 +87,7 @@ class Means:
             or self.example_ignores_labels
             or bool(free_unbacked_symbols(labels.shape))
         )
-        # A weight costs each step a little, which plain classifiers are spared. A run warns if
+        # A weight slows each step a little, so plain classifiers get none. A run warns if
         # their data has ignored labels after all.
         if not is_evident and statically_known_true(labels.numel() == self.samples):
             return None

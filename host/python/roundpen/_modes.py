@@ -39,7 +39,7 @@ class Modes:
         for name, part in self.parts.items():
             if part in self.held:
                 continue
-            # Models are loaded and validated in evaluation mode, so there it says nothing.
+            # Models are loaded and validated in evaluation mode, so there the mode shows no intent.
             is_deliberate = part is not self.model and not hasattr(part, "from_pretrained")
             layers = [(n, m) for n, m in part.named_modules(prefix=name) if m.training]
             if is_deliberate and any(_has_statistics(m) or _drops(m) for _, m in layers):

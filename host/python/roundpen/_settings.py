@@ -13,7 +13,7 @@ def plain(value: Any, key: str) -> Any:
     if isinstance(value, Mapping):
         return {str(k): plain(v, f"{key}.{k}") for k, v in value.items() if v is not None}
     if isinstance(value, list | tuple):
-        return [plain(own, f"{key}.{number}") for number, own in enumerate(value)]
+        return [plain(item, f"{key}.{number}") for number, item in enumerate(value)]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     value = value.tolist() if hasattr(value, "tolist") else value

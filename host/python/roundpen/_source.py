@@ -39,7 +39,7 @@ def is_model_file(file: str) -> bool:
     folders = Path(file).parents
     is_standard = _STANDARD_LIBRARY in folders and not _is_installed(file)
     is_generated = file.startswith(("<frozen", "<eval_with_key"))
-    return not (is_standard or is_generated or any(own in folders for own in _OWN_FOLDERS))
+    return not (is_standard or is_generated or any(folder in folders for folder in _OWN_FOLDERS))
 
 
 def is_user_file(file: str) -> bool:

@@ -23,6 +23,7 @@ import torch
 from torch import nn
 
 from roundpen import _source
+from roundpen._batch import is_array
 
 _MAX_ITEMS = 1000
 """The items of a longer container are not looked into."""
@@ -101,7 +102,7 @@ class Snapshot:
         if isinstance(value, _PLAIN) or id(value) in self._seen:
             return
         self._seen.add(id(value))
-        if torch.is_tensor(value) or _is_array(value) or variable.is_generator:
+        if torch.is_tensor(value) or is_array(value) or variable.is_generator:
             self._undo.append(lambda: _write_back(value, variable.summary))
         elif isinstance(value, dict):
             self._items(value, variable, lambda key: f"{name}[{key!r}]")
@@ -116,14 +117,14 @@ class Snapshot:
             self._class(value)
         elif isinstance(value, nn.Module):
             self._module(value, variable)
-        elif self._is_open(type(value)) and hasattr(value, "__dict__"):
+        elif self._is_inspected(type(value)) and hasattr(value, "__dict__"):
             self._items(vars(value), variable, lambda key: f"{name}.{key}")
             self._class(type(value))
 
-    def _is_open(self, kind: type) -> bool:
-        """Whether to look into its objects. Those of other libraries, such as loggers, are theirs."""
+    def _is_inspected(self, kind: type) -> bool:
+        """Whether to look into its objects. Other libraries' objects, such as loggers, are skipped."""
         is_models = kind.__module__.partition(".")[0] in self._packages
-        return kind in (SimpleNamespace, argparse.Namespace) or is_models or _is_users(kind)
+        return kind in (SimpleNamespace, argparse.Namespace) or is_models or _is_user_class(kind)
 
     def _module(self, module: nn.Module, variable: Variable) -> None:
         attributes = vars(module)
@@ -173,7 +174,7 @@ class Snapshot:
         for base in kind.__mro__:
             if id(base.__mro__) not in self._seen:
                 self._seen.add(id(base.__mro__))
-                for key in vars(base) if _is_users(base) else ():
+                for key in vars(base) if _is_user_class(base) else ():
                     if key == "__call__" or not key.startswith("__"):
                         self._attribute(base, key, f"{base.__name__}.{key}")
 
@@ -262,7 +263,7 @@ def _names(code: CodeType) -> Iterator[str]:
             yield from _names(constant)
 
 
-def _is_users(kind: type) -> bool:
+def _is_user_class(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return _source.is_user_file(file) if file else kind.__module__ not in sys.builtin_module_names
 
@@ -271,13 +272,9 @@ def _identical(left: Iterable[Any], right: Iterable[Any]) -> bool:
     return all(a is b for a, b in itertools.zip_longest(left, right, fillvalue=_MISSING))
 
 
-def _is_numpys(value: Any, *names: str) -> bool:
+def _is_numpy_type(value: Any, *names: str) -> bool:
     kinds = type(value).__mro__
     return any(kind.__name__ in names and kind.__module__.startswith("numpy") for kind in kinds)
-
-
-def _is_array(value: Any) -> bool:
-    return _is_numpys(value, "ndarray")
 
 
 def _generator_state(value: Any) -> Any:
@@ -285,9 +282,9 @@ def _generator_state(value: Any) -> Any:
         return value.getstate()
     if isinstance(value, torch.Generator):
         return value.get_state()
-    if _is_numpys(value, "RandomState"):
+    if _is_numpy_type(value, "RandomState"):
         return value.get_state(legacy=False)
-    return value.bit_generator.state if _is_numpys(value, "Generator") else None
+    return value.bit_generator.state if _is_numpy_type(value, "Generator") else None
 
 
 def _summary(value: Any) -> Any:
@@ -301,9 +298,9 @@ def _summary(value: Any) -> Any:
         return value.detach().clone() if is_small else torch.Tensor
     if not type(value).__module__.startswith(("numpy", "random", "itertools", "torch._C")):
         return type(value)
-    if _is_array(value):
+    if is_array(value):
         return value.copy() if value.size <= _MAX_ELEMENTS else type(value)
-    if isinstance(value, itertools.count) or _is_numpys(value, "generic"):
+    if isinstance(value, itertools.count) or _is_numpy_type(value, "generic"):
         return repr(value)
     state = _generator_state(value)
     return type(value) if state is None else copy.copy(state)
@@ -339,7 +336,7 @@ def _equal(left: Any, right: Any) -> bool:
         return torch.equal(left, right) or (
             left.is_floating_point() and torch.allclose(left, right, tolerance, 0, equal_nan=True)
         )
-    if _is_array(left):
+    if is_array(left):
         return bool(left.tobytes() == right.tobytes())
     # NaN equals itself only as text.
     return bool(left == right or (isinstance(left, float) and repr(left) == repr(right)))

@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from roundpen import _autocast, _interpreter, _tracing
+from roundpen._archive import memory_key
 from roundpen._call import PREFIX, Call
 from roundpen._caveats import Caveats
 from roundpen._modes import Modes
@@ -63,7 +64,7 @@ class Stepper:
         self.weights: dict[str, Tensor] = _named_weights(call)
         self.state = Snapshot(call.model)
         self._originals = {w: (w.data, w.requires_grad, w.grad) for w in self.weights.values()}
-        copies = {_memory(weight): weight for weight in self._originals}
+        copies = {memory_key(weight): weight for weight in self._originals}
         self._copies = {key: weight.detach().clone() for key, weight in copies.items()}
 
     @contextmanager
@@ -86,11 +87,11 @@ class Stepper:
             module = self.call.get_submodule(owner)
             (module._parameters if key in module._parameters else module._buffers)[key] = weight
         for weight, (data, _, _) in self._originals.items():
-            if _memory(weight) != _memory(data):
+            if memory_key(weight) != memory_key(data):
                 weight.data = data
             # A weight that did not change may be one that cannot be written, as an expanded one.
-            if not torch.equal(data, self._copies[_memory(data)]):
-                data.copy_(self._copies[_memory(data)])
+            if not torch.equal(data, self._copies[memory_key(data)]):
+                data.copy_(self._copies[memory_key(data)])
 
     def eager_forward(self, batch: Batch) -> dict[str, Tensor]:
         with self._settings(batch):
@@ -123,7 +124,7 @@ class Stepper:
     ) -> Iterator[Step]:
         """Runs on the copies of the weights, so the model cannot be run and restored afterwards."""
         weights = {
-            name: self._copies[_memory(weight)].requires_grad_(weight.requires_grad)
+            name: self._copies[memory_key(weight)].requires_grad_(weight.requires_grad)
             for name, weight in self.weights.items()
         }
         constants = {k: v.detach().clone() for k, v in program.constants.items()}
@@ -188,11 +189,6 @@ class Stepper:
 def _named_weights(call: Call) -> dict[str, Tensor]:
     parameters = dict(call.named_parameters(remove_duplicate=False))
     return parameters | dict(call.named_buffers(remove_duplicate=False))
-
-
-def _memory(tensor: Tensor) -> tuple[Any, ...]:
-    """Equal for the weights that an archive stores as one."""
-    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _cloned(batch: Batch) -> Batch:

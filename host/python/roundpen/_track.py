@@ -64,11 +64,11 @@ class Run(Trackers):
     ) -> None:
         try:
             self.finish(status_after(error))
-        except OSError as own:
+        except OSError as finish_error:
             if error is None:
                 raise
             # The loop's own exception matters more, and is often the cause of this one.
-            print(f"error: {own}", file=sys.stderr)
+            print(f"error: {finish_error}", file=sys.stderr)
 
     def rewind(self, step: int) -> None:
         """Takes back what was logged after `step`, here and in every tracker."""
@@ -115,7 +115,7 @@ def track(
     """
     folder, (rank, ranks) = Path(os.path.abspath(out)), find_rank(rank, ranks)
     listed = [trackers] if isinstance(trackers, str | Mapping | os.PathLike) else trackers or []
-    entries = [own if isinstance(own, Mapping) else {"use": own} for own in listed]
+    entries = [entry if isinstance(entry, Mapping) else {"use": entry} for entry in listed]
     settings = {
         "name": folder.name if name is None else name,
         "trackers": plain(entries, "trackers"),

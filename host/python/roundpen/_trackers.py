@@ -13,7 +13,7 @@ Count = SupportsIndex | None
 
 
 class Steps:
-    """Who says at which step a record is. Here it is the Trainer's loop."""
+    """Gives records their step and epoch. This base class takes those of the Trainer's loop."""
 
     def apply(self, handle: Any, step: Count, epoch: Count) -> Any:
         if step is not None or epoch is not None:
@@ -22,7 +22,7 @@ class Steps:
 
 
 class NamedSteps(Steps):
-    """The caller says it."""
+    """Takes the step and the epoch that the caller passes."""
 
     def apply(self, handle: Any, step: Count, epoch: Count, is_side_count: bool = False) -> Any:
         step = None if step is None else as_count(step, "step")
@@ -40,7 +40,7 @@ class Trackers:
     """
 
     def __init__(self, handle: Any = None) -> None:
-        self._own = handle
+        self._native_handle = handle
         self._steps = NamedSteps() if handle is None else Steps()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -53,9 +53,9 @@ class Trackers:
 
     @property
     def _handle(self) -> Any:
-        if self._own is None:
-            self._own = tracking().Trackers()
-        return self._own
+        if self._native_handle is None:
+            self._native_handle = tracking().Trackers()
+        return self._native_handle
 
     def _at(self, step: Count, epoch: Count) -> Any:
         return self._steps.apply(self._handle, step, epoch)

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from roundpen._batch import takes
+from roundpen._batch import IGNORED_LABEL, takes
 
-_IGNORED_LABEL = -100
 _NEXT_TOKEN_RESULT = "CausalLMOutput"
 _EACH_TOKEN_RESULTS = (
     "MaskedLMOutput",
@@ -27,18 +26,18 @@ def default_arguments(model: torch.nn.Module) -> dict[str, Any]:
 def needs_asking_for_loss(model: torch.nn.Module) -> bool:
     """Whether it computes a loss only under `return_loss=True`, as CLIP does."""
     model = getattr(model, "get_base_model", lambda: model)()
-    is_theirs = type(model).__module__.startswith("transformers.")
-    return is_theirs and "return_loss" in inspect.signature(model.forward).parameters
+    is_from_transformers = type(model).__module__.startswith("transformers.")
+    return is_from_transformers and "return_loss" in inspect.signature(model.forward).parameters
 
 
 def loss_weight(result: Any, batch: Mapping[str, Any]) -> torch.Tensor | None:
     """The number of tokens that a language model's loss is the mean over."""
     labels, kind = batch.get("labels"), type(result)
-    is_theirs = kind.__module__.startswith("transformers.")
-    if not (is_theirs and isinstance(labels, torch.Tensor) and labels.dim() == 2):
+    is_from_transformers = kind.__module__.startswith("transformers.")
+    if not (is_from_transformers and isinstance(labels, torch.Tensor) and labels.dim() == 2):
         return None
     if _NEXT_TOKEN_RESULT in kind.__name__ and "input_ids" in batch:
-        return (labels[:, 1:] != _IGNORED_LABEL).sum()
+        return (labels[:, 1:] != IGNORED_LABEL).sum()
     if kind.__name__.startswith(_EACH_TOKEN_RESULTS):
-        return (labels != _IGNORED_LABEL).sum()
+        return (labels != IGNORED_LABEL).sum()
     return None

@@ -22,7 +22,7 @@ def as_array(value: Any) -> Any:
         value = value.double() if value.is_floating_point() else value
         return value.numpy()
     array = np.asarray(value)
-    # JAX brings one, and other narrow floats, of which NumPy knows only the size.
+    # JAX adds bfloat16 and other narrow floats, which NumPy sees as raw bytes.
     is_narrow_float = array.dtype.kind == "V" and "float" in array.dtype.name
     return array.astype(np.float64) if is_narrow_float else array
 
@@ -94,10 +94,10 @@ def _in_json_types(value: Any) -> Any:
     if isinstance(value, str | int | float | None):
         return value
     if isinstance(value, Mapping):
-        return {str(key): _in_json_types(own) for key, own in value.items()}
+        return {str(key): _in_json_types(item) for key, item in value.items()}
     if isinstance(value, Sequence | set | frozenset) and not isinstance(value, bytes):
         items = sorted(value, key=str) if isinstance(value, set | frozenset) else value
-        return [_in_json_types(own) for own in items]
+        return [_in_json_types(item) for item in items]
     if isinstance(value, type):
         return value.__name__
     if isinstance(value, argparse.Namespace):

@@ -35,7 +35,7 @@ class Tracker(GeneralTracker):
     ) -> None:
         super().__init__()
         self._run = LazyRun(out, trackers, resume, options)
-        _offer_on_every_rank()
+        _patch_get_tracker()
 
     @property
     def tracker(self) -> Run:
@@ -79,16 +79,16 @@ class Tracker(GeneralTracker):
 
 
 @functools.cache
-def _offer_on_every_rank() -> None:
+def _patch_get_tracker() -> None:
     """Off the main rank, `get_tracker` gives a blank tracker that has no `log_images`, whatever the
     tracker asks for. There is no other way to change that. Other trackers are left as they are."""
     original = Accelerator.get_tracker
 
     @functools.wraps(original)
     def get_tracker(accelerator: Any, name: str, unwrap: bool = False) -> Any:
-        for own in accelerator.log_with:
-            if isinstance(own, Tracker) and own.name == name:
-                return own.tracker if unwrap else own
+        for tracker in accelerator.log_with:
+            if isinstance(tracker, Tracker) and tracker.name == name:
+                return tracker.tracker if unwrap else tracker
         return original(accelerator, name, unwrap)
 
     Accelerator.get_tracker = get_tracker

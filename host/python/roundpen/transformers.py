@@ -33,16 +33,16 @@ class Callback(TrainerCallback):
         self._run = LazyRun(out, trackers, resume, options)
         self._out, self._trials = self._run.out, 0
         self._arguments = self._run._trackers, resume, options
-        self._place: tuple[int | None, int | None] = None, None
+        self._rank_and_world_size: tuple[int | None, int | None] = None, None
         self._is_training = False
 
     @property
     def run(self) -> Run:
         """The whole tracker handle, which works on every rank."""
-        return self._run.open(*self._place)
+        return self._run.open(*self._rank_and_world_size)
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._place = args.process_index, args.world_size
+        self._rank_and_world_size = args.process_index, args.world_size
 
     def on_train_begin(
         self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any
@@ -78,11 +78,11 @@ class Callback(TrainerCallback):
         self.on_evaluate(args, state, control)
 
     def _log(self, args: Any, state: Any, logs: Mapping[str, Any]) -> None:
-        self._place = args.process_index, args.world_size
+        self._rank_and_world_size = args.process_index, args.world_size
         if not self._is_training:
             # A new Trainer evaluates at step 0, whichever weights its model has.
             self.run._attempt.keep_history()
-        values = {name: own for name, own in rewrite_logs(logs).items() if _can_be_logged(own)}
+        values = {name: v for name, v in rewrite_logs(logs).items() if _can_be_logged(v)}
         # The Trainer counts 1.0 at the end of the first epoch.
         epoch = max(math.ceil(state.epoch or 0) - 1, 0)
         log_values(self.run, values, state.global_step, epoch)
