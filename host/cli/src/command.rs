@@ -97,7 +97,7 @@ pub fn run_command_line() -> ExitCode {
     run_arguments(std::env::args_os())
 }
 
-/// Runs the command in Python, which owns no more of the process than its entry.
+/// Runs the command inside a Python interpreter, which leaves the whole process to it.
 pub fn run_with_supplier(
     arguments: Vec<OsString>,
     supplier: Option<Box<dyn Supplier + Send + Sync>>,

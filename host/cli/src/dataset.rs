@@ -60,7 +60,7 @@ impl<D: Dataset> From<D> for Set {
 impl Set {
     /// A stream. For each pass, `open(epoch, rank, ranks)` gives that rank's own batches.
     ///
-    /// An epoch lasts until every rank's stream has ended; a rank whose own ended earlier joins the
+    /// An epoch lasts until every rank's stream has ended; a rank whose stream ended earlier joins the
     /// remaining updates without rows. A batch without rows is skipped. A resume opens the stream
     /// again and drops the batches that were used, so it is exact if the stream repeats itself.
     pub fn stream<I>(open: impl FnMut(u64, usize, usize) -> Result<I> + 'static) -> Self
@@ -181,10 +181,10 @@ fn rows_of(tensor: &Tensor) -> usize {
 fn to_batch(tensors: &NamedTensors) -> Result<Batch> {
     let mut batch = Batch { tensors: Vec::new(), rows: tensors.rows() };
     for (name, tensor) in tensors.iter() {
-        let (own, rows) = (rows_of(tensor), batch.rows);
+        let (tensor_rows, rows) = (rows_of(tensor), batch.rows);
         ensure!(
-            own == rows,
-            "a batch's tensor \"{name}\" has {own} rows, but its first has {rows}"
+            tensor_rows == rows,
+            "a batch's tensor \"{name}\" has {tensor_rows} rows, but its first has {rows}"
         );
         batch.tensors.push((name.into(), to_array(tensor)?));
     }

@@ -82,7 +82,7 @@ fn all_reduce(hardware: &Hardware, config: &TrainerConfig, ranks: usize) -> Resu
     let socket =
         TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot listen on loopback")?;
     let (port, listener) = (socket.local_addr()?.port(), socket.into_raw_fd());
-    let take_part = |rank: usize| -> Result<_> {
+    let run_rank = |rank: usize| -> Result<_> {
         let device = hardware.claim(config, rank, ranks, None)?;
         let rendezvous = Rendezvous {
             rank,
@@ -102,7 +102,7 @@ fn all_reduce(hardware: &Hardware, config: &TrainerConfig, ranks: usize) -> Resu
         Ok(group)
     };
     thread::scope(|scope| {
-        let threads: Vec<_> = (0..ranks).map(|rank| scope.spawn(move || take_part(rank))).collect();
+        let threads: Vec<_> = (0..ranks).map(|rank| scope.spawn(move || run_rank(rank))).collect();
         let groups =
             threads.into_iter().map(|t| t.join().map_err(|_| anyhow!("a rank panicked"))?);
         groups.collect::<Result<Vec<_>>>().map(|_| format!("ok between {ranks} local ranks"))

@@ -24,7 +24,7 @@ use crate::progress;
 pub use crate::world::Seat;
 use crate::world::World;
 
-/// A rank that has met the others.
+/// A rank that is connected to the others.
 pub struct Guest {
     world: World,
     seat: Seat,
@@ -58,7 +58,7 @@ impl Guest {
         Ok(Hardware::choose(trainer)?.gpus)
     }
 
-    /// Collective, unless it is to be `alone`: meets the ranks that the environment describes.
+    /// Collective, unless it is to be `alone`: connects to the ranks that the environment describes.
     pub fn connect(trainer: &TrainerConfig, alone: bool) -> Result<Self> {
         let flags = ClusterFlags::default();
         let member = if alone { None } else { detect::member(&flags)? };
@@ -92,13 +92,9 @@ impl Guest {
         let failed = |error| NotStarted::Failed(world.report_failure(error));
         logging::set_rank(seat.rank, seat.ranks);
         if let (Weights::Trained(resume), true) = (&mut weights, member.is_restart) {
-            resume.after_restart(member.is_ours, &config.out);
+            resume.after_restart(member.has_our_launcher, &config.out);
         }
-        let output = if matches!(weights, Weights::Trained(_)) {
-            Output::RunFolder
-        } else {
-            Output::Nowhere
-        };
+        let output = if weights.is_trained() { Output::RunFolder } else { Output::Nowhere };
 
         let supplied = self
             .check_device(&config)
@@ -109,16 +105,16 @@ impl Guest {
         let prepared = supplied.and_then(|supplied| {
             inputs::prepare(request, supplied, &DataUse::default(), seat.device, seat.ranks)
         });
-        let prepared = self.agree(prepared)?;
+        let prepared = self.share_errors(prepared)?;
         prepared
             .compare_ranks(&*world.ranks(), world.hardware.device)
             .map_err(NotStarted::Refused)?;
-        let mut ready = self.agree(prepared.claim_folder())?;
+        let mut ready = self.share_errors(prepared.claim_folder())?;
 
         supplier.connect(world.ranks()).map_err(failed)?;
         world.distribute(&mut ready.inputs().engine).map_err(failed)?;
         if output == Output::RunFolder {
-            world.announce(ready.training());
+            world.log_layout(ready.training());
         }
         let work = |session: Session<'_>| Ok(work(session));
         ready.run(world.ranks(), interrupt, progress::watcher(), work).map_err(failed)
@@ -134,7 +130,7 @@ impl Guest {
         Ok(())
     }
 
-    fn agree<T>(&self, own: Result<T>) -> Result<T, NotStarted> {
-        self.world.agree(own).map_err(NotStarted::Failed)?.map_err(NotStarted::Refused)
+    fn share_errors<T>(&self, local: Result<T>) -> Result<T, NotStarted> {
+        self.world.share_errors(local).map_err(NotStarted::Failed)?.map_err(NotStarted::Refused)
     }
 }

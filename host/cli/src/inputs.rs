@@ -9,13 +9,13 @@ use roundpen_core::plugin::Scheduler;
 use roundpen_core::ranks::Ranks;
 use roundpen_data::Sets;
 use roundpen_data::config::SourceConfig;
-use roundpen_run::{DataRecord, DataUse, Inputs, Prepared, Request, RunConfig, Weights};
+use roundpen_run::{DataRecord, DataUse, Inputs, Prepared, Request, RunConfig};
 use roundpen_torch::foreign::ForeignOptimizer;
 use roundpen_torch::{Model, TorchEngine};
 
 use crate::world::Seat;
 
-/// Python, as the maker of some of a run's inputs.
+/// Makes the inputs of a run that come from Python: the model, the optimizers or the datasets.
 pub trait Supplier {
     /// Makes them, and changes the settings that they decide, such as a `DataLoader`'s batch size.
     fn supply(&self, config: &mut RunConfig, seat: &Seat, trains: bool) -> Result<Supplied>;
@@ -23,7 +23,7 @@ pub trait Supplier {
     /// Gives it the other ranks before [`Supplier::supply`], which then shards the model.
     fn meet(&self, ranks: Arc<dyn Ranks>) -> Result<()>;
 
-    /// Collective: connects `torch.distributed`, once the ranks have met.
+    /// Collective: connects `torch.distributed`, after the host's own ranks are connected.
     fn connect(&self, ranks: Arc<dyn Ranks>) -> Result<()>;
 }
 
@@ -61,7 +61,7 @@ pub(crate) fn prepare<'a>(
     device: tch::Device,
     ranks: usize,
 ) -> Result<Prepared<'a, Box<TorchEngine>>> {
-    let (config, trains) = (request.config, matches!(request.weights, Weights::Trained(_)));
+    let (config, trains) = (request.config, request.weights.is_trained());
     roundpen_run::prepare(request, |training| {
         let Supplied { model, optimizers, schedulers, train, val, test } = supplied;
         let (files, mut record) = open_files(&request, data)?;

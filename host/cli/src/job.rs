@@ -58,24 +58,24 @@ impl Job {
         let python = python::supplier_for(&self.config)?;
         let member = detect::member(&self.cluster)?;
         if let Some(member) = &member {
-            // Another launcher ends ranks with a signal when one refuses its input, so until they
-            // have met, theirs keep the default.
-            if member.is_ours {
+            // Other launchers end all ranks with a signal when one refuses its input, so their ranks
+            // must not catch signals until they are connected.
+            if member.has_our_launcher {
                 self.catch_signals()?;
             }
             logging::set_rank(member.rank, member.ranks);
-            logging::set_quiet(member.is_checked());
+            logging::set_quiet(member.is_input_checked());
             if let (Weights::Trained(resume), Output::RunFolder, true) =
                 (&mut self.weights, self.output, member.is_restart)
             {
-                resume.after_restart(member.is_ours, &self.config.out);
+                resume.after_restart(member.has_our_launcher, &self.config.out);
             }
         }
         let (trainer, hardware) = (&self.config.trainer, Hardware::choose(&self.config.trainer)?);
         let status =
             match launch::role(member, &self.cluster, self.max_restarts, trainer, &hardware)? {
                 Role::Launcher(cluster) => self.launch(&cluster, &hardware, python)?,
-                Role::Rank(member) => self.take_part(member, hardware, python, work)?,
+                Role::Rank(member) => self.run_rank(member, hardware, python, work)?,
             };
         Ok(status.into())
     }
@@ -103,7 +103,7 @@ impl Job {
         Ok(cluster.run(port, lock.as_ref().map(|lock| (&self.config, lock)), self.max_restarts))
     }
 
-    fn take_part(
+    fn run_rank(
         &mut self,
         member: Member,
         hardware: Hardware,
@@ -113,26 +113,26 @@ impl Job {
         let (trainer, is_main) = (&self.config.trainer, member.rank == 0);
         let device =
             hardware.claim(trainer, member.local_rank, member.local_ranks, member.own_cores)?;
-        // Sharding a model takes all ranks. Any other input is checked before they meet.
-        let mut early = None;
+        // Sharding a model takes all ranks. Any other input is checked before they connect.
+        let mut early_world = None;
         if let Some(python) = python.filter(|_| trainer.is_sharded()) {
             logging::set_quiet(false);
             let world = match World::join(&member, hardware.clone(), &device, trainer) {
-                Ok(world) => early.insert(world),
-                Err(error) => return not_met(error),
+                Ok(world) => early_world.insert(world),
+                Err(error) => return connection_failed(error),
             };
             python.meet(world.ranks())?;
         }
         let supplied = self.supply(python, &Seat::new(&member, &device));
         let (trainer, request) =
-            (&self.config.trainer, self.request(is_main, is_main && !member.is_ours));
+            (&self.config.trainer, self.request(is_main, is_main && !member.has_our_launcher));
         let prepared = supplied.and_then(|supplied| {
             inputs::prepare(request, supplied, &self.data, device.device, member.ranks)
         });
         logging::set_quiet(false);
 
-        let (prepared, world) = match early {
-            Some(world) => match world.agree(prepared) {
+        let (prepared, world) = match early_world {
+            Some(world) => match world.share_errors(prepared) {
                 Ok(Ok(prepared)) => (prepared, world),
                 Ok(Err(refusal)) => {
                     tracing::error!("{refusal:#}");
@@ -142,7 +142,7 @@ impl Job {
             },
             None => match (prepared?, World::join(&member, hardware, &device, trainer)) {
                 (prepared, Ok(world)) => (prepared, world),
-                (_, Err(error)) => return not_met(error),
+                (_, Err(error)) => return connection_failed(error),
             },
         };
         self.catch_signals()?;
@@ -153,7 +153,7 @@ impl Job {
         let connected = python.map_or(Ok(()), |python| python.connect(world.ranks()));
         let status = connected.and_then(|()| {
             world.distribute(&mut ready.inputs().engine)?;
-            world.announce(ready.training());
+            world.log_layout(ready.training());
             let work = |session: Session<'_>| work(session, Context { is_main, class_names });
             ready.run(world.ranks(), signals::interrupt(), progress::watcher(), work)
         });
@@ -162,15 +162,15 @@ impl Job {
 
     /// Only training has anything to save; a signal ends other work at once.
     fn catch_signals(&self) -> Result<()> {
-        let catching = signals::catch()?;
-        if matches!(self.weights, Weights::Trained(_)) {
-            catching.until_exit();
+        let guard = signals::catch()?;
+        if self.weights.is_trained() {
+            guard.until_exit();
         }
         Ok(())
     }
 
     fn supply(&mut self, python: Option<&dyn Supplier>, seat: &Seat) -> Result<Supplied> {
-        let trains = matches!(self.weights, Weights::Trained(_));
+        let trains = self.weights.is_trained();
         python
             .map_or(Ok(Supplied::default()), |python| python.supply(&mut self.config, seat, trains))
     }
@@ -181,8 +181,8 @@ impl Job {
     }
 }
 
-/// The end of a rank that could not meet the others, which is bad input if one of them refused its own.
-fn not_met(error: anyhow::Error) -> Result<u8> {
+/// The result of a rank that could not connect. It is bad input if another rank refused its input.
+fn connection_failed(error: anyhow::Error) -> Result<u8> {
     if error.is::<Refusal>() { Err(error) } else { Ok(failed(&error)) }
 }
 

@@ -66,6 +66,7 @@ mod config;
 mod dataset;
 mod doctor;
 mod eval;
+mod eval_flags;
 mod flags;
 #[doc(hidden)]
 pub mod guest;

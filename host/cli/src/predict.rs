@@ -10,7 +10,7 @@ use roundpen_core::run::Status;
 use roundpen_outputs::Predictions;
 use roundpen_run::{RunFile, Weights};
 
-use crate::eval::Subject;
+use crate::eval_flags::EvalFlags;
 use crate::flags::RunFlags;
 use crate::job::{self, Job};
 
@@ -27,7 +27,7 @@ pub(crate) struct Args {
     #[command(flatten)]
     pub run: RunFlags,
     #[command(flatten)]
-    subject: Subject,
+    eval: EvalFlags,
     /// The file to write: NAME.safetensors or NAME.csv
     #[arg(long, value_name = "FILE")]
     output: PathBuf,
@@ -36,16 +36,16 @@ pub(crate) struct Args {
     select: Vec<String>,
 }
 
-pub(crate) fn run(Args { run, subject, output, mut select }: Args) -> Result<ExitCode> {
+pub(crate) fn run(Args { run, eval, output, mut select }: Args) -> Result<ExitCode> {
     let (file, mut config) = run.read(None)?;
-    let (split, mut data) = subject.narrow(&file, &mut config, false)?;
-    refuse_an_input(&output, &file, &subject).context("--output")?;
+    let (split, mut data) = eval.select_split(&file, &mut config, false)?;
+    refuse_an_input(&output, &file, &eval).context("--output")?;
     let mut predictions = Predictions::new(&output).context("--output")?;
     let mut seen = std::collections::BTreeSet::new();
     select.retain(|name| seen.insert(name.clone()));
 
     data.predicts = true;
-    let job = Job { data, ..Job::new(config, run, Weights::Loaded(subject.checkpoint)) };
+    let job = Job { data, ..Job::new(config, run, Weights::Loaded(eval.checkpoint)) };
     job.run(|session, job::Context { is_main, class_names }| {
         let summary = session.predict(split, &select, &mut |outputs| predictions.push(&outputs));
         if is_main && summary.status == Status::Finished {
@@ -57,15 +57,15 @@ pub(crate) fn run(Args { run, subject, output, mut select }: Args) -> Result<Exi
 }
 
 /// Data and weights have the same extensions as predictions, so one slip could replace them.
-fn refuse_an_input(output: &Path, file: &RunFile, subject: &Subject) -> Result<()> {
-    let checkpoint = &subject.checkpoint;
+fn refuse_an_input(output: &Path, file: &RunFile, eval: &EvalFlags) -> Result<()> {
+    let checkpoint = &eval.checkpoint;
     let identity = |path: &Path| path.metadata().ok().map(|found| (found.dev(), found.ino()));
-    let Some(own) = identity(output) else { return Ok(()) };
+    let Some(output_id) = identity(output) else { return Ok(()) };
     let weights = ["model.safetensors", "optimizer.safetensors"].map(|name| checkpoint.join(name));
     let inputs =
-        [&weights[..], &[checkpoint.to_owned()], &file.inputs()?, &subject.inputs()?].concat();
+        [&weights[..], &[checkpoint.to_owned()], &file.inputs()?, &eval.inputs()?].concat();
     ensure!(
-        inputs.iter().all(|input| identity(input) != Some(own)) && !is_a_runs_result(output),
+        inputs.iter().all(|input| identity(input) != Some(output_id)) && !is_a_runs_result(output),
         "{} is one of the run's own files; name another",
         output.display()
     );

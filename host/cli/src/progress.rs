@@ -14,10 +14,10 @@ const LINE_PERIOD: Duration = Duration::from_secs(15);
 
 pub(crate) fn watcher() -> Box<dyn Watcher> {
     let now = Instant::now();
-    Box::new(Display { bar: None, started: (now, 0), last_step: None, shown: now })
+    Box::new(ProgressDisplay { bar: None, started: (now, 0), last_step: None, shown: now })
 }
 
-struct Display {
+struct ProgressDisplay {
     bar: Option<ProgressBar>,
     /// When this attempt began, and at which step.
     started: (Instant, u64),
@@ -25,7 +25,7 @@ struct Display {
     shown: Instant,
 }
 
-impl Watcher for Display {
+impl Watcher for ProgressDisplay {
     fn start(&mut self, step: u64, last_step: Option<u64>) {
         (self.started, self.last_step) = ((Instant::now(), step), last_step);
         let is_dumb = std::env::var_os("TERM").is_none_or(|term| term == "dumb");
@@ -82,7 +82,7 @@ impl Watcher for Display {
     }
 }
 
-impl Drop for Display {
+impl Drop for ProgressDisplay {
     fn drop(&mut self) {
         if let Some(bar) = &self.bar {
             logging::set_terminal(None);

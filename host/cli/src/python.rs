@@ -26,7 +26,8 @@ pub(crate) fn set_supplier(
     }
 }
 
-/// Python, if the run needs it. The binary becomes Python then, and this returns only an error.
+/// The supplier, if the run names Python code. A process that has none is replaced with
+/// `python -m roundpen`, and this then returns only if that fails.
 pub(crate) fn supplier_for(config: &RunConfig) -> Result<Option<&'static dyn Supplier>> {
     match SUPPLIER.get() {
         _ if !config.needs_python() => return Ok(None),

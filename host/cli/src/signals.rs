@@ -13,17 +13,17 @@ static INTERRUPT: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 static HAD_CTRL_C: AtomicBool = AtomicBool::new(false);
 static CATCHERS: AtomicUsize = AtomicUsize::new(0);
 
-/// While one exists the signals are caught; otherwise they do what they always do.
-pub(crate) struct Catching(());
+/// While one exists the signals are caught; otherwise they have their default action.
+pub(crate) struct CatchGuard(());
 
-impl Catching {
+impl CatchGuard {
     /// Goes on catching, so that a second SIGTERM cannot change the exit status either.
     pub fn until_exit(self) {
         std::mem::forget(self);
     }
 }
 
-impl Drop for Catching {
+impl Drop for CatchGuard {
     fn drop(&mut self) {
         if CATCHERS.fetch_sub(1, SeqCst) == 1 {
             INTERRUPT.store(false, SeqCst);
@@ -32,16 +32,16 @@ impl Drop for Catching {
     }
 }
 
-pub(crate) fn catch() -> Result<Catching> {
+pub(crate) fn catch() -> Result<CatchGuard> {
     static INSTALLED: OnceLock<std::io::Result<()>> = OnceLock::new();
     CATCHERS.fetch_add(1, SeqCst);
-    let catching = Catching(());
+    let guard = CatchGuard(());
     INSTALLED
         .get_or_init(install)
         .as_ref()
         .map_err(|error| anyhow!("cannot catch signals: {error}"))?;
     set_mask(libc::SIG_UNBLOCK);
-    Ok(catching)
+    Ok(guard)
 }
 
 /// Lets the signals end the process again, when it will have nothing to save.
@@ -55,8 +55,8 @@ pub(crate) fn interrupt() -> Arc<AtomicBool> {
     INTERRUPT.clone()
 }
 
-/// Holds the signals back until [`catch`], also across `exec`. It is async-signal-safe.
-pub(crate) fn hold_back() {
+/// Blocks the signals until [`catch`], also across `exec`. It is async-signal-safe.
+pub(crate) fn block() {
     set_mask(libc::SIG_BLOCK);
 }
 

@@ -1,4 +1,4 @@
-//! The library's front door.
+//! The library's `Trainer`.
 
 use anyhow::{Result, bail};
 use roundpen_core::config::Device;
@@ -33,7 +33,7 @@ pub struct Trainer {
 impl Trainer {
     /// Makes a trainer for `model`, and moves the model to this rank's device.
     ///
-    /// The first trainer of a process settles its device, precision and ranks, and a later one that
+    /// The first trainer of a process fixes its device, precision and ranks, and a later one that
     /// asks for others is refused. If several ranks are asked for and no launcher has started them,
     /// this starts them as copies of the program, waits, and **exits** with their status.
     pub fn new(config: crate::config::RunConfig, model: impl Model + 'static) -> Result<Self> {
@@ -86,7 +86,7 @@ impl Trainer {
     ) -> Result<Summary> {
         let (sources, mut resume, world) = (data.into_sources()?, self.resume.clone(), self.world);
         if world.member.is_restart {
-            resume.after_restart(world.member.is_ours, &self.config.out);
+            resume.after_restart(world.member.has_our_launcher, &self.config.out);
         }
         let _catching = signals::catch()?;
         let summary = self.run(sources, &Weights::Trained(resume), Output::RunFolder, |session| {
@@ -124,13 +124,13 @@ impl Trainer {
         let prepared = roundpen_run::prepare(request, |_| {
             Ok(Inputs { engine, sources, record: None, class_names: None, schedulers: Vec::new() })
         })?;
-        let is_training = matches!(weights, Weights::Trained(_));
+        let is_training = weights.is_trained();
         if is_training {
             prepared.compare_ranks(&*world.ranks(), world.hardware.device)?;
         }
         let ready = prepared.claim_folder()?;
         if is_training {
-            world.announce(ready.training());
+            world.log_layout(ready.training());
         }
         ready.run(world.ranks(), signals::interrupt(), progress::watcher(), work)
     }

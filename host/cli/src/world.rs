@@ -1,4 +1,4 @@
-//! This process's place among the ranks, settled once and shared by all its trainers.
+//! This process's rank and process group, set up once and shared by all its trainers.
 
 use std::sync::{Arc, OnceLock};
 
@@ -93,16 +93,17 @@ impl World {
         self.group.clone().map_or(Ok(()), |group| engine.join(group))
     }
 
-    /// Collective: if any rank refuses its input, all do. That is the inner error.
-    pub fn agree<T>(&self, own: Result<T>) -> Result<Result<T>> {
-        let cause = own.as_ref().err().map(|error| format!("{error:#}")).unwrap_or_default();
+    /// Collective: gives every rank an error if any rank has one. The outer error is a failure of the
+    /// collective itself.
+    pub fn share_errors<T>(&self, local: Result<T>) -> Result<Result<T>> {
+        let cause = local.as_ref().err().map(|error| format!("{error:#}")).unwrap_or_default();
         let causes = self.ranks().all_gather(cause.as_bytes())?;
         let first = causes.iter().enumerate().find(|(_, cause)| !cause.is_empty());
-        Ok(own.and_then(|own| match first {
+        Ok(local.and_then(|value| match first {
             Some((rank, cause)) => {
                 Err(anyhow!("rank {rank} refused its input: {}", String::from_utf8_lossy(cause)))
             }
-            None => Ok(own),
+            None => Ok(value),
         }))
     }
 
@@ -111,8 +112,8 @@ impl World {
         self.ranks().fail(&format!("{error:#}")).map_or(error, |account| anyhow!(account))
     }
 
-    /// Says how the run is laid out. Each run does so once.
-    pub fn announce(&self, config: &TrainingConfig) {
+    /// Logs the ranks, the device and the batch sizes, on the main rank.
+    pub fn log_layout(&self, config: &TrainingConfig) {
         if self.member.rank > 0 {
             return;
         }

@@ -44,7 +44,7 @@ pub struct DataRecord {
 pub struct DataUse {
     /// For `eval` and `predict`: what stands in for the training set.
     record: Option<DataRecord>,
-    /// They wait for [`Self::open`], since until then every rank would print them.
+    /// Logged by [`Self::open`], since before then every rank would print them.
     warnings: Vec<String>,
     /// Whether it only predicts, so that it needs no labels.
     pub predicts: bool,
@@ -100,9 +100,8 @@ impl DataUse {
             (Weights::Trained(_), Some(folder)) => DataRecord::read(folder)?,
             _ => self.record.clone(),
         };
-        let is_kept = matches!(request.weights, Weights::Trained(_))
-            && request.is_main
-            && request.output == Output::RunFolder;
+        let is_kept =
+            request.weights.is_trained() && request.is_main && request.output == Output::RunFolder;
         let fingerprints = if is_kept { fingerprints(data) } else { Ok(BTreeMap::new()) };
         let (source, mut data) = (data.train.clone(), data.clone());
         if let Some(tokens) =
@@ -112,7 +111,7 @@ impl DataUse {
         }
         if let Some(saved) = &saved {
             // A file that cannot be hashed cannot be opened either, which gives the better message.
-            fingerprints.iter().for_each(|now| saved.say_changes(now));
+            fingerprints.iter().for_each(|now| saved.warn_of_changes(now));
             inherit_tokenizer(&mut data);
         }
 
@@ -120,8 +119,8 @@ impl DataUse {
             Some(DataRecord { schema, mlp, notes, .. }) => (Some(schema), mlp, Some(notes)),
             None => (None, None, None),
         };
-        let is_of_release = earlier_run.is_some() && schema.is_none();
-        let guessing = if is_of_release { Guessing::Release0_1 } else { Guessing::Current };
+        let is_from_release_0_1 = earlier_run.is_some() && schema.is_none();
+        let guessing = if is_from_release_0_1 { Guessing::Release0_1 } else { Guessing::Current };
         let targets = match self.predicts {
             false => Targets::Required,
             true if request.config.model.mlp.is_some() => Targets::Omitted,
@@ -175,7 +174,7 @@ impl DataRecord {
         serde_json::from_value(record).with_context(damaged).map(Some)
     }
 
-    fn say_changes(&self, now: &BTreeMap<String, String>) {
+    fn warn_of_changes(&self, now: &BTreeMap<String, String>) {
         for (key, hash) in now {
             if self.fingerprints.get(key).is_some_and(|earlier| earlier != hash) {
                 let kept =
@@ -191,11 +190,11 @@ impl DataRecord {
 
 /// The folder of the run whose weights this one loads or resumes from.
 fn earlier_run(Request { config, weights, .. }: &Request) -> Option<PathBuf> {
-    let own = || checkpoint::has_any(&config.out).then(|| config.out.clone());
+    let out = || checkpoint::has_any(&config.out).then(|| config.out.clone());
     match weights {
-        Weights::Trained(Resume::Newest) => own(),
+        Weights::Trained(Resume::Newest) => out(),
         Weights::Trained(Resume::From(path)) | Weights::Loaded(path) => {
-            run_folder(path).or_else(own)
+            run_folder(path).or_else(out)
         }
         Weights::Trained(Resume::Never) | Weights::Current => None,
     }
@@ -206,8 +205,9 @@ fn run_folder(path: &Path) -> Option<PathBuf> {
     // Through links, so that one named `best` leads to its own run.
     let path = path.canonicalize().ok()?;
     let folder = if path.is_dir() { &path } else { path.parent()? };
-    let has_any = |folder: &Path, names: &[&str]| names.iter().any(|own| folder.join(own).exists());
-    let checkpoints = folder.ancestors().skip(1).take(2).find(|own| own.ends_with("checkpoints"));
+    let has_any =
+        |folder: &Path, names: &[&str]| names.iter().any(|name| folder.join(name).exists());
+    let checkpoints = folder.ancestors().skip(1).take(2).find(|dir| dir.ends_with("checkpoints"));
     let is_a_run =
         |folder: &&Path| has_any(folder, &[FILE, "journal.jsonl"]) || checkpoint::has_any(folder);
     [Some(folder), checkpoints.and_then(Path::parent)]
@@ -221,9 +221,9 @@ fn fingerprints(data: &DataConfig) -> Result<BTreeMap<String, String>> {
     let val = data.val.iter().enumerate().map(|(i, source)| (format!("val.{i}"), source));
     let others = [("train", &data.train), ("test", &data.test)].into_iter();
     let mut all = BTreeMap::new();
-    for (name, source) in val.chain(others.filter_map(|(n, own)| Some((n.into(), own.as_ref()?)))) {
-        let own = source.fingerprints()?.into_iter();
-        all.extend(own.map(|(key, hash)| (format!("data.{name}.{key}"), hash)));
+    for (name, source) in val.chain(others.filter_map(|(n, set)| Some((n.into(), set.as_ref()?)))) {
+        let hashes = source.fingerprints()?.into_iter();
+        all.extend(hashes.map(|(key, hash)| (format!("data.{name}.{key}"), hash)));
     }
     Ok(all)
 }
@@ -233,7 +233,7 @@ fn inherit_tokenizer(data: &mut DataConfig) {
     let of_train = data.train.as_ref().and_then(|train| train.text.as_ref()?.tokenizer.clone());
     let sources = data.train.iter_mut().chain(&mut data.val).chain(&mut data.test);
     for text in sources.filter_map(|source| source.text.as_mut()) {
-        text.tokenizer.take_if(|own| Some(&*own) == of_train.as_ref());
+        text.tokenizer.take_if(|path| Some(&*path) == of_train.as_ref());
     }
 }
 
@@ -247,7 +247,7 @@ fn entry(source: &Option<SourceConfig>) -> Value {
 /// What a dataset's [`entry`] says apart from where its files are.
 fn settings_of(entry: &Value) -> BTreeMap<&str, &Value> {
     let kinds = entry.as_object().into_iter().flatten().filter(|(kind, _)| *kind != "tensors");
-    let settings = kinds.filter_map(|(_, own)| own.as_object()).flatten();
+    let settings = kinds.filter_map(|(_, table)| table.as_object()).flatten();
     let is_path = |key: &str| ["file", "folder", "tokenizer"].contains(&key);
     settings.map(|(key, value)| (&**key, value)).filter(|(key, _)| !is_path(key)).collect()
 }

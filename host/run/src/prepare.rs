@@ -59,6 +59,13 @@ pub enum Weights {
     Current,
 }
 
+impl Weights {
+    /// Whether the run trains them.
+    pub fn is_trained(&self) -> bool {
+        matches!(self, Self::Trained(_))
+    }
+}
+
 /// Where a run writes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Output {
@@ -80,7 +87,7 @@ pub struct Inputs<E> {
     pub record: Option<DataRecord>,
     /// The name of each class, by number, where the labels were words or folders.
     pub class_names: Option<Vec<String>>,
-    /// Schedulers that came with the optimizers. They move before those of the run file.
+    /// Schedulers that came with the optimizers. They step before those of the run file.
     pub schedulers: Vec<(PluginConfig, Box<dyn Scheduler>)>,
 }
 
@@ -137,7 +144,7 @@ pub fn prepare<'a, E: DerefMut<Target: Engine + Sized>>(
     let out = out.or((output == Output::RunFolder).then(|| config.out.clone()));
     let plugins = out.as_ref().map(|out| loaded.instantiate(config, out)).transpose()?;
     let mut plugins = plugins.unwrap_or_default();
-    if out.is_some() && matches!(weights, Weights::Trained(_)) {
+    if out.is_some() && weights.is_trained() {
         plugins.check(&training, &*inputs.engine)?;
     }
     plugins.schedulers.splice(0..0, inputs.schedulers.drain(..));
@@ -162,7 +169,7 @@ impl<'a, E: DerefMut<Target: Engine + Sized>> Prepared<'a, E> {
     }
 
     /// Collective: refuses ranks that differ in what they run, or on which kind of device. Every rank
-    /// finds the same.
+    /// gets the same result.
     pub fn compare_ranks(&self, ranks: &dyn Ranks, device: Device) -> Result<()> {
         let mut more = self.loaded.hashes();
         more.insert("the device".into(), device.to_string());
@@ -221,7 +228,7 @@ impl<E: DerefMut<Target: Engine + Sized>> Ready<'_, E> {
             checkpoint,
             ..
         } = self.prepared;
-        let trains = request.is_main && matches!(request.weights, Weights::Trained(_));
+        let trains = request.is_main && request.weights.is_trained();
         if let (true, Some(out), Some(record)) = (trains, &out, &inputs.record) {
             record.write(out)?;
         }

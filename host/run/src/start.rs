@@ -60,7 +60,7 @@ impl Resume {
                 ensure!(
                     ![folder::FINAL_WEIGHTS, &index]
                         .iter()
-                        .any(|own| config.out.join(own).exists()),
+                        .any(|name| config.out.join(name).exists()),
                     "{} holds a finished run, but no whole checkpoint to resume from. To train anew, \
                      choose another folder with --out; to go on from its weights, also set \
                      model.weights to its {}",

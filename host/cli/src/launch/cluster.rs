@@ -12,22 +12,22 @@ use roundpen_core::config::TrainerConfig;
 use roundpen_core::folder::{self, FolderLock};
 use roundpen_core::run::RunInfo;
 use roundpen_core::tracking;
+use roundpen_run::{LoadedPlugins, RunConfig};
 
 use super::environment::{LISTENER, RESTARTS};
 use super::flags::{Address, ClusterFlags, DEFAULT_PORT};
 use super::member::Member;
-use super::supervise::{self, Ending};
+use super::supervise::{self, Outcome};
 use crate::output::FAILED;
 use crate::signals;
-use roundpen_run::{LoadedPlugins, RunConfig};
 
 /// How long trackers get to hear of a failure that rank 0 could not tell them.
 const TRACKER_WAIT: Duration = Duration::from_secs(4);
 
-/// Between attempts, so that the other nodes' ranks have gone before new ones meet.
+/// Between attempts, so that the other nodes' ranks have gone before new ones connect.
 const PAUSE_BETWEEN_NODES: Duration = Duration::from_secs(5);
 
-/// More than any machine has GPUs, and few enough that a slip of the hand cannot bring one down.
+/// More than any machine has GPUs, and few enough that a typo cannot bring one down.
 const MOST_LOCAL_RANKS: usize = 128;
 
 /// The ranks of a run, and this node's part of them.
@@ -111,7 +111,7 @@ impl Cluster {
         Ok((0..self.local_ranks).map(of_rank).collect())
     }
 
-    /// This node's first rank, for the launcher to speak as when it starts none.
+    /// This node's first rank, as which a launcher that starts no rank reports bad input.
     pub(super) fn first_member(&self) -> Result<Member> {
         let listener = self.listen()?;
         let (host, port) = self.store_address(listener.as_ref())?;
@@ -137,7 +137,7 @@ impl Cluster {
         })
     }
 
-    /// On node 0, the socket on which ranks will meet. Ranks of one machine stay on loopback.
+    /// On node 0, the socket for the rendezvous. Ranks of one machine stay on loopback.
     pub fn listen(&self) -> Result<Option<TcpListener>> {
         let Some(Address { host, port }) = &self.master else {
             return Ok(Some(
@@ -174,19 +174,19 @@ impl Cluster {
     ) -> u8 {
         let mut restarts = 0;
         loop {
-            let ending = self.attempt(listener.take(), folder, restarts).unwrap_or_else(|error| {
+            let outcome = self.attempt(listener.take(), folder, restarts).unwrap_or_else(|error| {
                 tracing::error!("{error:#}");
-                Ending { status: FAILED, cause: Some(format!("{error:#}")) }
+                Outcome { status: FAILED, cause: Some(format!("{error:#}")) }
             });
-            if ending.status != FAILED {
-                return ending.status;
+            if outcome.status != FAILED {
+                return outcome.status;
             }
             if folder.is_some_and(|(_, lock)| lock.check().is_err()) {
                 return FAILED;
             }
             if restarts == max_restarts || signals::interrupt().load(Ordering::Relaxed) {
                 if let Some(Err(error)) =
-                    folder.map(|(config, _)| self.record_failure(config, ending.cause))
+                    folder.map(|(config, _)| self.record_failure(config, outcome.cause))
                 {
                     tracing::warn!(
                         "cannot record the failure: {error:#}; `roundpen replay` can tell the trackers"
@@ -207,7 +207,7 @@ impl Cluster {
         listener: Option<TcpListener>,
         folder: LockedFolder<'_>,
         restarts: u32,
-    ) -> Result<Ending> {
+    ) -> Result<Outcome> {
         let listener = if restarts == 0 { listener } else { self.listen()? };
         // An earlier attempt's summary stays until the ranks have accepted their input.
         let summary_time = || folder.and_then(|(config, _)| folder::summary_time(&config.out));
@@ -236,7 +236,7 @@ impl Cluster {
         })
     }
 
-    /// If rank 0 died without a word, tells its trackers and writes its summary.
+    /// If rank 0 died without writing a summary, tells its trackers and writes its summary.
     fn record_failure(&self, config: &RunConfig, cause: Option<String>) -> Result<()> {
         let out = &config.out;
         let Some(id) = tracking::run_id(out)?.filter(|_| folder::summary_time(out).is_none())

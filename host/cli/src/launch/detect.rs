@@ -25,7 +25,7 @@ fn from_variables(variables: &Variables<'_>, flags: &ClusterFlags) -> Result<Opt
              {local_ranks}, which cannot be; ranks count from 0"
     );
     let named = (variables.text("MASTER_ADDR"), variables.number("MASTER_PORT")?);
-    if let (Some(asked), false) = (&flags.master, member.is_ours) {
+    if let (Some(asked), false) = (&flags.master, member.has_our_launcher) {
         let differs = named.0.as_ref().is_some_and(|host| *host != asked.host)
             || named.1.zip(asked.port).is_some_and(|(port, asked)| port != asked);
         if differs {
@@ -108,7 +108,7 @@ fn torch_style(variables: &Variables<'_>) -> Result<Option<Member>> {
         local_rank,
         local_ranks,
         ranks_per_launcher: if has_launcher(variables) { local_ranks } else { 1 },
-        is_ours: restarts.is_some(),
+        has_our_launcher: restarts.is_some(),
         is_restart: restarts
             .or(variables.number("TORCHELASTIC_RESTART_COUNT")?)
             .is_some_and(|count| count > 0),

@@ -1,4 +1,4 @@
-//! The variables through which launchers speak to ranks.
+//! The environment variables that launchers set for ranks.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::str::FromStr;
@@ -35,7 +35,7 @@ impl Variables<'_> {
     }
 }
 
-/// A port that a job's ranks all arrive at, below those that Linux hands out by itself.
+/// A port that all ranks of a job compute alike, below Linux's range of ephemeral ports.
 pub(super) fn port_of_job(job: impl Hash) -> u16 {
     let mut hasher = DefaultHasher::new();
     job.hash(&mut hasher);

@@ -19,7 +19,8 @@ pub(crate) struct ClusterFlags {
 }
 
 impl ClusterFlags {
-    /// Whether each of a job's `tasks` is a launcher of ours that needs nothing from the job's own.
+    /// Whether these flags make each of a job's `tasks` a launcher, so that its rank in the job is
+    /// ignored. A job's only task always is one.
     pub(super) fn are_launchers(&self, tasks: usize) -> bool {
         let is_placed = self.node_rank.is_some() && self.master.is_some();
         tasks == 1 || (is_placed && self.nodes.map(usize::from) == Some(tasks))

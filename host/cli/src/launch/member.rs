@@ -1,4 +1,4 @@
-//! A rank's place among the others.
+//! What a launcher tells a process: its rank, the world size and the rendezvous address.
 
 use std::fmt;
 use std::net::{Ipv4Addr, TcpListener};
@@ -25,7 +25,7 @@ pub(crate) struct Member {
     /// A `WORLD_SIZE` that came without a `RANK`.
     pub exported_ranks: Option<usize>,
     /// Whether our own launcher started it, and so holds the run folder.
-    pub is_ours: bool,
+    pub has_our_launcher: bool,
     /// Whether its launcher has started it again after a failure.
     pub is_restart: bool,
     /// How many ranks, itself among them, its launcher ends once one has failed.
@@ -50,9 +50,9 @@ impl Member {
         }
     }
 
-    /// Whether our launcher has just checked the input, and said all there is to say of it.
-    pub fn is_checked(&self) -> bool {
-        self.is_ours && !self.is_restart
+    /// Whether our launcher has just checked the input, and so has logged its warnings already.
+    pub fn is_input_checked(&self) -> bool {
+        self.has_our_launcher && !self.is_restart
     }
 
     /// Refuses settings that the launcher has already decided otherwise.
@@ -71,7 +71,7 @@ impl Member {
                 &fix,
             );
         }
-        if self.is_ours {
+        if self.has_our_launcher {
             return Ok(());
         }
         let (nodes, node) = (self.ranks.div_ceil(self.local_ranks), self.rank / self.local_ranks);

@@ -1,4 +1,4 @@
-//! How ranks come to exist: started by our own launcher, or by torchrun, srun or mpiexec.
+//! Starts ranks with our own launcher, or detects those started by torchrun, srun or mpiexec.
 
 mod ancestors;
 pub(crate) mod cluster;

@@ -1,4 +1,4 @@
-//! Bad input on one node, told to the ranks that would otherwise wait for it.
+//! Reports one node's bad input to the other ranks, which would otherwise wait for it.
 
 use anyhow::{Error, Result};
 use roundpen_core::config::TrainerConfig;

@@ -58,7 +58,7 @@ fn is_interactive(variables: &Variables<'_>) -> Result<bool> {
     }
     let Some(task) = variables.number("SLURM_TASK_PID")? else { return Ok(true) };
     // An interactive shell puts each command in a process group of its own.
-    let is_the_task = Process::current().is_some_and(|own| [task, 0].contains(&own.group));
+    let is_the_task = Process::current().is_some_and(|process| [task, 0].contains(&process.group));
     // So does `timeout`, but only a task with a terminal leads a session.
     let has_no_terminal = Process::find(task).is_some_and(|task| {
         task.session != task.id && task.parent().is_some_and(|parent| parent.name == "slurmstepd")

@@ -17,11 +17,11 @@ use crate::signals;
 const GRACE: Duration = Duration::from_secs(4);
 /// Rank 0 gets this long once it is known to be saving weights and flushing trackers.
 const LONG_GRACE: Duration = Duration::from_secs(60);
-/// A longer time between two looks at the ranks means that the launcher itself did not run.
-const LONGEST_LAP: Duration = Duration::from_millis(250);
+/// A longer time between two polls of the ranks means that the launcher itself did not run.
+const LONGEST_POLL_GAP: Duration = Duration::from_millis(250);
 
 /// How a node's ranks ended.
-pub(super) struct Ending {
+pub(super) struct Outcome {
     pub status: u8,
     /// Why the first to fail did, as far as its exit status tells.
     pub cause: Option<String>,
@@ -42,7 +42,7 @@ impl Rank {
         let prepare = move || {
             die_with_parent();
             // A signal must wait until the rank is ready to catch it.
-            signals::hold_back();
+            signals::block();
             // SAFETY: plain system calls on descriptors that the launcher keeps open.
             unsafe {
                 if libc::getppid().cast_unsigned() != launcher {
@@ -75,8 +75,9 @@ impl Rank {
     }
 
     /// Kills a rank that stays stopped, since it cannot hear that the others have given up on it.
-    fn end_if_frozen(&mut self, lap: Duration, timeout: Duration) {
-        self.stopped_for = if self.is_stopped() { self.stopped_for + lap } else { Duration::ZERO };
+    fn end_if_frozen(&mut self, elapsed: Duration, timeout: Duration) {
+        self.stopped_for =
+            if self.is_stopped() { self.stopped_for + elapsed } else { Duration::ZERO };
         if self.stopped_for >= timeout {
             self.process.kill().ok();
             self.was_frozen = true;
@@ -121,35 +122,35 @@ pub(super) fn watch(
     mut ranks: Vec<Rank>,
     timeout: Duration,
     main_is_ending: impl Fn() -> bool,
-) -> Result<Ending> {
+) -> Result<Outcome> {
     let interrupt = signals::interrupt();
-    let (mut ending, mut failed_at, mut has_asked) =
-        (Ending { status: 0, cause: None }, None, false);
+    let (mut outcome, mut failed_at, mut has_asked) =
+        (Outcome { status: 0, cause: None }, None, false);
     let mut last = Instant::now();
     while !ranks.is_empty() {
         std::thread::sleep(Duration::from_millis(10));
         // Ctrl-Z stops the launcher with its ranks, and that time must not count.
-        let lap = std::mem::replace(&mut last, Instant::now()).elapsed().min(LONGEST_LAP);
+        let elapsed = std::mem::replace(&mut last, Instant::now()).elapsed().min(LONGEST_POLL_GAP);
         if !has_asked && interrupt.load(Ordering::Relaxed) {
             has_asked = true;
             ranks.iter().for_each(Rank::ask_to_stop);
         }
         for mut rank in std::mem::take(&mut ranks) {
             let Some(status) = rank.process.try_wait()? else {
-                rank.end_if_frozen(lap, timeout);
+                rank.end_if_frozen(elapsed, timeout);
                 ranks.push(rank);
                 continue;
             };
             match status.code().and_then(|code| u8::try_from(code).ok()) {
                 Some(code @ (0 | INTERRUPTED)) if failed_at.is_none() => {
-                    ending.status = ending.status.max(code)
+                    outcome.status = outcome.status.max(code)
                 }
                 Some(0 | INTERRUPTED) => {}
                 code => {
                     let cause = rank.explain(status, timeout);
                     if failed_at.is_none() {
                         failed_at = Some(Instant::now());
-                        ending = Ending {
+                        outcome = Outcome {
                             status: code.filter(|&code| code == BAD_INPUT).unwrap_or(FAILED),
                             cause: Some(cause),
                         };
@@ -161,5 +162,5 @@ pub(super) fn watch(
             ranks.retain(|rank| rank.number == 0 && waited < LONG_GRACE && main_is_ending());
         }
     }
-    Ok(ending)
+    Ok(outcome)
 }

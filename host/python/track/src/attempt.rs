@@ -14,7 +14,7 @@ use roundpen_core::tracking::{RunFolder, Standalone};
 use crate::settings::Settings;
 use crate::{Trackers, value_error};
 
-/// After a failure or Ctrl-C someone is waiting, often with a SIGKILL at hand.
+/// How long trackers get after a failure or Ctrl-C, when a SIGKILL may soon follow.
 const HURRIED_WAIT: Duration = Duration::from_secs(5);
 
 #[pyclass(frozen)]
@@ -29,7 +29,7 @@ pub fn run_id(out: PathBuf, rank: usize, proposed_id: Option<String>) -> PyResul
     RunFolder::agree_on_id(&out, rank, proposed_id).map_err(value_error)
 }
 
-/// All that can go wrong once a run has begun is a fault of its files.
+/// Runs `work` without the GIL. Once a run has begun, every error comes from its files.
 fn on_disk<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
     py.detach(work).map_err(|error| PyOSError::new_err(format!("{error:#}")))
 }
@@ -42,11 +42,11 @@ impl Attempt {
         py: Python<'_>,
         out: PathBuf,
         settings: &str,
-        place: (usize, usize),
+        rank_and_ranks: (usize, usize),
         resumes: bool,
         proposed_id: Option<String>,
     ) -> PyResult<Self> {
-        let (rank, ranks) = place;
+        let (rank, ranks) = rank_and_ranks;
         let open = || {
             logging::install(roundpen_plugin::log_filter(&[])?, Audience::Main);
             logging::set_rank(rank, ranks);

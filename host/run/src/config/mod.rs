@@ -7,6 +7,7 @@ mod overrides;
 mod public;
 #[cfg(test)]
 mod tests;
+mod trial;
 
 use std::path::PathBuf;
 

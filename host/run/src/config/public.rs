@@ -24,7 +24,7 @@ impl RunConfig {
         Ok(toml::Table::try_from(public)?)
     }
 
-    /// The settings that say what a run does, wherever it runs: files go by their last name.
+    /// The settings to compare between ranks and on resume: no `out`, and file names without folders.
     pub(super) fn comparable(&self) -> Result<Flat> {
         let mut portable = self.clone();
         portable

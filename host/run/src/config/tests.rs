@@ -76,6 +76,6 @@ proptest! {
     #[test]
     fn any_override_is_taken_or_refused_in_one_short_message(changes in prop::collection::vec(change(), 1..4)) {
         let message = refusal(TEXT, &changes);
-        prop_assert!(message.as_ref().is_none_or(|own| own.len() < 1500 && (own.starts_with("run") || own.starts_with("--set"))), "{:?}", message);
+        prop_assert!(message.as_ref().is_none_or(|text| text.len() < 1500 && (text.starts_with("run") || text.starts_with("--set"))), "{:?}", message);
     }
 }
