@@ -1,4 +1,4 @@
-"""`plugin check` judges right and careless plugins of many styles correctly.
+"""`plugin check` passes correct plugins of many styles, and fails careless ones.
 
 Each is one of three components in tests/plugins, with the settings that follow its name.
 """
@@ -17,13 +17,13 @@ SEARCH_API = [
 ]
 
 # The rules that read a tracker's output. The others are in test_plugin_check.py.
-READING = """records values late-metrics non-finite state rewind failed-run server-down unreachable
+OUTPUT_RULES = """records values late-metrics non-finite state rewind failed-run server-down unreachable
     lost-answer one-run ranks unicode""".split()  # noqa: SIM905
-# Of these, the ones that have nothing to go on where no value can be read.
-BLIND = set(READING[:7])
+# The ones among them that cannot be verified if the output has no readable value.
+NEED_VALUES = set(OUTPUT_RULES[:7])
 
-# Each right plugin, with the rules that the check must say it could not verify.
-RIGHT = {
+# Each correct plugin, with the rules that the check must say it could not verify.
+CORRECT = {
     "file layout=lines": set(),
     "file layout=lines method=helper keeps=training": set(),
     "file layout=jsonl method=replay": set(),
@@ -38,7 +38,7 @@ RIGHT = {
     "file layout=mean": set(),
     "file layout=lines keeps=every-tenth-step": set(),
     "file layout=wide-csv keeps=every-third-record": set(),
-    "file layout=scrambled": BLIND,
+    "file layout=scrambled": NEED_VALUES,
     "service": set(),
     "service api=gzip naming=server": set(),
     "service api=offsets naming=random": set(),
@@ -50,7 +50,7 @@ RIGHT = {
     "service keeps=every-tenth-step": set(),
     "service api=latest": set(),
     "service api=summary": set(),
-    "service api=notice": BLIND | {"server-down", "unreachable", "lost-answer", "one-run"},
+    "service api=notice": NEED_VALUES | {"server-down", "unreachable", "lost-answer", "one-run"},
     "service api=chat keeps=validation": {"state", "rewind", "server-down", "lost-answer"},
     "service fault=drops-nan-aloud": set(),
     "service fault=ignores-rewind rewind=false": set(),
@@ -166,20 +166,20 @@ def command(plugin, tmp_path):
     return arguments
 
 
-def doubts(checks):
+def unverified(checks):
     return {n for n, rule in checks.items() if rule["status"] == "passed" and not rule["verified"]}
 
 
-@pytest.mark.parametrize("plugin", RIGHT)
-def test_a_right_plugin_passes_and_what_was_not_seen_is_said(plugin, tmp_path):
-    only = [] if plugin.startswith("hook") else [f"--only={rule}" for rule in READING]
-    assert doubts(check(*command(plugin, tmp_path), *only)) == RIGHT[plugin]
+@pytest.mark.parametrize("plugin", CORRECT)
+def test_a_correct_plugin_passes_and_its_unverified_rules_are_listed(plugin, tmp_path):
+    only = [] if plugin.startswith("hook") else [f"--only={rule}" for rule in OUTPUT_RULES]
+    assert unverified(check(*command(plugin, tmp_path), *only)) == CORRECT[plugin]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("plugin", RIGHT)
-def test_a_right_plugin_passes_the_other_rules_too(plugin, tmp_path):
-    assert doubts(check(*command(plugin, tmp_path))) == RIGHT[plugin]
+@pytest.mark.parametrize("plugin", CORRECT)
+def test_a_correct_plugin_passes_the_other_rules_too(plugin, tmp_path):
+    assert unverified(check(*command(plugin, tmp_path))) == CORRECT[plugin]
 
 
 @pytest.mark.parametrize("plugin", CARELESS)

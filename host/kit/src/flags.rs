@@ -128,10 +128,15 @@ mod tests {
     use super::*;
 
     fn apply(config: &[&str], grant: &[&str], limit: &[&str]) -> Result<PluginConfig> {
-        let own = |flags: &[&str]| flags.iter().map(|&flag| flag.into()).collect();
+        let strings = |flags: &[&str]| flags.iter().map(|&flag| flag.into()).collect();
         let mut plugin = PluginConfig::new("csv");
-        PluginFlags { config: own(config), grant: own(grant), limit: own(limit), sha256: None }
-            .apply(&mut plugin)?;
+        PluginFlags {
+            config: strings(config),
+            grant: strings(grant),
+            limit: strings(limit),
+            sha256: None,
+        }
+        .apply(&mut plugin)?;
         Ok(plugin)
     }
 

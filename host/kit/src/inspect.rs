@@ -111,7 +111,9 @@ impl Inspection {
         let http = asked.http.iter().map(|origin| format!("http: {origin}"));
         let env = asked.env.iter().map(|name| format!("env: {name}"));
         let flags = [("tensors", asked.tensors), ("checkpoints", asked.checkpoints)];
-        http.chain(env).chain(flags.iter().filter(|own| own.1).map(|own| own.0.into())).collect()
+        http.chain(env)
+            .chain(flags.iter().filter(|flag| flag.1).map(|flag| flag.0.into()))
+            .collect()
     }
 
     fn events(&self) -> Vec<String> {

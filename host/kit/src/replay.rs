@@ -149,10 +149,11 @@ impl Replay {
 
     /// The trackers to feed, with the flags applied.
     fn choose(&self, settings: &Settings) -> Result<Vec<PluginConfig>> {
-        let own = &settings.tracker;
-        let mut chosen: Vec<_> = self.trackers.iter().map(|source| resolve(source, own)).collect();
+        let configured = &settings.tracker;
+        let mut chosen: Vec<_> =
+            self.trackers.iter().map(|source| resolve(source, configured)).collect();
         if chosen.is_empty() {
-            chosen.clone_from(own);
+            chosen.clone_from(configured);
         }
         if chosen.is_empty() {
             print_line("This run has no trackers of its own. Name one, such as --tracker report.");
@@ -175,7 +176,7 @@ impl Replay {
             let is_another = |other: &PluginConfig| self.name.is_some() && other.name == *name;
             ensure!(
                 !names.contains(name)
-                    && !own.iter().any(is_another)
+                    && !configured.iter().any(is_another)
                     && !settings.hook.iter().any(|hook| hook.name == *name),
                 "the name \"{name}\" belongs to another plugin; give this one its own with --name"
             );
@@ -186,17 +187,17 @@ impl Replay {
 }
 
 /// A tracker that the run has under that name keeps its settings and grants, even from a new file.
-fn resolve(source: &str, own: &[PluginConfig]) -> PluginConfig {
+fn resolve(source: &str, configured: &[PluginConfig]) -> PluginConfig {
     let new = PluginConfig::new(source);
-    if let Some(own) = own.iter().find(|own| own.name == source) {
-        return own.clone();
+    if let Some(tracker) = configured.iter().find(|tracker| tracker.name == source) {
+        return tracker.clone();
     }
-    let mut alike = own.iter().filter(|own| own.source == source);
+    let mut alike = configured.iter().filter(|tracker| tracker.source == source);
     if let (Some(only), None) = (alike.next(), alike.next()) {
         return only.clone();
     }
-    match own.iter().find(|own| own.name == new.name) {
-        Some(own) => PluginConfig { source: new.source, ..own.clone() },
+    match configured.iter().find(|tracker| tracker.name == new.name) {
+        Some(tracker) => PluginConfig { source: new.source, ..tracker.clone() },
         None => new,
     }
 }

@@ -100,8 +100,8 @@ pub fn private_folder(wanted: Option<PathBuf>) -> Option<PathBuf> {
         DirBuilder::new().recursive(true).mode(0o700).create(&folder).ok()?;
         let real = folder.canonicalize().ok()?;
         let is_private = [&folder, &real].iter().all(|path| {
-            fs::symlink_metadata(path).is_ok_and(|about| {
-                about.uid() == user && (about.is_symlink() || about.mode() & 0o022 == 0)
+            fs::symlink_metadata(path).is_ok_and(|metadata| {
+                metadata.uid() == user && (metadata.is_symlink() || metadata.mode() & 0o022 == 0)
             })
         });
         if !is_private {
@@ -122,7 +122,7 @@ fn write(entry: &Path, mut code: Vec<u8>) -> Result<()> {
 }
 
 fn age(path: &Path) -> Duration {
-    let modified = fs::metadata(path).and_then(|about| about.modified());
+    let modified = fs::metadata(path).and_then(|metadata| metadata.modified());
     modified.ok().and_then(|time| time.elapsed().ok()).unwrap_or_default()
 }
 

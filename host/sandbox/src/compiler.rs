@@ -25,7 +25,7 @@ use crate::fault::Fault;
 use crate::runtime;
 
 const FLAG: &str = "--compile-roundpen-plugin";
-/// The exit status whose answer is a reason, and no code.
+/// The exit status for an invalid component. The socket then carries the reason instead of code.
 const REFUSED: i32 = 65;
 
 /// The program that compiles, and its arguments before [`FLAG`].
@@ -95,7 +95,7 @@ fn watch(
             Err(RecvTimeoutError::Timeout) => {}
             answer => return Ok(answer.map_err(io::Error::other).flatten()),
         }
-        if let Some(used) = own_memory(child).filter(|used| *used > budget.compile_memory) {
+        if let Some(used) = anonymous_memory(child).filter(|used| *used > budget.compile_memory) {
             let did = format!("compiling {label} took {used} of memory");
             return Err(Fault::limit(&did, "compile_memory", budget.compile_memory));
         }
@@ -104,7 +104,7 @@ fn watch(
 }
 
 /// What a process holds in memory or in swap, without the files that it maps.
-fn own_memory(child: &Child) -> Option<Size> {
+fn anonymous_memory(child: &Child) -> Option<Size> {
     let status = fs::read_to_string(format!("/proc/{}/status", child.id())).ok()?;
     let kibibytes = |key| {
         let value = status.lines().find_map(|line| line.strip_prefix(key))?;

@@ -60,7 +60,7 @@ impl Grants {
     }
 
     pub fn variable(&self, name: &str) -> Result<Option<&str>, String> {
-        match self.variables.iter().find(|(own, _)| own == name) {
+        match self.variables.iter().find(|(granted, _)| granted == name) {
             Some((_, value)) => Ok(value.as_deref()),
             None => {
                 Err(self.refusal(&format!("the variable {name}"), &format!("env = [\"{name}\"]")))

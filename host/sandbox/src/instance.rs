@@ -25,7 +25,7 @@ use crate::profile::Profile;
 use crate::secrets::names_a_credential;
 
 /// A plugin's error message, with its traceback, is cut to this many bytes.
-const LONGEST_ERROR: usize = 32 << 10;
+const MAX_ERROR_BYTES: usize = 32 << 10;
 
 pub struct Instance {
     component: Component,
@@ -97,7 +97,7 @@ impl Instance {
     /// An error that the plugin returned, shortened and without secrets.
     pub fn refusal(&mut self, message: String) -> Fault {
         let message = self.host().wasi.with_refusal(message);
-        Fault::new(FaultKind::Refused, self.host().logger.clean(message, LONGEST_ERROR))
+        Fault::new(FaultKind::Refused, self.host().logger.clean(message, MAX_ERROR_BYTES))
     }
 
     pub fn describe(&mut self) -> Result<Description> {
@@ -152,7 +152,7 @@ impl Instance {
         if size > profile.budget.state {
             Err(Fault::limit(&format!("saved {size}"), "state", profile.budget.state))?;
         }
-        if let Some(dir) = dir.as_mut().filter(|_| !profile.is_rehearsal) {
+        if let Some(dir) = dir.as_mut().filter(|_| !profile.is_simulated) {
             dir.sync().context("cannot make its files durable")?;
         }
         // A sealed value can be restored only while its variable is set, and `roundpen replay` may
@@ -205,7 +205,7 @@ impl GuardedStore {
             Some(error) => explain(&error, what, host),
             None => host.overrun("waited"),
         };
-        let fault = Fault::new(fault.kind, host.logger.clean(fault.message, LONGEST_ERROR));
+        let fault = Fault::new(fault.kind, host.logger.clean(fault.message, MAX_ERROR_BYTES));
         self.broken.insert(fault).clone()
     }
 }

@@ -12,7 +12,7 @@ pub struct LogState {
     /// Debug and trace lines have a bucket of their own, and so cannot crowd out a warning.
     buckets: [TokenBucket; 2],
     pub memory: LogMemory,
-    /// Lines are counted, and not shown.
+    /// Whether lines are only counted, and not shown.
     pub is_hidden: bool,
 }
 

@@ -9,12 +9,13 @@ pub const API_VERSION: &str = "0.1.1";
 /// The custom section that holds a plugin's own version, as in `wasm-tools metadata`.
 pub const VERSION_SECTION: &str = "version";
 const PACKAGE: &str = "roundpen:plugin/";
-/// This much is read in the host's own process, so what a file can make it hold is bounded.
+/// The outline is read in the host's own process, so the memory that a file can take there is
+/// bounded.
 const MAX_NAMES: usize = 10_000;
-const DEEPEST: usize = 100;
+const MAX_DEPTH: usize = 100;
 
-/// Reading it first refuses a wrong file in milliseconds, and gives the right cause for a newer
-/// plugin that this engine could not even compile.
+/// Is read before compiling. That refuses a wrong file in milliseconds, and gives the right error
+/// for a newer plugin that this engine could not even compile.
 pub struct Outline {
     pub kind: Kind,
     pub api_version: String,
@@ -70,7 +71,7 @@ fn outer_parts(bytes: &[u8]) -> Result<Outer<'_>> {
             }
             _ => {}
         }
-        ensure!(depth <= DEEPEST, "it nests more than {DEEPEST} components");
+        ensure!(depth <= MAX_DEPTH, "it nests more than {MAX_DEPTH} components");
         let names = imports.len() + exports.len();
         ensure!(names <= MAX_NAMES, "it has more than {MAX_NAMES} imports and exports");
     }
@@ -142,7 +143,7 @@ mod tests {
     #[test]
     fn deep_nesting_and_floods_of_names_are_refused() {
         const HEADER: &[u8] = b"\0asm\x0d\0\x01\0";
-        let nested = (0..DEEPEST).fold(HEADER.to_vec(), |inner, _| {
+        let nested = (0..MAX_DEPTH).fold(HEADER.to_vec(), |inner, _| {
             let size = [inner.len() as u8 | 0x80, (inner.len() >> 7) as u8];
             [HEADER, &[4], &size, &inner].concat()
         });

@@ -33,13 +33,13 @@ impl Plugin {
 
     /// Like [`Plugin::new`], for a made-up run. It is also granted `variables`, with these values in
     /// place of the environment's, and its waits take no real time.
-    pub fn rehearsed(
+    pub fn simulated(
         component: &Component,
         config: &PluginConfig,
         variables: &[(String, Option<String>)],
     ) -> Result<Self> {
         let profile = Profile::new(component.kind(), config);
-        Self::with_profile(component, config, profile.map(|profile| profile.rehearsed(variables)))
+        Self::with_profile(component, config, profile.map(|profile| profile.simulated(variables)))
     }
 
     fn with_profile(

@@ -20,7 +20,7 @@ pub struct Profile {
     pub grants: Grants,
     pub secrets: Secrets,
     /// Whether the run is made up, so that nothing needs to wait for the clock or the disk.
-    pub is_rehearsal: bool,
+    pub is_simulated: bool,
     usage: Mutex<Usage>,
     log: Mutex<LogState>,
 }
@@ -36,16 +36,16 @@ impl Profile {
             budget,
             secrets: Secrets::new(grants.variables()),
             grants,
-            is_rehearsal: false,
+            is_simulated: false,
             usage: Mutex::default(),
             log: Mutex::new(LogState::new(budget.log_rate)),
         })
     }
 
     /// The same for a made-up run, with `variables` granted at the values given here.
-    pub fn rehearsed(mut self, variables: &[(String, Option<String>)]) -> Self {
+    pub fn simulated(mut self, variables: &[(String, Option<String>)]) -> Self {
         self.grants.add_variables(variables);
-        Self { secrets: Secrets::new(self.grants.variables()), is_rehearsal: true, ..self }
+        Self { secrets: Secrets::new(self.grants.variables()), is_simulated: true, ..self }
     }
 
     pub fn usage(&self) -> MutexGuard<'_, Usage> {

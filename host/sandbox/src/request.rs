@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::bindings::http::HttpError;
-use crate::host::client::Running;
+use crate::host::client::BackgroundRequest;
 
 /// A request that the plugin is putting together.
 pub struct Request {
@@ -26,7 +26,7 @@ pub enum Part {
 /// A request that was sent in the background.
 pub struct PendingResponse {
     /// The request, or why it could not start.
-    pub running: Result<Running, HttpError>,
+    pub running: Result<BackgroundRequest, HttpError>,
     /// As in its [`Request`].
     pub held: u64,
 }

@@ -20,7 +20,7 @@ use crate::remote;
 use crate::runtime::{Runtime, WITHOUT_SIGNALS};
 
 /// Far above a plugin that carries a whole Python, and low enough to refuse a data set unread.
-pub const LARGEST_FILE: Size = Size(512 << 20);
+pub const MAX_FILE_SIZE: Size = Size(512 << 20);
 
 static COMPILER: OnceLock<Compiler> = OnceLock::new();
 
@@ -127,17 +127,17 @@ fn explain(Mistake { key, problem }: Mistake) -> anyhow::Error {
 
 fn read_file(path: &Path) -> Result<Vec<u8>> {
     let unreadable = || format!("cannot read {}", path.display());
-    let about = fs::metadata(path).with_context(unreadable)?;
+    let metadata = fs::metadata(path).with_context(unreadable)?;
     ensure!(
-        about.is_file(),
+        metadata.is_file(),
         "{} is no file; give the .wasm file that `roundpen plugin build` makes",
         path.display()
     );
     ensure!(
-        about.len() <= LARGEST_FILE.0,
-        "{} is not a plugin: it has {}, and a component may have {LARGEST_FILE}",
+        metadata.len() <= MAX_FILE_SIZE.0,
+        "{} is not a plugin: it has {}, and a component may have {MAX_FILE_SIZE}",
         path.display(),
-        Size(about.len())
+        Size(metadata.len())
     );
     fs::read(path).with_context(unreadable)
 }

@@ -24,7 +24,8 @@ struct Form {
     text: String,
     /// What stands for it in a saved state.
     mark: String,
-    /// Whether it is looked for. All forms can be restored, since the value may have changed.
+    /// Whether it is masked. The other forms are kept for `unseal`, since a state may have been
+    /// sealed while the variable had another value.
     is_secret: bool,
 }
 

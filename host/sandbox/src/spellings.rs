@@ -77,8 +77,8 @@ fn with_encodings(name: &str, value: &str) -> Vec<Spelling> {
     for (encoding, alphabet) in [("base64", &STANDARD), ("base64url", &URL_SAFE)] {
         for before in 0..3_usize {
             let whole = alphabet.encode([&[0_u8; 2][..before], value.as_bytes()].concat());
-            let own = whole.get((before * 8).div_ceil(6)..(before + value.len()) * 8 / 6);
-            add(&format!("{encoding}-{before}"), own.unwrap_or_default().into(), SHORTEST_BASE64);
+            let part = whole.get((before * 8).div_ceil(6)..(before + value.len()) * 8 / 6);
+            add(&format!("{encoding}-{before}"), part.unwrap_or_default().into(), SHORTEST_BASE64);
         }
     }
     all

@@ -29,7 +29,7 @@ const WRONG_VALUES: [&str; 6] = [
 
 const NAME_FIX: &str = "Its code uses a name that does not exist, at the place shown. Check the \
     spelling against the SDK, and set each attribute in configure or start, which every new instance runs";
-const CODE_FIX: &str = "It fails in the same way in an ordinary run, so the cause is not what this \
+const ORDINARY_BUG_FIX: &str = "It fails in the same way in an ordinary run, so the cause is not what this \
     rule tries. Mend the error shown";
 const DEADLINE_FIX: &str = "Return from each call promptly. A tracker answers \"retry later\" \
     instead of waiting or trying again itself; --limit call=… tries another deadline";
@@ -56,7 +56,9 @@ pub fn advise(
         FaultKind::Deadline => DEADLINE_FIX,
         FaultKind::Limit => LIMIT_FIX,
         _ if rule.name == CALL_ORDER => rule.fix,
-        _ if ordinary_run().is_err_and(|other| other.root_cause().to_string() == cause) => CODE_FIX,
+        _ if ordinary_run().is_err_and(|other| other.root_cause().to_string() == cause) => {
+            ORDINARY_BUG_FIX
+        }
         _ => rule.fix,
     }
 }
@@ -65,7 +67,8 @@ fn is_over_a_limit(kind: FaultKind) -> bool {
     matches!(kind, FaultKind::Deadline | FaultKind::Limit)
 }
 
-/// An attribute of `None` is a value that was missing, which the rule at hand may well explain.
+/// An `AttributeError` on `None` does not count: it means a missing value and no misspelt name, so
+/// the rule's own advice fits better.
 fn names_something_missing(message: &str) -> bool {
     let message = summary(message);
     WRONG_NAMES.iter().any(|words| message.contains(words)) && !message.contains("'NoneType'")

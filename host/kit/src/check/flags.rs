@@ -68,7 +68,7 @@ impl CheckFlags {
         assets::write(&path, "")?;
         let file = File::options().append(true).open(&path)?;
         if let Some(server) = &subject.server {
-            server.keep_a_log();
+            server.enable_request_log();
         }
         Ok(Some(RequestLog { path, file, plugin: subject.plugin().ok() }))
     }

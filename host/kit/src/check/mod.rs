@@ -31,12 +31,12 @@ use subject::fault_kind;
 
 /// The rules for one kind of plugin, in the order that they run.
 fn rules(kind: Kind) -> Vec<Rule> {
-    let own = match kind {
+    let of_kind = match kind {
         Kind::Tracker => tracker::RULES,
         Kind::Hook => hook::RULES,
         Kind::Scheduler => scheduler::RULES,
     };
-    [shared::RULES, own].concat()
+    [shared::RULES, of_kind].concat()
 }
 
 /// Plays a run with nothing awkward in it.
@@ -71,7 +71,7 @@ pub(crate) fn check_with(plugin: &PluginConfig, flags: &CheckFlags) -> Result<Re
     for name in &flags.only {
         let known = || rules.iter().map(|rule| rule.name);
         let (kind, hint) = (component.kind(), suggest::hint(name, known()));
-        ensure!(known().any(|own| own == name), "a {kind} has no rule \"{name}\"; {hint}");
+        ensure!(known().any(|rule| rule == name), "a {kind} has no rule \"{name}\"; {hint}");
     }
     rules.retain(|rule| flags.only.is_empty() || flags.only.iter().any(|name| name == rule.name));
 

@@ -24,13 +24,19 @@ pub enum Verdict {
     Pass,
     /// A pass, with something that the author should know.
     Note(String),
-    /// Nothing wrong was seen, but this could not be seen at all.
+    /// Nothing wrong was found, but for this reason the check could not see all that the rule
+    /// demands.
     Unverified(String),
     Skip(String),
 }
 
 impl Verdict {
-    /// The verdict on two parts of one rule. What was not verified outweighs a note.
+    /// For a rule about requests, where the plugin made none.
+    pub fn no_requests() -> Self {
+        Self::Unverified("it made no request in the made-up runs; try other settings".into())
+    }
+
+    /// Combines the verdicts on two parts of one rule. `Unverified` takes precedence over `Note`.
     pub fn and(self, other: Self) -> Self {
         let join = |a: String, b: String| {
             let new = b.lines().filter(|line| !a.contains(line));
@@ -55,7 +61,7 @@ pub struct Finding {
 }
 
 /// Fails a rule with a [`Finding`].
-pub fn found<T>(what: impl Into<String>, fix: &'static str) -> Result<T> {
+pub fn fail_with<T>(what: impl Into<String>, fix: &'static str) -> Result<T> {
     Err(Finding { what: what.into(), fix }.into())
 }
 

@@ -23,7 +23,8 @@ pub fn unicode_names() -> Vec<String> {
     .into()
 }
 
-/// As long as a name may be: in one piece, in parts, and with no character that ends at byte 256.
+/// Names of about 4,096 bytes: a plain one, one with slashes, and one whose byte 256 is inside a
+/// character.
 pub fn long_names() -> Vec<String> {
     vec!["n".repeat(4096), "part/".repeat(800) + "end", "€".repeat(1365)]
 }

@@ -130,7 +130,8 @@ impl Run {
         (0..count).try_for_each(|_| self.step_with(val_loss(self.step)))
     }
 
-    /// It gets `metric` if it has a default monitor, or if it refuses to step without one.
+    /// Makes one step. The scheduler gets `metric` if it has a default monitor, or refuses to step
+    /// without one.
     fn step_with(&mut self, metric: f64) -> Result<()> {
         self.step += 1;
         let given = self.plugin.default_monitor().map(|_| metric);

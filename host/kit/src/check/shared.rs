@@ -65,10 +65,11 @@ fn bad_config(subject: &Subject) -> Result<Verdict> {
     Ok(Verdict::Pass)
 }
 
-/// Checks what a plugin has used in a run of `steps` that it came through.
+/// Checks what a plugin has used in a completed run of `steps`.
 pub fn check_usage(plugin: &Plugin, steps: u64) -> Result<Verdict> {
     let usage = plugin.usage();
-    // A check runs faster than training does, so a line a step may pass the rate here alone.
+    // A check runs faster than training does, so even one line a step may exceed the rate limit
+    // here. Dropped lines therefore count only above two lines a step.
     ensure!(
         usage.dropped_log_lines == 0 || usage.log_lines <= 2 * steps,
         "it logged {} lines in {steps} steps; {} were dropped, beyond its log_rate of {} a second",

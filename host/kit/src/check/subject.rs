@@ -21,6 +21,8 @@ use super::tracker::Baseline;
 
 /// The id of every run that reaches no real service, so that runs can be compared.
 pub const RUN_ID: &str = "c0ffeeabcdef9fedcba8badcafe7dead";
+/// The plugin's name in every made-up run, and so that of its folder.
+pub const PLUGIN_NAME: &str = "checked";
 /// The value of a credential that the plugin's description gives none for.
 const MADE_UP_SECRET: &str = "madeupbytheplugincheckandgoodfornothingx";
 
@@ -33,7 +35,7 @@ pub struct Subject {
     pub(super) baseline: OnceCell<Baseline>,
     /// The variables that it asks for and the author has not granted, with their values here.
     variables: Vec<(String, Option<String>)>,
-    /// Whether the author has granted an origin, where the check cannot see.
+    /// Whether the author has granted a real origin, whose requests the check cannot see.
     pub has_real_service: bool,
 }
 
@@ -54,8 +56,8 @@ impl Subject {
         let mut settings = description.example.clone().unwrap_or_default();
         settings.extend(config.config);
         config.config = settings;
-        config.name = "checked".into();
-        // Made-up tensors and checkpoints give nothing away.
+        config.name = PLUGIN_NAME.into();
+        // The tensors and checkpoints are made up, so granting them exposes nothing.
         if component.kind() == Kind::Hook {
             config.grant.tensors |= description.grants.tensors;
             config.grant.checkpoints |= description.grants.checkpoints;
@@ -76,14 +78,16 @@ impl Subject {
             subject.start_server(script)?;
             subject.set_required_variables();
         }
-        // What is wrong with the flags, not with the plugin, is bad input.
+        // An error without a `Fault` comes from the flags and ends the check. The rule `configure`
+        // reports the plugin's own faults.
         match subject.plugin() {
             Err(error) if fault_kind(&error).is_none() => Err(error),
             _ => Ok(subject),
         }
     }
 
-    /// The author's own environment stays out, so that a check gives the same result in any shell.
+    /// Chooses a value for each variable that the plugin asks for and was not granted. The real
+    /// environment is not read, so that a check gives the same result in any shell.
     fn make_up_variables(&mut self) {
         let examples = self.description.example_env.clone().unwrap_or_default();
         for name in self.description.grants.env.iter().chain(examples.keys()) {
@@ -140,7 +144,7 @@ impl Subject {
     }
 
     pub fn plugin_with(&self, config: &PluginConfig) -> Result<Plugin> {
-        let plugin = Plugin::rehearsed(&self.component, config, &self.variables);
+        let plugin = Plugin::simulated(&self.component, config, &self.variables);
         plugin.inspect(Plugin::hide_log).map_err(without_name)
     }
 
@@ -194,7 +198,7 @@ fn find_texts<'a>(value: &'a mut Value, found: &mut Vec<&'a mut String>) {
     }
 }
 
-/// A run folder that goes when it is dropped.
+/// A temporary run folder.
 pub fn run_folder() -> Result<TempDir> {
     tempfile::tempdir().context("cannot make a temporary run folder")
 }

@@ -1,4 +1,4 @@
-//! `roundpen report`: one page that lays runs over each other.
+//! `roundpen report`: one page that compares runs.
 
 mod reading;
 mod selection;
@@ -21,7 +21,7 @@ Examples:
 
 It reads each run's journal, finished or not, and changes nothing in a run's folder.";
 
-/// What all runs share. It keeps the curves under 20 MB.
+/// The buckets that all runs on a page share, which keep the curves under 20 MB.
 const BUCKETS: usize = 200_000;
 const PANEL_BYTES: usize = 32 << 20;
 const BUCKETS_A_CURVE: usize = 16_384;
@@ -61,7 +61,7 @@ impl RunReport {
         let shown = self.output.display();
         let made = self.output.parent().map_or(Ok(()), fs::create_dir_all);
         made.with_context(|| format!("cannot write {shown}"))?;
-        // A link stays a link.
+        // Write through a symbolic link instead of replacing it.
         let target = self.output.canonicalize().unwrap_or_else(|_| self.output.clone());
         storage::replace_with(&target, |file| Ok(write(file)?))?;
         let plural = if runs.len() == 1 { "" } else { "s" };
@@ -70,16 +70,17 @@ impl RunReport {
     }
 }
 
-/// A slip after `--output` must not cost a journal or a model.
+/// Refuses to overwrite anything but a page, so that a mistyped `--output` destroys no journal or
+/// model.
 fn check_replaceable(output: &Path) -> Result<()> {
-    let Ok(about) = fs::metadata(output) else { return Ok(()) };
+    let Ok(metadata) = fs::metadata(output) else { return Ok(()) };
     let shown = output.display();
     ensure!(
-        about.is_file(),
+        metadata.is_file(),
         "--output {shown} is no plain file; name one such as report.html, or - to print the page"
     );
     ensure!(
-        about.len() == 0 || is_page(output),
+        metadata.len() == 0 || is_page(output),
         "--output {shown} exists and is no HTML page; choose another name, or remove it"
     );
     Ok(())

@@ -60,8 +60,8 @@ impl Reading {
             }
             Body::Text { name, text } => history.panel(at, &name, Panel::text(&text)),
             Body::Image(image) => match self.folder.metadata(&image.file) {
-                Ok(about) if about.is_file() => {
-                    history.panel(at, &image.name, Panel::image(image.file, about.len()));
+                Ok(metadata) if metadata.is_file() => {
+                    history.panel(at, &image.name, Panel::image(image.file, metadata.len()));
                 }
                 _ => self.lost_images += 1,
             },

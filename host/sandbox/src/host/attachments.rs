@@ -11,7 +11,7 @@ use roundpen_core::tracking::{Artifact, Body, Image, find_record, journal_path};
 use super::plugin_dir::open_plain;
 
 /// At least the records of one batch.
-const MOST_REMEMBERED: usize = 8192;
+const MAX_REMEMBERED: usize = 8192;
 
 /// Opens the file of a record, by its `seq`.
 #[derive(Default)]
@@ -32,14 +32,17 @@ impl Attachments {
         // A replay begins again with the oldest.
         self.recent.split_off(&seq);
         self.recent.insert(seq, file);
-        if self.recent.len() > MOST_REMEMBERED {
+        if self.recent.len() > MAX_REMEMBERED {
             self.recent.pop_first();
         }
     }
 
     /// The size of a record's file; 0 if it is missing, which reading it will report.
     pub fn size(&self, seq: u64) -> u64 {
-        self.open(seq).ok().and_then(|file| file.metadata().ok()).map_or(0, |about| about.len())
+        self.open(seq)
+            .ok()
+            .and_then(|file| file.metadata().ok())
+            .map_or(0, |metadata| metadata.len())
     }
 
     pub fn open(&self, seq: u64) -> Result<File, String> {

@@ -12,12 +12,12 @@ pub struct CheckpointDir(Dir);
 
 impl CheckpointDir {
     pub fn open(out: &Path, name: &str) -> Result<Self> {
-        // The others are drafts, and checkpoints that a resume has set aside.
+        // Other names belong to unfinished checkpoints, and to those that a resume has set aside.
         let is_name = name.starts_with("step-") || name.starts_with("weights-");
         ensure!(is_name && !name.contains('/'), "\"{name}\" is no name of a checkpoint");
         let all = Dir::open_ambient_dir(out.join("checkpoints"), ambient_authority());
-        let own = all.and_then(|all| all.open_dir(name));
-        own.map(Self).with_context(|| format!("cannot open the checkpoint {name}"))
+        let dir = all.and_then(|all| all.open_dir(name));
+        dir.map(Self).with_context(|| format!("cannot open the checkpoint {name}"))
     }
 
     /// Each file's path and size, in order.

@@ -20,8 +20,8 @@ use crate::profile::{Profile, lock};
 const MAX_REDIRECTS: usize = 10;
 /// Requests that one instance may have under way in the background.
 const MAX_IN_BACKGROUND: usize = 8;
-/// A smaller body leaves at once, so there is no progress to follow.
-const SMALLEST_UPLOAD: u64 = 64 << 10;
+/// A smaller body is sent at once, so its progress does not extend the deadline.
+const MIN_UPLOAD_BYTES: u64 = 64 << 10;
 /// The only headers that follow a redirect to another origin, since any other may be a credential.
 const HARMLESS_HEADERS: [&str; 4] = ["accept", "content-type", "content-encoding", "user-agent"];
 
@@ -30,7 +30,7 @@ pub type Outcome = Result<Response, HttpError>;
 /// Pauses before a retry, or returns false if the plugin's call has no time for that.
 pub type Wait<'a> = &'a mut dyn FnMut(Duration) -> bool;
 
-/// One instance's way to the network.
+/// One instance's HTTP client.
 #[derive(Clone)]
 pub struct Client {
     profile: Arc<Profile>,
@@ -63,7 +63,7 @@ impl Client {
     }
 
     /// Sends a request on a thread of its own.
-    pub fn send_in_background(&self, request: Outgoing) -> Result<Running, HttpError> {
+    pub fn send_in_background(&self, request: Outgoing) -> Result<BackgroundRequest, HttpError> {
         if lock(&self.shared).in_background == MAX_IN_BACKGROUND {
             let problem = format!("{MAX_IN_BACKGROUND} requests are under way; wait for one");
             return Err(failure("invalid", problem));
@@ -84,7 +84,7 @@ impl Client {
             failure("unreachable", format!("cannot start a thread for the request: {error}"))
         })?;
         shared.in_background += 1;
-        Ok(Running {
+        Ok(BackgroundRequest {
             client: self.clone(),
             receiver,
             deadline: Some(deadline),
@@ -97,7 +97,7 @@ impl Client {
         // Training waits for a hook, so its deadline never moves.
         let follows_progress = self.profile.kind == Kind::Tracker
             && !request.has_own_timeout
-            && request.content.length() >= SMALLEST_UPLOAD;
+            && request.content.length() >= MIN_UPLOAD_BYTES;
         transport.deadline.set(request.deadline, follows_progress);
         transport
     }
@@ -158,7 +158,7 @@ impl Client {
 }
 
 /// A request on its own thread. Dropping it cancels the request.
-pub struct Running {
+pub struct BackgroundRequest {
     client: Client,
     receiver: Receiver<(Outcome, Transport)>,
     /// `None` once the request has ended, since its transport may then serve another.
@@ -167,7 +167,7 @@ pub struct Running {
     extension: Duration,
 }
 
-impl Running {
+impl BackgroundRequest {
     /// Waits at most `longest`. Also gives the time that progress has added since the last wait.
     pub fn wait(&mut self, longest: Duration) -> (Option<Outcome>, Duration) {
         let received = self.receiver.recv_timeout(longest);
@@ -187,7 +187,7 @@ impl Running {
     }
 }
 
-impl Drop for Running {
+impl Drop for BackgroundRequest {
     fn drop(&mut self) {
         self.deadline.iter().for_each(Deadline::cancel);
     }

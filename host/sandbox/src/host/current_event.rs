@@ -54,8 +54,10 @@ impl CurrentEvent {
     }
 
     pub fn tensor(&mut self, kind: TensorKind, name: String) -> anyhow::Result<&Array> {
-        let kept =
-            self.tensor.take().filter(|(own, own_name, _)| (*own, own_name) == (kind, &name));
+        let kept = self
+            .tensor
+            .take()
+            .filter(|(kept_kind, kept_name, _)| (*kept_kind, kept_name) == (kind, &name));
         let array = match kept {
             Some((_, _, array)) => array,
             None => self.event().tensors.read(kind, &name)?,

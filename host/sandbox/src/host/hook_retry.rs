@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use url::Origin;
 
 use super::client::Outcome;
-use super::transport::Outgoing;
+use super::transport::{Outgoing, is_transient_status};
 use crate::profile::lock;
 
 /// The pause before each further try, where the server asks for none.
@@ -61,7 +61,7 @@ impl HookRetry {
 
 fn is_transient(outcome: &Outcome) -> bool {
     match outcome {
-        Ok(response) => matches!(response.status, 408 | 429 | 500 | 502..=504),
+        Ok(response) => is_transient_status(response.status),
         Err(error) => matches!(error.kind.as_str(), "unreachable" | "timeout"),
     }
 }

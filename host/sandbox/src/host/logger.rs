@@ -7,7 +7,7 @@ use tracing::Level;
 
 use crate::profile::Profile;
 
-const LONGEST_LINE: usize = 8192;
+const MAX_LINE_BYTES: usize = 8192;
 const MAX_DENIALS: usize = 20;
 
 /// Writes one instance's lines to the run's log.
@@ -34,7 +34,7 @@ impl Logger {
             usage.dropped_log_lines += u64::from(!allowed);
         }
         if allowed {
-            self.show(level, audience, self.clean(message, LONGEST_LINE));
+            self.show(level, audience, self.clean(message, MAX_LINE_BYTES));
         } else if !exceeded_before {
             let rate = self.profile.budget.log_rate;
             let notice = format!(
@@ -85,7 +85,7 @@ impl Logger {
 
     /// Counts a refusal in the plugin's usage, and gives it back.
     pub fn note_denial(&self, refusal: String) -> String {
-        let refusal = self.clean(refusal, LONGEST_LINE);
+        let refusal = self.clean(refusal, MAX_LINE_BYTES);
         let denied = &mut self.profile.usage().denied;
         if denied.len() < MAX_DENIALS && !denied.contains(&refusal) {
             denied.push(refusal.clone());
@@ -96,7 +96,7 @@ impl Logger {
     /// Like [`Logger::note_denial`], and warns once, since the plugin may hide the error.
     pub fn warn_of_denial(&self, refusal: String) -> String {
         let refusal = self.note_denial(refusal);
-        self.log_if(|said, line| said.once(line), Level::WARN, Audience::Main, refusal.clone());
+        self.log_if(|logged, line| logged.once(line), Level::WARN, Audience::Main, refusal.clone());
         refusal
     }
 }

@@ -71,7 +71,7 @@ pub struct Host {
     pub table: ResourceTable,
     pub wasi: wasi::Wasi,
     pub client: client::Client,
-    /// The waits that a rehearsal has left out, by which the plugin's clock is ahead.
+    /// The waits that a simulated run has skipped. The plugin's clock is ahead by this much.
     pub skipped_time: Duration,
     pub current_event: Option<CurrentEvent>,
     pub reported_metrics: HashSet<String>,
@@ -85,9 +85,9 @@ pub struct Host {
 struct Call {
     what: &'static str,
     phase: Phase,
-    /// Moved later by the time that does not count.
+    /// Moved later by the time in which an upload advanced, and earlier by skipped waits.
     began: Instant,
-    /// Whether that has happened since the store's deadline was set.
+    /// Whether `began` has moved later since the store's deadline was set.
     is_extended: bool,
 }
 
@@ -184,9 +184,10 @@ impl Host {
         self.time_limit().saturating_sub(self.call.began.elapsed())
     }
 
-    /// Waits. In a rehearsal the time only counts against the call's deadline.
+    /// Waits. In a simulated run it returns at once, but the time still counts against the call's
+    /// deadline.
     pub fn wait(&mut self, pause: Duration) {
-        match self.call.began.checked_sub(pause).filter(|_| self.profile.is_rehearsal) {
+        match self.call.began.checked_sub(pause).filter(|_| self.profile.is_simulated) {
             Some(earlier) => {
                 self.call.began = earlier;
                 self.skipped_time += pause;

@@ -22,8 +22,8 @@ use crate::fault::{Fault, FaultKind};
 use crate::profile::{Profile, lock};
 
 /// What a file or a folder costs beyond its bytes, so that empty ones cannot fill the disk either.
-const ENTRY: u64 = 4096;
-const DEEPEST: usize = 32;
+const ENTRY_COST: u64 = 4096;
+const MAX_DEPTH: usize = 32;
 /// Each file's sync waits for the disk, so with more files one sync of everything is quicker.
 const MAX_SINGLE_SYNCS: usize = 64;
 /// Where `replace` writes first.
@@ -130,7 +130,7 @@ impl PluginDir {
     pub fn append(&mut self, path: &str, content: &[u8]) -> Result<(), FileError> {
         let path = file_path(path)?;
         let is_new = self.length(&path)?.is_none();
-        self.reserve(content.len() as u64 + if is_new { ENTRY } else { 0 }, 0)?;
+        self.reserve(content.len() as u64 + if is_new { ENTRY_COST } else { 0 }, 0)?;
         if is_new {
             self.make_parents(&path)?;
         }
@@ -142,12 +142,12 @@ impl PluginDir {
 
     pub fn replace(&mut self, path: &str, content: &[u8]) -> Result<(), FileError> {
         let path = file_path(path)?;
-        let freed = self.length(&path)?.map_or(0, |length| length + ENTRY);
-        self.reserve(content.len() as u64 + ENTRY, freed)?;
+        let freed = self.length(&path)?.map_or(0, |length| length + ENTRY_COST);
+        self.reserve(content.len() as u64 + ENTRY_COST, freed)?;
         self.make_parents(&path)?;
         let dir = self.dir()?;
-        let written = dir.create(TEMPORARY_FILE).and_then(|mut draft| {
-            draft.write_all(content)?;
+        let written = dir.create(TEMPORARY_FILE).and_then(|mut temporary| {
+            temporary.write_all(content)?;
             dir.rename(TEMPORARY_FILE, dir, &path)
         });
         written.inspect_err(|_| drop(dir.remove_file(TEMPORARY_FILE)))?;
@@ -172,7 +172,7 @@ impl PluginDir {
         self.make_parents(&target)?;
         let dir = self.dir()?;
         dir.rename(&source, dir, &target)?;
-        self.used = self.used.saturating_sub(replaced.map_or(0, |length| length + ENTRY));
+        self.used = self.used.saturating_sub(replaced.map_or(0, |length| length + ENTRY_COST));
         self.open.follow_rename(&source, &target);
         self.unsynced.remove(&source);
         self.unsynced.insert(target);
@@ -182,20 +182,20 @@ impl PluginDir {
     pub fn remove(&mut self, path: &str) -> Result<(), FileError> {
         let path = file_path(path)?;
         let dir = self.dir()?;
-        let Some(about) = unless_missing(dir.symlink_metadata(&path))? else { return Ok(()) };
-        let freed = if about.is_dir() {
-            let held = measure(&dir.open_dir(&path)?, false)?;
+        let Some(metadata) = unless_missing(dir.symlink_metadata(&path))? else { return Ok(()) };
+        let freed = if metadata.is_dir() {
+            let held = disk_usage(&dir.open_dir(&path)?, false)?;
             dir.remove_dir_all(&path).map(|()| held)?
         } else {
-            dir.remove_file(&path).map(|()| about.len())?
+            dir.remove_file(&path).map(|()| metadata.len())?
         };
-        self.used = self.used.saturating_sub(freed + ENTRY);
+        self.used = self.used.saturating_sub(freed + ENTRY_COST);
         self.unsynced.remove(&path);
         Ok(())
     }
 
     pub fn list(&mut self, path: &str) -> Result<Vec<String>, FileError> {
-        let path = Path::new(".").join(inside(path)?);
+        let path = Path::new(".").join(checked_path(path)?);
         let mut names = Vec::new();
         for entry in unless_missing(self.dir()?.read_dir(&path))?.into_iter().flatten() {
             let entry = entry?;
@@ -234,7 +234,7 @@ impl PluginDir {
                 self.guard.check().map_err(io::Error::other)?;
                 fs::create_dir_all(&self.path)?;
                 let dir = Dir::open_ambient_dir(&self.path, ambient_authority())?;
-                self.used = measure(&dir, true)?;
+                self.used = disk_usage(&dir, true)?;
                 dir
             }
         };
@@ -243,8 +243,10 @@ impl PluginDir {
 
     fn length(&mut self, path: &Path) -> io::Result<Option<u64>> {
         match unless_missing(self.dir()?.metadata(path))? {
-            Some(about) if !about.is_file() => Err(io::Error::other("it is not a plain file")),
-            about => Ok(about.map(|about| about.len())),
+            Some(metadata) if !metadata.is_file() => {
+                Err(io::Error::other("it is not a plain file"))
+            }
+            metadata => Ok(metadata.map(|metadata| metadata.len())),
         }
     }
 
@@ -253,7 +255,7 @@ impl PluginDir {
         let parents = path.ancestors().skip(1).filter(|parent| !parent.as_os_str().is_empty());
         let missing: Vec<&Path> = parents.take_while(|parent| !dir.is_dir(parent)).collect();
         if let Some(innermost) = missing.first() {
-            self.reserve(missing.len() as u64 * ENTRY, 0)?;
+            self.reserve(missing.len() as u64 * ENTRY_COST, 0)?;
             self.dir()?.create_dir_all(innermost)?;
         }
         Ok(())
@@ -270,7 +272,7 @@ impl PluginDir {
         let after = |used: u64| (used + unlinked).saturating_add(added).saturating_sub(freed);
         if added > freed && after(self.used) > self.limit.0 {
             // Another program may have taken files away, as a dashboard does with its inbox.
-            self.used = measure(self.dir()?, true)?;
+            self.used = disk_usage(self.dir()?, true)?;
             if after(self.used) > self.limit.0 {
                 return Err(FileError::Full(Size(after(self.used))));
             }
@@ -293,7 +295,8 @@ fn is_reserved(name: &str) -> bool {
         || name.strip_prefix("rank-").is_some_and(|rank| rank.parse::<u32>().is_ok())
 }
 
-fn inside(path: &str) -> Result<PathBuf, FileError> {
+/// Checks that `path` stays inside the folder and uses no reserved name.
+fn checked_path(path: &str) -> Result<PathBuf, FileError> {
     let mut parts = Vec::new();
     for part in Path::new(path).components() {
         match part {
@@ -305,7 +308,7 @@ fn inside(path: &str) -> Result<PathBuf, FileError> {
             }
         }
     }
-    if parts.len() > DEEPEST {
+    if parts.len() > MAX_DEPTH {
         return Err(FileError::Path("it is nested too deeply"));
     }
     if parts.first().is_some_and(|name| is_reserved(&name.to_string_lossy())) {
@@ -315,7 +318,7 @@ fn inside(path: &str) -> Result<PathBuf, FileError> {
 }
 
 fn file_path(path: &str) -> Result<PathBuf, FileError> {
-    let path = inside(path)?;
+    let path = checked_path(path)?;
     if path.as_os_str().is_empty() { Err(FileError::Path("it names no file")) } else { Ok(path) }
 }
 
@@ -326,16 +329,20 @@ fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-fn measure(dir: &Dir, is_top: bool) -> io::Result<u64> {
+fn disk_usage(dir: &Dir, is_top: bool) -> io::Result<u64> {
     let mut total = 0;
     for entry in dir.entries()? {
         let entry = entry?;
         if is_top && is_reserved(&entry.file_name().to_string_lossy()) {
             continue;
         }
-        let Some(about) = unless_missing(entry.metadata())? else { continue };
-        total +=
-            ENTRY + if about.is_dir() { measure(&entry.open_dir()?, false)? } else { about.len() };
+        let Some(metadata) = unless_missing(entry.metadata())? else { continue };
+        total += ENTRY_COST
+            + if metadata.is_dir() {
+                disk_usage(&entry.open_dir()?, false)?
+            } else {
+                metadata.len()
+            };
     }
     Ok(total)
 }
@@ -388,7 +395,7 @@ mod tests {
         ];
         for (number, step) in steps.iter().enumerate() {
             step(&mut folder).unwrap();
-            assert_eq!(folder.used(), measure(folder.dir().unwrap(), true).unwrap(), "{number}");
+            assert_eq!(folder.used(), disk_usage(folder.dir().unwrap(), true).unwrap(), "{number}");
         }
         assert_eq!(folder.list("").unwrap(), ["e/"]);
         assert_eq!(folder.size("e/f").unwrap(), Some(20));
@@ -400,11 +407,11 @@ mod tests {
 
     #[test]
     fn the_limit_counts_empty_files_and_those_of_an_earlier_instance() {
-        let (root, mut first) = folder(3 * ENTRY);
+        let (root, mut first) = folder(3 * ENTRY_COST);
         first.append("a", b"").unwrap();
         first.append("b", b"").unwrap();
         let mut second =
-            PluginDir::new(root.path().join("own"), Size(3 * ENTRY), FolderGuard::default());
+            PluginDir::new(root.path().join("own"), Size(3 * ENTRY_COST), FolderGuard::default());
         second.append("c", b"").unwrap();
         assert!(matches!(second.append("d", b""), Err(FileError::Full(_))));
         fs::remove_file(root.path().join("own/a")).unwrap();

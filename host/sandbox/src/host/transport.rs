@@ -39,6 +39,11 @@ pub fn failure(kind: &str, message: String) -> HttpError {
     HttpError { kind: kind.to_owned(), message }
 }
 
+/// Whether a later try may succeed after this status.
+pub fn is_transient_status(status: u16) -> bool {
+    matches!(status, 408 | 429 | 500 | 502..=504)
+}
+
 impl Transport {
     /// Sends `request`, and reads an answer of at most `limit`.
     pub fn send(&mut self, request: &Outgoing, limit: Size) -> Result<Response, HttpError> {

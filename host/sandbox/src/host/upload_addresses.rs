@@ -8,8 +8,8 @@ use url::Url;
 use crate::grants::parse_url;
 
 /// Signed addresses are used soon after they are named, so only the latest are kept.
-const MOST_KEPT: usize = 4096;
-const LONGEST_ADDRESS: usize = 8192;
+const MAX_ADDRESSES: usize = 4096;
+const MAX_ADDRESS_BYTES: usize = 8192;
 
 #[derive(Default)]
 pub struct UploadAddresses(VecDeque<Url>);
@@ -26,11 +26,11 @@ impl UploadAddresses {
         match value {
             Value::Array(items) => items.iter().for_each(|item| self.learn_from(server, item)),
             Value::Object(table) => table.values().for_each(|item| self.learn_from(server, item)),
-            Value::String(text) if text.starts_with("http") && text.len() <= LONGEST_ADDRESS => {
-                // What went to a server over TLS does not go on to its storage without.
+            Value::String(text) if text.starts_with("http") && text.len() <= MAX_ADDRESS_BYTES => {
+                // A server reached over HTTPS cannot name a plain HTTP address for uploads.
                 let is_safe = |url: &Url| url.scheme() == "https" || server.scheme() == "http";
                 self.0.extend(parse_url(text).ok().filter(is_safe));
-                if self.0.len() > MOST_KEPT {
+                if self.0.len() > MAX_ADDRESSES {
                     self.0.pop_front();
                 }
             }

@@ -24,15 +24,15 @@ use super::logger::Logger;
 use crate::profile::{Profile, lock};
 
 /// Output without a line break is logged once there is this much of it.
-const LONGEST_PENDING: usize = 1 << 16;
+const MAX_PENDING_BYTES: usize = 1 << 16;
 
 pub struct Wasi {
     pub context: WasiCtx,
     /// `None` for a frozen clock.
     pub created: Option<Instant>,
-    /// The words for this call's latest refusal, of which WASI gave the plugin only a code.
+    /// The message of this call's latest refusal. WASI gave the plugin only an error code.
     pub refusal: Option<String>,
-    /// What the resources of `wasi:http` hold.
+    /// The bytes of host memory that the resources of `wasi:http` hold.
     pub http_bytes: Arc<AtomicU64>,
     call: Arc<Mutex<CallDeadline>>,
     stdout: LogStream,
@@ -219,10 +219,10 @@ impl OutputStream for LogStream {
         let mut lines = lock(&self.0);
         // A plugin that writes more than `check_write` allows loses the rest.
         for piece in
-            bytes[..bytes.len().min(LONGEST_PENDING)].split_inclusive(|&byte| byte == b'\n')
+            bytes[..bytes.len().min(MAX_PENDING_BYTES)].split_inclusive(|&byte| byte == b'\n')
         {
             lines.pending.extend_from_slice(piece.strip_suffix(b"\n").unwrap_or(piece));
-            if piece.ends_with(b"\n") || lines.pending.len() >= LONGEST_PENDING {
+            if piece.ends_with(b"\n") || lines.pending.len() >= MAX_PENDING_BYTES {
                 lines.end_line();
             }
         }
@@ -234,6 +234,6 @@ impl OutputStream for LogStream {
     }
 
     fn check_write(&mut self) -> StreamResult<usize> {
-        Ok(LONGEST_PENDING)
+        Ok(MAX_PENDING_BYTES)
     }
 }

@@ -16,7 +16,7 @@ use crate::host::{Answer, Host};
 
 type Handle = Resource<events::Event>;
 
-const LONGEST_NAME: usize = 4096;
+const MAX_NAME_BYTES: usize = 4096;
 const FAMILIES: [(&str, TensorKind); 4] = [
     ("input", TensorKind::Input),
     ("output", TensorKind::Output),
@@ -45,7 +45,7 @@ impl Host {
 
     fn granted_family(&self, name: &str) -> Result<TensorKind, String> {
         self.profile.grants.check_tensors().map_err(|refusal| self.logger.note_denial(refusal))?;
-        let found = FAMILIES.iter().find(|(own, _)| *own == name);
+        let found = FAMILIES.iter().find(|(family, _)| *family == name);
         let &(_, kind) = found.ok_or_else(|| {
             let hint = suggest::hint(name, FAMILIES.map(|(name, _)| name));
             format!("no family of tensors \"{name}\"; {hint}")
@@ -179,9 +179,9 @@ impl events::HostEvent for Host {
 
     fn report(&mut self, _: Handle, name: String, value: f64, weight: f64) -> wasmtime::Result<()> {
         let name = self.profile.secrets.mask(name);
-        if name.is_empty() || name.len() > LONGEST_NAME || name.contains(char::is_control) {
+        if name.is_empty() || name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {
             Err(Fault::contract(format!(
-                "a metric's name has 1 to {LONGEST_NAME} bytes and no control character, unlike {name:?}"
+                "a metric's name has 1 to {MAX_NAME_BYTES} bytes and no control character, unlike {name:?}"
             )))?;
         }
         if !(weight.is_finite() && weight >= 0.0) {
@@ -208,8 +208,9 @@ impl events::HostEvent for Host {
     }
 
     fn set_frozen(&mut self, _: Handle, group: String, frozen: bool) -> wasmtime::Result<()> {
-        let names =
-            || self.current_event.iter().flat_map(|own| own.event().groups).map(|g| &*g.name);
+        let names = || {
+            self.current_event.iter().flat_map(|current| current.event().groups).map(|g| &*g.name)
+        };
         if !names().any(|name| name == group) {
             let group = self.profile.secrets.mask(group);
             let hint = suggest::hint(&group, names());
@@ -248,7 +249,7 @@ impl events::HostEvent for Host {
 
     fn checkpoint_files(&mut self, _: Handle, checkpoint: String) -> Answer<Vec<(String, u64)>> {
         let folder = self.granted_checkpoint(&checkpoint);
-        let files = folder.and_then(|own| Ok(own.map(|own| own.files()).transpose()?));
+        let files = folder.and_then(|dir| Ok(dir.map(|dir| dir.files()).transpose()?));
         Ok(files.map(Option::unwrap_or_default).map_err(|error| format!("{error:#}")))
     }
 

@@ -9,7 +9,7 @@ use crate::budget::TICK;
 use crate::fault::Fault;
 use crate::grants::parse_url;
 use crate::host::Host;
-use crate::host::client::{Outcome, Running};
+use crate::host::client::{BackgroundRequest, Outcome};
 use crate::host::transport::{Content, Outgoing, failure};
 use crate::request::{Part, PendingResponse, Request};
 
@@ -36,6 +36,7 @@ impl Host {
         Ok(request)
     }
 
+    /// Takes the request out of the table, and its bytes out of the count of unsent ones.
     fn release(&mut self, request: Resource<Request>) -> wasmtime::Result<Request> {
         let request = self.table.delete(request)?;
         self.unsent -= request.held;
@@ -75,16 +76,17 @@ impl Host {
         Ok(parts.into_iter().collect::<Result<_, _>>().map(Content::Parts))
     }
 
-    /// Checks a request and opens its files. It gives up after `patience`, or its own timeout.
+    /// Checks a request and opens its files. It gives up after `request_time`, or its own timeout.
     fn prepare(
         &mut self,
         Request { method, url, headers, body, timeout, .. }: Request,
-        patience: Duration,
+        request_time: Duration,
     ) -> wasmtime::Result<Result<Outgoing, http::HttpError>> {
         if self.dir.is_none() {
             return Ok(Err(failure("denied", self.unavailable("HTTP"))));
         }
-        let deadline = Instant::now() + timeout.map_or(patience, |timeout| timeout.min(patience));
+        let deadline =
+            Instant::now() + timeout.map_or(request_time, |timeout| timeout.min(request_time));
         let has_own_timeout = timeout.is_some();
         let outgoing = self.open_body(body)?.and_then(|content| {
             check_head(&method, &headers)?;
@@ -110,9 +112,9 @@ impl Host {
     }
 
     /// Waits at most `longest`. The time in which the body advances is not held against the call.
-    fn wait_for(&mut self, running: &mut Running, longest: Duration) -> Option<Outcome> {
+    fn wait_for(&mut self, running: &mut BackgroundRequest, longest: Duration) -> Option<Outcome> {
         let began = Instant::now();
-        let margin = self.time_left() - patience(self.time_left());
+        let margin = self.time_left() - request_time(self.time_left());
         loop {
             let left = longest.saturating_sub(began.elapsed());
             let left = left.min(self.time_left().saturating_sub(margin));
@@ -125,8 +127,9 @@ impl Host {
     }
 }
 
-/// A wait ends before the call's deadline, so that the plugin can still answer "retry later".
-fn patience(time_left: Duration) -> Duration {
+/// How long a request may take. It ends before the call's deadline, so that the plugin can still
+/// answer "retry later".
+fn request_time(time_left: Duration) -> Duration {
     time_left - (time_left / 5).min(Duration::from_secs(2))
 }
 
@@ -145,7 +148,7 @@ fn check_head(method: &str, headers: &[(String, String)]) -> Result<(), String> 
 impl http::Host for Host {
     fn send(&mut self, request: Resource<Request>) -> wasmtime::Result<Outcome> {
         let request = self.release(request)?;
-        let outgoing = self.prepare(request, patience(self.time_left()))?;
+        let outgoing = self.prepare(request, request_time(self.time_left()))?;
         Ok(outgoing.and_then(|outgoing| self.send_now(outgoing)))
     }
 
@@ -155,7 +158,7 @@ impl http::Host for Host {
     ) -> wasmtime::Result<Resource<PendingResponse>> {
         let request = self.table.delete(request)?;
         let held = request.held;
-        let outgoing = self.prepare(request, patience(self.profile.budget.call.0))?;
+        let outgoing = self.prepare(request, request_time(self.profile.budget.call.0))?;
         let running = outgoing.and_then(|outgoing| self.client.send_in_background(outgoing));
         Ok(self.table.push(PendingResponse { running, held })?)
     }

@@ -45,7 +45,12 @@ impl log::Host for Host {
         audience: log::Audience,
         message: String,
     ) -> wasmtime::Result<()> {
-        self.logger.log_if(|said, line| said.once(line), level.into(), audience.into(), message);
+        self.logger.log_if(
+            |logged, line| logged.once(line),
+            level.into(),
+            audience.into(),
+            message,
+        );
         Ok(())
     }
 
@@ -56,7 +61,7 @@ impl log::Host for Host {
         key: String,
         message: String,
     ) -> wasmtime::Result<()> {
-        let changed = |said: &mut LogMemory, line: &str| said.changed(("key", key), line);
+        let changed = |logged: &mut LogMemory, line: &str| logged.changed(("key", key), line);
         self.logger.log_if(changed, level.into(), audience.into(), message);
         Ok(())
     }

@@ -80,8 +80,8 @@ pub fn subscriptions(instance: &mut Instance) -> Result<Vec<Subscription>, Fault
     for subscription in &asked {
         let new = check(subscription)
             .map_err(|fault| Fault { kind: fault.kind, ..instance.refusal(fault.message) })?;
-        match merged.iter_mut().find(|own| own.event == new.event) {
-            Some(own) => own.requests |= new.requests,
+        match merged.iter_mut().find(|earlier| earlier.event == new.event) {
+            Some(earlier) => earlier.requests |= new.requests,
             None => merged.push(new),
         }
     }

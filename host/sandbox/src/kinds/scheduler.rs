@@ -100,10 +100,11 @@ impl Scheduler for WasmScheduler {
     }
 
     fn restore(&mut self, state: &[u8], groups: &mut [ParameterGroup]) -> Result<()> {
-        let (steps, own) = split_state(state).context("the saved state is not a plugin's")?;
+        let (steps, plugin_state) =
+            split_state(state).context("the saved state is not a plugin's")?;
         self.steps = steps;
         self.reseed("restore");
-        self.instance.restore(own)?;
+        self.instance.restore(plugin_state)?;
         self.adjust("resume", Phase::Start, groups, |api, store, g| api.call_resume(store, g))
     }
 }

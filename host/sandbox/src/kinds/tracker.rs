@@ -20,7 +20,7 @@ use crate::instance::Instance;
 use crate::profile::Profile;
 
 /// A longer `retry-after` is probably a timestamp or a mistake.
-const LONGEST_PAUSE: f64 = 3600.0;
+const MAX_RETRY_SECONDS: f64 = 3600.0;
 
 pub struct Factory(pub Component, pub Arc<Profile>);
 
@@ -68,7 +68,7 @@ impl WasmTracker {
         if !failure.retry {
             return Err(TrackerError::Fatal(fault.into()));
         }
-        let seconds = failure.retry_after.map(|seconds| seconds.clamp(0.0, LONGEST_PAUSE));
+        let seconds = failure.retry_after.map(|seconds| seconds.clamp(0.0, MAX_RETRY_SECONDS));
         let after = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         Err(TrackerError::Retry { cause: fault.message, after })
     }

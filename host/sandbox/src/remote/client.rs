@@ -13,13 +13,13 @@ use roundpen_core::config::{Seconds, Size};
 use ureq::http::{HeaderMap, StatusCode};
 use url::Url;
 
-use crate::host::transport::{is_loopback, new_agent};
+use crate::host::transport::{is_loopback, is_transient_status, new_agent};
 
-const MOST_REDIRECTS: usize = 10;
+const MAX_REDIRECTS: usize = 10;
 /// The pauses before the second and the third try.
 const PAUSES: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(2)];
 /// A server that sends nothing for this long is given up on.
-const SILENCE: Seconds = Seconds(Duration::from_secs(30));
+const IDLE_TIMEOUT: Seconds = Seconds(Duration::from_secs(30));
 
 pub struct Client {
     time: Seconds,
@@ -68,7 +68,7 @@ impl Client {
     /// The answer at the end of any redirects, with a body of at most `limit`.
     pub fn get(&self, mut url: Url, headers: &[(&str, String)], limit: Size) -> Result<Answer> {
         let mut headers = headers.to_vec();
-        for _ in 0..=MOST_REDIRECTS {
+        for _ in 0..=MAX_REDIRECTS {
             let is_plain_allowed = self.allows_plain_loopback && is_loopback(&url);
             ensure!(
                 url.scheme() == "https" || (url.scheme() == "http" && is_plain_allowed),
@@ -88,7 +88,7 @@ impl Client {
             headers.retain(|(name, _)| *name != "authorization" || next.origin() == url.origin());
             url = next;
         }
-        bail!("it is redirected more than {MOST_REDIRECTS} times")
+        bail!("it is redirected more than {MAX_REDIRECTS} times")
     }
 
     fn get_with_retries(
@@ -101,7 +101,7 @@ impl Client {
         loop {
             let result = self.get_once(url, headers, limit)?;
             match pauses.next().filter(|pause| *pause < self.time_left()) {
-                Some(pause) if may_pass(&result) => thread::sleep(pause),
+                Some(pause) if is_transient(&result) => thread::sleep(pause),
                 _ => return result.map_err(|error| self.explain(&error, url, limit)),
             }
         }
@@ -135,11 +135,11 @@ impl Client {
         };
         thread::Builder::new().name("fetch".into()).spawn(exchange)?;
         loop {
-            match reports.recv_timeout(SILENCE.0.min(self.time_left())) {
+            match reports.recv_timeout(IDLE_TIMEOUT.0.min(self.time_left())) {
                 Ok(Progress::Receiving) => {}
                 Ok(Progress::Done(result)) => return Ok(result),
                 Err(_) if self.time_left().is_zero() => return Err(self.too_slow()),
-                Err(_) => bail!("{origin} has sent nothing for {SILENCE}"),
+                Err(_) => bail!("{origin} has sent nothing for {IDLE_TIMEOUT}"),
             }
         }
     }
@@ -206,10 +206,10 @@ fn receive(
 }
 
 /// Whether the server is busy, or the connection broke.
-fn may_pass(result: &Result<Answer, ureq::Error>) -> bool {
+fn is_transient(result: &Result<Answer, ureq::Error>) -> bool {
     use ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, Interrupted, UnexpectedEof};
     match result {
-        Ok(answer) => matches!(answer.status.as_u16(), 408 | 429 | 500 | 502..=504),
+        Ok(answer) => is_transient_status(answer.status.as_u16()),
         Err(ureq::Error::Io(error)) => matches!(
             error.kind(),
             BrokenPipe | ConnectionAborted | ConnectionReset | Interrupted | UnexpectedEof

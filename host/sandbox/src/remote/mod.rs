@@ -14,7 +14,7 @@ use roundpen_core::storage;
 use url::Url;
 
 use crate::outline::Outline;
-use crate::sandbox::LARGEST_FILE;
+use crate::sandbox::MAX_FILE_SIZE;
 
 const DEFAULT_TIME: Seconds = Seconds(Duration::from_secs(600));
 
@@ -41,7 +41,8 @@ fn wrong_hash(label: &str, found: &str, pin: &str) -> WrongHash {
 pub fn read(config: &PluginConfig, pin: &str) -> Result<Vec<u8>> {
     let (label, pin) = (config.shown_source(), pin.to_ascii_lowercase());
     let downloads = Downloads::new();
-    // A new address with an old pin is more likely a slip than a mirror, so it is asked.
+    // A new address with an old pin is more likely a mistake than a mirror, so a cached file counts
+    // only if it came from this address.
     let confirmed = || downloads.came_from(&pin, &config.source).then(|| downloads.read(&pin))?;
     if let Some(file) = confirmed() {
         return Ok(file);
@@ -98,5 +99,5 @@ fn fetch(config: &PluginConfig, pin: Option<&str>) -> Result<Vec<u8>> {
         return oci::pull(client, reference, pin);
     }
     let url = Url::parse(&config.source).context("this is no URL")?;
-    client.get(url, &[], LARGEST_FILE)?.into_body()
+    client.get(url, &[], MAX_FILE_SIZE)?.into_body()
 }

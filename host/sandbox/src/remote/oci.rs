@@ -10,11 +10,11 @@ use url::Url;
 use super::client::{Answer, Client, Untrusted};
 use super::wrong_hash;
 use crate::host::transport::is_loopback;
-use crate::sandbox::LARGEST_FILE;
+use crate::sandbox::MAX_FILE_SIZE;
 
-const LARGEST_JSON: Size = Size(4 << 20);
+const MAX_JSON_SIZE: Size = Size(4 << 20);
 /// How many manifests of an index are read.
-const MOST_MANIFESTS: usize = 16;
+const MAX_MANIFESTS: usize = 16;
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.manifest.v1+json, \
     application/vnd.oci.image.index.v1+json, \
     application/vnd.docker.distribution.manifest.v2+json, \
@@ -29,7 +29,7 @@ pub fn pull(client: Client, reference: &str, pin: Option<&str>) -> Result<Vec<u8
     let mut registry = Registry { client, base, repository, token: None };
     registry.choose_scheme()?;
     let (mut manifest, digest) = registry.manifest(&version)?;
-    for listed in manifest.manifests.iter().take(MOST_MANIFESTS) {
+    for listed in manifest.manifests.iter().take(MAX_MANIFESTS) {
         manifest.layers.extend(registry.manifest(&listed.digest)?.0.layers);
     }
 
@@ -44,7 +44,7 @@ pub fn pull(client: Client, reference: &str, pin: Option<&str>) -> Result<Vec<u8
         }
         bail!(wrong);
     }
-    let file = registry.get(&format!("blobs/sha256:{sha256}"), "*/*", LARGEST_FILE)?;
+    let file = registry.get(&format!("blobs/sha256:{sha256}"), "*/*", MAX_FILE_SIZE)?;
     ensure!(
         storage::sha256(&file) == sha256,
         "the registry's blob is damaged: its hash is not {sha256}"
@@ -149,7 +149,7 @@ impl Registry {
             return Ok(());
         }
         self.client.allows_plain_loopback = true;
-        match self.client.get(self.base.clone(), &[], LARGEST_JSON) {
+        match self.client.get(self.base.clone(), &[], MAX_JSON_SIZE) {
             Err(error) if error.is::<Untrusted>() => return Err(error),
             Err(_) => _ = self.base.set_scheme("http"),
             Ok(_) => {}
@@ -159,7 +159,7 @@ impl Registry {
 
     /// The manifest of a tag or a digest, and its own SHA-256.
     fn manifest(&mut self, version: &str) -> Result<(Manifest, String)> {
-        let text = self.get(&format!("manifests/{version}"), MANIFEST_TYPES, LARGEST_JSON)?;
+        let text = self.get(&format!("manifests/{version}"), MANIFEST_TYPES, MAX_JSON_SIZE)?;
         let sha256 = storage::sha256(&text);
         let is_as_asked = sha256_in(version).is_none_or(|asked| asked == sha256);
         ensure!(is_as_asked, "the registry sent another manifest than {version}");
@@ -185,14 +185,15 @@ impl Registry {
     }
 
     fn anonymous_token(&self, challenge: &[(String, String)]) -> Result<String> {
-        let parameter = |key| challenge.iter().find(|(own, _)| own == key).map(|(_, value)| value);
+        let parameter =
+            |key| challenge.iter().find(|(name, _)| name == key).map(|(_, value)| value);
         let realm = parameter("realm").and_then(|realm| Url::parse(realm).ok());
         let mut url = realm.context("its challenge has no realm")?;
         let pull = format!("repository:{}:pull", self.repository);
         url.query_pairs_mut()
             .extend_pairs(parameter("service").map(|service| ("service", service)))
             .append_pair("scope", parameter("scope").unwrap_or(&pull));
-        let answer = self.client.get(url, &[], LARGEST_JSON)?.into_body()?;
+        let answer = self.client.get(url, &[], MAX_JSON_SIZE)?.into_body()?;
         let answer: Value = serde_json::from_slice(&answer).unwrap_or_default();
         let token = answer["token"].as_str().or(answer["access_token"].as_str());
         Ok(token.context("the answer holds none")?.into())

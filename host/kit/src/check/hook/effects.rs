@@ -8,7 +8,7 @@ use super::run::HookRun;
 use super::{EPOCHS, whole_run};
 use crate::check::mock::Failure;
 use crate::check::output::{Document, Output, are_identical, tells_ranks_apart};
-use crate::check::rule::{Verdict, found, with_examples};
+use crate::check::rule::{Verdict, fail_with, with_examples};
 use crate::check::subject::Subject;
 
 const VOID_FIX: &str = "Keep each file's length in the saved state, and cut the file back to it \
@@ -36,24 +36,25 @@ pub fn rewind(subject: &Subject) -> Result<Verdict> {
     if straight.is_empty() {
         return Ok(Verdict::Pass);
     }
-    // Both have two instances, so a hook may well write a line of its own at each start.
+    // A hook may write a line at each start, so the rewound run is compared with another resumed
+    // one.
     let clean = files_after_resume(subject, 0)?;
     let rewound = files_after_resume(subject, EPOCHS - KEPT_EPOCHS - 2)?;
     let clean_again = files_after_resume(subject, 0)?;
 
     if amount(&clean) < amount(&straight) * 9 / 10 {
         let summary = "after a resume its files lack lines that a straight run has";
-        return found(with_examples(summary, surplus(&straight, &clean)), LOST_FIX);
+        return fail_with(with_examples(summary, surplus(&straight, &clean)), LOST_FIX);
     }
     // Where lines hold the time or the like, they can only be counted.
     let is_repeatable = are_identical(&clean, &clean_again);
     let is_steady = amount(&clean) == amount(&clean_again);
     if is_steady && amount(&rewound) > amount(&clean) {
         let summary = "its files keep lines from after the checkpoint that the run resumed from";
-        return found(with_examples(summary, surplus(&rewound, &clean)), VOID_FIX);
+        return fail_with(with_examples(summary, surplus(&rewound, &clean)), VOID_FIX);
     } else if is_steady && amount(&rewound) < amount(&clean) {
         let summary = "its files lack lines if the run went on after the checkpoint";
-        return found(with_examples(summary, surplus(&clean, &rewound)), LOST_FIX);
+        return fail_with(with_examples(summary, surplus(&clean, &rewound)), LOST_FIX);
     }
     Ok(if !is_steady || is_repeatable && !are_identical(&clean, &rewound) {
         let doubt = "its files differ from run to run in a way that the check cannot judge";
@@ -88,7 +89,8 @@ fn surplus(files: &[Document], others: &[Document]) -> Vec<String> {
     lines(files).into_iter().filter(is_surplus).collect()
 }
 
-/// A run that ends well and one that diverges and fails, since a hook may speak up in either.
+/// Plays a run that finishes and one that diverges and fails, since a hook may send requests in
+/// only one of them. Returns how many requests the server failed.
 fn both_endings(subject: &Subject, failure: Failure) -> Result<usize> {
     let mut failed_requests = 0;
     for diverges in [false, true] {
@@ -98,7 +100,7 @@ fn both_endings(subject: &Subject, failure: Failure) -> Result<usize> {
         if diverges {
             run.epochs(2)?;
             run.resume()?;
-            run.poison = Some(f64::NAN);
+            run.forced_value = Some(f64::NAN);
             run.epochs(1)?;
             run.fail()?;
         } else {
@@ -116,11 +118,7 @@ pub fn server_down(subject: &Subject) -> Result<Verdict> {
     let refused = both_endings(subject, Failure::Refuse);
     let refused = refused.context("while its server refuses connections")?;
     both_endings(subject, Failure::Status(503)).context("while its server answers 503")?;
-    Ok(if refused == 0 { no_requests() } else { Verdict::Pass })
-}
-
-fn no_requests() -> Verdict {
-    Verdict::Unverified("it made no request in the made-up runs; try other settings".into())
+    Ok(if refused == 0 { Verdict::no_requests() } else { Verdict::Pass })
 }
 
 pub fn ranks(subject: &Subject) -> Result<Verdict> {
@@ -129,7 +127,7 @@ pub fn ranks(subject: &Subject) -> Result<Verdict> {
     }
     let output = |rank| whole_run(subject, rank, rank == 0)?.output();
     let outputs = [output(1)?, output(0)?, output(1)?];
-    // Every rank may ask a question, and a second `PUT` changes nothing.
+    // Only `POST` and `PATCH` count: any rank may send a `GET`, and a second `PUT` changes nothing.
     fn messages(output: &Output) -> impl Iterator<Item = &Document> {
         output.requests.iter().filter(|request| matches!(&*request.method, "POST" | "PATCH"))
     }
@@ -139,5 +137,5 @@ pub fn ranks(subject: &Subject) -> Result<Verdict> {
         bail!(with_examples("rank 1 sends what rank 0 sends", repeated));
     }
     let is_silent = outputs.iter().all(|output| output.requests.is_empty());
-    Ok(if is_silent { no_requests() } else { Verdict::Pass })
+    Ok(if is_silent { Verdict::no_requests() } else { Verdict::Pass })
 }

@@ -1,13 +1,14 @@
 //! The rules for hooks.
 
 mod effects;
+mod model;
 mod run;
 
 use anyhow::{Context, Result, bail};
 use roundpen_core::plugin::Requests;
 
 use self::run::{BATCHES, HookRun, Reaction};
-use super::rule::{Rule, Verdict, found};
+use super::rule::{Rule, Verdict, fail_with};
 use super::samples::{self, LONG_RUN, NON_FINITE, metrics_named};
 use super::shared;
 use super::subject::Subject;
@@ -121,7 +122,7 @@ pub(super) fn ordinary_run(subject: &Subject) -> Result<()> {
     whole_run(subject, 0, true).map(drop)
 }
 
-/// The requests in a reaction, a report and a list to keep included.
+/// The requests in a reaction. Reporting metrics and listing checkpoints to keep are requests too.
 fn requests_of(reaction: &Reaction) -> Requests {
     let when = |holds: bool, request| if holds { request } else { Requests::empty() };
     reaction.response.requests
@@ -131,12 +132,10 @@ fn requests_of(reaction: &Reaction) -> Requests {
 
 fn all_declared(run: &HookRun) -> Result<Verdict> {
     for reaction in &run.reactions {
-        let wanted =
-            run.plugin.subscriptions().iter().find(|wanted| wanted.event == reaction.event);
-        let declared = wanted.map_or(Requests::empty(), |wanted| wanted.requests);
+        let declared = run.declared_requests(reaction.event).unwrap_or_else(Requests::empty);
         if let Some(request) = requests_of(reaction).difference(declared).names().first() {
             let (event, step) = (reaction.event.name(), reaction.step);
-            return found(
+            return fail_with(
                 format!("at {event}, step {step}, it makes the undeclared request \"{request}\""),
                 "Add the request to that event's subscription, so that ranks vote there",
             );
@@ -155,7 +154,7 @@ fn non_finite(subject: &Subject) -> Result<Verdict> {
     let play = |value, finite_epochs| {
         let mut run = HookRun::started(subject)?;
         run.epochs(finite_epochs)?;
-        run.poison = Some(value);
+        run.forced_value = Some(value);
         run.epochs(2)?;
         run.resume()?;
         run.epoch(BATCHES)?;
@@ -174,7 +173,7 @@ fn with_metrics(subject: &Subject, names: &[String]) -> Result<Verdict> {
     run.play(1).map(|()| Verdict::Pass)
 }
 
-/// One side of a reaction, in words.
+/// Describes one part of a reaction, both for comparing runs and for the error message.
 type Aspect = fn(&Reaction) -> String;
 
 const DECISIONS: [Aspect; 5] = [
@@ -186,8 +185,8 @@ const DECISIONS: [Aspect; 5] = [
 ];
 const RECORDS: Aspect = |reaction| format!("logs {}", serde_json::json!(reaction.records));
 
-/// Compares a run with a straight one, in each aspect that two straight runs share: a hook may
-/// report the time, say.
+/// Compares a run with a straight one, except in aspects where two straight runs differ too, as
+/// they do if a hook reports the time.
 fn same_as_straight(
     subject: &Subject,
     other: &HookRun,

@@ -1,13 +1,12 @@
-//! Plays a made-up run to a hook, and notes what it does.
+//! Plays a made-up run to a hook, and records what it does.
 
 use std::collections::BTreeSet;
 use std::fs;
 use std::io::{self, Read};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::{Context, Result, bail};
-use roundpen_core::array::Array;
-use roundpen_core::engine::{ParameterGroup, TensorKind, Tensors};
+use anyhow::{Context, Result};
+use roundpen_core::engine::ParameterGroup;
 use roundpen_core::folder::plugin_folder;
 use roundpen_core::metrics::Metrics;
 use roundpen_core::plugin::{Arrays, Details, Event, EventKind, Hook, Requests, Response};
@@ -18,10 +17,11 @@ use roundpen_sandbox::Plugin;
 use serde_json::Value;
 use tempfile::TempDir;
 
+use super::model::Model;
 use crate::check::mock::MockServer;
 use crate::check::output::Output;
 use crate::check::samples::val_loss;
-use crate::check::subject::{RUN_ID, Subject, run_folder};
+use crate::check::subject::{PLUGIN_NAME, RUN_ID, Subject, run_folder};
 
 pub const BATCHES: u64 = 3;
 
@@ -37,18 +37,18 @@ pub struct Reaction {
 
 /// What the host keeps for a hook.
 #[derive(Clone, Default)]
-struct Held {
+struct HostState {
     frozen_groups: BTreeSet<String>,
     /// What it has added to its sums since they were last taken.
     addends: Arrays,
 }
 
-/// What a resume takes up.
+/// All that a resume restores.
 pub struct Checkpoint {
     state: Vec<u8>,
     progress: Progress,
     metrics: Metrics,
-    held: Held,
+    host_state: HostState,
     /// How many reactions there had been.
     reactions: usize,
 }
@@ -56,26 +56,27 @@ pub struct Checkpoint {
 pub struct HookRun<'a> {
     pub plugin: Plugin,
     pub reactions: Vec<Reaction>,
-    /// Beside those that the run makes up.
+    /// The metrics that the hook sees. A rule may add some to those that the run makes up.
     pub metrics: Metrics,
-    /// In place of every loss, metric and element.
-    pub poison: Option<f64>,
+    /// If set, replaces every made-up loss, metric and tensor element.
+    pub forced_value: Option<f64>,
     server: Option<&'a MockServer>,
     hook: Box<dyn Hook>,
     out: TempDir,
     trackers: TrackerHandle,
-    journal: Arc<Journal>,
+    journal: Arc<RecordingSink>,
     progress: Progress,
     /// The validation metrics, the one that the hook's config names included.
     monitored: Vec<String>,
     groups: Vec<ParameterGroup>,
-    held: Held,
+    host_state: HostState,
 }
 
 impl<'a> HookRun<'a> {
     /// A hook that has not started. Without `is_active`, its tracker handle does nothing.
     pub fn new(subject: &'a Subject, rank: usize, is_active: bool) -> Result<Self> {
-        let (plugin, out, journal) = (subject.plugin()?, run_folder()?, Arc::<Journal>::default());
+        let (plugin, out, journal) =
+            (subject.plugin()?, run_folder()?, Arc::<RecordingSink>::default());
         // The same id each time, since runs are compared.
         let mut info = RunInfo { id: RUN_ID.into(), ..subject.run_info(rank) };
         if subject.config.grant.checkpoints {
@@ -94,10 +95,10 @@ impl<'a> HookRun<'a> {
             trackers: TrackerHandle::new(info, names, sink),
             monitored: monitored.map(String::from).collect(),
             groups: parameter_groups(subject),
-            held: Held::default(),
+            host_state: HostState::default(),
             reactions: Vec::new(),
             metrics: Metrics::new(),
-            poison: None,
+            forced_value: None,
             progress: Progress::default(),
             plugin,
             server,
@@ -128,11 +129,12 @@ impl<'a> HookRun<'a> {
             fs::create_dir_all(&folder)?;
             fs::write(folder.join("model.safetensors"), b"\x02\0\0\0\0\0\0\0{}")?;
         }
-        let (held, reactions) = (self.held.clone(), self.reactions.len());
-        Ok(Checkpoint { state, progress, metrics, held, reactions })
+        let (host_state, reactions) = (self.host_state.clone(), self.reactions.len());
+        Ok(Checkpoint { state, progress, metrics, host_state, reactions })
     }
 
-    /// Goes on in a new instance, with the old one's state. What it does meanwhile is not noted.
+    /// Saves, and continues in a new instance. Reactions to the resume's own events are not
+    /// recorded.
     pub fn resume(&mut self) -> Result<()> {
         let checkpoint = self.save()?;
         self.resume_from(checkpoint)
@@ -141,7 +143,7 @@ impl<'a> HookRun<'a> {
     /// Like [`HookRun::resume`], for a run that was killed some time after `checkpoint`.
     pub fn resume_from(&mut self, checkpoint: Checkpoint) -> Result<()> {
         (self.progress, self.metrics) = (checkpoint.progress, checkpoint.metrics);
-        self.held = checkpoint.held;
+        self.host_state = checkpoint.host_state;
         self.hook = self.plugin.hook(self.out.path())?;
         self.hook.start(self.trackers.run(), &self.trackers).context("starting again")?;
         self.hook.restore(&checkpoint.state)?;
@@ -155,7 +157,7 @@ impl<'a> HookRun<'a> {
 
     /// What it has written and sent.
     pub fn output(&self) -> Result<Output> {
-        let folder = plugin_folder(self.out.path(), "checked", self.trackers.run().rank);
+        let folder = plugin_folder(self.out.path(), PLUGIN_NAME, self.trackers.run().rank);
         Output::read(&folder, self.server)
     }
 
@@ -234,12 +236,18 @@ impl<'a> HookRun<'a> {
         self.send(EventKind::Failure, details)
     }
 
+    /// The requests that the hook has declared for an event; `None` if it does not subscribe to it.
+    pub fn declared_requests(&self, kind: EventKind) -> Option<Requests> {
+        let subscription = self.plugin.subscriptions().iter().find(|wanted| wanted.event == kind);
+        subscription.map(|subscription| subscription.requests)
+    }
+
     /// Delivers one event, if the hook subscribes to it.
     pub fn send(&mut self, kind: EventKind, details: Details<'_>) -> Result<()> {
-        let wanted = self.plugin.subscriptions().iter().find(|wanted| wanted.event == kind);
-        let Some(declared) = wanted.map(|wanted| wanted.requests) else { return Ok(()) };
-        let sums = declared.contains(Requests::SUM).then(|| std::mem::take(&mut self.held.addends));
-        let frozen_groups = Some(&self.held.frozen_groups);
+        let Some(declared) = self.declared_requests(kind) else { return Ok(()) };
+        let sums =
+            declared.contains(Requests::SUM).then(|| std::mem::take(&mut self.host_state.addends));
+        let frozen_groups = Some(&self.host_state.frozen_groups);
         self.journal.take();
         let event = Event {
             kind,
@@ -247,17 +255,20 @@ impl<'a> HookRun<'a> {
             progress: &self.progress,
             metrics: &self.metrics,
             groups: &self.groups,
-            tensors: &Model { has_gradients: kind == EventKind::BeforeUpdate, poison: self.poison },
+            tensors: &Model {
+                has_gradients: kind == EventKind::BeforeUpdate,
+                forced_value: self.forced_value,
+            },
             trackers: &self.trackers,
         };
         let step = self.progress.step;
         let response = self.hook.on_event(&event);
         let response = response.with_context(|| format!("at {}, step {step}", kind.name()))?;
         self.metrics.extend(response.metrics.means().map(|(name, mean)| (name.to_owned(), mean)));
-        self.held.addends.merge(&response.addends)?;
+        self.host_state.addends.merge(&response.addends)?;
         for (group, &is_frozen) in &response.frozen {
-            self.held.frozen_groups.retain(|own| own != group);
-            self.held.frozen_groups.extend(is_frozen.then(|| group.clone()));
+            self.host_state.frozen_groups.retain(|frozen| frozen != group);
+            self.host_state.frozen_groups.extend(is_frozen.then(|| group.clone()));
         }
         self.reactions.push(Reaction { event: kind, step, response, records: self.journal.take() });
         Ok(())
@@ -278,7 +289,7 @@ impl<'a> HookRun<'a> {
     }
 
     fn set(&mut self, name: &str, value: f64) {
-        self.metrics.insert(name.into(), self.poison.unwrap_or(value));
+        self.metrics.insert(name.into(), self.forced_value.unwrap_or(value));
     }
 
     fn checkpoint(&self) -> String {
@@ -311,15 +322,15 @@ fn parameter_groups(subject: &Subject) -> Vec<ParameterGroup> {
 }
 
 #[derive(Default)]
-struct Journal(Mutex<Vec<Body>>);
+struct RecordingSink(Mutex<Vec<Body>>);
 
-impl Journal {
+impl RecordingSink {
     fn take(&self) -> Vec<Body> {
         std::mem::take(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
     }
 }
 
-impl Sink for Journal {
+impl Sink for RecordingSink {
     fn append(&self, body: Body, _: Option<&str>) -> Result<()> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).push(body);
         Ok(())
@@ -327,40 +338,5 @@ impl Sink for Journal {
 
     fn store(&self, file_name: &str, content: &mut dyn Read) -> Result<(String, u64)> {
         Ok((file_name.into(), io::copy(content, &mut io::sink())?))
-    }
-}
-
-/// A linear classifier of four images.
-struct Model {
-    has_gradients: bool,
-    poison: Option<f64>,
-}
-
-impl Tensors for Model {
-    fn list(&self, kind: TensorKind) -> Vec<(String, Vec<usize>)> {
-        match kind {
-            TensorKind::Input => vec![("x".into(), vec![4, 1, 8, 8]), ("y".into(), vec![4])],
-            TensorKind::Output => vec![("logits".into(), vec![4, 3])],
-            TensorKind::Gradient if !self.has_gradients => Vec::new(),
-            _ => vec![("head.weight".into(), vec![3, 64]), ("head.bias".into(), vec![3])],
-        }
-    }
-
-    fn read(&self, kind: TensorKind, name: &str) -> Result<Array> {
-        let known = self.list(kind);
-        let Some((_, shape)) = known.iter().find(|(own, _)| own == name) else {
-            let names: Vec<&str> = known.iter().map(|(name, _)| name.as_str()).collect();
-            bail!("no tensor \"{name}\"; the check's model has {}", names.join(", "));
-        };
-        if name == "y" {
-            return Array::from_i64(shape.clone(), &[0, 1, 2, 0]);
-        }
-        let value = |index| self.poison.unwrap_or((index as f64).sin()) as f32;
-        let values: Vec<f32> = (0..shape.iter().product::<usize>()).map(value).collect();
-        Array::from_f32(shape.clone(), &values)
-    }
-
-    fn gradient_norm(&self) -> Result<Option<f64>> {
-        Ok(self.has_gradients.then(|| self.poison.map_or(1.0, f64::abs)))
     }
 }

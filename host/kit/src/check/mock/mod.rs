@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 
 pub use request::Request;
-use script::{Answer, Memory};
+use script::{Answer, ScriptState};
 pub use script::{FIRST_ID, Script};
 use serde_json::{Map, Value};
 
@@ -41,7 +41,7 @@ pub enum Failure {
 #[derive(Clone)]
 pub struct Exchange {
     pub request: Request,
-    /// Counts the made-up runs of a check.
+    /// The number of the made-up run that sent it.
     run: u64,
     rank: usize,
     /// `None` where the connection was dropped.
@@ -87,7 +87,7 @@ struct State {
 /// What the server forgets between two made-up runs.
 #[derive(Default)]
 struct RunState {
-    memory: Memory,
+    memory: ScriptState,
     /// How it fails, once this many more requests have succeeded.
     failure: Option<(Failure, usize)>,
     /// The answers given, by path and idempotency key.
@@ -120,7 +120,7 @@ impl MockServer {
         format!("http://{}", self.address)
     }
 
-    /// Forgets the last run, and is sound again.
+    /// Forgets the last run, and stops failing requests.
     pub fn begin_run(&self) {
         let mut state = lock(&self.state);
         (state.runs, state.run) = (state.runs + 1, RunState::default());
@@ -136,9 +136,9 @@ impl MockServer {
         lock(&self.state).run.memory.varies_ids = true;
     }
 
-    /// Lets `spared` more requests succeed, and fails the rest.
-    pub fn fail(&self, failure: Failure, spared: usize) {
-        lock(&self.state).run.failure = Some((failure, spared));
+    /// Lets `successes` more requests succeed, and fails the rest.
+    pub fn fail(&self, failure: Failure, successes: usize) {
+        lock(&self.state).run.failure = Some((failure, successes));
     }
 
     pub fn recover(&self) {
@@ -165,7 +165,7 @@ impl MockServer {
         std::mem::take(&mut lock(&self.state).run.accepted)
     }
 
-    pub fn keep_a_log(&self) {
+    pub fn enable_request_log(&self) {
         lock(&self.state).log = Some(Vec::new());
     }
 
@@ -187,8 +187,8 @@ impl State {
     fn handle(&mut self, request: Request, origin: &str) -> Option<Answer> {
         let failure = match &mut self.run.failure {
             Some((failure, 0)) => Some(*failure),
-            Some((_, spared)) => {
-                *spared -= 1;
+            Some((_, successes)) => {
+                *successes -= 1;
                 None
             }
             None => None,

@@ -56,7 +56,7 @@ impl Answer {
 
 /// What the script remembers during one run.
 #[derive(Default)]
-pub struct Memory {
+pub struct ScriptState {
     pub rank: usize,
     pub varies_ids: bool,
     saved: Map<String, Value>,
@@ -86,7 +86,7 @@ impl Script {
         Self { fallback: Route { answer, ..Route::default() }, ..self }
     }
 
-    pub fn answer(&self, request: &Request, memory: &mut Memory, origin: &str) -> Answer {
+    pub fn answer(&self, request: &Request, memory: &mut ScriptState, origin: &str) -> Answer {
         memory.ids += 1;
         let headers = request.headers.iter().map(|(name, value)| (name.as_str(), value.as_str()));
         let mut sources = json!({
@@ -137,9 +137,9 @@ impl Route {
     }
 }
 
-/// The id that a real server would answer with. Only a `POST` that names neither the run nor an
-/// earlier id surely makes something new.
-fn id_for(request: &Request, memory: &Memory) -> u64 {
+/// The id that a real server would answer with: a new one only for a `POST` that names neither the
+/// run nor an earlier id.
+fn id_for(request: &Request, memory: &ScriptState) -> u64 {
     let Request { target, headers, body, .. } = request;
     let text = format!("{target} {headers:?} {}", String::from_utf8_lossy(body));
     if text.contains(&RUN_ID[..8]) {

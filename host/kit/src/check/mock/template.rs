@@ -51,7 +51,8 @@ pub fn fill(template: &Value, sources: &mut Value) -> Value {
 
 /// Like [`fill`], for a text. An address at example.org becomes the mock server's.
 pub fn fill_text(text: &str, sources: &Value) -> String {
-    let text = example_origin(text).map_or(text.into(), |own| text.replacen(own, "{{origin}}", 1));
+    let text =
+        example_origin(text).map_or(text.into(), |origin| text.replacen(origin, "{{origin}}", 1));
     let (mut filled, mut rest) = (String::new(), text.as_str());
     while let Some((before, after)) = rest.split_once("{{")
         && let Some((name, after)) = after.split_once("}}")

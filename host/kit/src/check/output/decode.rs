@@ -7,7 +7,7 @@ use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
 use flate2::bufread::{GzDecoder, ZlibDecoder};
 
 /// The most that one compressed stream is expanded to.
-const LONGEST: u64 = 64 << 20;
+const MAX_EXPANDED_BYTES: u64 = 64 << 20;
 const GZIP: &[u8] = b"\x1f\x8b\x08";
 
 /// Expands zip, Zstandard or zlib, and each gzip member wherever it stands, as in a form's part.
@@ -39,7 +39,7 @@ pub fn decompress(bytes: Vec<u8>) -> Vec<u8> {
 /// All that can be read of a stream, which may be cut short.
 fn expand(stream: impl Read) -> Option<Vec<u8>> {
     let mut plain = Vec::new();
-    let result = stream.take(LONGEST).read_to_end(&mut plain);
+    let result = stream.take(MAX_EXPANDED_BYTES).read_to_end(&mut plain);
     (result.is_ok() || !plain.is_empty()).then_some(plain)
 }
 

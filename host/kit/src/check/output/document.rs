@@ -178,8 +178,8 @@ fn numbers_in((line, text): (usize, &str)) -> Vec<Number> {
         let (mut end, mut exponent) = (digits_end, 0);
         if matches!(bytes.get(end), Some(b'e' | b'E')) {
             let first = end + 1 + usize::from(matches!(bytes.get(end + 1), Some(b'+' | b'-')));
-            if let Ok(own) = text[end + 1..digits_from(first)].parse::<i16>() {
-                (end, exponent) = (digits_from(first), i32::from(own));
+            if let Ok(power) = text[end + 1..digits_from(first)].parse::<i16>() {
+                (end, exponent) = (digits_from(first), i32::from(power));
             }
         }
         let decimals = (digits_end - whole_end).saturating_sub(1).min(1000) as i32;

@@ -23,7 +23,7 @@ pub enum Sink {
 impl Sink {
     pub const BOTH: [Self; 2] = [Self::Files, Self::Service];
 
-    /// As the subject of a verb in the plural.
+    /// Its name in messages, which is always a plural.
     pub fn name(self) -> &'static str {
         match self {
             Self::Files => "its files",

@@ -1,12 +1,13 @@
 //! What a tracker makes of straight runs, from which the check learns what to expect of it.
 //!
-//! It may keep every value, sample them, send only the latest, summarise them or ignore them. What
-//! it shows however the records are cut into batches is what it takes, and must survive any trouble.
+//! It may keep every value, sample them, send only the latest, summarise them or ignore them. The
+//! values that appear in its output with every batch size must also appear after any injected
+//! failure.
 
 use anyhow::Result;
 
 use super::history::{History, Point, TRAINING, Values, points};
-use super::run::{Ended, TrackerRun};
+use super::run::{RunOutcome, TrackerRun};
 use super::sightings::{Constants, Sightings};
 use crate::check::output::{Document, Output, Sink, are_identical};
 use crate::check::rule::Verdict;
@@ -16,7 +17,7 @@ pub struct Baseline {
     pub history: History,
     pub points: Vec<Point>,
     /// The history in batches of one record, in the usual batches, and as one batch.
-    pub runs: [Ended; 3],
+    pub runs: [RunOutcome; 3],
     files: Expected,
     service: Expected,
 }
@@ -50,7 +51,8 @@ impl Baseline {
         let [history, other] = [Values::Usual, Values::Other].map(|v| History::new(subject, v));
         let (records, other_points) = (history.records(), points(&other.records()));
         let singly = TrackerRun::new(subject)?.play(records.chunks(1), None)?;
-        // Between the others, so that a reading of the clock that they share is in this one too.
+        // The control run has other values. It goes between the others, so that a timestamp which
+        // they share is in it too, and is not mistaken for a number computed from the values.
         let control = straight(subject, &other)?.output;
         let usual = straight(subject, &history)?;
         let runs = [singly, usual, TrackerRun::new(subject)?.play([&records[..]], None)?];
@@ -68,7 +70,7 @@ impl Baseline {
     }
 
     /// The run in the usual batches.
-    pub fn usual(&self) -> &Ended {
+    pub fn usual(&self) -> &RunOutcome {
         &self.runs[1]
     }
 
@@ -104,9 +106,11 @@ impl Baseline {
         names.find(|name| self.taken(sink, name).len() == steps && self.keeps_all(sink, name))
     }
 
-    /// What no comparison of outputs can show about this tracker.
+    /// `Unverified` if the check finds no values in this tracker's output, and otherwise `Pass`.
     pub fn blind_spots(&self, subject: &Subject) -> Verdict {
-        let shows = |own: &Expected| own.most.iter().any(|&n| n > 0) || !own.computed.is_empty();
+        let shows = |expected: &Expected| {
+            expected.most.iter().any(|&n| n > 0) || !expected.computed.is_empty()
+        };
         let unreadable = Sink::BOTH.into_iter().find(|&sink| self.expected(sink).is_unreadable);
         let doubt = if subject.has_real_service && subject.server.is_none() {
             return subject.without_server();
@@ -126,25 +130,32 @@ impl Baseline {
 }
 
 /// Plays `history` in the usual batches, with no trouble.
-pub fn straight(subject: &Subject, history: &History) -> Result<Ended> {
+pub fn straight(subject: &Subject, history: &History) -> Result<RunOutcome> {
     TrackerRun::new(subject)?.play(history.batches(), None)
 }
 
 impl Expected {
+    /// Whether the tracker samples by position, and `seen` has a point that no straight run has.
+    pub fn is_sampled_differently(&self, seen: &Sightings) -> bool {
+        self.chooses_by_position
+            && (0..seen.points.len()).any(|i| self.most[i] == 0 && seen.shows(i))
+    }
+
     fn new(
         sink: Sink,
-        (points, runs): (&[Point], &[Ended; 3]),
+        (points, runs): (&[Point], &[RunOutcome; 3]),
         (other_points, control): (&[Point], &Output),
     ) -> Self {
         let (outputs, control) = (runs.each_ref().map(|run| run.output.of(sink)), control.of(sink));
         let constants = Constants::of(outputs[1], control);
         let seen = outputs.map(|documents| Sightings::find(points, documents, &constants));
-        let counts = |index| seen.iter().map(move |own| own.count(index));
+        let counts = |index| seen.iter().map(move |sightings| sightings.count(index));
         let least = (0..points.len()).map(|index| counts(index).min().unwrap_or(0)).collect();
         let most: Vec<_> = (0..points.len()).map(|i| counts(i).max().unwrap_or(0)).collect();
 
         let is_point = |value: &f64| {
-            let mut numbers = seen[1].places.iter().flatten().filter_map(|place| place.number);
+            let mut numbers =
+                seen[1].locations.iter().flatten().filter_map(|location| location.number);
             numbers.any(|number| number.value == *value)
         };
         let mut computed: Vec<f64> = precise_numbers(outputs[1]).collect();
@@ -179,5 +190,5 @@ pub fn precise_numbers(documents: &[Document]) -> impl Iterator<Item = f64> {
 
 /// How often `value` shows, give or take the rounding of a sum in another order.
 pub fn count_near(documents: &[Document], value: f64) -> usize {
-    precise_numbers(documents).filter(|own| (own - value).abs() <= value * 1e-6).count()
+    precise_numbers(documents).filter(|number| (number - value).abs() <= value * 1e-6).count()
 }

@@ -1,4 +1,4 @@
-//! The rules that trouble the delivery of records: crashes, and a server that fails.
+//! The rules that inject failures into the delivery of records: crashes, and a server that fails.
 
 use anyhow::{Context, Result};
 use roundpen_core::run::Status;
@@ -6,10 +6,10 @@ use roundpen_core::tracking::Body;
 
 use super::baseline::{Baseline, straight};
 use super::compare::{Cause, Comparison};
-use super::run::{Ended, TrackerRun, Trouble};
+use super::run::{RunOutcome, TrackerRun, Trouble};
 use crate::check::mock::{Failure, MockServer};
 use crate::check::output::{Document, Sink, are_identical};
-use crate::check::rule::{Verdict, found};
+use crate::check::rule::{Verdict, fail_with};
 use crate::check::subject::Subject;
 
 const CRASH: Cause = Cause {
@@ -19,21 +19,22 @@ const CRASH: Cause = Cause {
         each file's length in the state and cut it back in start",
     forces_resending: true,
 };
-pub const SERVER_FAILURE: Cause = Cause {
+const SERVER_FAILURE: Cause = Cause {
     lost_fix: "Do not hide a failed request: answer \"retry later\", as require_success and the \
         SDK's requests do, and count a record as sent only once the server has it",
     repeated_fix: "After \"retry later\" the whole batch comes again. Write it with output.append, or \
         only once the request has succeeded",
     forces_resending: false,
 };
+/// The server carried out a part of what the tracker has to send again.
+const PARTIAL_DELIVERY: Cause = Cause { forces_resending: true, ..SERVER_FAILURE };
 const GROWN_BATCH: Cause = Cause {
     lost_fix: "A batch may have grown when it comes again, and the service drops a request whose key \
         it has seen. Give each record its own idempotency key, made from its seq",
-    forces_resending: true,
-    ..SERVER_FAILURE
+    ..PARTIAL_DELIVERY
 };
 
-fn troubled(subject: &Subject, trouble: Trouble) -> Result<Ended> {
+fn troubled(subject: &Subject, trouble: Trouble) -> Result<RunOutcome> {
     let batches = Baseline::of(subject)?.history.batches();
     TrackerRun::new(subject)?.play(batches, Some(trouble))
 }
@@ -53,7 +54,7 @@ pub fn state(subject: &Subject) -> Result<Verdict> {
     Ok(restarts.and(crashes))
 }
 
-/// Files that the check cannot read can still be measured, if the same run gives the same bytes.
+/// Compares the sizes of files that the check cannot read, provided that they are deterministic.
 fn unreadable_files_survive(subject: &Subject) -> Result<()> {
     let baseline = Baseline::of(subject)?;
     if !baseline.expected(Sink::Files).is_unreadable {
@@ -63,13 +64,17 @@ fn unreadable_files_survive(subject: &Subject) -> Result<()> {
     let size = |files: &[Document]| files.iter().map(Document::size).sum::<usize>();
     let [restarted, crashed] = [files(Trouble::Restart)?, files(Trouble::Crash)?];
     let (usual, again) = (&baseline.usual().output.files, files(Trouble::Restart)?);
-    let sizes = |own, other| format!("its files have {own} bytes, where {other} were expected");
+    let sizes =
+        |actual, other| format!("its files have {actual} bytes, where {other} were expected");
     if !are_identical(&restarted, &again) {
         Ok(())
     } else if size(&restarted) < size(usual) / 2 {
-        found(format!("after restarts {}", sizes(size(&restarted), size(usual))), CRASH.lost_fix)
+        fail_with(
+            format!("after restarts {}", sizes(size(&restarted), size(usual))),
+            CRASH.lost_fix,
+        )
     } else if size(&crashed) > size(&restarted) * 5 / 4 {
-        found(
+        fail_with(
             format!("after crashes {}", sizes(size(&crashed), size(&restarted))),
             CRASH.repeated_fix,
         )
@@ -83,7 +88,7 @@ pub fn with_server(subject: &Subject, check: impl FnOnce() -> Result<Verdict>) -
     if subject.server.is_none() {
         Ok(subject.without_server())
     } else if Baseline::of(subject)?.runs.iter().all(|run| run.output.requests.is_empty()) {
-        Ok(Verdict::Unverified("it made no request in the made-up runs; try other settings".into()))
+        Ok(Verdict::no_requests())
     } else {
         check()
     }
@@ -102,8 +107,7 @@ pub fn server_down(subject: &Subject) -> Result<Verdict> {
             Trouble::Interruptions(Failure::Status(503)),
             "with a 503 in the middle of each batch",
         );
-        let cause = Cause { forces_resending: true, ..SERVER_FAILURE };
-        Ok(verdict.and(survives(subject, trouble, cause, when)?))
+        Ok(verdict.and(survives(subject, trouble, PARTIAL_DELIVERY, when)?))
     })
 }
 
@@ -117,9 +121,9 @@ pub fn unreachable(subject: &Subject) -> Result<Verdict> {
 
 pub fn lost_answer(subject: &Subject) -> Result<Verdict> {
     with_server(subject, || {
-        let cause = Cause { forces_resending: true, ..SERVER_FAILURE };
         let when = "with answers lost after the server has acted";
-        let verdict = survives(subject, Trouble::Interruptions(Failure::LoseAnswer), cause, when)?;
+        let verdict =
+            survives(subject, Trouble::Interruptions(Failure::LoseAnswer), PARTIAL_DELIVERY, when)?;
         if !subject.server.as_ref().is_some_and(MockServer::has_seen_idempotency_key) {
             return Ok(verdict);
         }
@@ -140,7 +144,8 @@ pub fn failed_run(subject: &Subject) -> Result<Verdict> {
         let end = || {
             super::inputs::empty_run(subject, status)?;
             let (run, cause) = (straight(subject, &history)?, Cause { lost_fix, ..CRASH });
-            // A summary or a message may well be for runs that finish.
+            // A tracker may send a summary or a message only for runs that finish, so only curves
+            // count.
             Comparison { subject, baseline, run: &run, cause }
                 .nothing_lost(|sink, point| baseline.keeps_some(sink, &point.series))
         };

@@ -1,7 +1,8 @@
 //! The made-up journals, in which each value is one that no other record has.
 //!
 //! Steps, epochs, `seq`s and values lie in ranges of their own, so that a number in a tracker's
-//! output can be only one of them. Steps are uneven, so that a tracker that counts them shows.
+//! output can be only one of them. Steps are uneven, which exposes a tracker that counts them
+//! itself.
 
 use std::fmt;
 use std::sync::LazyLock;
@@ -23,7 +24,7 @@ pub const TRAINING: [&str; 3] = ["train/loss", "train/acc", "lr"];
 const VALIDATION: [&str; 2] = ["val/loss", "val/acc"];
 pub const EPOCH_LOSS: &str = "train/loss_epoch";
 
-/// What stands before the value in an artifact.
+/// The text before the value in an artifact's content.
 pub const FILE_PREFIX: &str = "score is ";
 
 /// Where the `seq`s of the kept records, of void ones and of the later ones begin.
@@ -32,7 +33,7 @@ pub const VOID_SEQ: u64 = 53_000;
 const LATER_SEQ: u64 = 54_000;
 
 /// A day ago, so that a record's time cannot be taken for the clock's.
-static BEGAN: LazyLock<u64> = LazyLock::new(|| now().saturating_sub(86_400));
+static RUN_START_TIME: LazyLock<u64> = LazyLock::new(|| now().saturating_sub(86_400));
 
 pub fn now() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
@@ -47,7 +48,7 @@ pub enum Values {
 }
 
 /// Makes a journal's records one by one.
-pub struct Writer {
+pub struct JournalBuilder {
     pub records: Vec<Record>,
     next_seq: u64,
     next_value: u64,
@@ -55,13 +56,13 @@ pub struct Writer {
     validation: Vec<String>,
 }
 
-impl Writer {
+impl JournalBuilder {
     pub fn new(subject: &Subject, first_seq: u64, values: Values) -> Self {
         let mut training: Vec<String> = TRAINING.map(String::from).into();
         let mut validation: Vec<String> = VALIDATION.map(String::from).into();
         for name in subject.named_metrics().take(2) {
             let names = if name.starts_with("val/") { &mut validation } else { &mut training };
-            if name != EPOCH_LOSS && names.iter().all(|own| own != name) {
+            if name != EPOCH_LOSS && names.iter().all(|known| known != name) {
                 names.push(name.into());
             }
         }
@@ -71,16 +72,16 @@ impl Writer {
 
     /// A journal that has its `start` and `config` records.
     pub fn started(subject: &Subject, values: Values) -> Self {
-        let mut writer = Self::new(subject, 1, values);
-        writer.add(0, Body::Start { format: 1, run_id: RUN_ID.into(), name: "check".into() });
-        writer.next_seq = KEPT_SEQ;
-        writer.add(0, Body::Config { values: [("seed".into(), json!(0))].into_iter().collect() });
-        writer
+        let mut builder = Self::new(subject, 1, values);
+        builder.add(0, Body::Start { format: 1, run_id: RUN_ID.into(), name: "check".into() });
+        builder.next_seq = KEPT_SEQ;
+        builder.add(0, Body::Config { values: [("seed".into(), json!(0))].into_iter().collect() });
+        builder
     }
 
     pub fn add(&mut self, step: u64, body: Body) {
         let seq = self.next_seq;
-        let time = (*BEGAN + 2 * seq.saturating_sub(KEPT_SEQ)) as f64;
+        let time = (*RUN_START_TIME + 2 * seq.saturating_sub(KEPT_SEQ)) as f64;
         let epoch = if step == 0 { 0 } else { 70 + step / 40 };
         self.records.push(Record { seq, body, step, epoch, time, tracker: None });
         self.next_seq += 1;
@@ -143,13 +144,13 @@ impl History {
     pub const BATCH: usize = 4;
 
     pub fn new(subject: &Subject, values: Values) -> Self {
-        let mut writer = Writer::started(subject, values);
-        writer.steps(&KEPT_STEPS);
-        let kept = writer.take();
-        writer.next_seq = LATER_SEQ;
-        writer.steps(&LATER_STEPS);
-        writer.finish(Status::Finished);
-        Self { kept, later: writer.take() }
+        let mut builder = JournalBuilder::started(subject, values);
+        builder.steps(&KEPT_STEPS);
+        let kept = builder.take();
+        builder.next_seq = LATER_SEQ;
+        builder.steps(&LATER_STEPS);
+        builder.finish(Status::Finished);
+        Self { kept, later: builder.take() }
     }
 
     pub fn records(&self) -> Vec<Record> {

@@ -8,18 +8,21 @@ use roundpen_core::tracking::Body;
 
 use super::baseline::Baseline;
 use super::delivery::with_server;
-use super::history::{CHECKPOINT, History, VOID_SEQ, Values, Writer, now};
+use super::history::{CHECKPOINT, History, JournalBuilder, VOID_SEQ, Values, now};
 use super::run::TrackerRun;
 use crate::check::advice::is_deliberate;
 use crate::check::mock::{FIRST_ID, MockServer};
 use crate::check::output::{Document, Output, Sink, has_digit, tells_ranks_apart};
-use crate::check::rule::{Verdict, found};
+use crate::check::rule::{Verdict, fail_with};
 use crate::check::subject::{RUN_ID, Subject};
 
 /// The requests that carry scalars. Files may go to another place.
-fn carriers<'a>(baseline: &Baseline, output: &'a Output) -> Vec<(usize, &'a Document)> {
+fn requests_with_scalars<'a>(
+    baseline: &Baseline,
+    output: &'a Output,
+) -> Vec<(usize, &'a Document)> {
     let scalars = Vec::from_iter(baseline.points.iter().filter(|point| point.is_scalar).cloned());
-    let indices = baseline.find(&scalars, output, Sink::Service).carriers();
+    let indices = baseline.find(&scalars, output, Sink::Service).documents_with_points();
     indices.into_iter().map(|index| (index, &output.requests[index])).collect()
 }
 
@@ -29,7 +32,7 @@ struct Destination {
     /// Those that the server gave out.
     issued: BTreeSet<u64>,
     /// Those that the tracker made up or was given, such as the run's.
-    own: BTreeSet<String>,
+    chosen: BTreeSet<String>,
 }
 
 impl Destination {
@@ -42,31 +45,33 @@ impl Destination {
         let of_one = |request: &Document| {
             let numbers = request.numbers.iter().map(|number| number.value as u64);
             let issued = numbers.filter(|id| (FIRST_ID..FIRST_ID + 100_000).contains(id)).collect();
-            Self { issued, own: request.tokens().filter(is_id).map(String::from).collect() }
+            Self { issued, chosen: request.tokens().filter(is_id).map(String::from).collect() }
         };
         let mut each: Vec<Self> = requests.map(of_one).collect();
         if let [only] = &mut each[..] {
             // With nothing to compare it with, a `seq` or a time would pass for an id.
-            only.own.retain(|token| token.contains(&RUN_ID[..6]));
+            only.chosen.retain(|token| token.contains(&RUN_ID[..6]));
         }
-        let common =
-            |a: Self, b: Self| Self { issued: &a.issued & &b.issued, own: &a.own & &b.own };
+        let common = |a: Self, b: Self| Self {
+            issued: &a.issued & &b.issued,
+            chosen: &a.chosen & &b.chosen,
+        };
         each.into_iter().reduce(common).unwrap_or_default()
     }
 
     fn names_the_run(&self) -> bool {
-        self.own.iter().any(|token| token.contains(&RUN_ID[..6]))
+        self.chosen.iter().any(|token| token.contains(&RUN_ID[..6]))
     }
 
     /// An id of each, if the two are different places.
     fn differs_from(&self, other: &Self) -> Option<(String, String)> {
-        if let Some((own, others)) = self.issued.last().zip(other.issued.last()) {
+        if let Some((id, others)) = self.issued.last().zip(other.issued.last()) {
             return self
                 .issued
                 .is_disjoint(&other.issued)
-                .then(|| (own.to_string(), others.to_string()));
+                .then(|| (id.to_string(), others.to_string()));
         }
-        let only_in = |a: &Self, b: &Self| a.own.difference(&b.own).next().cloned();
+        let only_in = |a: &Self, b: &Self| a.chosen.difference(&b.chosen).next().cloned();
         only_in(self, other).zip(only_in(other, self)).filter(|_| !self.names_the_run())
     }
 }
@@ -84,21 +89,21 @@ fn same_run_after(subject: &Subject, is_resume: bool) -> Result<Verdict> {
     let mut run = TrackerRun::new(subject)?;
     run.server.into_iter().for_each(MockServer::vary_ids);
     kept.chunks(History::BATCH).try_for_each(|batch| run.send(batch))?;
-    let mut writer = Writer::new(subject, VOID_SEQ, Values::Void);
+    let mut builder = JournalBuilder::new(subject, VOID_SEQ, Values::Void);
     if is_resume {
-        writer.add(CHECKPOINT, Body::Finish { status: Status::Interrupted });
-        run.send(&writer.take()).and_then(|()| run.close())?;
-        writer.add(CHECKPOINT, Body::Rewind { kept_seq: baseline.history.kept_seq() });
+        builder.add(CHECKPOINT, Body::Finish { status: Status::Interrupted });
+        run.send(&builder.take()).and_then(|()| run.close())?;
+        builder.add(CHECKPOINT, Body::Rewind { kept_seq: baseline.history.kept_seq() });
     }
     run.kill();
     let restart = run.request_count();
-    run.send(&writer.take())?;
+    run.send(&builder.take())?;
     let output = run.play(later.chunks(History::BATCH), None)?.output;
 
-    let carriers = carriers(baseline, &output);
+    let with_scalars = requests_with_scalars(baseline, &output);
     let (before, after) =
-        carriers.split_at(carriers.partition_point(|(index, _)| *index < restart));
-    let [first, second] = [before, after].map(|own| Destination::of(own.iter().map(|(_, r)| *r)));
+        with_scalars.split_at(with_scalars.partition_point(|(index, _)| *index < restart));
+    let [first, second] = [before, after].map(|part| Destination::of(part.iter().map(|(_, r)| *r)));
     let replaces_it = output.requests[restart..].iter().any(|request| request.method == "DELETE");
     if let Some((old, new)) = first.differs_from(&second).filter(|_| !(is_resume && replaces_it)) {
         bail!("its values go to the remote run {new}, but before they went to {old}");
@@ -134,7 +139,7 @@ fn opens_once(subject: &Subject, opening: &[Document], reopening: &[Document]) -
     } else if LOOKUPS.iter().any(|word| request.path.to_lowercase().contains(word)) {
         Ok(Verdict::Unverified(format!("{what}, which is right only if that finds the run")))
     } else {
-        found(
+        fail_with(
             format!("{what}, which may make a new run each time"),
             "Keep the id that the service gave in the saved state. If the service answers with the \
              run that it has already, script that in example_routes, with save and if_saved",
@@ -157,13 +162,14 @@ pub fn ranks(subject: &Subject) -> Result<Verdict> {
         output => output?,
     };
     // Each rank has a folder of its own, so only requests can mix.
-    if subject.server.is_none() || carriers(baseline, &alone).is_empty() {
+    if subject.server.is_none() || requests_with_scalars(baseline, &alone).is_empty() {
         let is_unseen = subject.has_real_service || baseline.expected(Sink::Service).is_unreadable;
         return Ok(if is_unseen { baseline.blind_spots(subject) } else { Verdict::Pass });
     }
     begin_run();
     let outputs = [alone, play(0)?, play(1)?];
-    let values = |output| carriers(baseline, output).into_iter().map(|(_, request)| request);
+    let values =
+        |output| requests_with_scalars(baseline, output).into_iter().map(|(_, request)| request);
     let [_, main, other] = outputs.each_ref().map(|output| Destination::of(values(output)));
     let opens_its_own =
         !main.issued.is_empty() && tells_ranks_apart(outputs.each_ref().map(|o| o.requests.iter()));
@@ -178,7 +184,7 @@ pub fn ranks(subject: &Subject) -> Result<Verdict> {
     if baseline.whole_curve(Sink::Service).is_none() {
         return Ok(Verdict::Unverified(format!("{what}; that is right only if they are messages")));
     }
-    found(
+    fail_with(
         what,
         "Give each rank a run of its own at the service, under output.run_key, or send run.rank with the values",
     )

@@ -6,9 +6,9 @@ use roundpen_core::tracking::{Artifact, Body, Histogram, Image, Table};
 use serde_json::json;
 
 use super::baseline::Baseline;
-use super::history::{History, TRAINING, Values, Writer, points};
+use super::compare::require_all_shown;
+use super::history::{History, JournalBuilder, TRAINING, Values, points};
 use super::run::TrackerRun;
-use super::straight::all_show;
 use crate::check::output::Sink;
 use crate::check::rule::Verdict;
 use crate::check::samples::{self, LONG_RUN, PNG, metrics_named};
@@ -31,10 +31,10 @@ pub fn call_order(subject: &Subject) -> Result<Verdict> {
 }
 
 pub fn empty_run(subject: &Subject, status: Status) -> Result<Verdict> {
-    let mut writer = Writer::started(subject, Values::Usual);
-    writer.records.truncate(1);
-    writer.finish(status);
-    TrackerRun::new(subject)?.play(writer.records.chunks(1), None).map(|_| Verdict::Pass)
+    let mut builder = JournalBuilder::started(subject, Values::Usual);
+    builder.records.truncate(1);
+    builder.finish(status);
+    TrackerRun::new(subject)?.play(builder.records.chunks(1), None).map(|_| Verdict::Pass)
 }
 
 pub fn record_kinds(subject: &Subject) -> Result<Verdict> {
@@ -57,8 +57,8 @@ pub fn many_keys(subject: &Subject) -> Result<Verdict> {
 /// Writes a record of each kind under each of `names`, and ends the run.
 fn every_kind(subject: &Subject, run: &mut TrackerRun, names: &[String]) -> Result<()> {
     let (png, file) = (run.attach("image.png", PNG)?, run.attach("artifact", b"\0\xff file")?);
-    let mut writer = Writer::started(subject, Values::Usual);
-    run.send(&writer.take())?;
+    let mut builder = JournalBuilder::started(subject, Values::Usual);
+    run.send(&builder.take())?;
     for (step, name) in (1..).zip(names) {
         let text = format!("{name}\nsecond line\t\"quoted\" \\ <i>");
         let settings =
@@ -94,36 +94,40 @@ fn every_kind(subject: &Subject, run: &mut TrackerRun, names: &[String]) -> Resu
         ] {
             let shown: String = name().chars().take(24).collect();
             let more = if shown.len() < name().len() { "…" } else { "" };
-            writer.add(step, body);
-            run.send(&writer.take())
+            builder.add(step, body);
+            run.send(&builder.take())
                 .with_context(|| format!("under the name \"{shown}{more}\""))?;
         }
     }
-    writer.finish(Status::Finished);
-    run.send(&writer.take()).and_then(|()| run.close())
+    builder.finish(Status::Finished);
+    run.send(&builder.take()).and_then(|()| run.close())
 }
 
 /// Logs two steps of `names`. A tracker that keeps a metric of any plain name must keep them all.
 fn keeps_metrics(subject: &Subject, names: &[String], fix: &'static str) -> Result<Verdict> {
     let play = |names: &[String]| -> Result<_> {
-        let mut writer = Writer::started(subject, Values::Usual);
-        writer
+        let mut builder = JournalBuilder::started(subject, Values::Usual);
+        builder
             .add(0, Body::Config { values: names.iter().map(|n| (n.clone(), json!(1))).collect() });
         for step in 0..2 {
             let value = |index: usize| 100.0625 + (2 * index + step) as f64 / 4.0;
             let values = names.iter().cloned().zip((0..).map(value)).collect();
-            writer.add(step as u64 + 1, Body::Scalars { values });
+            builder.add(step as u64 + 1, Body::Scalars { values });
         }
-        writer.finish(Status::Finished);
-        let run = TrackerRun::new(subject)?.play([&writer.records[..]], None)?;
-        Ok((run, points(&writer.records)))
+        builder.finish(Status::Finished);
+        let run = TrackerRun::new(subject)?.play([&builder.records[..]], None)?;
+        Ok((run, points(&builder.records)))
     };
     let (run, points) = play(names)?;
     let ((plain, plain_points), baseline) = (play(&["plain".into()])?, Baseline::of(subject)?);
     for sink in Sink::BOTH.into_iter().filter(|&sink| baseline.whole_curve(sink).is_some()) {
         let takes_any_name = baseline.find(&plain_points, &plain.output, sink).shows_all("plain");
-        let kept =
-            all_show(&baseline.find(&points, &run.output, sink), sink, |_| takes_any_name, fix);
+        let kept = require_all_shown(
+            &baseline.find(&points, &run.output, sink),
+            sink,
+            |_| takes_any_name,
+            fix,
+        );
         if kept.is_err() && run.log_lines > plain.log_lines {
             return Ok(Verdict::Note("it leaves metrics out, and says so in the log".into()));
         }
@@ -133,14 +137,14 @@ fn keeps_metrics(subject: &Subject, names: &[String], fix: &'static str) -> Resu
 }
 
 pub fn limits(subject: &Subject) -> Result<Verdict> {
-    let (mut run, mut writer) =
-        (TrackerRun::new(subject)?, Writer::started(subject, Values::Usual));
+    let (mut run, mut builder) =
+        (TrackerRun::new(subject)?, JournalBuilder::started(subject, Values::Usual));
     let names = TRAINING.map(String::from);
     for step in 1..=LONG_RUN {
-        writer.add(step, Body::Scalars { values: metrics_named(&names, 1.0 / step as f64) });
+        builder.add(step, Body::Scalars { values: metrics_named(&names, 1.0 / step as f64) });
     }
-    writer.finish(Status::Finished);
-    writer.records.chunks(100).try_for_each(|batch| run.send(batch))?;
+    builder.finish(Status::Finished);
+    builder.records.chunks(100).try_for_each(|batch| run.send(batch))?;
     run.close()?;
     shared::check_usage(&run.plugin, LONG_RUN)
 }

@@ -1,8 +1,9 @@
 //! The rules for trackers.
 //!
 //! A tracker's format is unknown, so every value of a made-up run is unique, and is looked for in
-//! its files and requests. Straight runs show which values it takes: the [`Baseline`]. A troubled
-//! run must then end with the same ones, each once in effect.
+//! its files and requests. Straight runs, which have no failure or resume, show which values it
+//! keeps: the [`Baseline`]. A run with injected failures must end with the same values, none
+//! doubled.
 
 mod baseline;
 mod compare;
@@ -10,6 +11,7 @@ mod delivery;
 mod history;
 mod identity;
 mod inputs;
+mod late_metrics;
 mod numbers;
 mod repeats;
 mod rewind;
@@ -64,7 +66,7 @@ pub(super) const RULES: &[Rule] = &[
         name: "late-metrics",
         demand: "It keeps metrics that come late, or in a second record of a step",
         fix: "Expect any names in any record: do not count on those of the first",
-        run: straight::late_metrics,
+        run: late_metrics::late_metrics,
     },
     Rule {
         name: "non-finite",

@@ -6,11 +6,11 @@ use roundpen_core::tracking::Body;
 use serde::de::IgnoredAny;
 
 use super::baseline::{Baseline, straight};
-use super::history::{History, TRAINING, Values, Writer, points};
-use super::run::{Ended, TrackerRun, Trouble};
-use super::straight::all_show;
+use super::compare::require_all_shown;
+use super::history::{History, JournalBuilder, TRAINING, Values, points};
+use super::run::{RunOutcome, TrackerRun, Trouble};
 use crate::check::output::{Document, Sink, float_forms};
-use crate::check::rule::{Verdict, found};
+use crate::check::rule::{Verdict, fail_with};
 use crate::check::samples::NON_FINITE;
 use crate::check::subject::Subject;
 
@@ -32,7 +32,7 @@ fn with_value(baseline: &Baseline, curve: &str, value: Option<f64>) -> History {
 
 /// What stays the same between two runs with the same records: the counts of tokens and of numbers,
 /// or for a binary format its size.
-fn shape(run: &Ended, sink: Sink) -> (usize, usize) {
+fn shape(run: &RunOutcome, sink: Sink) -> (usize, usize) {
     let of_one = |document: &Document| match &document.binary {
         Some(bytes) => (bytes.len(), 0),
         None => {
@@ -40,7 +40,7 @@ fn shape(run: &Ended, sink: Sink) -> (usize, usize) {
             (document.tokens().count(), document.tokens().filter(is_number).count())
         }
     };
-    run.output.of(sink).iter().map(of_one).fold((0, 0), |sum, own| (sum.0 + own.0, sum.1 + own.1))
+    run.output.of(sink).iter().map(of_one).fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1))
 }
 
 pub fn non_finite(subject: &Subject) -> Result<Verdict> {
@@ -50,8 +50,8 @@ pub fn non_finite(subject: &Subject) -> Result<Verdict> {
     for sink in Sink::BOTH {
         if let Some(curve) = baseline.whole_curve(sink) {
             for value in NON_FINITE {
-                let own = keeps_non_finite(subject, sink, curve, value);
-                verdict = verdict.and(own.with_context(|| format!("with the value {value:?}"))?);
+                let result = keeps_non_finite(subject, sink, curve, value);
+                verdict = verdict.and(result.with_context(|| format!("with the value {value:?}"))?);
             }
         }
     }
@@ -60,20 +60,20 @@ pub fn non_finite(subject: &Subject) -> Result<Verdict> {
 
 /// No value may make a call fail, nor may a state that holds it.
 fn takes_extremes(subject: &Subject) -> Result<()> {
-    let (mut run, mut writer) =
-        (TrackerRun::new(subject)?, Writer::started(subject, Values::Usual));
+    let (mut run, mut builder) =
+        (TrackerRun::new(subject)?, JournalBuilder::started(subject, Values::Usual));
     let values = NON_FINITE.into_iter().chain([f64::MAX, f64::MIN, 5e-324, -0.0, 0.5]);
-    run.send(&writer.take())?;
+    run.send(&builder.take())?;
     for (step, value) in (1..).zip(values) {
         let names = ["train/loss", "val/loss"].into_iter().chain(subject.named_metrics());
         let values =
             names.map(|name| (name.into(), value)).chain([("never/finite".into(), f64::NAN)]);
-        writer.add(step, Body::Scalars { values: values.collect() });
-        let sent = run.send_with(&writer.take(), Some(Trouble::Restart));
+        builder.add(step, Body::Scalars { values: values.collect() });
+        let sent = run.send_with(&builder.take(), Some(Trouble::Restart));
         sent.with_context(|| format!("with the value {value:?}"))?;
     }
-    writer.finish(Status::Finished);
-    run.send(&writer.take()).and_then(|()| run.close())
+    builder.finish(Status::Finished);
+    run.send(&builder.take()).and_then(|()| run.close())
 }
 
 fn keeps_non_finite(subject: &Subject, sink: Sink, curve: &str, value: f64) -> Result<Verdict> {
@@ -82,14 +82,14 @@ fn keeps_non_finite(subject: &Subject, sink: Sink, curve: &str, value: f64) -> R
     let (run, others) = (straight(subject, &history)?, points(&history.records()));
     let fix = "Deal with each value by itself, and keep the others of its record";
     let seen = baseline.find(&others, &run.output, sink);
-    all_show(&seen, sink, |point| baseline.keeps_all(sink, &point.series), fix)?;
+    require_all_shown(&seen, sink, |point| baseline.keeps_all(sink, &point.series), fix)?;
 
     let has_more = |count: &dyn Fn(&Document) -> usize| {
-        let total = |run: &Ended| run.output.of(sink).iter().map(count).sum::<usize>();
+        let total = |run: &RunOutcome| run.output.of(sink).iter().map(count).sum::<usize>();
         total(&run) >= total(baseline.usual()) + AWKWARD_STEPS.len()
     };
     if has_more(&|document| count_non_finite(document, value)) {
-        let json_bodies = |run: &Ended| {
+        let json_bodies = |run: &RunOutcome| {
             let is_json = |r: &&Document| serde_json::from_str::<IgnoredAny>(r.content()).is_ok();
             run.output.requests.iter().filter(is_json).count()
         };
@@ -109,7 +109,7 @@ fn keeps_non_finite(subject: &Subject, sink: Sink, curve: &str, value: f64) -> R
             sink,
         ))
     };
-    let place = format!("of {curve} at the steps {AWKWARD_STEPS:?}");
+    let location = format!("of {curve} at the steps {AWKWARD_STEPS:?}");
     if shape(&run, sink) == shape_with(None)? {
         let says_so = sink == Sink::Service && run.log_lines > baseline.usual().log_lines;
         if says_so || !subject.description.service_traits.non_finite {
@@ -117,10 +117,10 @@ fn keeps_non_finite(subject: &Subject, sink: Sink, curve: &str, value: f64) -> R
                 "it leaves out values that are not finite, and says so".into(),
             ));
         }
-        found(format!("{} lack the values {place}", sink.name()), NON_FINITE_FIX)
+        fail_with(format!("{} lack the values {location}", sink.name()), NON_FINITE_FIX)
     } else if shape(&run, sink) == shape_with(Some(0.0))? {
-        found(
-            format!("{} have a finite number for the values {place}", sink.name()),
+        fail_with(
+            format!("{} have a finite number for the values {location}", sink.name()),
             NON_FINITE_FIX,
         )
     } else {
@@ -149,14 +149,16 @@ pub fn values(subject: &Subject) -> Result<Verdict> {
         [scaled(1e6)?, scaled(0.01)?, scaled(-1.0)?, scaled(1e-7)?];
     for sink in Sink::BOTH {
         let seen = [&large, &ordinary, &negative, &tiny]
-            .map(|(output, own)| baseline.find(own, output, sink));
-        // One that rounds to whole numbers shows large values alone.
+            .map(|(output, points)| baseline.find(points, output, sink));
+        // If a tracker rounds to whole numbers, its curves can be found only in the large values.
         let curve = baseline
             .whole_curve(sink)
             .or(TRAINING.into_iter().find(|name| seen[0].shows_all(name)));
         let Some(curve) = curve else { continue };
-        for (own, what) in seen.iter().zip(["large values", "values below 1", "negative values"]) {
-            all_show(own, sink, |point| point.series == curve, VALUE_FIX)
+        for (sightings, what) in
+            seen.iter().zip(["large values", "values below 1", "negative values"])
+        {
+            require_all_shown(sightings, sink, |point| point.series == curve, VALUE_FIX)
                 .with_context(|| format!("of {what}, to three digits"))?;
         }
         if !seen[3].shows_all(curve) {
@@ -172,7 +174,7 @@ pub fn values(subject: &Subject) -> Result<Verdict> {
                 "{} lack the value 0 of {curve} at the steps {AWKWARD_STEPS:?}",
                 sink.name()
             );
-            return found(what, "Tell 0 from a missing value: `if value` is false for both");
+            return fail_with(what, "Tell 0 from a missing value: `if value` is false for both");
         }
     }
     Ok(verdict)

@@ -7,14 +7,15 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 
-use super::compare::{Comparison, values};
+use super::compare::{Comparison, count_of_values};
 use super::history::Point;
 use super::sightings::Sightings;
 use crate::check::output::{Document, Sink, has_digit};
-use crate::check::rule::{Verdict, found, with_examples};
+use crate::check::rule::{Verdict, fail_with, with_examples};
 
-pub const DECLARED: &str = "values arrive twice, and it says that its service keeps one copy";
-pub const IDENTITY_FIX: &str = "Send each record with its seq, so that the service can drop a copy; \
+pub const DEDUPLICATED_NOTE: &str =
+    "values arrive twice, and it says that its service keeps one copy";
+const IDENTITY_FIX: &str = "Send each record with its seq, so that the service can drop a copy; \
     output.Batch does that. If the service keeps one value for each name and step anyway, say \
     deduplicate = true in service_traits, or pass --service deduplicate=true";
 
@@ -26,7 +27,7 @@ const UNDOING: [&str; 8] =
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Identity {
     None,
-    /// Which is enough for some services.
+    /// The record's time, which is enough for only some services.
     Timestamp,
     Key,
 }
@@ -58,8 +59,11 @@ pub fn in_requests(comparison: &Comparison, seen: &Sightings) -> Result<Verdict>
     }
     if !needless.is_empty() {
         let needless = described(&needless);
-        return found(
-            with_examples(format!("it sends {} again without need", values(&needless)), needless),
+        return fail_with(
+            with_examples(
+                format!("it sends {} again without need", count_of_values(&needless)),
+                needless,
+            ),
             "After \"retry later\" the same instance gets the whole batch again, so drop what it has \
              gathered before it sends, as output.Batch.take does",
         );
@@ -67,18 +71,18 @@ pub fn in_requests(comparison: &Comparison, seen: &Sightings) -> Result<Verdict>
 
     // A service replaces a file of the same name, so only scalars need an identity.
     let resent: Vec<usize> = resent.into_iter().filter(|&i| points[i].is_scalar).collect();
-    let keys = Keys::new(seen);
+    let keys = KeyFinder::new(seen);
     let identity = |i: usize| copies(seen, i).into_iter().map(|pair| keys.identity(i, pair)).min();
     let identities: Vec<_> = resent.iter().map(|&index| (index, identity(index))).collect();
     let with = |wanted| -> Vec<usize> {
-        identities.iter().filter(|(_, own)| *own == Some(wanted)).map(|(i, _)| *i).collect()
+        identities.iter().filter(|(_, found)| *found == Some(wanted)).map(|(i, _)| *i).collect()
     };
     let (anonymous, timed) = (described(&with(Identity::None)), with(Identity::Timestamp));
     // One offset or key may equal another number by chance, so a few without are no proof.
     Ok(if 2 * (anonymous.len() + timed.len()) <= resent.len() {
         Verdict::Pass
     } else if subject.description.service_traits.deduplicate {
-        Verdict::Note(DECLARED.into())
+        Verdict::Note(DEDUPLICATED_NOTE.into())
     } else if timed.len() > anonymous.len() {
         Verdict::Unverified(
             "values arrive twice with their record's time and no seq, which is right only if the \
@@ -90,24 +94,26 @@ pub fn in_requests(comparison: &Comparison, seen: &Sightings) -> Result<Verdict>
             that may be repeated";
         Verdict::Unverified(doubt.into())
     } else {
-        let summary =
-            format!("{} arrive twice, with nothing that marks the copy", values(&anonymous));
-        return found(with_examples(summary, anonymous), IDENTITY_FIX);
+        let summary = format!(
+            "{} arrive twice, with nothing that marks the copy",
+            count_of_values(&anonymous)
+        );
+        return fail_with(with_examples(summary, anonymous), IDENTITY_FIX);
     })
 }
 
-/// Each request that repeats a point, with the one before it to the same endpoint. A `PUT` replaces
-/// the earlier one, and so does a request after one that takes back.
+/// The pairs of requests that send the same point to the same endpoint. A pair does not count if
+/// the second is a `PUT` that replaces the first, or if a request between them undoes the first.
 pub fn copies(seen: &Sightings, index: usize) -> Vec<[usize; 2]> {
-    let (requests, own) = (seen.documents, Vec::from_iter(seen.documents_of(index)));
+    let (requests, indices) = (seen.documents, Vec::from_iter(seen.documents_of(index)));
     let copy_of = |(position, &second): (usize, &usize)| {
         let endpoint = requests[second].endpoint();
-        let first = *own[..position].iter().rfind(|&&i| requests[i].endpoint() == endpoint)?;
+        let first = *indices[..position].iter().rfind(|&&i| requests[i].endpoint() == endpoint)?;
         let is_replaced = replaces(&requests[second], &requests[first])
-            || (first + 1..second).any(|between| takes_back(seen, between));
+            || (first + 1..second).any(|between| undoes_earlier(seen, between));
         (!is_replaced).then_some([first, second])
     };
-    own.iter().enumerate().skip(1).filter_map(copy_of).collect()
+    indices.iter().enumerate().skip(1).filter_map(copy_of).collect()
 }
 
 pub fn replaces(later: &Document, earlier: &Document) -> bool {
@@ -115,26 +121,27 @@ pub fn replaces(later: &Document, earlier: &Document) -> bool {
 }
 
 /// Whether a request looks like one that undoes earlier ones.
-pub fn takes_back(seen: &Sightings, request: usize) -> bool {
-    let own = &seen.documents[request];
+pub fn undoes_earlier(seen: &Sightings, request: usize) -> bool {
+    let document = &seen.documents[request];
     let has = |request: &Document, word: &str| request.text.to_lowercase().contains(word);
-    // Requests with values have such a word only as part of the service's name.
-    let is_usual = |word: &str| seen.carriers().iter().any(|&i| has(&seen.documents[i], word));
-    own.method == "DELETE" || UNDOING.iter().any(|word| has(own, word) && !is_usual(word))
+    // A word that requests with values have too is part of the service's name, and means nothing.
+    let is_usual =
+        |word: &str| seen.documents_with_points().iter().any(|&i| has(&seen.documents[i], word));
+    document.method == "DELETE" || UNDOING.iter().any(|word| has(document, word) && !is_usual(word))
 }
 
 /// Finds what two requests have in common that sets them apart from the rest.
-pub struct Keys<'a> {
+pub struct KeyFinder<'a> {
     seen: &'a Sightings<'a>,
     /// For each request that carries points: its tokens that could be a key or an offset.
     candidates: Vec<BTreeSet<(String, String)>>,
 }
 
-impl<'a> Keys<'a> {
+impl<'a> KeyFinder<'a> {
     pub fn new(seen: &'a Sightings<'a>) -> Self {
-        let (carriers, mut content) = (seen.carriers(), BTreeSet::new());
+        let (documents_with_points, mut content) = (seen.documents_with_points(), BTreeSet::new());
         for point in seen.points {
-            content.extend([point.step, point.epoch].into_iter().filter(|&own| own > 0));
+            content.extend([point.step, point.epoch].into_iter().filter(|&number| number > 0));
             content.extend(timestamps(point));
         }
         let is_candidate = |(_, token): &(String, String)| {
@@ -143,10 +150,11 @@ impl<'a> Keys<'a> {
                 && !digits.contains('.')
                 && !digits.parse().is_ok_and(|number| content.contains(&number))
         };
-        let of_request = |(index, request): (usize, &Document)| match carriers.contains(&index) {
-            true => request.labelled_tokens().into_iter().filter(is_candidate).collect(),
-            false => BTreeSet::new(),
-        };
+        let of_request =
+            |(index, request): (usize, &Document)| match documents_with_points.contains(&index) {
+                true => request.labelled_tokens().into_iter().filter(is_candidate).collect(),
+                false => BTreeSet::new(),
+            };
         Self { seen, candidates: seen.documents.iter().enumerate().map(of_request).collect() }
     }
 
@@ -168,20 +176,20 @@ impl<'a> Keys<'a> {
     pub fn share_a_key(&self, pair: [usize; 2]) -> bool {
         let of_point = (0..self.seen.points.len()).map(|index| self.seen.documents_of(index));
         let related: BTreeSet<usize> =
-            of_point.filter(|own| pair.iter().any(|i| own.contains(i))).flatten().collect();
+            of_point.filter(|indices| pair.iter().any(|i| indices.contains(i))).flatten().collect();
         let others = || (0..self.candidates.len()).filter(|index| !related.contains(index));
         let mut shared = self.candidates[pair[0]].intersection(&self.candidates[pair[1]]);
         shared.any(|token| others().all(|other| !self.candidates[other].contains(token)))
     }
 }
 
-/// A record's time in seconds, milliseconds, microseconds and nanoseconds.
-/// As it stands in an RFC 3339 time in UTC.
+/// A record's time of day, as an RFC 3339 time in UTC has it.
 fn time_of_day(point: &Point) -> String {
     let seconds = point.time as u64;
     format!("T{:02}:{:02}:{:02}", seconds / 3600 % 24, seconds / 60 % 60, seconds % 60)
 }
 
+/// A record's time in seconds, milliseconds, microseconds and nanoseconds.
 fn timestamps(point: &Point) -> [u64; 4] {
     [1, 1000, 1_000_000, 1_000_000_000].map(|unit| point.time as u64 * unit)
 }

@@ -1,4 +1,6 @@
 //! The rule `rewind`: the usual history, with attempts in between that a resume takes back.
+//!
+//! The records of those attempts are called void.
 
 use std::collections::BTreeSet;
 
@@ -7,16 +9,16 @@ use roundpen_core::run::Status;
 use roundpen_core::tracking::{Body, Record};
 
 use super::baseline::{Baseline, count_near, precise_numbers};
-use super::compare::{Cause, Comparison, values};
+use super::compare::{Cause, Comparison, count_of_values};
 use super::history::{
-    CHECKPOINT, EPOCH_LOSS, History, KEPT_STEPS, LATER_STEPS, Point, VOID_SEQ, Values, Writer,
-    points,
+    CHECKPOINT, EPOCH_LOSS, History, JournalBuilder, KEPT_STEPS, LATER_STEPS, Point, VOID_SEQ,
+    Values, points,
 };
-use super::repeats::{Keys, replaces, takes_back};
-use super::run::{Ended, TrackerRun, Trouble};
+use super::repeats::{KeyFinder, replaces, undoes_earlier};
+use super::run::{RunOutcome, TrackerRun, Trouble};
 use crate::check::mock::Failure;
 use crate::check::output::{Document, Sink, are_identical, file_paths, has_digit};
-use crate::check::rule::{Verdict, found, with_examples};
+use crate::check::rule::{Verdict, fail_with, with_examples};
 use crate::check::subject::Subject;
 
 const REWIND: Cause = Cause {
@@ -58,12 +60,12 @@ impl Resume {
 }
 
 struct Resumed {
-    run: Ended,
+    run: RunOutcome,
     /// The void points that the tracker was given.
     void: Vec<Point>,
     /// The last record that the last rewind keeps.
     kept_seq: u64,
-    /// What there was before that rewind.
+    /// The number of requests, and the files, before that rewind.
     earlier_requests: usize,
     earlier_files: BTreeSet<String>,
 }
@@ -73,8 +75,9 @@ pub fn rewind(subject: &Subject) -> Result<Verdict> {
     let mut verdict = baseline.blind_spots(subject);
     for (resume, how) in Resume::ALL {
         if resume != Resume::WithServerDown || subject.server.is_some() {
-            let judged = play(subject, resume, Values::Void).and_then(|r| judge(subject, &r));
-            verdict = verdict.and(judged.context(how)?);
+            let checked =
+                play(subject, resume, Values::Void).and_then(|r| check_resumed(subject, &r));
+            verdict = verdict.and(checked.context(how)?);
         }
     }
     if subject.description.service_traits.rewind {
@@ -91,25 +94,25 @@ fn play(subject: &Subject, resume: Resume, void_values: Values) -> Result<Resume
         (first_seq, step) = (100, 0);
     }
     let kept_seq = kept.last().map_or(0, |last| last.seq);
-    let mut writer = Writer::new(subject, first_seq, void_values);
+    let mut builder = JournalBuilder::new(subject, first_seq, void_values);
     let mut run = TrackerRun::new(subject)?;
     let mut void = Vec::new();
     if resume != Resume::Replayed {
         kept.chunks(History::BATCH).try_for_each(|batch| run.send(batch))?;
         kept.clear();
         run.kill();
-        void = first_attempts(&mut run, &mut writer, resume, void_values)?;
+        void = first_attempts(&mut run, &mut builder, resume, void_values)?;
     }
 
     let (earlier_requests, earlier_files) = (run.request_count(), file_paths(&run.folder())?);
-    writer.add(step, Body::Rewind { kept_seq });
+    builder.add(step, Body::Rewind { kept_seq });
     let (joining, trouble) = match resume {
         Resume::AfterKill => (3, Some(Trouble::Crash)),
         Resume::WithServerDown => (0, Some(Trouble::Outage(Failure::Status(503), 2))),
         Resume::Replayed => (later.len(), None),
         _ => (0, None),
     };
-    run.send_with(&[&kept[..], &writer.take(), &later[..joining]].concat(), trouble)?;
+    run.send_with(&[&kept[..], &builder.take(), &later[..joining]].concat(), trouble)?;
     let run = run.play(later[joining..].chunks(History::BATCH), None)?;
     Ok(Resumed { run, void: points(&void), kept_seq, earlier_requests, earlier_files })
 }
@@ -117,23 +120,23 @@ fn play(subject: &Subject, resume: Resume, void_values: Values) -> Result<Resume
 /// Feeds the attempts that will be taken back, up to the death of their process. Gives their records.
 fn first_attempts(
     run: &mut TrackerRun,
-    writer: &mut Writer,
+    builder: &mut JournalBuilder,
     resume: Resume,
     values: Values,
 ) -> Result<Vec<Record>> {
     if resume == Resume::FromStart {
-        writer.steps(&KEPT_STEPS[..4]);
+        builder.steps(&KEPT_STEPS[..4]);
     } else {
         // What a run logs as it ends comes after its last checkpoint, at the same step.
-        writer.scalars(CHECKPOINT, &[EPOCH_LOSS]);
-        writer.steps(&LATER_STEPS[..5]);
+        builder.scalars(CHECKPOINT, &[EPOCH_LOSS]);
+        builder.steps(&LATER_STEPS[..5]);
     }
     match resume {
-        Resume::AfterKill => writer.steps(&[480, 500, 520, 533]),
+        Resume::AfterKill => builder.steps(&[480, 500, 520, 533]),
         Resume::FromStart => {}
-        _ => writer.finish(Status::Failed),
+        _ => builder.finish(Status::Failed),
     }
-    let mut records = writer.take();
+    let mut records = builder.take();
     // A service or a folder keeps a file by its name, whichever attempt it is from.
     let is_no_file = |record: &Record| !matches!(record.body, Body::Artifact(_));
     records.retain(is_no_file);
@@ -146,9 +149,9 @@ fn first_attempts(
         _ => run.send(last).and_then(|()| run.close())?,
     }
     if resume == Resume::Twice {
-        writer.add(records[2].step, Body::Rewind { kept_seq: records[2].seq });
-        writer.steps(&LATER_STEPS[2..6]);
-        let second: Vec<Record> = writer.take().into_iter().filter(is_no_file).collect();
+        builder.add(records[2].step, Body::Rewind { kept_seq: records[2].seq });
+        builder.steps(&LATER_STEPS[2..6]);
+        let second: Vec<Record> = builder.take().into_iter().filter(is_no_file).collect();
         second.chunks(History::BATCH).try_for_each(|batch| run.send(batch))?;
         run.kill();
         records.extend(second);
@@ -169,7 +172,7 @@ fn add_extremes(records: &mut [Record], values: Values) {
     }
 }
 
-fn judge(subject: &Subject, resumed: &Resumed) -> Result<Verdict> {
+fn check_resumed(subject: &Subject, resumed: &Resumed) -> Result<Verdict> {
     let baseline = Baseline::of(subject)?;
     let comparison = Comparison { subject, baseline, run: &resumed.run, cause: REWIND };
     if !subject.description.service_traits.rewind {
@@ -193,7 +196,8 @@ fn judge(subject: &Subject, resumed: &Resumed) -> Result<Verdict> {
     Ok(verdict.and(comparison.nothing_repeated()?).and(computations))
 }
 
-/// The void points that show in the documents that `counts`, and do not by chance in a straight run.
+/// The void points in the documents for which `counts` is true. Those that also match something in
+/// a straight run are coincidences, and are left out.
 fn void_shown(
     baseline: &Baseline,
     resumed: &Resumed,
@@ -212,7 +216,7 @@ fn void_shown(
 
 /// Whether a file is where the tracker has put the void records aside.
 fn is_set_aside(baseline: &Baseline, resumed: &Resumed, file: &Document) -> bool {
-    let is_usual = |run: &Ended| run.output.files.iter().any(|own| own.path == file.path);
+    let is_usual = |run: &RunOutcome| run.output.files.iter().any(|usual| usual.path == file.path);
     !resumed.earlier_files.contains(&file.path) && !baseline.runs.iter().any(is_usual)
 }
 
@@ -233,8 +237,9 @@ fn void_in_files(baseline: &Baseline, resumed: &Resumed) -> Result<Verdict> {
         Ok(Verdict::Unverified(doubt.into()))
     } else {
         let fix = if baseline.whole_curve(Sink::Files).is_some() { FILES_FIX } else { SUMMARY_FIX };
-        let summary = format!("its files still hold {} that the rewind made void", values(&void));
-        found(with_examples(summary, void), fix)
+        let summary =
+            format!("its files still hold {} that the rewind made void", count_of_values(&void));
+        fail_with(with_examples(summary, void), fix)
     }
 }
 
@@ -246,7 +251,7 @@ fn void_at_service(baseline: &Baseline, resumed: &Resumed) -> Result<Verdict> {
     let is_curve = baseline.whole_curve(Sink::Service).is_some();
     if !sent_last.is_empty() && !is_curve {
         let summary = "at the end of the run it sends values that the rewind made void";
-        return found(with_examples(summary, sent_last), SUMMARY_FIX);
+        return fail_with(with_examples(summary, sent_last), SUMMARY_FIX);
     }
     let stays = |i: usize| !requests[i + 1..].iter().any(|later| replaces(later, &requests[i]));
     let void = void_shown(baseline, resumed, Sink::Service, stays);
@@ -264,8 +269,8 @@ fn void_at_service(baseline: &Baseline, resumed: &Resumed) -> Result<Verdict> {
             messages that may stay";
         Ok(Verdict::Unverified(doubt.into()))
     } else {
-        let summary = format!("its service is not told that {} are void", values(&void));
-        found(with_examples(summary, void), SERVICE_FIX)
+        let summary = format!("its service is not told that {} are void", count_of_values(&void));
+        fail_with(with_examples(summary, void), SERVICE_FIX)
     }
 }
 
@@ -274,15 +279,16 @@ fn tells_of_rewind(baseline: &Baseline, resumed: &Resumed) -> bool {
     let seen = baseline.find(&baseline.points, &resumed.run.output, Sink::Service);
     let at_checkpoint = (0..seen.points.len()).filter(|&i| seen.points[i].step == CHECKPOINT);
     let replayed: BTreeSet<usize> = at_checkpoint.flat_map(|i| seen.documents_of(i)).collect();
-    let places = [resumed.kept_seq, resumed.kept_seq + 1, CHECKPOINT, CHECKPOINT + 1];
+    let positions = [resumed.kept_seq, resumed.kept_seq + 1, CHECKPOINT, CHECKPOINT + 1];
     (resumed.earlier_requests..seen.documents.len()).any(|index| {
-        let names_place = places.iter().any(|&place| seen.documents[index].has_integer(place));
-        takes_back(&seen, index) || names_place && !replayed.contains(&index)
+        let names_position =
+            positions.iter().any(|&position| seen.documents[index].has_integer(position));
+        undoes_earlier(&seen, index) || names_position && !replayed.contains(&index)
     })
 }
 
-/// Whether after the rewind it says a word that it never said before, sends the run again from its
-/// start, or goes back to the offset of the first void values.
+/// Whether the requests after the rewind have a word that no other request has, send the run again
+/// from its start, or go back to the offset of the first void values.
 fn reacts_to_rewind(baseline: &Baseline, resumed: &Resumed) -> bool {
     let output = &resumed.run.output;
     let (before, after) = output.requests.split_at(resumed.earlier_requests);
@@ -299,10 +305,10 @@ fn reacts_to_rewind(baseline: &Baseline, resumed: &Resumed) -> bool {
     let is_resent =
         |i: usize| all[i].step == KEPT_STEPS[0] && seen.documents_of(i).iter().any(is_after);
     let first_void = (baseline.points.len()..all.len()).flat_map(|i| seen.documents_of(i)).min();
-    let pair = first_void.zip(seen.carriers().into_iter().find(is_after));
+    let pair = first_void.zip(seen.documents_with_points().into_iter().find(is_after));
     has_new_word
         || (0..baseline.points.len()).any(is_resent)
-        || pair.is_some_and(|pair| Keys::new(&seen).share_a_key(pair.into()))
+        || pair.is_some_and(|pair| KeyFinder::new(&seen).share_a_key(pair.into()))
 }
 
 /// For output that is computed or unreadable: it must be the same whatever the void values were.
@@ -330,9 +336,9 @@ fn void_values_leave_no_trace(subject: &Subject) -> Result<()> {
     let traces: Vec<String> = traces.map(|number| number.to_string()).collect();
     if !traces.is_empty() {
         let summary = "numbers in its last output depend on values that the rewind made void";
-        found(with_examples(summary, traces), SUMMARY_FIX)
+        fail_with(with_examples(summary, traces), SUMMARY_FIX)
     } else if is_unreadable && are_identical(&one, &again) && !are_identical(&one, &other) {
-        found("its files depend on values that the rewind made void", FILES_FIX)
+        fail_with("its files depend on values that the rewind made void", FILES_FIX)
     } else {
         Ok(())
     }

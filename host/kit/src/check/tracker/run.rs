@@ -14,8 +14,8 @@ use tempfile::TempDir;
 use super::history::FILE_PREFIX;
 use crate::check::mock::{Failure, MockServer};
 use crate::check::output::Output;
-use crate::check::rule::found;
-use crate::check::subject::{Subject, is_refusal, run_folder};
+use crate::check::rule::fail_with;
+use crate::check::subject::{PLUGIN_NAME, Subject, is_refusal, run_folder};
 
 const FATAL_FIX: &str = "Answer \"retry later\" to 429, 5xx and an unreachable server, as \
     require_success and the SDK's requests do; after four other errors the host disables a tracker";
@@ -34,7 +34,7 @@ pub enum Trouble {
 }
 
 /// A run's output.
-pub struct Ended {
+pub struct RunOutcome {
     pub output: Output,
     /// How many of the requests came before the tracker was offered the last `finish` record.
     pub before_finish: usize,
@@ -50,9 +50,11 @@ pub struct TrackerRun<'a> {
     replay: ReplayRequest,
     /// Without the void records, as on disk.
     journal: Vec<Record>,
-    /// What the host has stored: the state, the last record that it covers, and the newest ever taken.
+    /// The tracker's last saved state.
     state: Option<Vec<u8>>,
+    /// The last record that `state` covers. A replay sets it back to 0.
     seq: u64,
+    /// The newest record that any saved state has covered.
     newest_seq: u64,
     before_finish: usize,
 }
@@ -64,7 +66,8 @@ impl<'a> TrackerRun<'a> {
         Self::on_rank(subject, 0)
     }
 
-    /// A rank of the run that the server has now.
+    /// One rank of the server's current run. Unlike [`TrackerRun::new`], it does not reset the
+    /// server.
     pub fn on_rank(subject: &'a Subject, rank: usize) -> Result<Self> {
         subject.server.iter().for_each(|server| server.set_rank(rank));
         Ok(Self {
@@ -87,18 +90,18 @@ impl<'a> TrackerRun<'a> {
         mut self,
         batches: impl IntoIterator<Item = &'r [Record]>,
         trouble: Option<Trouble>,
-    ) -> Result<Ended> {
+    ) -> Result<RunOutcome> {
         for batch in batches {
             self.send_with(batch, trouble)?;
         }
         self.close_with(trouble)?;
         let output = Output::read(&self.folder(), self.server)?;
         let log_lines = self.plugin.usage().log_lines;
-        Ok(Ended { output, before_finish: self.before_finish, log_lines })
+        Ok(RunOutcome { output, before_finish: self.before_finish, log_lines })
     }
 
     pub fn folder(&self) -> PathBuf {
-        plugin_folder(self.out.path(), "checked", self.info.rank)
+        plugin_folder(self.out.path(), PLUGIN_NAME, self.info.rank)
     }
 
     /// How many requests the server has accepted so far.
@@ -117,20 +120,21 @@ impl<'a> TrackerRun<'a> {
         self.send_with(records, None)
     }
 
-    /// Like [`TrackerRun::send`]. A batch may have grown when it comes again, so a crashed try lacks
-    /// the last record, and those that meet a failing server end before the last scalars.
+    /// Like [`TrackerRun::send`], but the first tries meet `trouble`. A real batch may have grown
+    /// when it comes again, so those tries get a shorter one: without the last record for a crash,
+    /// and cut before the last scalars for a failing server.
     pub fn send_with(&mut self, records: &[Record], trouble: Option<Trouble>) -> Result<()> {
         self.add_to_journal(records)?;
         let ends = records.last().is_some_and(|last| matches!(last.body, Body::Finish { .. }));
         let has_scalars = |record: &Record| matches!(record.body, Body::Scalars { .. });
         let cut = records.iter().rposition(has_scalars).filter(|&last| last > 0 && !ends);
         let first = &records[..cut.unwrap_or(records.len())];
-        let spared = usize::from(!ends && records.len() > 1);
+        let held_back = usize::from(!ends && records.len() > 1);
         match trouble {
             Some(Trouble::Restart) => self.kill(),
-            Some(Trouble::Crash) => self.crash_after(&records[..records.len() - spared])?,
+            Some(Trouble::Crash) => self.crash_after(&records[..records.len() - held_back])?,
             Some(trouble) => {
-                let is_taken = self.during(trouble, |run| run.try_write(first))?;
+                let is_taken = self.try_while_server_fails(trouble, |run| run.try_write(first))?;
                 is_taken.then(|| self.store(first)).transpose()?;
             }
             None => {}
@@ -144,7 +148,8 @@ impl<'a> TrackerRun<'a> {
         self.crash_after(records)
     }
 
-    /// Drops the instance without a word. The next call starts one from the saved state.
+    /// Drops the instance without saving or closing it. The next call starts one from the saved
+    /// state.
     pub fn kill(&mut self) {
         self.instance = None;
     }
@@ -167,7 +172,11 @@ impl<'a> TrackerRun<'a> {
         match trouble {
             Some(Trouble::Restart) => self.kill(),
             Some(Trouble::Crash) => self.close()?,
-            Some(trouble) if self.during(trouble, |run| run.instance()?.close())? => return Ok(()),
+            Some(trouble)
+                if self.try_while_server_fails(trouble, |run| run.instance()?.close())? =>
+            {
+                return Ok(());
+            }
             _ => {}
         }
         self.close()
@@ -177,7 +186,9 @@ impl<'a> TrackerRun<'a> {
         for record in records {
             let mut record = record.clone();
             match &mut record.body {
-                Body::Rewind { kept_seq } => self.journal.retain(|own| own.seq <= *kept_seq),
+                Body::Rewind { kept_seq } => {
+                    self.journal.retain(|earlier| earlier.seq <= *kept_seq)
+                }
                 Body::Finish { .. } => self.before_finish = self.request_count(),
                 Body::Start { run_id, name, .. } => {
                     (*run_id, *name) = (self.info.id.clone(), self.info.name.clone());
@@ -199,15 +210,15 @@ impl<'a> TrackerRun<'a> {
         Ok(())
     }
 
-    /// Tries `call` while the server fails, and says whether it succeeded. The first batch of a run
-    /// has its `start` troubled too.
-    fn during(
+    /// Tries `call` while the server fails, and says whether it succeeded. In a run's first batch
+    /// the tracker's `start` meets the failing server too.
+    fn try_while_server_fails(
         &mut self,
         trouble: Trouble,
         mut call: impl FnMut(&mut Self) -> Result<(), TrackerError>,
     ) -> Result<bool> {
         let server = self.server.context("there is no mock server")?;
-        let (failure, spared) = match trouble {
+        let (failure, successes_by_try) = match trouble {
             Trouble::Outage(failure, tries) => (failure, vec![0; tries]),
             Trouble::Interruptions(failure) => (failure, vec![0, 1, 2]),
             Trouble::Restart | Trouble::Crash => return Ok(false),
@@ -215,8 +226,8 @@ impl<'a> TrackerRun<'a> {
         if self.state.is_some() {
             self.deliver(self.newest_seq)?;
         }
-        for spared in spared {
-            server.fail(failure, spared);
+        for successes in successes_by_try {
+            server.fail(failure, successes);
             let opened = if self.instance.is_some() { Ok(()) } else { self.try_open() };
             let result = opened.and_then(|()| call(self));
             server.recover();
@@ -224,7 +235,7 @@ impl<'a> TrackerRun<'a> {
                 Ok(()) => return Ok(true),
                 Err(TrackerError::Retry { .. }) => {}
                 Err(TrackerError::Fatal(error)) if is_refusal(&error) => {
-                    return found(format!("the failure is fatal to it: {error:#}"), FATAL_FIX);
+                    return fail_with(format!("the failure is fatal to it: {error:#}"), FATAL_FIX);
                 }
                 Err(TrackerError::Fatal(error)) => return Err(error),
             }
@@ -275,7 +286,8 @@ impl<'a> TrackerRun<'a> {
         self.replay.clone().allow_during(newest_seq, || self.instance()?.write(&records))
     }
 
-    /// Saves the state, with the position after `records` or, for a replay, before the journal.
+    /// Saves the state, and moves the position past `records`, or to the start if a replay was
+    /// requested.
     fn store(&mut self, records: &[Record]) -> Result<()> {
         let seq = records.last().map_or(self.seq, |last| last.seq);
         self.state = Some(self.instance()?.save().context("saving")?);
@@ -307,7 +319,7 @@ fn with_retries(mut call: impl FnMut() -> Result<(), TrackerError>) -> Result<()
             Ok(()) => break,
             Err(TrackerError::Fatal(error)) => return Err(error),
             Err(TrackerError::Retry { cause, .. }) if tries == TRIES => {
-                return found(
+                return fail_with(
                     format!("it still asks to retry later after {tries} tries: {cause}"),
                     "Answer \"retry later\" only to what may pass with time. If it waits for an \
                      answer that the mock server does not give, script that with example_routes",

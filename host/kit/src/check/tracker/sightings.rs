@@ -7,7 +7,7 @@ use crate::check::output::{Document, Number, float_forms};
 
 /// One place where a value shows.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct Location {
     pub document: usize,
     /// `None` where it is a binary float.
     pub number: Option<Number>,
@@ -31,7 +31,7 @@ impl Constants {
 pub struct Sightings<'a> {
     pub points: &'a [Point],
     pub documents: &'a [Document],
-    pub places: Vec<Vec<Place>>,
+    pub locations: Vec<Vec<Location>>,
 }
 
 impl<'a> Sightings<'a> {
@@ -46,23 +46,25 @@ impl<'a> Sightings<'a> {
             }
         }
 
-        let mut places = vec![Vec::new(); points.len()];
-        for (document, own) in documents.iter().enumerate() {
-            for number in own.numbers.iter().filter(|n| !constants.0.contains(&n.value.to_bits())) {
+        let mut locations = vec![Vec::new(); points.len()];
+        for (document, content) in documents.iter().enumerate() {
+            for number in
+                content.numbers.iter().filter(|n| !constants.0.contains(&n.value.to_bits()))
+            {
                 if let Some(index) = written_as(number, &sorted) {
-                    places[index].push(Place { document, number: Some(*number) });
+                    locations[index].push(Location { document, number: Some(*number) });
                 }
             }
-            let windows = own.binary.iter().flat_map(|b| b.windows(4).chain(b.windows(8)));
+            let windows = content.binary.iter().flat_map(|b| b.windows(4).chain(b.windows(8)));
             for &index in windows.filter_map(|window| patterns.get(window)) {
-                places[index].push(Place { document, number: None });
+                locations[index].push(Location { document, number: None });
             }
         }
-        Self { points, documents, places }
+        Self { points, documents, locations }
     }
 
     pub fn count(&self, index: usize) -> usize {
-        self.places[index].len()
+        self.locations[index].len()
     }
 
     pub fn shows(&self, index: usize) -> bool {
@@ -71,8 +73,8 @@ impl<'a> Sightings<'a> {
 
     /// Whether each point of `series` shows, in order.
     pub fn of_series(&self, series: &str) -> Vec<bool> {
-        let own = (0..self.points.len()).filter(|&index| self.points[index].series == series);
-        own.map(|index| self.shows(index)).collect()
+        let indices = (0..self.points.len()).filter(|&index| self.points[index].series == series);
+        indices.map(|index| self.shows(index)).collect()
     }
 
     /// Whether all points of `series` show, and there are some.
@@ -83,24 +85,26 @@ impl<'a> Sightings<'a> {
 
     /// The documents that hold a point.
     pub fn documents_of(&self, index: usize) -> BTreeSet<usize> {
-        self.places[index].iter().map(|place| place.document).collect()
+        self.locations[index].iter().map(|location| location.document).collect()
     }
 
     /// The documents that hold any.
-    pub fn carriers(&self) -> BTreeSet<usize> {
-        self.places.iter().flatten().map(|place| place.document).collect()
+    pub fn documents_with_points(&self) -> BTreeSet<usize> {
+        self.locations.iter().flatten().map(|location| location.document).collect()
     }
 
     /// How often the document that has a point most often has it.
     pub fn most_in_one(&self, index: usize) -> usize {
-        let count = |own| self.places[index].iter().filter(|place| place.document == own).count();
+        let count = |document| {
+            self.locations[index].iter().filter(|location| location.document == document).count()
+        };
         self.documents_of(index).into_iter().map(count).max().unwrap_or(0)
     }
 
     /// A point with where it shows, for a message.
     pub fn describe(&self, index: usize) -> String {
         let labels: BTreeSet<String> =
-            self.documents_of(index).iter().map(|&own| self.documents[own].label()).collect();
+            self.documents_of(index).iter().map(|&i| self.documents[i].label()).collect();
         let labels = labels.into_iter().take(3).collect::<Vec<_>>().join(", ");
         match self.count(index) {
             0 => self.points[index].to_string(),
@@ -115,17 +119,20 @@ impl<'a> Sightings<'a> {
         let step_in = |number: &Number| {
             Some(number.value as u64).filter(|step| *step > 0 && *step as f64 == number.value)
         };
-        let has_step = |step: u64, place: &Place| {
-            let document = &self.documents[place.document];
+        let has_step = |step: u64, location: &Location| {
+            let document = &self.documents[location.document];
             let on_line = |line| -> HashSet<u64> {
                 let numbers = document.numbers.iter().filter(|number| number.line == line);
-                numbers.filter_map(step_in).filter(|own| steps.contains(own)).collect()
+                numbers.filter_map(step_in).filter(|value| steps.contains(value)).collect()
             };
-            match place.number.filter(|_| document.binary.is_none()).map(|n| on_line(n.line)) {
+            match location.number.filter(|_| document.binary.is_none()).map(|n| on_line(n.line)) {
                 Some(near) if !near.is_empty() => {
                     near.contains(&step) || on_line(0).contains(&step)
                 }
-                _ if steps.iter().any(|&own| own > 0 && document.has_integer(own)) => {
+                _ if steps
+                    .iter()
+                    .any(|&any_step| any_step > 0 && document.has_integer(any_step)) =>
+                {
                     document.has_integer(step)
                 }
                 // Steps may have a file or a request of their own.
@@ -134,7 +141,9 @@ impl<'a> Sightings<'a> {
         };
         let lacks_step = |&index: &usize| {
             let step = self.points[index].step;
-            step > 0 && self.shows(index) && !self.places[index].iter().any(|p| has_step(step, p))
+            step > 0
+                && self.shows(index)
+                && !self.locations[index].iter().any(|p| has_step(step, p))
         };
         (0..self.points.len()).filter(lacks_step).collect()
     }

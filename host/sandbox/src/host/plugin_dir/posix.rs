@@ -9,7 +9,9 @@ use std::sync::{Arc, Mutex, Weak};
 use cap_std::fs::{FileType, Metadata, OpenOptions, ReadDir};
 use rustix::io::Errno;
 
-use super::{ENTRY, FileError, PluginDir, file_path, inside, is_reserved, unless_missing};
+use super::{
+    ENTRY_COST, FileError, PluginDir, checked_path, file_path, is_reserved, unless_missing,
+};
 use crate::budget::MAX_OPEN_FILES;
 use crate::profile::lock;
 
@@ -43,7 +45,9 @@ impl OpenFiles {
     /// What removed files still take of the disk, as the limit counts it.
     pub(super) fn unlinked_bytes(&self) -> u64 {
         let open = self.0.iter().filter_map(|open| open.upgrade()?.file.metadata().ok());
-        open.filter(|about| about.nlink() == 0).map(|about| about.len() + ENTRY).sum()
+        open.filter(|metadata| metadata.nlink() == 0)
+            .map(|metadata| metadata.len() + ENTRY_COST)
+            .sum()
     }
 
     pub(super) fn follow_rename(&self, source: &Path, target: &Path) {
@@ -86,7 +90,7 @@ impl Listing {
 
 impl PluginDir {
     pub fn metadata(&mut self, path: &str) -> Result<Metadata, FileError> {
-        let path = Path::new(".").join(inside(path)?);
+        let path = Path::new(".").join(checked_path(path)?);
         Ok(self.dir()?.metadata(path)?)
     }
 
@@ -95,14 +99,14 @@ impl PluginDir {
         let old_length = self.length(&path)?;
         let is_new = old_length.is_none() && access.create;
         if is_new {
-            self.check_room(ENTRY, 0)?;
+            self.check_room(ENTRY_COST, 0)?;
         }
         let mut options = OpenOptions::new();
         options.read(true).write(access.write || access.create || access.truncate);
         options.create(access.create).create_new(access.create && access.exclusive);
         let file = self.dir()?.open_with(&path, options.truncate(access.truncate))?.into_std();
         if is_new {
-            self.used += ENTRY;
+            self.used += ENTRY_COST;
         } else if access.truncate {
             self.used = self.used.saturating_sub(old_length.unwrap_or(0));
         }
@@ -133,7 +137,7 @@ impl PluginDir {
     }
 
     pub fn listing(&mut self, path: &str) -> Result<Listing, FileError> {
-        let path = inside(path)?;
+        let path = checked_path(path)?;
         let is_top = path.as_os_str().is_empty();
         let folder = self.dir()?.open_dir(Path::new(".").join(&path))?;
         let entries = folder.entries()?;
@@ -141,20 +145,20 @@ impl PluginDir {
     }
 
     pub fn make_folder(&mut self, path: &str) -> Result<(), FileError> {
-        let path = Path::new(".").join(inside(path)?);
+        let path = Path::new(".").join(checked_path(path)?);
         if self.dir()?.exists(&path) {
             Err(io::Error::from(Errno::EXIST))?;
         }
-        self.check_room(ENTRY, 0)?;
+        self.check_room(ENTRY_COST, 0)?;
         self.dir()?.create_dir(path)?;
-        self.used += ENTRY;
+        self.used += ENTRY_COST;
         Ok(())
     }
 
     pub fn remove_empty_folder(&mut self, path: &str) -> Result<(), FileError> {
         let path = file_path(path)?;
         self.dir()?.remove_dir(path)?;
-        self.used = self.used.saturating_sub(ENTRY);
+        self.used = self.used.saturating_sub(ENTRY_COST);
         Ok(())
     }
 
@@ -175,7 +179,8 @@ impl PluginDir {
         }
         let replaced = unless_missing(dir.symlink_metadata(&target))?.filter(|_| source != target);
         dir.rename(&source, dir, &target)?;
-        let freed = replaced.map(|about| ENTRY + if about.is_dir() { 0 } else { about.len() });
+        let freed = replaced
+            .map(|metadata| ENTRY_COST + if metadata.is_dir() { 0 } else { metadata.len() });
         self.used = self.used.saturating_sub(freed.unwrap_or(0));
         self.unsynced = self.unsynced.iter().map(|path| renamed(path, &source, &target)).collect();
         self.open.follow_rename(&source, &target);
@@ -184,12 +189,12 @@ impl PluginDir {
 
     /// Counts the length that an open file is about to have.
     fn count_length(&mut self, open: &OpenFile, length: u64) -> Result<(), FileError> {
-        let about = open.file.metadata()?;
-        if about.nlink() == 0 {
-            return self.check_room(length, about.len());
+        let metadata = open.file.metadata()?;
+        if metadata.nlink() == 0 {
+            return self.check_room(length, metadata.len());
         }
         self.unsynced.insert(lock(&open.path).clone());
-        self.reserve(length, about.len())
+        self.reserve(length, metadata.len())
     }
 }
 
@@ -202,7 +207,7 @@ fn renamed(path: &Path, source: &Path, target: &Path) -> PathBuf {
 
 #[cfg(test)]
 mod tests {
-    use super::super::measure;
+    use super::super::disk_usage;
     use super::super::tests::folder;
     use super::*;
 
@@ -230,7 +235,7 @@ mod tests {
         ];
         for (number, step) in steps.iter().enumerate() {
             step(&mut folder).unwrap();
-            assert_eq!(folder.used(), measure(folder.dir().unwrap(), true).unwrap(), "{number}");
+            assert_eq!(folder.used(), disk_usage(folder.dir().unwrap(), true).unwrap(), "{number}");
         }
         assert_eq!(folder.size("c").unwrap(), Some(17));
         assert_eq!(folder.unsynced, [PathBuf::from("c")].into());
@@ -238,10 +243,10 @@ mod tests {
 
     #[test]
     fn a_removed_file_counts_until_it_is_closed() {
-        let (_root, mut folder) = folder(3 * ENTRY);
+        let (_root, mut folder) = folder(3 * ENTRY_COST);
         let open = folder.open_file("a", CREATE).unwrap();
         folder.unlink("a").unwrap();
-        folder.write_at(&open, &[0; 2 * ENTRY as usize], None).unwrap();
+        folder.write_at(&open, &[0; 2 * ENTRY_COST as usize], None).unwrap();
         assert!(matches!(folder.write_at(&open, b"x", None), Err(FileError::Full(_))));
         assert!(matches!(folder.set_length(&open, u64::MAX), Err(FileError::Full(_))));
         assert!(matches!(folder.append("b", b""), Err(FileError::Full(_))));

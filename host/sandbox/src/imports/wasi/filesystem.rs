@@ -1,7 +1,7 @@
 //! `wasi:filesystem`, in which `/` is the plugin's own folder, with the rules and limits of `files`.
 //!
-//! The bindings name wasmtime's own resource types. Since every function that takes one is here,
-//! the table holds our types under their numbers.
+//! The bindings name wasmtime's own resource types. Every function that takes one is implemented
+//! here, so the resource table can hold our own types under the same handles.
 
 use std::fs::FileTimes;
 use std::io::ErrorKind;
@@ -50,7 +50,7 @@ impl Host {
     /// The file, if it was opened with `flags`.
     fn file(&self, handle: &Handle, flags: DescriptorFlags) -> FsResult<Arc<OpenFile>> {
         match self.descriptor(handle)? {
-            Descriptor::File(open, own) if own.contains(flags) => Ok(open),
+            Descriptor::File(open, opened_with) if opened_with.contains(flags) => Ok(open),
             Descriptor::File(..) => Err(ErrorCode::BadDescriptor.into()),
             Descriptor::Folder(_) => Err(ErrorCode::IsDirectory.into()),
         }
@@ -64,7 +64,8 @@ impl Host {
         Ok(if path.starts_with('/') { path.to_owned() } else { normalized(&base, path) })
     }
 
-    /// Like [`Host::with_dir`]. WASI has only error numbers, so the words go to the call's error.
+    /// Like [`Host::with_dir`]. WASI has only error codes, so the message is kept for the call's
+    /// error.
     fn with_path<T>(
         &mut self,
         verb: &str,
@@ -123,22 +124,22 @@ fn type_of(file_type: FileType) -> DescriptorType {
     }
 }
 
-fn stat_of(about: &Metadata) -> DescriptorStat {
+fn stat_of(metadata: &Metadata) -> DescriptorStat {
     let time = |seconds: i64, nanoseconds: i64| {
         Some(Datetime { seconds: seconds.try_into().ok()?, nanoseconds: nanoseconds as u32 })
     };
     DescriptorStat {
-        type_: type_of(about.file_type()),
-        link_count: about.nlink(),
-        size: about.len(),
-        data_access_timestamp: time(about.atime(), about.atime_nsec()),
-        data_modification_timestamp: time(about.mtime(), about.mtime_nsec()),
-        status_change_timestamp: time(about.ctime(), about.ctime_nsec()),
+        type_: type_of(metadata.file_type()),
+        link_count: metadata.nlink(),
+        size: metadata.len(),
+        data_access_timestamp: time(metadata.atime(), metadata.atime_nsec()),
+        data_modification_timestamp: time(metadata.mtime(), metadata.mtime_nsec()),
+        status_change_timestamp: time(metadata.ctime(), metadata.ctime_nsec()),
     }
 }
 
-fn hash_of(about: &Metadata) -> MetadataHashValue {
-    MetadataHashValue { lower: about.ino(), upper: 0 }
+fn hash_of(metadata: &Metadata) -> MetadataHashValue {
+    MetadataHashValue { lower: metadata.ino(), upper: 0 }
 }
 
 fn time_of(timestamp: NewTimestamp) -> FsResult<Option<SystemTime>> {
@@ -196,7 +197,7 @@ impl types::HostDescriptor for Host {
         let changes = access.write || access.create || access.truncate;
         let verb = if changes { "write" } else { "find" };
         let found = self.with_path(verb, &path, |dir| match dir.metadata(&path) {
-            Ok(about) if about.is_dir() => Ok(None),
+            Ok(metadata) if metadata.is_dir() => Ok(None),
             _ => dir.open_file(&path, access).map(Some),
         })?;
         match found {

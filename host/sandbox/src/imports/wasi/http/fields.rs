@@ -73,7 +73,7 @@ impl types::HostFields for Host {
 
     fn get(&mut self, fields: Resource<Fields>, name: String) -> Result<Vec<Vec<u8>>> {
         let entries = self.table.get(&fields)?.entries.iter();
-        let named = entries.filter(|(own, _)| own.eq_ignore_ascii_case(&name));
+        let named = entries.filter(|(key, _)| key.eq_ignore_ascii_case(&name));
         Ok(named.map(|(_, value)| value.clone()).collect())
     }
 

@@ -1,4 +1,4 @@
-//! `wasi:http`, as a client of the contract's own `http`, whose grants and limits it so has.
+//! `wasi:http`, built on the contract's own `http`, and so under the same grants and limits.
 //!
 //! Bodies are held whole. A request goes out during the call that completes it, `handle` or the
 //! `finish` of its body, and its answer is ready when that call returns.
