@@ -29,7 +29,7 @@ pub fn take_exception(py: Python<'_>) -> Option<PyErr> {
     RAISED.take()
 }
 
-/// Autograd leaves an exception of Python's pending, and gives its caller only the message.
+/// Autograd leaves a Python exception pending, and gives its caller only the message.
 fn keep_pending(py: Python<'_>) {
     if let Some(error) = PyErr::take(py) {
         keep(error);

@@ -48,7 +48,7 @@ pub fn open(object: Bound<'_, PyAny>, fits_model: bool) -> PyResult<Opened> {
 }
 
 impl PythonSource {
-    /// From a batch with its number of samples.
+    /// `counted` is a tuple of a batch and its number of samples.
     fn stage(&self, counted: &Bound<'_, PyAny>) -> PyResult<Staged> {
         let (object, rows): (Bound<'_, PyAny>, usize) = counted.extract()?;
         let mut batch = Batch { tensors: Vec::new(), rows };
@@ -94,8 +94,8 @@ struct Plan(BatchPlan);
 
 #[pymethods]
 impl Plan {
-    fn __iter__(own: PyRef<'_, Self>) -> PyRef<'_, Self> {
-        own
+    fn __iter__(slf: PyRef<'_, Self>) -> PyRef<'_, Self> {
+        slf
     }
 
     fn __next__(&mut self) -> Option<Vec<usize>> {

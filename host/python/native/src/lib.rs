@@ -34,7 +34,7 @@ mod roundpen_python {
         Sandbox::compile_with(program, arguments);
     }
 
-    /// Runs the `roundpen` command, and gives its exit status. Without a `job` it does as the binary.
+    /// Runs the `roundpen` command, and gives its exit status. Without a `job` it acts like the binary.
     #[pyfunction]
     #[pyo3(signature = (arguments, job = None))]
     fn command(py: Python<'_>, arguments: Vec<OsString>, job: Option<Py<PyAny>>) -> u8 {

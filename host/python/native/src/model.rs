@@ -65,9 +65,9 @@ fn weights_from(list: &Bound<'_, PyAny>) -> PyResult<Vec<Weight>> {
 
 impl Model for PythonModel {
     fn weights(&self) -> Vec<Weight> {
-        let share = |own: &Weight| {
-            let mut weight = Weight::new(&own.name, &own.tensor, own.role);
-            (weight.aliases, weight.shard) = (own.aliases.clone(), own.shard);
+        let share = |original: &Weight| {
+            let mut weight = Weight::new(&original.name, &original.tensor, original.role);
+            (weight.aliases, weight.shard) = (original.aliases.clone(), original.shard);
             weight
         };
         self.weights.iter().map(share).collect()
@@ -138,6 +138,7 @@ impl ForeignModel for PythonModel {
 
 impl Listener for PythonModel {
     fn attach(&self, trackers: &TrackerHandle) -> Result<()> {
+        call(|py| self.object.setattr(py, "run_folder", trackers.run().folder.clone()))?;
         call(|py| self.object.call_method1(py, "attach", (Trackers(trackers.clone()),)).map(drop))
     }
 

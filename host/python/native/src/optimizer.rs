@@ -40,8 +40,8 @@ impl ForeignOptimizer for PythonOptimizer {
 
     fn save(&self) -> Result<(NamedTensors, Vec<u8>)> {
         call(|py| {
-            let (own, rest) = self.object.bind(py).call_method0("save")?.extract()?;
-            Ok((tensors::from_dict(&own)?, rest))
+            let (state, rest) = self.object.bind(py).call_method0("save")?.extract()?;
+            Ok((tensors::from_dict(&state)?, rest))
         })
     }
 
@@ -49,9 +49,9 @@ impl ForeignOptimizer for PythonOptimizer {
         call(|py| self.object.call_method1(py, "tensor_names", (rest,))?.extract(py))
     }
 
-    fn restore(&self, own: NamedTensors, rest: &[u8]) -> Result<()> {
+    fn restore(&self, state: NamedTensors, rest: &[u8]) -> Result<()> {
         call(|py| {
-            self.object.call_method1(py, "restore", (tensors::to_dict(py, &own)?, rest)).map(drop)
+            self.object.call_method1(py, "restore", (tensors::to_dict(py, &state)?, rest)).map(drop)
         })
     }
 }
@@ -59,7 +59,7 @@ impl ForeignOptimizer for PythonOptimizer {
 pub struct PythonScheduler(pub Py<PyAny>);
 
 impl Scheduler for PythonScheduler {
-    /// A scheduler of torch's has set the first values when it was made.
+    /// A `torch.optim` scheduler sets the first values in its constructor.
     fn start(&mut self, _: Plan, _: &mut [ParameterGroup]) -> Result<()> {
         Ok(())
     }

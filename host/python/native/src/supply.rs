@@ -20,7 +20,7 @@ use crate::settings::Settings;
 
 pub struct Job(pub Py<PyAny>);
 
-/// The tables that Python's objects have a say in.
+/// The tables of the settings that Python may change.
 #[derive(Deserialize)]
 struct Changes {
     model: roundpen_torch::config::ModelConfig,
@@ -29,7 +29,7 @@ struct Changes {
 }
 
 impl Job {
-    /// Takes the tables that Python has changed into `config`.
+    /// Calls `method`, and copies the tables that it returns into `config`.
     fn amend(&self, config: &mut RunConfig, method: &str) -> Result<()> {
         let settings = Settings(config.clone());
         let text: String = call(|py| self.0.call_method1(py, method, (settings,))?.extract(py))?;
@@ -86,7 +86,7 @@ fn collect(job: &Bound<'_, PyAny>) -> PyResult<Supplied> {
     Ok(supplied)
 }
 
-/// The fields of `roundpen._training.ranks.Seat`.
+/// The fields of `roundpen._training.context.Seat`.
 pub fn describe<'py>(py: Python<'py>, seat: &Seat) -> PyResult<Bound<'py, PyDict>> {
     let fields = PyDict::new(py);
     for (name, number) in [

@@ -29,10 +29,12 @@ pub fn from_python(tensor: &Bound<'_, PyAny>) -> PyResult<Tensor> {
 pub fn to_python<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyAny>> {
     static FOUND: PyOnceLock<Wrap> = PyOnceLock::new();
     let wrap = FOUND.get_or_try_init(py, || {
-        // SAFETY: torch has loaded this library for good, and the function has this type in every
+        // SAFETY: torch never unloads this library, and the function has this type in every
         // supported version.
         let find = || unsafe {
-            Library::open(Some("libtorch_python.so"), RTLD_LAZY)?.get::<Wrap>(WRAP).map(|own| *own)
+            Library::open(Some("libtorch_python.so"), RTLD_LAZY)?
+                .get::<Wrap>(WRAP)
+                .map(|symbol| *symbol)
         };
         find().map_err(|error| {
             PyImportError::new_err(format!("this torch is not supported: {error}"))

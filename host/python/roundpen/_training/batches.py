@@ -38,7 +38,7 @@ def to_device(value: Any, device: torch.device) -> Any:
 
 
 def named_tensors(batch: Any, names: Sequence[str]) -> dict[str, torch.Tensor]:
-    """The tensors at the top of a batch. `names` are those of its positions."""
+    """The tensors at the top of a batch. `names` name a tuple's items."""
     if isinstance(batch, Mapping):
         entries = dict(batch)
     else:
@@ -75,7 +75,7 @@ class _ByContent(pickle.Pickler):
 
 
 def digest(value: Any) -> bytes:
-    """What is equal for equal samples, in whichever process."""
+    """A hash that is the same for equal samples, in any process."""
     buffer = io.BytesIO()
     pickler = _ByContent(buffer)
     pickler.fast = True

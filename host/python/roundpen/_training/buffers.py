@@ -44,16 +44,16 @@ class Buffers:
 
     def reshaped(self) -> list[tuple[str, torch.Tensor]]:
         """The persistent buffers that are not the host's tensors."""
-        own = self._own().items()
-        return [(name, t) for name, (t, is_persistent) in own if is_persistent and t is not None]
+        local = self._rank_local().items()
+        return [(name, t) for name, (t, is_persistent) in local if is_persistent and t is not None]
 
-    def _own(self) -> dict[str, tuple[torch.Tensor | None, bool]]:
-        held, own = dict(self.named()), {}
+    def _rank_local(self) -> dict[str, tuple[torch.Tensor | None, bool]]:
+        held, local = dict(self.named()), {}
         for name, owner, key, tensor in _buffers(self.module):
             first, version = self.at_start.get(name, (None, 0))
             if tensor is not first or (name not in held and _version(tensor) != version):
-                own[name] = (tensor, key not in owner._non_persistent_buffers_set)
-        return own
+                local[name] = (tensor, key not in owner._non_persistent_buffers_set)
+        return local
 
     def state(self) -> dict[str, Any]:
         extra = {
@@ -61,7 +61,9 @@ class Buffers:
             for name, module in self.module.named_modules()
             if type(module).get_extra_state is not nn.Module.get_extra_state
         }
-        return {key: part for key, part in [("buffers", self._own()), ("extra", extra)] if part}
+        return {
+            key: part for key, part in [("buffers", self._rank_local()), ("extra", extra)] if part
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
         for name, (tensor, is_persistent) in state.get("buffers", {}).items():

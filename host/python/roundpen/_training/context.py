@@ -14,7 +14,7 @@ from roundpen._errors import SettingsError, describe
 
 @dataclasses.dataclass(frozen=True)
 class Seat:
-    """A rank's place among the others, as the host has worked it out."""
+    """This process's rank, node and device, as the host has assigned them."""
 
     rank: int
     ranks: int
@@ -33,7 +33,7 @@ class Context:
     """The run file's tables, with the defaults filled in."""
     current: Current
     peers: Any = None
-    """The other ranks, once they have met."""
+    """The other ranks, after the rendezvous."""
 
     @property
     def device(self) -> torch.device:
@@ -68,10 +68,10 @@ class Context:
     def load(self, data: bytes) -> Any:
         """The value that `dump` was given. What was on any GPU comes to this rank's device."""
 
-        def place(storage: Any, saved_on: str) -> Any:
+        def map_location(storage: Any, saved_on: str) -> Any:
             return storage if saved_on == "cpu" else storage.to(device=self.device)
 
-        return torch.load(io.BytesIO(data), map_location=place, weights_only=False)
+        return torch.load(io.BytesIO(data), map_location=map_location, weights_only=False)
 
 
 def dump(value: Any) -> bytes:

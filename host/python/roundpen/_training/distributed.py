@@ -39,7 +39,7 @@ def connected(context: Context, timeout: float) -> Iterator[None]:
             atexit.register(disconnect)
 
 
-def connect_for_good(context: Context, timeout: float) -> None:
+def connect_until_exit(context: Context, timeout: float) -> None:
     """Collective. A sharded model holds on to its group between runs."""
     if not dist.is_initialized():
         _initialize(context, datetime.timedelta(seconds=timeout))

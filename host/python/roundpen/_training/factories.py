@@ -13,15 +13,21 @@ from roundpen._training import seeds
 
 def make(table: dict[str, Any], key: str, seed: int) -> Any:
     """The generators are seeded, so that every rank and every resume gets the same result."""
-    place, _, name = table["python"].rpartition(":")
+    location, _, name = table["python"].rpartition(":")
     seeds.seed_all(seeds.derive("import", seed))
-    module = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+    module = (
+        _import_file(Path(location))
+        if location.endswith(".py")
+        else importlib.import_module(location)
+    )
     function = getattr(module, name, None)
     if not callable(function):
-        own = [
+        defined = [
             n for n, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__
         ]
-        raise SettingsError(f'{key}.python: {place} has no "{name}"; it defines {", ".join(own)}')
+        raise SettingsError(
+            f'{key}.python: {location} has no "{name}"; it defines {", ".join(defined)}'
+        )
     # The same for every dataset, so that those which split one collection split it alike.
     seeds.seed_all(seed if key == "model" else seeds.derive("data", seed))
     made = function(**(table.get("args") or {}))
@@ -33,7 +39,7 @@ def make(table: dict[str, Any], key: str, seed: int) -> Any:
 def _import_file(file: Path) -> ModuleType:
     """Imports it under its own name, with its neighbours importable, as for a script."""
     for module in list(sys.modules.values()):
-        if vars(module).get("__file__") == str(file) if isinstance(module, ModuleType) else False:
+        if isinstance(module, ModuleType) and vars(module).get("__file__") == str(file):
             return module
     name = file.stem
     while name in sys.modules:

@@ -17,7 +17,7 @@ from roundpen._training.context import Context, Seat
 from roundpen._training.lightning import LightningModel
 from roundpen._training.loading import loading_of
 from roundpen._training.map_source import MapSource
-from roundpen._training.model import Model
+from roundpen._training.model import Model, uncompiled
 from roundpen._training.source import Source
 from roundpen._training.stream_source import StreamSource
 
@@ -28,8 +28,8 @@ _SPLITS = {
     "predict": ("test",),
 }
 _DEFAULT_BATCH_SIZE = 64
-_HOSTS_KEYS = {"kind", "name", "loss", "frequency"}
-"""Those of `[optimizer]` that also apply to one in Python."""
+_HOST_OPTIMIZER_KEYS = {"kind", "name", "loss", "frequency"}
+"""The keys of `[optimizer]` that also apply to an optimizer in Python."""
 
 
 class Job(contextlib.ExitStack):
@@ -75,7 +75,7 @@ class Job(contextlib.ExitStack):
     def _load_model(self) -> None:
         table, module = self.context.settings["model"], self.given.get("model")
         if module is not None:
-            kind = type(getattr(module, "_orig_mod", module))
+            kind = type(uncompiled(module))
             # fully_shard gives a module a class of its own.
             kind = kind.__bases__[-1] if kind.__name__.startswith("FSDP") else kind
             name = f"{kind.__module__}:{kind.__qualname__}"
@@ -113,7 +113,7 @@ class Job(contextlib.ExitStack):
             elif split in splits:
                 made = [table for table in listed if table["python"]]
                 key, seed = f"data.{split}", self.context.seed
-                sets = [(own["name"] or "", factories.make(own, key, seed)) for own in made]
+                sets = [(table["name"] or "", factories.make(table, key, seed)) for table in made]
             # A training file stays, since it gives the other files their columns and classes.
             is_unused = split not in splits and not (split == "train" and self._has_files(splits))
             if split in self.given or is_unused:
@@ -134,7 +134,7 @@ class Job(contextlib.ExitStack):
         tables = self.context.settings["data"]
         listed = {"val": tables["val"], "test": [tables["test"]]}
         wanted = [
-            own for split in splits if split not in self.given for own in listed.get(split, [])
+            entry for split in splits if split not in self.given for entry in listed.get(split, [])
         ]
         return any(table and not table["python"] for table in wanted)
 
@@ -226,16 +226,20 @@ class Job(contextlib.ExitStack):
             )
         kept = []
         for number, (optimizer, table) in enumerate(zip(given, tables, strict=True)):
-            if unused := [k for k, v in table.items() if v is not None and k not in _HOSTS_KEYS]:
+            if unused := [
+                k for k, v in table.items() if v is not None and k not in _HOST_OPTIMIZER_KEYS
+            ]:
                 keys = ", ".join(f"optimizer.{key}" for key in unused)
                 warn(f"the program's {type(optimizer).__name__} takes the place of {keys}")
             name, scheduled = table["name"], self.context.settings.get("scheduler", [])
             is_default = name in (table["kind"], f"{table['kind']}-{number}")
-            if is_default and all(own["optimizer"] != name for own in scheduled):
+            if is_default and all(plugin["optimizer"] != name for plugin in scheduled):
                 name = name.replace(table["kind"], type(optimizer).__name__.lower())
-            kept.append({key: table[key] for key in _HOSTS_KEYS} | {"kind": "python", "name": name})
+            kept.append(
+                {key: table[key] for key in _HOST_OPTIMIZER_KEYS} | {"kind": "python", "name": name}
+            )
             self.optimizers.append(optimizers.adapt(optimizer, name, model))
-        every = [id(own) for optimizer in self.optimizers for own in optimizer.parameters]
+        every = [id(p) for optimizer in self.optimizers for p in optimizer.parameters]
         if len(set(every)) < len(every):
             raise SettingsError("a parameter is in two optimizers, or twice in one; give it to one")
         self.schedulers = [
@@ -246,7 +250,9 @@ class Job(contextlib.ExitStack):
 
     def _sweeps(self) -> bool:
         """Whether the run looks for a learning rate, which the program's schedulers must then leave alone."""
-        return any(own["use"] == "lr-sweep" for own in self.context.settings.get("scheduler", []))
+        return any(
+            plugin["use"] == "lr-sweep" for plugin in self.context.settings.get("scheduler", [])
+        )
 
     def connect(self, peers: Any) -> None:
         self.context.peers = peers
@@ -259,6 +265,10 @@ def _named_sets(given: Any) -> list[tuple[str, Any]]:
     if isinstance(given, Mapping):
         return [(str(name), dataset) for name, dataset in given.items()]
     kinds = data.Dataset | data.DataLoader
-    if isinstance(given, list | tuple) and given and all(isinstance(own, kinds) for own in given):
-        return [(str(number) if number else "", own) for number, own in enumerate(given)]
+    if (
+        isinstance(given, list | tuple)
+        and given
+        and all(isinstance(dataset, kinds) for dataset in given)
+    ):
+        return [(str(number) if number else "", dataset) for number, dataset in enumerate(given)]
     return [("", given)]

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from roundpen._errors import SettingsError
 from roundpen._training import manual, schedulers
 from roundpen._training.context import Context
-from roundpen._training.model import Model, Place, named_parameters, unwrap
+from roundpen._training.model import Model, Progress, named_arguments, uncompiled, unwrap
 
 _PACKAGES = ("lightning.", "pytorch_lightning.")
 _STEPS = {
@@ -43,8 +43,8 @@ _REMOVED = ("training_epoch_end", "validation_epoch_end", "test_epoch_end", "tra
 
 
 def is_lightning(value: Any, base: str) -> bool:
-    classes = type(getattr(value, "_orig_mod", value)).__mro__
-    return any(own.__name__ == base and own.__module__.startswith(_PACKAGES) for own in classes)
+    classes = type(uncompiled(value)).__mro__
+    return any(cls.__name__ == base and cls.__module__.startswith(_PACKAGES) for cls in classes)
 
 
 def overrides(owner: Any, name: str) -> bool:
@@ -55,8 +55,8 @@ def overrides(owner: Any, name: str) -> bool:
 def set_up(owner: Any, stage: str, context: Context, allowed: set[str] = _SUPPORTED) -> None:
     """Refuses the hooks that would not be called, and calls those that ready a module or its data."""
     hooks = [name for name in dir(type(owner)) if _HOOK.match(name) and name not in allowed]
-    inherited = [own for own in type(owner).__mro__ if own.__module__.startswith(_PACKAGES)]
-    known = [name for name in hooks if any(hasattr(own, name) for own in inherited)]
+    inherited = [cls for cls in type(owner).__mro__ if cls.__module__.startswith(_PACKAGES)]
+    known = [name for name in hooks if any(hasattr(cls, name) for cls in inherited)]
     if refused := [name for name in [*known, *_REMOVED] if overrides(owner, name)]:
         raise SettingsError(
             f"{type(owner).__name__} defines {', '.join(refused)}, which Roundpen does not call; "
@@ -71,13 +71,13 @@ def set_up(owner: Any, stage: str, context: Context, allowed: set[str] = _SUPPOR
 
 
 def metric_name(name: str, split: str) -> str:
-    """`val_loss` and `val/loss` are `loss`, before which the host puts its prefix."""
+    """Turns `val_loss` and `val/loss` into `loss`, since the host adds the prefix itself."""
     return re.sub(rf"^{split}(ing|id|idation)?[_/]", "", name)
 
 
 class LightningModel(Model):
     def __init__(self, given: Any, context: Context, stage: str) -> None:
-        module = getattr(given, "_orig_mod", given)
+        module = uncompiled(given)
         if getattr(module, "truncated_bptt_steps", 0) and not context.settings["trainer"].get(
             "truncated_bptt_steps"
         ):
@@ -156,13 +156,13 @@ class LightningModel(Model):
         self.trainer.schedulers = [entry["scheduler"] for entry in entries]
         return [*optimizers, *entries]
 
-    def call(self, batch: Any, training: bool, place: Place) -> dict[str, torch.Tensor]:
+    def call(self, batch: Any, training: bool, progress: Progress) -> dict[str, torch.Tensor]:
         split = self.logging_split = "train" if training else self.split
         self.trainer.training, self.logged = training, {}
         if self.transfers:
-            batch = self.module.on_after_batch_transfer(batch, place[3])
+            batch = self.module.on_after_batch_transfer(batch, progress[3])
         step = self.steps[split]
-        function = functools.partial(step, batch, place[2], place[3])
+        function = functools.partial(step, batch, progress[2], progress[3])
         if step.hiddens:
             result = (
                 self.with_state(function, step.hiddens, training)
@@ -202,9 +202,9 @@ class LightningModel(Model):
 
     def _all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
         if isinstance(data, Mapping):
-            return {key: self._all_gather(own, group, sync_grads) for key, own in data.items()}
+            return {key: self._all_gather(item, group, sync_grads) for key, item in data.items()}
         if isinstance(data, list | tuple):
-            return [self._all_gather(own, group, sync_grads) for own in data]
+            return [self._all_gather(item, group, sync_grads) for item in data]
         from torch.distributed.nn.functional import all_gather
 
         tensor = torch.as_tensor(data, device=self.device)
@@ -213,12 +213,14 @@ class LightningModel(Model):
         with torch.set_grad_enabled(sync_grads and torch.is_grad_enabled()):
             return torch.stack(all_gather(tensor, group or dist.group.WORLD))
 
-    def on_event(self, event: str, place: Place, metrics: dict[str, float]) -> Mapping[str, Any]:
+    def on_event(
+        self, event: str, progress: Progress, metrics: dict[str, float]
+    ) -> Mapping[str, Any]:
         split = {"validation": "val", "test": "test"}.get(event.partition("-")[0], "train")
         self.split = self.split if split == "train" else split
-        self.trainer.training, self.trainer.sanity_checking = split == "train", place[4]
+        self.trainer.training, self.trainer.sanity_checking = split == "train", progress[4]
         self.logging_split, self.logged = split, {}
-        self.trainer.note(metrics)
+        self.trainer.record_metrics(metrics)
         for name in _EVENTS[event]:
             getattr(self.module, name)()
         if event.endswith("-end"):
@@ -227,7 +229,7 @@ class LightningModel(Model):
             for metric in metrics_of_epoch.values():
                 metric.reset()
         reported = {metric_name(name, split): value for name, value in self.logged.items()}
-        return {**reported, **super().on_event(event, place, metrics)}
+        return {**reported, **super().on_event(event, progress, metrics)}
 
     def state(self) -> dict[str, Any]:
         checkpoint: dict[str, Any] = {}
@@ -261,8 +263,8 @@ class _Step:
 
     def __init__(self, method: Callable[..., Any], *wrappers: Callable[..., Any] | None) -> None:
         parameters = inspect.signature(method).parameters.values()
-        takes_all = any(own.kind is own.VAR_POSITIONAL for own in parameters)
-        self.hiddens = [own for own in named_parameters(method).values() if own.name == "hiddens"]
+        takes_all = any(p.kind is p.VAR_POSITIONAL for p in parameters)
+        self.hiddens = [p for p in named_arguments(method).values() if p.name == "hiddens"]
         self.method, self.count = method, 2 if takes_all else len(parameters) - len(self.hiddens)
         for wrapper in filter(None, wrappers):
             self.method = wrapper(self.method)
@@ -272,7 +274,7 @@ class _Step:
 
 
 class _Unsupported:
-    """It is false, so that code which checks for a logger passes it over."""
+    """It is falsy, so that code under `if self.logger:` is skipped."""
 
     def __init__(self, name: str, instead: str) -> None:
         self._name, self._instead = name, instead
@@ -320,7 +322,7 @@ class _Trainer:
     def global_step(self) -> int:
         return self._context.current.step
 
-    def note(self, metrics: dict[str, float]) -> None:
+    def record_metrics(self, metrics: dict[str, float]) -> None:
         for name, value in metrics.items():
             for spelling in (name, name.replace("/", "_", 1)):
                 self.callback_metrics[spelling] = torch.tensor(value)

@@ -23,10 +23,10 @@ OUTCOME = ""
 """The output by which the host learns whether the step's gradients were finite."""
 
 Move = tuple[str, float | None, bool]
-"""A scheduler's name, the metric that it was given, and whether it has moved already."""
+"""A call of a scheduler's `step`: its name, its metric, and whether the step was already taken."""
 
 # As in the host, whose scale follows torch.amp.GradScaler.
-_FIRST_SCALE, _LEAST_SCALE, _MOST_SCALE, _GROWTH_INTERVAL = 2.0**16, 2.0**-8, 2.0**32, 2000
+_INITIAL_SCALE, _MIN_SCALE, _MAX_SCALE, _GROWTH_INTERVAL = 2.0**16, 2.0**-8, 2.0**32, 2000
 
 
 class Manual(contextlib.ExitStack):
@@ -39,7 +39,7 @@ class Manual(contextlib.ExitStack):
                 'since the model decides when to step, nor trainer.strategy = "fsdp"'
             )
         self.scales = self.trainer["precision"] == "16-mixed"
-        self.scale, self.streak = _FIRST_SCALE if self.scales else 1.0, 0
+        self.scale, self.streak = _INITIAL_SCALE if self.scales else 1.0, 0
         self.optimizers: list[Optimizer] = []
         self.moves: list[Move] = []
         self.is_in_step = self.is_in_backward = self.skips_updates = self.has_failed = False
@@ -47,8 +47,9 @@ class Manual(contextlib.ExitStack):
     def adopt(self, optimizers: "list[Optimizer]", schedulers: "list[Scheduler]") -> None:
         """Gives the model its optimizers and schedulers, and watches what it does with them."""
         current, self.optimizers = self.context.current, optimizers
-        current.backward, current.optimizers = self.backward, [own.optimizer for own in optimizers]
-        current.schedulers = [own.scheduler for own in schedulers]
+        current.backward = self.backward
+        current.optimizers = [entry.optimizer for entry in optimizers]
+        current.schedulers = [entry.scheduler for entry in schedulers]
         plugins = self.context.settings.get("scheduler", [])
         current.schedulers += [_Plugin(table["name"], self.moves) for table in plugins]
         for optimizer in optimizers:
@@ -59,14 +60,15 @@ class Manual(contextlib.ExitStack):
             self.enter_context(parameter.register_post_accumulate_grad_hook(self._check_caller))
 
     def _wrap_step(self, owner: Any, wrapper: Callable[..., Any]) -> None:
-        step, had_own = owner.step, "step" in vars(owner)
-        self.callback(setattr, owner, "step", step) if had_own else self.callback(
-            delattr, owner, "step"
-        )
+        step, was_instance_attribute = owner.step, "step" in vars(owner)
+        if was_instance_attribute:
+            self.callback(setattr, owner, "step", step)
+        else:
+            self.callback(delattr, owner, "step")
         owner.step = functools.update_wrapper(functools.partial(wrapper, step), step)
 
     def _trained(self) -> list[torch.Tensor]:
-        return [p for own in self.optimizers for p in own.parameters if p.requires_grad]
+        return [p for entry in self.optimizers for p in entry.parameters if p.requires_grad]
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
@@ -82,7 +84,7 @@ class Manual(contextlib.ExitStack):
             torch.set_autocast_cache_enabled(caches)
         self.streak += 1
         if self.scales and self.streak == _GROWTH_INTERVAL:
-            self.scale, self.streak = min(self.scale * 2, _MOST_SCALE), 0
+            self.scale, self.streak = min(self.scale * 2, _MAX_SCALE), 0
 
     def outcome(self) -> torch.Tensor:
         return torch.full((), torch.nan if self.has_failed else 0.0, device=self.context.device)
@@ -93,26 +95,29 @@ class Manual(contextlib.ExitStack):
         if not self.is_in_step:
             raise RunError("backward works only inside the model's training step")
         samples, parameters = self.context.current.samples, self._trained()
-        own = float(samples if weight is None or not samples else weight)
-        total = self._sum([own])[0]
+        local_weight = float(samples if weight is None or not samples else weight)
+        total = self._sum([local_weight])[0]
         earlier = [parameter.grad for parameter in parameters]
         for parameter in parameters:
             parameter.grad = None
+        factor = local_weight and local_weight / total * self.scale
         self.is_in_backward = True
         try:
             with torch.autocast(self.context.device.type, enabled=False):
-                (loss.float() * (own and own / total * self.scale)).backward(**options)
+                (loss.float() * factor).backward(**options)
         finally:
             self.is_in_backward = False
 
         # A mean over nothing is NaN, and so is its gradient, even times 0.
-        new = [parameter.grad if own else None for parameter in parameters]
-        *used, bad_losses = self._sum([*(g is not None for g in new), own and not loss.isfinite()])
+        new = [parameter.grad if local_weight else None for parameter in parameters]
+        *used, bad_losses = self._sum(
+            [*(g is not None for g in new), local_weight and not loss.isfinite()]
+        )
         for i, parameter in enumerate(parameters):
             if used[i] and new[i] is None:
                 new[i] = torch.zeros_like(parameter)
         gradients = [None if gradient is None else gradient.to_dense() for gradient in new]
-        self._finish([own for own in gradients if own is not None], bad_losses > 0)
+        self._reduce_and_unscale([g for g in gradients if g is not None], bad_losses > 0)
         self.skips_updates |= total == 0
         for parameter, old, gradient in zip(parameters, earlier, gradients, strict=True):
             both = old is not None and gradient is not None
@@ -127,23 +132,17 @@ class Manual(contextlib.ExitStack):
         return sums.tolist()
 
     @torch.no_grad()
-    def _finish(self, gradients: list[torch.Tensor], loss_is_bad: bool) -> None:
+    def _reduce_and_unscale(self, gradients: list[torch.Tensor], loss_is_bad: bool) -> None:
         """Sums the gradients over the ranks, and takes the loss scale out of them."""
         if not gradients:
             return
-        for dtype in (
-            dict.fromkeys(own.dtype for own in gradients) if self.context.seat.ranks > 1 else []
-        ):
-            alike = [own for own in gradients if own.dtype == dtype]
-            joined = torch.cat([own.reshape(-1) for own in alike])
-            dist.all_reduce(joined)
-            for own, part in zip(alike, joined.split([own.numel() for own in alike]), strict=True):
-                own.copy_(part.view(own.shape))
-        largest = torch._foreach_norm([own for own in gradients if own.numel()], torch.inf)
-        if loss_is_bad or not torch.stack([own.float() for own in largest]).isfinite().all():
+        if self.context.seat.ranks > 1:
+            _all_reduce(gradients)
+        largest = torch._foreach_norm([g for g in gradients if g.numel()], torch.inf)
+        if loss_is_bad or not torch.stack([norm.float() for norm in largest]).isfinite().all():
             torch._foreach_zero_(gradients)
             self.skips_updates = True
-            if self.scales and not loss_is_bad and self.scale > _LEAST_SCALE:
+            if self.scales and not loss_is_bad and self.scale > _MIN_SCALE:
                 self.scale, self.streak = self.scale / 2, -1
             else:
                 self.has_failed = True
@@ -164,10 +163,8 @@ class Manual(contextlib.ExitStack):
             return None
         if any(closure) or options.get("closure"):
             return step(*closure, **options)
-        limit, algorithm = (
-            self.trainer["gradient_clip_val"],
-            self.trainer["gradient_clip_algorithm"],
-        )
+        limit = self.trainer["gradient_clip_val"]
+        algorithm = self.trainer["gradient_clip_algorithm"]
         with torch.autocast(self.context.device.type, enabled=False):
             clip(optimizer.optimizer, limit, algorithm)
             optimizer.prepare_gradients()
@@ -178,7 +175,7 @@ class Manual(contextlib.ExitStack):
         return step(*arguments, **options)
 
     def take_moves(self) -> "tuple[list[Values], list[Move]]":
-        """Each group's values as they are now, and the schedulers' moves since the last call."""
+        """Each group's values as they are now, and the schedulers' steps since the last call."""
         moves = list(self.moves)
         self.moves.clear()
         for optimizer in self.optimizers:
@@ -193,7 +190,7 @@ class Manual(contextlib.ExitStack):
 
 
 class _Plugin:
-    """A scheduler plugin. It moves once the model's code has returned."""
+    """A scheduler plugin. The host steps it once the model's code has returned."""
 
     def __init__(self, name: str, moves: list[Move]) -> None:
         self.name, self._moves = name, moves
@@ -202,12 +199,22 @@ class _Plugin:
         self._moves.append((self.name, None if metric is None else float(metric), False))
 
 
+def _all_reduce(tensors: list[torch.Tensor]) -> None:
+    """Sums them over the ranks in place, with one collective for each dtype."""
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+        alike = [tensor for tensor in tensors if tensor.dtype == dtype]
+        joined = torch.cat([tensor.reshape(-1) for tensor in alike])
+        dist.all_reduce(joined)
+        for tensor, part in zip(alike, joined.split([t.numel() for t in alike]), strict=True):
+            tensor.copy_(part.view(tensor.shape))
+
+
 def clip(
     optimizer: torch.optim.Optimizer,
     gradient_clip_val: float | None = None,
     gradient_clip_algorithm: str | None = None,
 ) -> None:
-    parameters = [own for group in optimizer.param_groups for own in group["params"]]
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
     if gradient_clip_val and gradient_clip_algorithm == "value":
         torch.nn.utils.clip_grad_value_(parameters, gradient_clip_val)
     elif gradient_clip_val:

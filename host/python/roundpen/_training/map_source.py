@@ -68,7 +68,7 @@ class MapSource(Source):
         loading = self.loading
         ordered = loading.sampler if self.order is None else self.order
         length = len(loading.dataset if ordered is None else ordered)
-        # In training the host does this.
+        # In training, the host drops the last batch itself.
         return (
             length - length % loading.batch_size
             if loading.drop_last and not self.trains
@@ -99,7 +99,7 @@ class MapSource(Source):
         reader = self.reader
         if self.context.seat.ranks == 1:
             return
-        first = [table[:1] for table in reader.inner.tensors] if reader.is_table else None
+        first = [table[:1] for table in reader.inner.tensors] if reader.is_tensor_dataset else None
         if len(set(self.context.all_gather(digest((reader.subsets, first))))) > 1:
             warn(
                 f"{self.name} holds other samples on each rank, so some may be in two sets, and a "

@@ -23,8 +23,8 @@ class Materializer:
         self.done: set[nn.Module] = set()
 
     def fill(self, part: nn.Module) -> None:
-        """Materializes all in `part` that has not had its turn."""
-        modules = [own for own in _children_first(part) if own not in self.done]
+        """Materializes the modules in `part` that an earlier call has not."""
+        modules = [module for module in _children_first(part) if module not in self.done]
         self.done.update(modules)
         if not self.on_meta:
             return
@@ -36,14 +36,16 @@ class Materializer:
             self._initialize(module)
 
     def _initialize(self, module: nn.Module) -> None:
-        own = [name for name, t in _tensors(module, recurse=False) if id(t) in self.on_meta]
+        on_meta = [name for name, t in _tensors(module, recurse=False) if id(t) in self.on_meta]
         needed = [
-            name for name in own if not self.loads_all or name in module._non_persistent_buffers_set
+            name
+            for name in on_meta
+            if not self.loads_all or name in module._non_persistent_buffers_set
         ]
         if not needed:
             return
         path, method = self.names[module], self._method_for(module)
-        # It would overwrite the values that the module has already.
+        # Initializing would overwrite the parameters that already have values.
         has_values = any(
             id(parameter) not in self.on_meta for parameter in module.parameters(False)
         )

@@ -25,9 +25,10 @@ from roundpen._training.context import Context, dump
 if TYPE_CHECKING:
     from roundpen._training import shards
 
-Place = tuple[int, int, int, int, bool]
+Progress = tuple[int, int, int, int, bool]
 """The step, the epoch, the batch, the dataset, and whether this is the sanity check."""
-Weights = list[tuple[list[str], torch.Tensor, str, "shards.Place | None"]]
+Weights = list[tuple[list[str], torch.Tensor, str, "shards.Extent | None"]]
+"""Each tensor with all its names, its role, and which rows it holds if it is a shard."""
 
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
@@ -37,50 +38,52 @@ class Model:
         """`stage` is `fit`, `validate`, `test` or `predict`."""
         self.module, self.context, self.stage = unwrap(given), context, stage
         self.device = context.device
+        self.run_folder: str | os.PathLike[str] = context.settings["out"]
+        """The host sets it when the run begins. Under `--fast-dev-run` it is a temporary one."""
         self.shards: shards.Shards | None = None
         self.replacements: dict[int, nn.Parameter] = {}
         """The sharded parameters, by the ids of those that they have replaced."""
-        self._place()
+        self._move_to_device()
         is_manual = stage == "fit" and not getattr(self.module, "automatic_optimization", True)
         self.manual = manual.Manual(context) if is_manual else None
         trainer = context.settings["trainer"]
         has_state = trainer.get("truncated_bptt_steps") or trainer.get("carry_state")
         self.hidden = {mode: sequences.HiddenState() for mode in (True, False) if has_state}
-        """For training, and for evaluation."""
+        """Training and evaluation each carry a hidden state; the key is True for training."""
         self.has_missed_state = False
-        self.named_arguments = named_parameters(self.module.forward)
+        self.named_arguments = named_arguments(self.module.forward)
         self.forward: Callable[..., Any] = self._compiled(given)
         self.arguments = _transformers.default_arguments(self.module)
         if _transformers.needs_asking_for_loss(self.module):
             self.arguments["return_loss"] = True
         self.buffers = Buffers(self.module)
         self.modes = Modes(self.module)
-        self.requires_grad = [(own, own.requires_grad) for own in self.module.parameters()]
+        self.requires_grad = [(p, p.requires_grad) for p in self.module.parameters()]
         self.is_training: bool | None = None
         self.frozen: list[tuple[str, nn.Parameter]] = []
-        self.passes: list[tuple[Any, int, int, Place]] | None = None
-        """The current step's, for an optimizer that runs them again."""
+        self.passes: list[tuple[Any, int, int, Progress]] | None = None
+        """The current step's forward passes, kept for an optimizer that runs them again."""
         if stage == "fit":
             self.module.zero_grad()
 
-    def _place(self) -> None:
+    def _move_to_device(self) -> None:
         """Puts the model on its device, with values and, if the run says so, in shards."""
-        filler = meta.Materializer(self.module, self.context)
-        self.awaits_values = bool(filler.on_meta)
+        materializer = meta.Materializer(self.module, self.context)
+        self.awaits_values = bool(materializer.on_meta)
         if not self.context.is_sharded:
-            if any(hasattr(own, "placements") for own in self.module.parameters()):
+            if any(hasattr(p, "placements") for p in self.module.parameters()):
                 raise SettingsError('the model is sharded; set trainer.strategy = "fsdp"')
-            filler.fill(self.module)
+            materializer.fill(self.module)
             self.module.to(self.device)
             return
         # These take a second to import.
         from roundpen._training import sharding, shards
 
-        self.replacements = sharding.shard(self.module, self.context, filler)
+        self.replacements = sharding.shard(self.module, self.context, materializer)
         self.module.to(self.device)
         self.shards = shards.Shards(self.module)
 
-    def tensor_of(self, parameter: torch.Tensor) -> "tuple[torch.Tensor, shards.Place | None]":
+    def tensor_of(self, parameter: torch.Tensor) -> "tuple[torch.Tensor, shards.Extent | None]":
         """What the host holds of a parameter: all of it, or this rank's shard."""
         return self.shards.tensor_of(parameter) if self.shards else (parameter, None)
 
@@ -91,15 +94,15 @@ class Model:
     def tuple_names(self) -> list[str]:
         """What the parts of a tuple batch are called."""
         parameters = inspect.signature(self.module.forward).parameters.values()
-        return [own.name for own in parameters if own.kind <= own.POSITIONAL_OR_KEYWORD]
+        return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
     def weights(self) -> Weights:
         parameters = _by_tensor(self.module.named_parameters(remove_duplicate=False))
         weights: Weights = []
         for names, parameter in parameters:
-            tensor, place = self.tensor_of(parameter)
+            tensor, extent = self.tensor_of(parameter)
             weights.append(
-                (names, tensor, "trained" if parameter.requires_grad else "frozen", place)
+                (names, tensor, "trained" if parameter.requires_grad else "frozen", extent)
             )
         return weights + [
             (names, t, "buffer", None) for names, t in _by_tensor(self.buffers.named())
@@ -109,9 +112,9 @@ class Model:
         return [(names, t, "buffer", None) for names, t in _by_tensor(self.buffers.reshaped())]
 
     def frozen_hash(self) -> str | None:
-        """With it, checkpoints leave out the frozen parameters."""
+        """The SHA-256 of the frozen parameters if checkpoints leave them out, and else None."""
         table = self.context.settings["model"]
-        # Frozen shards that a file gives values are saved like the others.
+        # Frozen shards that were loaded from model.weights are saved like the trained ones.
         if not table["save_trained_only"] or self.shards and table["weights"]:
             return None
         digest = hashlib.sha256()
@@ -147,31 +150,31 @@ class Model:
         } or tensors
 
     def run(
-        self, batch: Any, samples: int, training: bool, seed: int, place: Place
+        self, batch: Any, samples: int, training: bool, seed: int, progress: Progress
     ) -> dict[str, torch.Tensor]:
         """One forward pass. The host has seeded torch, and set the gradient mode and autocast."""
         current = self.context.current
-        current.step, current.epoch, current.batch, _, _ = place
+        current.step, current.epoch, current.batch, _, _ = progress
         current.samples = samples
         if training is not self.is_training:
-            self._switch(training)
+            self._set_mode(training)
         if self.device.type != "cpu":
             batch = batches.to_device(batch, self.device)
         if self.passes is not None and training:
-            self.passes.append((batch, samples, seed, place))
+            self.passes.append((batch, samples, seed, progress))
         seeds.seed_python(seed)
         if self.awaits_values:
             self._check_values()
         if self.manual is not None and training:
             with self.manual.step():
-                outputs = self.call(batch, training, place)
+                outputs = self.call(batch, training, progress)
             return {**outputs, manual.OUTCOME: self.manual.outcome()}
         if self.shards is not None and training:
             self.shards.begin_training_pass()
-            outputs = self.call(batch, training, place)
+            outputs = self.call(batch, training, progress)
             self.shards.note_outputs(outputs, samples)
             return outputs
-        return self.call(batch, training, place)
+        return self.call(batch, training, progress)
 
     def end_pass(self) -> None:
         self.buffers.take_back()
@@ -182,10 +185,10 @@ class Model:
 
     def _check_values(self) -> None:
         self.awaits_values = False
-        named = [(name, self.tensor_of(own)[0]) for name, own in self.module.named_parameters()]
+        named = [(name, self.tensor_of(p)[0]) for name, p in self.module.named_parameters()]
         meta.check_filled([*named, *self.module.named_buffers()])
 
-    def call(self, batch: Any, training: bool, place: Place) -> dict[str, torch.Tensor]:
+    def call(self, batch: Any, training: bool, progress: Progress) -> dict[str, torch.Tensor]:
         items: list[Any] | tuple[Any, ...]
         if isinstance(batch, Mapping):
             items, named = (), {**self.arguments, **batch}
@@ -194,16 +197,13 @@ class Model:
         if self.hidden:
             free = list(self.named_arguments.values())[len(items) :]
             function = functools.partial(self.forward, *items, **named)
-            result = self.with_state(
-                function, [own for own in free if own.name not in named], training
-            )
+            result = self.with_state(function, [p for p in free if p.name not in named], training)
         else:
             result = self.forward(*items, **named)
-        if items:
-            return self.tensors_of(result, training)
         tensors = self.tensors_of(result, training)
         if (
-            "weight" not in tensors
+            not items
+            and "weight" not in tensors
             and (weight := _transformers.loss_weight(result, batch)) is not None
         ):
             tensors["weight"] = weight
@@ -236,19 +236,21 @@ class Model:
             return batches.named_tensors(result, ())
         raise RunError(_outputs.advice(result, training))
 
-    def _switch(self, training: bool) -> None:
+    def _set_mode(self, training: bool) -> None:
         self.is_training = training
         self.modes.set(training)
 
-    def notify(self, event: str, place: Place, metrics: dict[str, float]) -> dict[str, float]:
+    def notify(self, event: str, progress: Progress, metrics: dict[str, float]) -> dict[str, float]:
         """Runs the model's own code for an event of the loop, and gives what that reports."""
         context, evaluates = self.context, event.startswith(("validation", "test"))
-        context.current.step, context.current.epoch, *_ = place
-        self._switch(not evaluates)
-        seeds.seed_all(seeds.derive(event, context.seed, place[0], context.seat.rank), self.device)
+        context.current.step, context.current.epoch, *_ = progress
+        self._set_mode(not evaluates)
+        seeds.seed_all(
+            seeds.derive(event, context.seed, progress[0], context.seat.rank), self.device
+        )
         gathered = self.shards.root_gathered() if self.shards else contextlib.nullcontext()
         with torch.set_grad_enabled(not evaluates), self._autocast(evaluates), gathered:
-            reported = self.on_event(event, place, metrics)
+            reported = self.on_event(event, progress, metrics)
         if event == "fit-end" and context.is_sharded and context.seat.rank == 0:
             self._save_config()
         # The code may have changed the mode, as generating text often does.
@@ -262,26 +264,24 @@ class Model:
             )
         return {str(name): float(value) for name, value in reported.items()}
 
-    def on_event(self, event: str, place: Place, metrics: dict[str, float]) -> Mapping[str, Any]:
+    def on_event(
+        self, event: str, progress: Progress, metrics: dict[str, float]
+    ) -> Mapping[str, Any]:
         method = getattr(self.module, "after_validation", None)
-        if event != "validation-end" or place[4] or method is None:
+        if event != "validation-end" or progress[4] or method is None:
             return {}
         return (method(metrics) if inspect.signature(method).parameters else method()) or {}
 
     def _save_config(self) -> None:
-        """With it, `from_pretrained` loads the run folder. A sharded model cannot save itself."""
+        """Writes the `config.json` that `from_pretrained` needs. A sharded model cannot save itself."""
         is_whole = not (
             self.context.settings["model"]["save_trained_only"]
             or hasattr(self.module, "peft_config")
         )
-        if (
-            is_whole
-            and hasattr(self.module, "from_pretrained")
-            and os.path.isdir(self.context.settings["out"])
-        ):
+        if is_whole and hasattr(self.module, "from_pretrained"):
             config = copy.deepcopy(self.module.config)
             config.architectures = [type(self.module).__name__.removeprefix("FSDP")]
-            config.save_pretrained(self.context.settings["out"])
+            config.save_pretrained(self.run_folder)
 
     def _autocast(self, wanted: bool) -> contextlib.AbstractContextManager[Any]:
         dtype = _AUTOCAST.get(self.context.settings["trainer"]["precision"]) if wanted else None
@@ -290,8 +290,8 @@ class Model:
     def state(self) -> dict[str, Any]:
         state = self.buffers.state()
         if self.hidden and self.hidden[True].outgoing:
-            own = self.hidden[True]
-            state["hidden"] = (own.outgoing, own.samples, self.context.seat.ranks)
+            hidden = self.hidden[True]
+            state["hidden"] = (hidden.outgoing, hidden.samples, self.context.seat.ranks)
         if self.manual is not None:
             state["loss_scale"] = (self.manual.scales, self.manual.scale, self.manual.streak)
         return state
@@ -323,8 +323,13 @@ class Model:
             self.module.zero_grad()
 
 
+def uncompiled(model: Any) -> Any:
+    """The module that `torch.compile` has wrapped, or else `model` itself."""
+    return getattr(model, "_orig_mod", model)
+
+
 def unwrap(given: Any) -> nn.Module:
-    """The module whose names the weights have, once it is known to be one that can train."""
+    """The module without `torch.compile`'s wrapper. Refuses a model that cannot be trained."""
     if isinstance(given, nn.parallel.DistributedDataParallel | nn.DataParallel):
         raise SettingsError(
             f"the model is wrapped in {type(given).__name__}; pass the module itself, and set "
@@ -332,19 +337,17 @@ def unwrap(given: Any) -> nn.Module:
         )
     if not isinstance(given, nn.Module):
         raise SettingsError(f"the model is a {type(given).__name__}; give an nn.Module")
-    module = getattr(given, "_orig_mod", given)
+    module = uncompiled(given)
     for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
         if nn.parameter.is_lazy(tensor):
             raise SettingsError(f"{name} has no shape yet; run the model on one batch first")
     return module
 
 
-def named_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+def named_arguments(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     """Those of a function's parameters that are neither `*args` nor `**kwargs`."""
     parameters = inspect.signature(function).parameters.items()
-    return {
-        n: own for n, own in parameters if own.kind not in (own.VAR_POSITIONAL, own.VAR_KEYWORD)
-    }
+    return {n: p for n, p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
 
 
 def _by_tensor(named: Iterable[tuple[str, torch.Tensor]]) -> list[tuple[list[str], torch.Tensor]]:

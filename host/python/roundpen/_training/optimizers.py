@@ -35,11 +35,11 @@ class Optimizer:
         self.kind = type(optimizer).__name__
         if model.shards is not None:
             _point_at_shards(optimizer, model)
-        self.parameters = [own for group in optimizer.param_groups for own in group["params"]]
-        names = {id(model.tensor_of(own)[0]): name for name, own in model.module.named_parameters()}
-        if strangers := [own for own in self.parameters if id(own) not in names]:
+        self.parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        names = {id(model.tensor_of(p)[0]): name for name, p in model.module.named_parameters()}
+        if unknown := [p for p in self.parameters if id(p) not in names]:
             raise SettingsError(
-                f"the {self.kind} optimizer has a tensor of shape {list(strangers[0].shape)} that "
+                f"the {self.kind} optimizer has a tensor of shape {list(unknown[0].shape)} that "
                 "is no parameter of the model; make it from this model's parameters, and put a "
                 "loss that has parameters inside the model"
             )
@@ -63,12 +63,12 @@ class Optimizer:
     def read(self) -> list[Values]:
         def values(group: dict[str, Any]) -> Values:
             momentum = group["betas"][0] if "betas" in group else group.get("momentum")
-            own = {
+            found = {
                 "lr": group.get("lr"),
                 "momentum": momentum,
                 "weight_decay": group.get("weight_decay"),
             }
-            return {key: float(value) for key, value in own.items() if value is not None}
+            return {key: float(value) for key, value in found.items() if value is not None}
 
         return [values(group) for group in self.optimizer.param_groups]
 
@@ -100,12 +100,12 @@ class Optimizer:
     def save(self) -> tuple[dict[str, torch.Tensor], bytes]:
         """The tensors, under the names that the fused optimizers use, and all the rest."""
         state, tensors, places = self.optimizer.state_dict(), {}, {}
-        state["state"] = {index: dict(own) for index, own in state["state"].items()}
-        for index, own in state["state"].items():
-            for key, value in list(own.items()):
+        state["state"] = {index: dict(entries) for index, entries in state["state"].items()}
+        for index, entries in state["state"].items():
+            for key, value in list(entries.items()):
                 if type(value) is torch.Tensor and not value.is_sparse and isinstance(index, int):
                     name = f"{self.names[id(self.parameters[index])]}.{key}"
-                    tensors[name], places[name] = own.pop(key).detach(), (index, key)
+                    tensors[name], places[name] = entries.pop(key).detach(), (index, key)
         # The model may be accumulating gradients from one step to the next.
         for index, parameter in enumerate(self.parameters if self.model.manual else []):
             if parameter.grad is not None:
@@ -162,25 +162,25 @@ class _Reevaluating(Optimizer):
 
     def update(self) -> None:
         model, step = self.model, self.model.context.current.step
-        passes, model.passes = [own for own in model.passes or [] if own[3][0] == step], None
+        passes, model.passes = [saved for saved in model.passes or [] if saved[3][0] == step], None
         try:
             self.optimizer.step(lambda: self._evaluate(passes))
         finally:
             model.passes = []
 
     def _evaluate(self, passes: list[Any]) -> torch.Tensor:
-        model, trained = self.model, [own for own in self.parameters if own.requires_grad]
+        model, trained = self.model, [p for p in self.parameters if p.requires_grad]
         totals = torch.zeros(2, dtype=torch.float64, device=model.device)
         for parameter in trained:
             parameter.grad = torch.zeros_like(parameter)
-        for batch, samples, seed, place in passes:
+        for batch, samples, seed, progress in passes:
             seeds.seed_all(seed, model.device)
-            outputs = model.run(batch, samples, True, seed, place)
+            outputs = model.run(batch, samples, True, seed, progress)
             weight = float(outputs.get("weight", samples)) if samples else 0.0
             (outputs["loss"] * weight).backward()
             totals[0] += outputs["loss"].detach().squeeze() * weight
             totals[1] += weight
-        gradients = [own.grad for own in trained if own.grad is not None]
+        gradients = [p.grad for p in trained if p.grad is not None]
         for tensor in [totals, *gradients] if model.context.seat.ranks > 1 else []:
             dist.all_reduce(tensor)
         for gradient in gradients:
@@ -205,10 +205,10 @@ def _point_at_shards(optimizer: torch.optim.Optimizer, model: Model) -> None:
         )
     for group in optimizer.param_groups:
         for i, given in enumerate(group["params"]):
-            tensor, place = model.tensor_of(model.replacements.get(id(given), given))
+            tensor, extent = model.tensor_of(model.replacements.get(id(given), given))
             group["params"][i] = tensor
-            if place is not None and given in optimizer.state:
-                rows = slice(place[0], place[0] + len(tensor))
+            if extent is not None and given in optimizer.state:
+                rows = slice(extent[0], extent[0] + len(tensor))
                 optimizer.state[tensor] = {
                     key: _rows_of(value, rows)
                     if getattr(value, "shape", None) == given.shape

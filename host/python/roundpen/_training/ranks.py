@@ -18,52 +18,52 @@ from roundpen._training import distributed
 from roundpen._training.process import die_with_parent
 
 _STORE = "ROUNDPEN_STORE_FD"
-_GRACE = 10.0
+_GRACE_SECONDS = 10.0
 """The seconds that other ranks get to end by themselves after a failure or a signal."""
-_FOLDER = os.getcwd()
+_INITIAL_CWD = os.getcwd()
 
 
 class Ranks:
-    """A process has one. Its ranks meet at the first run, and stay together for all later ones."""
+    """A process has one. Its ranks connect at the first run, and stay connected for later ones."""
 
     def __init__(self) -> None:
         self.children: dict[int, subprocess.Popen[bytes]] = {}
-        self.met: Any = None
+        self.connection: Any = None
         self.has_run_alone = False
-        self.was_cut_short = False
+        self.was_aborted = False
 
-    def settle(self, settings: Any, asked: int | None) -> tuple[int, int]:
-        """This process's rank and the number of ranks, which it starts if nobody has."""
-        place = native().launched_as()
+    def resolve(self, settings: Any, asked: int | None) -> tuple[int, int]:
+        """This process's rank and the number of ranks. Starts the others if no launcher has."""
+        rank_and_count = native().launched_as()
         can_start = _why_not_a_script() is None and not self.has_run_alone
-        if place is None:
+        if rank_and_count is None:
             count = asked or (settings.gpus() if can_start else 1)
             return (0, 1) if count <= 1 else self._start_on_loopback(count)
-        # A script that has made its own process group has settled its number of ranks.
+        # A script that has made its own process group has already chosen its number of ranks.
         may_start = asked or (can_start and not dist.is_initialized())
-        if may_start and self.met is None and (ranks := settings.ranks_to_start()):
+        if may_start and self.connection is None and (ranks := settings.ranks_to_start()):
             self._check_can_start(asked)
             return self._start([dict(variables) for variables in ranks])
-        set_place(*place)
-        if asked == 1 and (self.met is not None or place[1] == 1):
+        set_place(*rank_and_count)
+        if asked == 1 and (self.connection is not None or rank_and_count[1] == 1):
             return 0, 1
-        if asked not in (None, place[1]):
+        if asked not in (None, rank_and_count[1]):
             fix = "start a new process for it" if self.children else "have it start that many"
             raise SettingsError(
-                f"trainer.ranks = {asked} was asked for, but this process is one of {place[1]} "
+                f"trainer.ranks = {asked} was asked for, but this process is one of {rank_and_count[1]} "
                 f"ranks that a launcher started; remove it, or {fix}"
             )
-        return place
+        return rank_and_count
 
     def join(self, settings: Any, ranks: int) -> Any:
         """Collective: the host's handle of this rank."""
         if ranks == 1:
             self.has_run_alone = True
             return native().Rank(settings, True)
-        if self.met is None:
-            self.met = self._meet(settings)
+        if self.connection is None:
+            self.connection = self._rendezvous(settings)
             os.environ.pop(_STORE, None)
-        return self.met
+        return self.connection
 
     def _check_can_start(self, count: int | None) -> None:
         why = _why_not_a_script()
@@ -81,30 +81,34 @@ class Ranks:
         listener = socket.create_server(("127.0.0.1", 0))
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(listener.getsockname()[1])}
         shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
-        place = self._start([shared | {"RANK": str(n), "LOCAL_RANK": str(n)} for n in range(count)])
+        rank_and_count = self._start(
+            [shared | {"RANK": str(n), "LOCAL_RANK": str(n)} for n in range(count)]
+        )
         os.environ[_STORE] = str(listener.detach())
-        return place
+        return rank_and_count
 
     def _start(self, ranks: list[dict[str, str]]) -> tuple[int, int]:
         """Takes the first of these ranks' variables, and starts a copy for each of the others."""
-        atexit.register(self._end, os.getpid())
+        atexit.register(self._wait_for_children, os.getpid())
         script = getattr(sys.modules["__main__"], "__file__", None)
         arguments = sys.orig_argv[1:]
         # The script may have changed the folder that its own path was relative to.
-        arguments = [script if script and own == sys.argv[0] else own for own in arguments]
+        arguments = [
+            script if script and argument == sys.argv[0] else argument for argument in arguments
+        ]
         first, *others = ranks
         for variables in others:
             self.children[int(variables["RANK"])] = subprocess.Popen(
                 [sys.executable, *arguments],
                 stdin=subprocess.DEVNULL,
-                cwd=_FOLDER,
+                cwd=_INITIAL_CWD,
                 env={**os.environ, **variables},
                 preexec_fn=die_with_parent,  # noqa: PLW1509 (it makes one system call)
             )
         os.environ.update(first)
         return int(first["RANK"]), int(first["WORLD_SIZE"])
 
-    def _meet(self, settings: Any) -> Any:
+    def _rendezvous(self, settings: Any) -> Any:
         """Waits on a thread, so that Ctrl-C and the death of a rank end the wait."""
         outcome: list[Any] = []
 
@@ -128,24 +132,24 @@ class Ranks:
             raise outcome[0]
         return outcome[0]
 
-    def _end(self, owner: int) -> None:
+    def _wait_for_children(self, owner: int) -> None:
         """Waits for the other ranks, and makes a failure of theirs this process's exit status."""
         if os.getpid() != owner:
             return
-        has_failed = self.was_cut_short or hasattr(sys, "last_value")
-        deadline = time.monotonic() + (_GRACE if self.met is not None else 0)
-        is_patient = self.met is not None and not has_failed
+        has_failed = self.was_aborted or hasattr(sys, "last_value")
+        deadline = time.monotonic() + (_GRACE_SECONDS if self.connection is not None else 0)
+        waits_without_limit = self.connection is not None and not has_failed
         # A rank that waits for this one in a collective then fails at once.
-        self.met = None
+        self.connection = None
         distributed.disconnect()
         for child in self.children.values():
             try:
-                child.wait(None if is_patient else max(deadline - time.monotonic(), 0))
+                child.wait(None if waits_without_limit else max(deadline - time.monotonic(), 0))
             except subprocess.TimeoutExpired:
                 child.kill()
                 child.wait()
-        failed = [(n, own.returncode) for n, own in self.children.items() if own.returncode]
-        if failed and is_patient:
+        failed = [(n, child.returncode) for n, child in self.children.items() if child.returncode]
+        if failed and waits_without_limit:
             print("error: rank {} ended with status {}".format(*failed[0]), file=sys.stderr)
             sys.stdout.flush()
             sys.stderr.flush()

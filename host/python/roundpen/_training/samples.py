@@ -14,7 +14,8 @@ from roundpen._training.loading import Loading
 from roundpen._training.seeds import GENERATORS
 
 _ALL = frozenset(range(len(GENERATORS)))
-_BAIT = 0x5EED_BA17_0000_0001
+_SENTINEL_SEED = 0x5EED_BA17_0000_0001
+"""A watched generator gets this seed. If its next draw is not the seed's first, it was used."""
 
 
 class Request(NamedTuple):
@@ -27,21 +28,18 @@ class Request(NamedTuple):
 
 class SampleReader(data.Dataset[Counted]):
     """Seeding all three generators costs more than reading a small sample. So it seeds those that
-    the dataset is known to use, and watches the others. Should one of those move, it reads the batch
+    the dataset is known to use, and watches the others. If one of those was used, it reads the batch
     again with that one seeded too. The result is the same as with all seeded."""
 
     def __init__(self, loading: Loading) -> None:
-        self.dataset, self.collate, self.is_batched = (
-            loading.dataset,
-            loading.collate,
-            loading.is_batched,
-        )
+        self.dataset, self.collate = loading.dataset, loading.collate
+        self.is_batched = loading.is_batched
         self.used: frozenset[int] | None = None
         self.inner, self.subsets = self.dataset, []
         while type(self.inner) is data.Subset:
             self.subsets.append(self.inner.indices)
             self.inner = self.inner.dataset
-        self.is_table = (
+        self.is_tensor_dataset = (
             type(self.inner) is data.TensorDataset
             and self.collate is None
             and not self.is_batched
@@ -56,12 +54,12 @@ class SampleReader(data.Dataset[Counted]):
         indices = request.indices
         for subset in self.subsets:
             indices = [int(subset[index]) for index in indices]
-        if self.is_table:
+        if self.is_tensor_dataset:
             rows = torch.from_numpy(np.array(indices))
             return [table.index_select(0, rows) for table in self.inner.tensors], len(indices)
         current().epoch = request.epoch
         if self.used is None:
-            seeder = _Survey()
+            seeder = _UsageDetector()
             batch, used = self._read(indices, request, seeder), seeder.finish()
             self.used = used
             if used and self.gives_samples:
@@ -73,7 +71,7 @@ class SampleReader(data.Dataset[Counted]):
     def _read_watching(self, indices: list[int], request: Request, used: frozenset[int]) -> Any:
         watched, expected = _ALL - used, _first_draws()
         for number in watched:
-            GENERATORS[number].seed(_BAIT)
+            GENERATORS[number].seed(_SENTINEL_SEED)
         batch = self._read(indices, request, _Seeder(used))
         moved = {number for number in watched if GENERATORS[number].draw() != expected[number]}
         if not moved:
@@ -118,7 +116,7 @@ class _Seeder:
             generator.seed(seed)
 
 
-class _Survey(_Seeder):
+class _UsageDetector(_Seeder):
     """Seeds all generators, and finds out which are used."""
 
     def __init__(self) -> None:
@@ -146,4 +144,4 @@ def _first_draw(number: int, seed: int) -> float:
 
 @functools.cache
 def _first_draws() -> list[float]:
-    return [_first_draw(number, _BAIT) for number in range(len(GENERATORS))]
+    return [_first_draw(number, _SENTINEL_SEED) for number in range(len(GENERATORS))]

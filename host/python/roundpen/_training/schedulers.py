@@ -22,14 +22,14 @@ def unpack(given: Any) -> tuple[list[torch.optim.Optimizer], list[dict[str, Any]
         if unknown := given.keys() - {"optimizer", "lr_scheduler", "monitor"}:
             raise SettingsError(f'an optimizer\'s "{min(unknown)}" is not supported; remove it')
         optimizers, schedulers = unpack([given["optimizer"], given.get("lr_scheduler") or []])
-        return optimizers, [{"monitor": given.get("monitor"), **own} for own in schedulers]
+        return optimizers, [{"monitor": given.get("monitor"), **entry} for entry in schedulers]
     if isinstance(given, Mapping) and "scheduler" in given:
         if unknown := given.keys() - _KEYS:
             raise SettingsError(f'a scheduler\'s "{min(unknown)}" is not supported; remove it')
         return [], [dict(given)]
     if isinstance(given, list | tuple):
         parts = [unpack(part) for part in given]
-        return [o for own, _ in parts for o in own], [s for _, own in parts for s in own]
+        return [o for found, _ in parts for o in found], [s for _, found in parts for s in found]
     if all(hasattr(given, name) for name in ["optimizer", "step", "state_dict"]):
         return [], [{"scheduler": given}]
     raise SettingsError(
@@ -39,18 +39,18 @@ def unpack(given: Any) -> tuple[list[torch.optim.Optimizer], list[dict[str, Any]
 
 
 class Scheduler:
-    """The host moves it as it moves a plugin. As in Lightning, that is once an epoch by default."""
+    """The host steps it as it steps a plugin. As in Lightning, that is once an epoch by default."""
 
     def __init__(self, given: dict[str, Any], number: int, optimizers: list[Optimizer]) -> None:
         self.scheduler, kind = given["scheduler"], type(given["scheduler"]).__name__
-        own = [one for one in optimizers if one.optimizer is self.scheduler.optimizer]
-        if not own:
+        matching = [one for one in optimizers if one.optimizer is self.scheduler.optimizer]
+        if not matching:
             raise SettingsError(f"the {kind} scheduler's optimizer is not among those given")
-        self.optimizer, interval = own[0], given.get("interval", "epoch")
-        self.follows = given.get("reduce_on_plateau") or isinstance(
+        self.optimizer, interval = matching[0], given.get("interval", "epoch")
+        self.follows_metric = given.get("reduce_on_plateau") or isinstance(
             self.scheduler, ReduceLROnPlateau
         )
-        if self.follows and not given.get("monitor") and self.optimizer.model.manual is None:
+        if self.follows_metric and not given.get("monitor") and self.optimizer.model.manual is None:
             raise SettingsError(f'{kind} needs a "monitor", such as "val/loss"')
         if interval not in ("step", "epoch") or given.get("frequency", 1) < 1:
             raise SettingsError(
@@ -62,16 +62,16 @@ class Scheduler:
             "optimizer": self.optimizer.name,
             "interval": interval,
             "frequency": given.get("frequency", 1),
-            "monitor": given.get("monitor") if self.follows else None,
+            "monitor": given.get("monitor") if self.follows_metric else None,
             "strict": given.get("strict", True),
         }
         self.entry = json.dumps(entry)
 
     def step(self, metric: float | None, values: list[Values]) -> list[Values]:
         self.optimizer.write(values)
-        # In manual optimization the instance's own `step` tells the host of a move.
-        if metric is not None or not self.follows:
-            type(self.scheduler).step(self.scheduler, *([metric] if self.follows else []))
+        # In manual optimization the instance's own `step` is wrapped to tell the host of each call.
+        if metric is not None or not self.follows_metric:
+            type(self.scheduler).step(self.scheduler, *([metric] if self.follows_metric else []))
         both = zip(values, self.optimizer.read(), strict=True)
         moved = [{key: now[key] for key in given} for given, now in both]
         for known, new in zip(self.optimizer.known, moved, strict=True):
@@ -79,7 +79,9 @@ class Scheduler:
         return moved
 
     def save(self) -> bytes:
-        return dump({key: own for key, own in self.scheduler.state_dict().items() if key != "step"})
+        return dump(
+            {key: value for key, value in self.scheduler.state_dict().items() if key != "step"}
+        )
 
     def restore(self, state: bytes) -> None:
         self.scheduler.load_state_dict(self.optimizer.model.context.load(state))

@@ -49,7 +49,7 @@ def nth(seed: int, number: int) -> int:
 
 
 def seed_python(seed: int) -> None:
-    """Seeds all but torch's."""
+    """Seeds `random` and NumPy."""
     random.seed(seed)
     _seed_numpy(seed)
 

@@ -14,9 +14,9 @@ from roundpen._training import batches
 
 
 def split(batch: Any, names: list[str], trainer: Mapping[str, Any]) -> list[tuple[Any, int]]:
-    """The parts of a batch along dimension 1, each with its length. `names` are its positions'."""
+    """The parts of a batch along dimension 1, each with its length. `names` name a tuple's items."""
     tensors, listed = batches.named_tensors(batch, names), trainer.get("truncated_bptt_inputs")
-    lengths = {name: own.shape[1] for name, own in tensors.items() if own.dim() > 1}
+    lengths = {name: tensor.shape[1] for name, tensor in tensors.items() if tensor.dim() > 1}
     if missing := [name for name in listed or [] if name not in lengths]:
         raise RunError(
             f'the batch has no tensor "{missing[0]}" with a dimension 1; it has {", ".join(lengths)}'
@@ -56,7 +56,7 @@ class HiddenState:
         self.incoming: dict[str, Any] = {}
         self.outgoing: dict[str, Any] = {}
         self.samples = 0
-        """How many the state belongs to."""
+        """The size of the batch that the state came from."""
 
     def carry(self, continues: bool) -> None:
         """Before a batch: goes on from the last one, or starts anew."""
@@ -71,11 +71,11 @@ class HiddenState:
         """Calls `function` with the state for the `free` arguments. At the start those that have no
         default are None."""
         state = self.incoming if samples == self.samples else {}
-        required = {own.name: None for own in free if own.default is own.empty}
+        required = {p.name: None for p in free if p.default is p.empty}
         result = function(**required | state)
         if samples > 0:
             entries = _outputs.entries_of(result) or {}
-            kept = {own.name: entries[own.name] for own in free if own.name in entries}
+            kept = {p.name: entries[p.name] for p in free if p.name in entries}
             self.outgoing = tree_map_only(torch.Tensor, torch.Tensor.detach, kept)
             self.incoming, self.samples = state, samples
         return result

@@ -20,23 +20,25 @@ from roundpen._training.meta import Materializer
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _meshes: dict[tuple[Any, ...], DeviceMesh] = {}
-"""Each has process groups, which are never freed."""
+"""Meshes are reused, because each has process groups that are never freed."""
 
 
-def shard(module: nn.Module, context: Context, filler: Materializer) -> dict[int, nn.Parameter]:
+def shard(
+    module: nn.Module, context: Context, materializer: Materializer
+) -> dict[int, nn.Parameter]:
     """Collective. Gives the parameter that has taken the place of each earlier one, by its id."""
     table = context.settings.get("fsdp", {})
     earlier_ids = {name: id(parameter) for name, parameter in module.named_parameters()}
-    is_sharded = any(isinstance(own, FSDPModule) for own in module.modules())
+    is_sharded = any(isinstance(part, FSDPModule) for part in module.modules())
     with context.on_all_ranks():
         for part in _matching(
             module, table.get("activation_checkpointing", []), "activation_checkpointing"
         ):
-            _recompute(part)
+            _checkpoint_activations(part)
         units = [] if is_sharded else _units(module, table.get("units", []))
         shape = _mesh_shape(table, context)
     if is_sharded:
-        _fill_shards(module, context, filler)
+        _fill_shards(module, context, materializer)
         return {}
 
     key = (context.device.type, shape, dist.group.WORLD)
@@ -49,15 +51,17 @@ def shard(module: nn.Module, context: Context, filler: Materializer) -> dict[int
         options["mp_policy"] = MixedPrecisionPolicy(getattr(torch, dtype), torch.float32)
     for unit in [*units, module]:
         with context.on_all_ranks():
-            filler.fill(unit)
-        own = [parameter for parameter in unit.parameters() if not isinstance(parameter, DTensor)]
-        for parameter in own:
-            if id(parameter) not in filler.on_meta:
-                _take_main_ranks(parameter)
-        # FSDP cannot shard a number. The host reduces the gradients of those itself.
-        scalars = {parameter for parameter in own if parameter.dim() == 0}
+            materializer.fill(unit)
+        unsharded = [
+            parameter for parameter in unit.parameters() if not isinstance(parameter, DTensor)
+        ]
+        for parameter in unsharded:
+            if id(parameter) not in materializer.on_meta:
+                _broadcast_from_rank_0(parameter)
+        # FSDP cannot shard a scalar parameter, so the host reduces those gradients itself.
+        scalars = {parameter for parameter in unsharded if parameter.dim() == 0}
         reshards = table.get("reshard_after_forward") is not False and unit is not module
-        del own
+        del unsharded
         fully_shard(unit, reshard_after_forward=reshards, ignored_params=scalars or None, **options)
     kinds = collections.Counter(type(unit).__name__.removeprefix("FSDP") for unit in units)
     described = "".join(f"{count} {kind}, " for kind, count in kinds.items())
@@ -72,14 +76,14 @@ def _matching(root: nn.Module, patterns: list[str], key: str) -> list[nn.Module]
     """The outermost modules that each pattern matches, by their name or their class."""
     found: dict[str, nn.Module] = {}
     for pattern in patterns:
-        own: dict[str, nn.Module] = {}
+        matched: dict[str, nn.Module] = {}
         for name, module in list(root.named_modules())[1:]:
             kind = type(module).__name__.removeprefix("FSDP")
             matches = fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(kind, pattern)
-            is_inside = any(name.startswith(f"{outer}.") for outer in own)
+            is_inside = any(name.startswith(f"{outer}.") for outer in matched)
             if matches and not is_inside and not isinstance(module, _CONTAINERS):
-                own[name] = module
-        if not own:
+                matched[name] = module
+        if not matched:
             names = [
                 name for name, _ in root.named_modules() if 0 < len(name.split(".")) < 4 and name
             ]
@@ -87,14 +91,14 @@ def _matching(root: nn.Module, patterns: list[str], key: str) -> list[nn.Module]
                 f'fsdp.{key}: "{pattern}" matches no module that has a forward, by name or by class; '
                 f"there are {', '.join(names[:12])}"
             )
-        found |= own
+        found |= matched
     return list(found.values())
 
 
 def _blocks(module: nn.Module) -> list[nn.Module]:
     """The classes that a `transformers` model names, or else the items of the outermost lists."""
     kinds = getattr(module, "_no_split_modules", None) or ()
-    if named := [own for own in list(module.modules())[1:] if type(own).__name__ in kinds]:
+    if named := [part for part in list(module.modules())[1:] if type(part).__name__ in kinds]:
         return named
     blocks = []
     for child in module.children():
@@ -115,15 +119,15 @@ def _units(root: nn.Module, patterns: list[str]) -> list[nn.Module]:
         )
 
     everywhere = uses(root)
-    ordered = [own for own in reversed(list(root.modules())) if own in chosen]
+    ordered = [part for part in reversed(list(root.modules())) if part in chosen]
     return [
-        own
-        for own in ordered
-        if uses(own) and all(everywhere[i] == n for i, n in uses(own).items())
+        part
+        for part in ordered
+        if uses(part) and all(everywhere[i] == n for i, n in uses(part).items())
     ]
 
 
-def _recompute(module: nn.Module) -> None:
+def _checkpoint_activations(module: nn.Module) -> None:
     """Changes its forward, which leaves the names of its weights as they are."""
     if getattr(vars(module).get("forward"), "func", None) is not checkpoint:
         module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False)
@@ -139,17 +143,17 @@ def _mesh_shape(table: dict[str, Any], context: Context) -> tuple[int, ...]:
     return (shards,) if shards == ranks else (ranks // shards, shards)
 
 
-def _take_main_ranks(parameter: nn.Parameter) -> None:
+def _broadcast_from_rank_0(parameter: nn.Parameter) -> None:
     """As without sharding, all ranks start from the weights of rank 0."""
     if dist.get_world_size() > 1 and parameter.numel():
         parameter.data = parameter.data.contiguous()
         dist.broadcast(parameter.detach().reshape(-1).view(torch.uint8), 0)
 
 
-def _fill_shards(module: nn.Module, context: Context, filler: Materializer) -> None:
+def _fill_shards(module: nn.Module, context: Context, materializer: Materializer) -> None:
     """Gives memory to a model that the program has sharded while it was on the meta device."""
-    shards = [own for own in module.parameters() if isinstance(own, DTensor) and own.is_meta]
-    if shards and not filler.loads_all:
+    shards = [p for p in module.parameters() if isinstance(p, DTensor) and p.is_meta]
+    if shards and not materializer.loads_all:
         raise SettingsError(
             "the model was sharded on the meta device, so it needs model.weights; or call to_empty "
             "and initialize it; or leave the sharding to trainer.strategy"
@@ -161,4 +165,4 @@ def _fill_shards(module: nn.Module, context: Context, filler: Materializer) -> N
             return torch.full_like(tensor, torch.nan, device=context.device) if is_shard else tensor
 
         module._apply(allocate)
-    filler.fill(module)
+    materializer.fill(module)

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from roundpen._errors import RunError, SettingsError
 
-Place = tuple[int, int, bool]
+Extent = tuple[int, int, bool]
 """A shard's first row, the rows of the whole, and whether no lower rank holds the same."""
 
 
@@ -30,7 +30,7 @@ class _Sharded:
             )
         *replica, position = mesh.get_coordinate()
         rows = parameter.shape[0]
-        self.place = (min(position * -(-rows // mesh.shape[-1]), rows), rows, not any(replica))
+        self.extent = (min(position * -(-rows // mesh.shape[-1]), rows), rows, not any(replica))
         # It stays the same object from run to run, since an optimizer in Python may hold it.
         self.local: torch.Tensor = vars(parameter).setdefault("_roundpen_shard", torch.empty(0))
         self.local.requires_grad_(False).data = parameter._local_tensor.detach()
@@ -42,7 +42,7 @@ class Shards(contextlib.ExitStack):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
-        self.units = [own for own in module.modules() if isinstance(own, FSDPModule)]
+        self.units = [part for part in module.modules() if isinstance(part, FSDPModule)]
         self.fills_unused = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
         for unit in self.units:
             # The host weights each rank's loss, and divides the sum.
@@ -63,25 +63,25 @@ class Shards(contextlib.ExitStack):
             self.enter_context(unit.register_forward_pre_hook(watch))
         self.callback(self._release)
         self.weight: torch.Tensor | float = 1.0
-        """Of the latest training pass."""
+        """The loss weight of the latest training pass."""
 
     def _release(self) -> None:
         self.reshard()
-        for own in self.all.values():
-            own.local.grad = None
+        for shard in self.all.values():
+            shard.local.grad = None
 
-    def tensor_of(self, parameter: torch.Tensor) -> tuple[torch.Tensor, Place | None]:
+    def tensor_of(self, parameter: torch.Tensor) -> tuple[torch.Tensor, Extent | None]:
         """What the host holds of a parameter."""
-        own = self.all.get(id(parameter))
-        return (parameter, None) if own is None else (own.local, own.place)
+        shard = self.all.get(id(parameter))
+        return (parameter, None) if shard is None else (shard.local, shard.extent)
 
     def begin_training_pass(self) -> None:
         """Follows the host, which freezes the shards and clears their gradients."""
-        for own in self.all.values():
-            own.has_gradient = False
-            own.parameter.requires_grad = own.local.requires_grad
-            if own.local.grad is None:
-                own.parameter.grad = None
+        for shard in self.all.values():
+            shard.has_gradient = False
+            shard.parameter.requires_grad = shard.local.requires_grad
+            if shard.local.grad is None:
+                shard.parameter.grad = None
 
     def note_outputs(self, outputs: dict[str, torch.Tensor], samples: int) -> None:
         self.weight = outputs.get("weight", 1.0) if samples else 0.0
@@ -93,10 +93,14 @@ class Shards(contextlib.ExitStack):
 
     def _watch(self, slots: list[tuple[dict[str, Any], str, _Sharded]], *_: Any) -> None:
         """Inside a unit's forward pass, its modules hold the gathered parameters."""
-        for table, key, own in slots:
-            if not own.is_watched and table[key].requires_grad and table[key] is not own.parameter:
-                own.is_watched = True
-                self.enter_context(table[key].register_hook(functools.partial(self._filter, own)))
+        for table, key, shard in slots:
+            if (
+                not shard.is_watched
+                and table[key].requires_grad
+                and table[key] is not shard.parameter
+            ):
+                shard.is_watched = True
+                self.enter_context(table[key].register_hook(functools.partial(self._filter, shard)))
 
     def through_root(self, method: Callable[..., Any]) -> Callable[..., Any]:
         """`method`, run as if it were the model's forward, around which FSDP has its hooks."""
@@ -112,28 +116,30 @@ class Shards(contextlib.ExitStack):
 
         return call
 
-    def _filter(self, own: _Sharded, gradient: torch.Tensor | None) -> torch.Tensor | None:
+    def _filter(self, shard: _Sharded, gradient: torch.Tensor | None) -> torch.Tensor | None:
         """A mean over nothing is NaN, and so is its gradient, even times 0."""
-        own.has_gradient = gradient is not None
+        shard.has_gradient = gradient is not None
         self.weight = float(self.weight)
         return torch.zeros_like(gradient) if gradient is not None and self.weight == 0 else None
 
     def end_training_pass(self) -> None:
         """Collective: hands the host the shards' gradients. One that no rank used gets none."""
         shards, ranks = list(self.all.values()), dist.get_world_size()
-        counts = torch.tensor([own.has_gradient for own in shards], dtype=torch.int32, device="cpu")
+        counts = torch.tensor(
+            [shard.has_gradient for shard in shards], dtype=torch.int32, device="cpu"
+        )
         if ranks > 1:
             dist.all_reduce(counts)
-        for own, count in zip(shards, counts.tolist(), strict=True):
+        for shard, count in zip(shards, counts.tolist(), strict=True):
             if 0 < count < ranks and not self.fills_unused:
                 raise RunError(
-                    f"only some ranks used {own.name}, which FSDP cannot reduce before torch 2.13; "
+                    f"only some ranks used {shard.name}, which FSDP cannot reduce before torch 2.13; "
                     "upgrade torch, or let every parameter take part in the loss"
                 )
             if count:
-                own.local.grad = own.parameter.grad._local_tensor
-            elif own.local.grad is None:
-                own.parameter.grad = None
+                shard.local.grad = shard.parameter.grad._local_tensor
+            elif shard.local.grad is None:
+                shard.parameter.grad = None
 
     def reshard(self) -> None:
         """Frees the gathered parameters, which would otherwise outlast a change of their shards."""

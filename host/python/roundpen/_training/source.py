@@ -17,7 +17,7 @@ class Source:
     is_read = False
     """Whether the host reads the batches' tensors."""
     tuple_names: Sequence[str] = ("x", "y")
-    """What it then calls the parts of a tuple."""
+    """The names under which the host reads the items of a tuple batch."""
 
     def __init__(self, loading: Loading, name: str, context: Context) -> None:
         self.loading, self.name, self.context = loading, name, context

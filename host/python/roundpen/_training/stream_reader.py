@@ -64,17 +64,17 @@ class StreamReader(data.IterableDataset[Record | None]):
     ranks: int
     split: Split
     marks: list[Mark]
-    """Of each worker."""
+    """One for each worker."""
     epoch: int = 0
     first_worker: int = 0
-    """The one whose batch comes next."""
+    """The worker whose batch comes next."""
     is_at_marks: bool = False
     """Whether the dataset itself has read up to its mark, in an earlier pass."""
 
     def __iter__(self) -> Iterator[Record | None]:
-        about = data.get_worker_info()
-        worker, workers = (about.id, about.num_workers) if about else (0, 1)
-        if about:
+        info = data.get_worker_info()
+        worker, workers = (info.id, info.num_workers) if info else (0, 1)
+        if info:
             _unshare_epoch(self.dataset)
         if worker < self.first_worker:
             # The DataLoader always begins with worker 0.
@@ -84,13 +84,13 @@ class StreamReader(data.IterableDataset[Record | None]):
         while not mark.has_ended:
             group = self._read_group(samples, self.epoch, groups, worker)
             has_ended, groups = len(group) < self._group_size(), groups + 1
-            is_own = not self.split.by_worker or (groups - 1) % workers == worker
-            if not (is_own or has_ended):
+            is_for_worker = not self.split.by_worker or (groups - 1) % workers == worker
+            if not (is_for_worker or has_ended):
                 continue
             earlier = mark.snapshots[-1:] if group else mark.snapshots[:1]
             snapshots = (*earlier, *self._snapshot(samples, groups))
             mark = Mark(self.epoch, groups, has_ended, snapshots)
-            is_kept = is_own and not (has_ended and self.drop_last)
+            is_kept = is_for_worker and not (has_ended and self.drop_last)
             yield Record(worker, mark, self._batch(group, groups, worker) if is_kept else None)
 
     def _resume(self, mark: Mark, worker: int) -> tuple[Mark, Iterator[Any]]:
@@ -144,13 +144,13 @@ class StreamReader(data.IterableDataset[Record | None]):
         seeds.seed_all(seeds.derive(purpose, self.seed, epoch, number, *copy))
 
     def _batch(self, group: list[Any], number: int, worker: int) -> Counted | None:
-        own = [group[i] for i in self._share(len(group))] if self.split.by_rank else group
-        if not own:
+        samples = [group[i] for i in self._share(len(group))] if self.split.by_rank else group
+        if not samples:
             return None
         if self.collate is not None:
             self._seed(f"collate {self.rank}", self.epoch, number, worker)
-        batch = (self.collate or data.default_collate)(own[0] if self.is_batched else own)
-        return batch, count_samples(batch) if self.is_batched else len(own)
+        batch = (self.collate or data.default_collate)(samples[0] if self.is_batched else samples)
+        return batch, count_samples(batch) if self.is_batched else len(samples)
 
 
 def _unshare_epoch(dataset: Any) -> None:

@@ -18,9 +18,9 @@ from roundpen._training.workers import Workers
 @dataclasses.dataclass(frozen=True)
 class _Position:
     marks: tuple[Mark, ...]
-    """Of each worker."""
+    """One for each worker."""
     batches: int = 0
-    """Given in this pass."""
+    """How many batches this pass has given."""
     next_worker: int = 0
     epoch: int = -1
 
@@ -96,8 +96,8 @@ class StreamSource(Source):
         for worker, mark, batch in filter(None, self.records):
             marks = list(position.marks)
             is_shared = self.split is not None and self.split.by_worker
-            for own in range(len(marks)) if is_shared else [worker]:
-                marks[own] = mark
+            for number in range(len(marks)) if is_shared else [worker]:
+                marks[number] = mark
             position = _Position(
                 tuple(marks),
                 position.batches + (batch is not None),
@@ -113,12 +113,12 @@ class StreamSource(Source):
     def _find_spare(self) -> None:
         """Collective: a rank without any batch borrows one, to stand in while the others train."""
         self.ahead = [self._read()]
-        own = self.ahead[0][0] or self.spare
-        have_one = self.context.all_gather(own is not None)
+        batch = self.ahead[0][0] or self.spare
+        have_one = self.context.all_gather(batch is not None)
         if any(have_one) and not all(have_one):
             lender = have_one.index(True)
-            lent = self.context.all_gather(own if self.context.seat.rank == lender else None)
-            self.spare = own or lent[lender]
+            lent = self.context.all_gather(batch if self.context.seat.rank == lender else None)
+            self.spare = batch or lent[lender]
 
     def _find_split(self) -> Split:
         """Collective: copies that begin with the same samples do not divide the stream themselves."""
@@ -128,12 +128,12 @@ class StreamSource(Source):
         # In processes of their own, so that the dataset stays as it is.
         probe = Workers(Probe(self.loading.dataset), self.loading)
         try:
-            own = list(probe.start())
+            digests = list(probe.start())
         finally:
             probe.stop()
-        every = self.context.all_gather(own)
+        every = self.context.all_gather(digests)
         split = Split(
-            by_rank=ranks > 1 and all(other == own for other in every),
+            by_rank=ranks > 1 and all(other == digests for other in every),
             by_worker=workers > 1 and all(len(set(other)) == 1 for other in every),
         )
         for is_split, copy in [(split.by_rank, "rank"), (split.by_worker, "worker")]:
@@ -149,12 +149,19 @@ class StreamSource(Source):
 
     def save(self, used: int | None) -> bytes:
         """The position after `used` batches of this pass, or else after all that were read."""
-        fitting = [own for own in self.positions if used is None or own.batches <= used]
+        fitting = [
+            position for position in self.positions if used is None or position.batches <= used
+        ]
         position = fitting[-1]
         has_ended = all(mark.has_ended for mark in position.marks)
         needs_spare = used is not None and has_ended and self.context.seat.ranks > 1
         marks = [
-            (mark.epoch, mark.groups, mark.has_ended, [tuple(own) for own in mark.snapshots])
+            (
+                mark.epoch,
+                mark.groups,
+                mark.has_ended,
+                [tuple(snapshot) for snapshot in mark.snapshots],
+            )
             for mark in position.marks
         ]
         return dump(
@@ -182,7 +189,7 @@ class StreamSource(Source):
                 )
             return
         marks = [
-            Mark(epoch, groups, has_ended, tuple(Snapshot(*own) for own in snapshots))
+            Mark(epoch, groups, has_ended, tuple(Snapshot(*snapshot) for snapshot in snapshots))
             for epoch, groups, has_ended, snapshots in saved["marks"]
         ]
         self.positions.append(_Position(tuple(marks), *saved["position"]))

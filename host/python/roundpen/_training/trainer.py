@@ -53,14 +53,14 @@ class Trainer:
                 text = json.dumps(plain(settings or {}, "settings"), allow_nan=False)
                 self._settings = host.Settings.from_json(text)
             table = json.loads(self._settings.json())["trainer"]
-            self.rank, self.ranks = RANKS.settle(self._settings, table["ranks"])
+            self.rank, self.ranks = RANKS.resolve(self._settings, table["ranks"])
         except ValueError as error:
             raise SettingsError(str(error)) from None
         if table.get("strategy") == "fsdp":
             # The program may call fully_shard before it calls fit.
             rank = RANKS.join(self._settings, self.ranks)
             context = Context(Seat(**rank.seat()), {}, Current(), rank.peers())
-            distributed.connect_for_good(context, self._settings.timeout())
+            distributed.connect_until_exit(context, self._settings.timeout())
 
     def fit(
         self,
@@ -87,15 +87,15 @@ class Trainer:
         received: list[int] = []
 
         def fit(rank: Any) -> Any:
-            with catching_signals(interrupt.set) as own:
+            with catching_signals(interrupt.set) as signals:
                 ending = rank.fit(self._settings, job, interrupt, bool(resume), checkpoint)
-            received.extend(own)
+            received.extend(signals)
             return ending
 
         summary = self._run(job, fit)
-        received = [number for own in job.context.all_gather(received) for number in own]
+        received = [number for signals in job.context.all_gather(received) for number in signals]
         if received:
-            RANKS.was_cut_short = True
+            RANKS.was_aborted = True
             raise KeyboardInterrupt if signal.SIGINT in received else SystemExit(_INTERRUPTED)
         return summary
 
@@ -187,19 +187,19 @@ class Trainer:
         summary = json.loads(text) if how == "ended" else {"error": text}
         if (cause := summary.get("error")) is None:
             # JSON holds NaN and the infinities as their names.
-            summary["metrics"] = {name: float(own) for name, own in summary["metrics"].items()}
+            summary["metrics"] = {name: float(value) for name, value in summary["metrics"].items()}
             return summary
-        RANKS.was_cut_short |= how != "refused"
+        RANKS.was_aborted |= how != "refused"
         # An exception may be only the consequence of another rank's failure.
-        if exception is not None and _is_behind(exception, cause):
+        if exception is not None and _is_root_cause(exception, cause):
             raise exception
         if how == "refused":
             raise SettingsError(_for_python(cause)) from exception
         raise RunError(cause) from exception
 
 
-def _is_behind(exception: BaseException, cause: str) -> bool:
-    """Of an exception in the backward pass, the host learns only the message."""
+def _is_root_cause(exception: BaseException, cause: str) -> bool:
+    """Whether `cause` describes it. From a backward pass, the host gets only its message."""
     if "gloo/transport" in str(exception):
         return False
     return (

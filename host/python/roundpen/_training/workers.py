@@ -1,4 +1,4 @@
-"""Worker processes. They are those of PyTorch's DataLoader, made to share their rank's fate."""
+"""The worker processes of PyTorch's DataLoader, set up to end when their rank does."""
 
 import dataclasses
 import functools
@@ -23,8 +23,10 @@ class Workers:
         self, reader: Any, loading: Loading, requests: Iterable[Any] | None = None
     ) -> None:
         settings = dict(loading.worker_settings)
-        own = dataclasses.replace(current(), trackers=Trackers())
-        settings["worker_init_fn"] = functools.partial(_begin, own, settings.get("worker_init_fn"))
+        run = dataclasses.replace(current(), trackers=Trackers())
+        settings["worker_init_fn"] = functools.partial(
+            _init_worker, run, settings.get("worker_init_fn")
+        )
         self._loader = data.DataLoader(
             reader,
             batch_size=None,
@@ -53,7 +55,7 @@ class Workers:
         if results is None:
             return
         results._shutdown_workers()
-        # One that is stuck does not hear the DataLoader's SIGTERM.
+        # Workers block SIGTERM, so the DataLoader cannot end one that is stuck.
         for process in results._workers:
             process.kill()
             process.join()
@@ -63,16 +65,16 @@ def _unchanged(result: Any) -> Any:
     return result
 
 
-def _begin(own: Current, users: Callable[[int], None] | None, worker: int) -> None:
+def _init_worker(run: Current, worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     # A worker that outlived its rank would hold the run folder's lock and the rank's sockets.
     parent = os.getppid()
     die_with_parent()
     if os.getppid() != parent:
         os._exit(1)
-    set_current(own)
-    about = data.get_worker_info()
-    assert about is not None
-    object.__setattr__(about, "dataset", about.dataset.dataset)
-    if users is not None:
-        users(worker)
+    set_current(run)
+    info = data.get_worker_info()
+    assert info is not None
+    object.__setattr__(info, "dataset", info.dataset.dataset)
+    if worker_init_fn is not None:
+        worker_init_fn(worker)
