@@ -144,7 +144,8 @@ impl Model for Exported {
 
     fn initial_state(&self, rows: usize, device: Device) -> Result<NamedTensors> {
         let zeros = |input: &graph::Input| {
-            let size = |size: &Size| if let Size::Fixed(own) = size { *own } else { rows as i64 };
+            let size =
+                |size: &Size| if let Size::Fixed(fixed) = size { *fixed } else { rows as i64 };
             let shape: Vec<i64> = input.shape.iter().map(size).collect();
             Ok((input.name.clone(), Tensor::f_zeros(shape, (input.kind, device))?))
         };

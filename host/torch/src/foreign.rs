@@ -32,7 +32,7 @@ pub trait ForeignModel: Listener {
     /// This rank's state beyond the weights; empty if there is none.
     fn save(&self) -> Result<Vec<u8>>;
 
-    /// Takes up a saved state, after the weights.
+    /// Restores a saved state, after the weights.
     fn restore(&self, state: &[u8]) -> Result<()>;
 }
 
@@ -47,9 +47,9 @@ pub struct Pass<'a> {
     pub tensors: &'a NamedTensors,
     /// Its samples; 0 for a stand-in.
     pub samples: usize,
-    /// What it is for.
+    /// Training or evaluation.
     pub mode: Mode,
-    /// For the other generators.
+    /// For Python's `random` and NumPy.
     pub seed: u64,
 }
 
@@ -70,7 +70,7 @@ pub trait ForeignOptimizer {
     /// The names of the tensors that belong to the rest of a saved state.
     fn tensor_names(&self, rest: &[u8]) -> Result<Vec<String>>;
 
-    /// Takes up a saved state.
+    /// Restores a saved state.
     fn restore(&self, tensors: NamedTensors, rest: &[u8]) -> Result<()>;
 }
 

@@ -72,7 +72,7 @@ impl Rates {
         self.named().map(|(name, value)| (name.into(), *value)).into()
     }
 
-    pub fn take_up(&mut self, values: &Metrics) {
+    pub fn update_from(&mut self, values: &Metrics) {
         for (name, own) in self.named() {
             *own = values.get(name).copied().unwrap_or(*own);
         }

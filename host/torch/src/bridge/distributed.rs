@@ -1,4 +1,4 @@
-//! `store.cpp`, `group.cpp`, `nccl.cpp` and `reducer.cpp`.
+//! c10d's store, process group and reducer: `store.cpp`, `group.cpp`, `nccl.cpp` and `reducer.cpp`.
 
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::ptr::null_mut;
@@ -35,7 +35,7 @@ unsafe extern "C" {
         prefix: Name,
         rank: c_int,
         ranks: c_int,
-        place: Name,
+        interface_or_address: Name,
         is_interface: bool,
         timeout_ms: i64,
         gpu: c_int,
@@ -49,7 +49,7 @@ unsafe extern "C" {
     fn rp_group_abandon(group: Handle) -> Outcome;
     fn rp_group_sum(group: Handle, tensor: *const C_tensor) -> Outcome;
     fn rp_group_broadcast(group: Handle, tensor: *const C_tensor, root: c_int) -> Outcome;
-    fn rp_group_gather(group: Handle, own: *const C_tensor, all: *const C_tensor) -> Outcome;
+    fn rp_group_gather(group: Handle, local: *const C_tensor, all: *const C_tensor) -> Outcome;
 
     fn rp_reducer_open(
         group: Handle,
@@ -166,7 +166,7 @@ impl ProcessGroup {
         device: Device,
         use_nccl: bool,
     ) -> Result<Self> {
-        let (place, is_interface) = match listen {
+        let (interface_or_address, is_interface) = match listen {
             Listen::Interface(name) => (c_string(name), true),
             Listen::Address(address) => (c_string(&address.to_string()), false),
         };
@@ -178,7 +178,7 @@ impl ProcessGroup {
                 c_string(prefix).as_ptr(),
                 rank.try_into()?,
                 ranks.try_into()?,
-                place.as_ptr(),
+                interface_or_address.as_ptr(),
                 is_interface,
                 milliseconds(timeout),
                 gpu(device),
@@ -222,10 +222,10 @@ impl ProcessGroup {
         unsafe { rp_group_broadcast(self.handle, tensor.as_ptr(), root.try_into()?) }.result()
     }
 
-    /// Fills `all`, which has one row for each rank, with each rank's `own`.
-    pub fn gather(&self, own: &Tensor, all: &mut Tensor) -> Result<()> {
+    /// Fills `all`, which has one row for each rank, with each rank's `local`.
+    pub fn gather(&self, local: &Tensor, all: &mut Tensor) -> Result<()> {
         // SAFETY: as in `sum`.
-        unsafe { rp_group_gather(self.handle, own.as_ptr(), all.as_ptr()) }.result()
+        unsafe { rp_group_gather(self.handle, local.as_ptr(), all.as_ptr()) }.result()
     }
 }
 

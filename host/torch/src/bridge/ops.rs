@@ -1,4 +1,4 @@
-//! `ops.cpp`, `optimizers.cpp` and `gate.cpp`.
+//! Gradients and fused optimizers: `ops.cpp`, `optimizers.cpp` and `gate.cpp`.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::{null, null_mut};

@@ -1,4 +1,4 @@
-//! `state.cpp`, `version.cpp` and `allocator.cpp`.
+//! libtorch's global state: `state.cpp`, `version.cpp` and `allocator.cpp`.
 
 use std::collections::BTreeSet;
 use std::ffi::{CStr, CString, c_char, c_int};
@@ -25,7 +25,7 @@ type Warn = unsafe extern "C" fn(file: *const c_char, line: u32, message: *const
 unsafe extern "C" {
     safe fn rp_torch_version() -> *const c_char;
     safe fn rp_configure(gpu: c_int, switches: Switches, warn: Warn) -> Outcome;
-    safe fn rp_use_huge_pages(least: usize);
+    safe fn rp_use_huge_pages(min_bytes: usize);
     safe fn rp_set_log_level(level: c_int);
     safe fn rp_seed(gpu: c_int, seed: u64) -> Outcome;
     safe fn rp_autocast(gpu: c_int, enabled: bool, bfloat16: bool) -> Outcome;
@@ -67,9 +67,9 @@ unsafe extern "C" fn log_warning(file: *const c_char, line: u32, message: *const
     }
 }
 
-/// Keeps libtorch from writing warnings to stderr, and errors too unless `errors`.
-pub fn hush(errors: bool) {
-    rp_set_log_level(if errors { 2 } else { 3 });
+/// Keeps libtorch from writing warnings to stderr, and errors too unless `keep_errors`.
+pub fn silence_log(keep_errors: bool) {
+    rp_set_log_level(if keep_errors { 2 } else { 3 });
 }
 
 /// Seeds the random operators of the CPU and of `device`.
@@ -93,9 +93,9 @@ impl Drop for Autocast {
     }
 }
 
-/// From now on, asks for huge pages under each new CPU tensor of `least` bytes or more.
-pub fn use_huge_pages(least: usize) {
-    rp_use_huge_pages(least);
+/// From now on, asks for huge pages under each new CPU tensor of `min_bytes` or more.
+pub fn use_huge_pages(min_bytes: usize) {
+    rp_use_huge_pages(min_bytes);
 }
 
 #[cfg(test)]

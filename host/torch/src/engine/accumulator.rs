@@ -1,4 +1,4 @@
-//! One optimizer's way from losses to an update.
+//! Gradient accumulation, reduction and clipping for one optimizer.
 //!
 //! Each backward pass adds its gradient times its weight, and ranks add theirs up. The division by
 //! the total weight, by the loss scale and for clipping is one number, which the fused kernel
@@ -42,7 +42,7 @@ pub struct Accumulator {
     gate: Option<Gate>,
     tally: Tally,
     stage: Stage,
-    /// The latest update, until the loss scale and the optimizer have taken in its outcome.
+    /// The latest update, until the loss scale and the optimizer have seen its outcome.
     pending_update: Option<Update>,
 }
 
@@ -60,7 +60,7 @@ enum Stage {
 
 struct Update {
     check: Rc<FiniteCheck>,
-    /// Whether it was left to the check, and not discarded.
+    /// False if it was discarded. Even if true, the device skips it when the check fails.
     was_applied: bool,
 }
 
@@ -103,19 +103,20 @@ impl Accumulator {
     }
 
     pub fn join(&mut self, group: Arc<Group>) -> Result<()> {
-        let replicated = self.own_parameters().iter().filter(|own| own.shard.is_none());
-        let parameters: Vec<_> = replicated.map(|own| &own.tensor).collect();
+        let replicated =
+            self.managed_parameters().iter().filter(|parameter| parameter.shard.is_none());
+        let parameters: Vec<_> = replicated.map(|parameter| &parameter.tensor).collect();
         self.exchange = Some(Exchange::new(group, &parameters, self.device)?);
         Ok(())
     }
 
-    /// The parameters whose gradients it looks after.
-    fn own_parameters(&self) -> &[Parameter] {
+    /// The parameters whose gradients it reduces: none in manual optimization.
+    fn managed_parameters(&self) -> &[Parameter] {
         if self.is_manual { &[] } else { &self.optimizer.parameters }
     }
 
     fn parameters(&self) -> impl Iterator<Item = &Tensor> {
-        self.own_parameters().iter().map(|parameter| &parameter.tensor)
+        self.managed_parameters().iter().map(|parameter| &parameter.tensor)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -168,7 +169,7 @@ impl Accumulator {
         self.parameters().filter(|parameter| parameter.requires_grad())
     }
 
-    /// Between steps: has the groups of these names get no gradient, and its others train.
+    /// Between steps: freezes the groups with these names, and unfreezes the others.
     pub fn freeze(&mut self, names: &BTreeSet<String>) -> Result<()> {
         self.gate = None;
         let Optimizer { parameters, groups, .. } = &self.optimizer;
@@ -193,8 +194,9 @@ impl Accumulator {
         }
         let weighted = self.stage == Stage::Complete { weighted: true };
         let mut gradients = self.gradients()?;
-        let replicated: Vec<usize> =
-            (0..gradients.len()).filter(|&i| self.own_parameters()[i].shard.is_none()).collect();
+        let replicated: Vec<usize> = (0..gradients.len())
+            .filter(|&i| self.managed_parameters()[i].shard.is_none())
+            .collect();
         let used: Vec<bool> = replicated.iter().map(|&i| gradients[i].is_some()).collect();
         let (totals, decode) = self.sum_over_ranks(signals, &used)?;
         let group = self.exchange.as_ref().map(|exchange| exchange.group.clone());
@@ -206,18 +208,18 @@ impl Accumulator {
             self.device != Device::Cpu || matches!(self.clipping, Some((Clipping::Norm, _)));
         let norm = match &group {
             Some(group) if replicated.len() < gradients.len() => {
-                Some(fsdp::total_norm(self.own_parameters(), &gradients, self.device, group)?)
+                Some(fsdp::total_norm(self.managed_parameters(), &gradients, self.device, group)?)
             }
             _ => needs_norm.then(|| total_norm(&gradients, self.device)).transpose()?,
         };
         let found_inf = found_inf(&totals, &gradients, norm.as_ref())?;
         let may_overflow = self.scaler.as_ref().is_some_and(Scaler::can_shrink);
         let check = Rc::new(FiniteCheck::new(&totals, &found_inf, may_overflow, group)?);
-        // As in torch, a parameter that no rank used gets no update. Finding that out is a wait.
+        // As in torch, a parameter that no rank used gets no update. Finding that out waits for the device.
         for (n, i) in replicated.into_iter().enumerate() {
             let is_unused = !used[n]
                 && self.exchange.is_some()
-                && (!self.own_parameters()[i].tensor.requires_grad()
+                && (!self.managed_parameters()[i].tensor.requires_grad()
                     || !Exchange::is_used(check.totals()?, n));
             if is_unused {
                 gradients[i] = None;
@@ -270,7 +272,8 @@ impl Accumulator {
                 divisor = Some(excess.f_fmax(&least)?);
             }
             (Some((Clipping::Value, limit)), _) => {
-                let high = divisor.as_ref().map_or_else(one, |own| Ok(own.shallow_clone()))?;
+                let high =
+                    divisor.as_ref().map_or_else(one, |divisor| Ok(divisor.shallow_clone()))?;
                 let high = high.f_mul_scalar(limit)?.f_to_kind(Kind::Float)?;
                 let low = high.f_neg()?;
                 for gradient in reduced.gradients.iter_mut().flatten() {
@@ -283,7 +286,7 @@ impl Accumulator {
         if self.optimizer.foreign.is_none() {
             self.optimizer.update(&reduced.gradients, divisor.as_ref(), &reduced.found_inf)?;
         } else if !self.is_manual && reduced.check.outcome()? == Outcome::Finite {
-            // It cannot be told on the device to do nothing, so the host waits.
+            // An optimizer in Python does not take `found_inf`, so the host waits for the check.
             self.optimizer.update_in_python(&mut reduced.gradients, divisor.as_ref())?;
         }
         self.end_step(Update { check: reduced.check, was_applied: true })

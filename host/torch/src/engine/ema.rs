@@ -77,12 +77,12 @@ impl Ema {
         let share = one_minus(&average.has_begun.f_mul_scalar(self.config.decay)?)?;
         let share = aten("mul.Tensor", &share, &[(&counts).into()])?;
         let single = share.f_to_kind(Kind::Float)?;
-        for (own, Weight { tensor, .. }) in average.tensors.iter().zip(self.members(weights)) {
-            let share = if own.kind() == Kind::Double { &share } else { &single };
+        for (averaged, Weight { tensor, .. }) in average.tensors.iter().zip(self.members(weights)) {
+            let share = if averaged.kind() == Kind::Double { &share } else { &single };
             drop(aten(
                 "lerp_.Tensor",
-                own,
-                &[(&tensor.f_to_kind(own.kind())?).into(), share.into()],
+                averaged,
+                &[(&tensor.f_to_kind(averaged.kind())?).into(), share.into()],
             )?);
         }
         average.has_begun = average.has_begun.f_fmax(&counts)?;
@@ -93,20 +93,20 @@ impl Ema {
     /// Gives the model the averaged weights, and returns what [`Ema::swap_out`] needs.
     pub fn swap_in(&self, weights: &Weights) -> Result<Vec<Tensor>> {
         let Some(Average { tensors, .. }) = &self.average else { return Ok(Vec::new()) };
-        let copy = |own: &Weight| own.tensor.f_detach()?.f_to_dtype(own.tensor.kind(), false, true);
-        let own = self.members(weights).map(copy).collect::<Result<_, _>>()?;
-        self.swap_out(weights, tensors).map(|()| own)
+        let copy = |w: &Weight| w.tensor.f_detach()?.f_to_dtype(w.tensor.kind(), false, true);
+        let originals = self.members(weights).map(copy).collect::<Result<_, _>>()?;
+        self.swap_out(weights, tensors).map(|()| originals)
     }
 
-    /// Gives the model its `own` weights again.
-    pub fn swap_out(&self, weights: &Weights, own: &[Tensor]) -> Result<()> {
-        let targets = self.members(weights).map(|weight| &weight.tensor).take(own.len());
-        ops::copy_each(&targets.collect(), &own.iter().collect())
+    /// Puts back the weights that [`Ema::swap_in`] returned.
+    pub fn swap_out(&self, weights: &Weights, originals: &[Tensor]) -> Result<()> {
+        let targets = self.members(weights).map(|weight| &weight.tensor).take(originals.len());
+        ops::copy_each(&targets.collect(), &originals.iter().collect())
     }
 
     /// Waits for the device to say whether any step has counted.
     pub fn has_begun(&self) -> Result<bool> {
-        let flag = self.average.as_ref().map(|own| own.has_begun.f_double_value(&[]));
+        let flag = self.average.as_ref().map(|average| average.has_begun.f_double_value(&[]));
         Ok(flag.transpose()? == Some(1.0))
     }
 
@@ -118,7 +118,7 @@ impl Ema {
         weights: &'a Weights,
         as_weights: bool,
     ) -> Selected<'a> {
-        let averages = self.average.iter().flat_map(|own| &own.tensors);
+        let averages = self.average.iter().flat_map(|average| &average.tensors);
         for (average, weight) in averages.zip(self.members(weights)) {
             let kind = if as_weights { weight.tensor.kind() } else { average.kind() };
             selected.substitute(weight, average, kind);
@@ -126,16 +126,20 @@ impl Ema {
         selected
     }
 
-    /// Takes up saved averages, after the weights. A weight that has none starts from its own value.
+    /// Restores saved averages, after the weights. A weight that has none starts from its own value.
     pub fn restore(&mut self, saved: Option<&dyn TensorSource>, weights: &Weights) -> Result<()> {
         self.average = None;
         let Some(saved) = saved else { return Ok(()) };
         let (mut average, names) = (self.copy(weights, true)?, saved.names());
-        for (own, Weight { name, .. }) in average.tensors.iter_mut().zip(self.members(weights)) {
+        for (averaged, Weight { name, .. }) in average.tensors.iter_mut().zip(self.members(weights))
+        {
             if names.contains(name) {
                 let array = read_own(saved, name, weights)?;
-                ensure!(array.shape() == shape_of(own), "the average of {name} has another shape");
-                own.f_copy_(&to_tensor(array)?)?;
+                ensure!(
+                    array.shape() == shape_of(averaged),
+                    "the average of {name} has another shape"
+                );
+                averaged.f_copy_(&to_tensor(array)?)?;
             }
         }
         self.average = Some(average);

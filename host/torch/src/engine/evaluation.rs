@@ -16,22 +16,28 @@ use crate::model::Mode;
 pub struct TorchEvaluation<'a> {
     engine: &'a mut TorchEngine,
     tally: Tally,
-    /// What training goes on with.
-    own_buffers: Backup,
-    own_weights: Vec<Tensor>,
-    own_state: Option<HiddenState>,
+    /// These three are put back when the evaluation ends.
+    training_buffers: Backup,
+    training_weights: Vec<Tensor>,
+    training_state: Option<HiddenState>,
 }
 
 impl<'a> TorchEvaluation<'a> {
     /// Collective.
     pub fn begin(engine: &'a mut TorchEngine) -> Result<Self> {
         let TorchEngine { runner, weights, group, ema, .. } = &mut *engine;
-        let mut own_buffers = Backup::default();
-        own_buffers.save(weights)?;
-        let own_weights = ema.as_ref().map_or(Ok(Vec::new()), |ema| ema.swap_in(weights))?;
+        let mut training_buffers = Backup::default();
+        training_buffers.save(weights)?;
+        let training_weights = ema.as_ref().map_or(Ok(Vec::new()), |ema| ema.swap_in(weights))?;
         weights.broadcast_buffers(group.as_deref())?;
-        let own_state = runner.hidden_state.as_mut().map(std::mem::take);
-        Ok(Self { tally: Tally::new(runner.device)?, engine, own_buffers, own_weights, own_state })
+        let training_state = runner.hidden_state.as_mut().map(std::mem::take);
+        Ok(Self {
+            tally: Tally::new(runner.device)?,
+            engine,
+            training_buffers,
+            training_weights,
+            training_state,
+        })
     }
 }
 
@@ -69,10 +75,10 @@ impl Evaluation for TorchEvaluation<'_> {
 
     fn finish(self: Box<Self>) -> Result<()> {
         let TorchEngine { runner, weights, ema, .. } = self.engine;
-        runner.hidden_state = self.own_state;
+        runner.hidden_state = self.training_state;
         attempt(|| {
-            ema.as_ref().map_or(Ok(()), |ema| ema.swap_out(weights, &self.own_weights))?;
-            self.own_buffers.restore(weights)
+            ema.as_ref().map_or(Ok(()), |ema| ema.swap_out(weights, &self.training_weights))?;
+            self.training_buffers.restore(weights)
         })
     }
 }

@@ -27,7 +27,7 @@ use crate::bridge::distributed::Reducer;
 use crate::group::Group;
 
 /// DDP's size of a bucket.
-const BUCKET: usize = 25 << 20;
+const BUCKET_BYTES: usize = 25 << 20;
 
 const TOTALS: usize = 2;
 const FLAGS: usize = 4;
@@ -43,7 +43,7 @@ pub struct Exchange {
     device: Device,
     /// What this rank last told the others that its region holds.
     announced: Layout,
-    /// The same of every rank.
+    /// The layout that each rank last announced.
     layouts: Rc<RefCell<Vec<Layout>>>,
 }
 
@@ -71,11 +71,11 @@ impl Exchange {
         signals: Signals,
         used: &[bool],
     ) -> Result<(Tensor, Decode)> {
-        let has_news = tally
+        let needs_message = tally
             .as_ref()
             .is_some_and(|(layout, _)| *layout != self.announced || layout.len() > REGION);
         let flags: [bool; FLAGS] =
-            [signals.interrupted, signals.out_of_time, signals.has_log_lines, has_news];
+            [signals.interrupted, signals.out_of_time, signals.has_log_lines, needs_message];
         let mut host: Vec<f32> =
             [&[false; TOTALS], &flags[..], used].concat().into_iter().map(f32::from).collect();
         let regions = host.len();
@@ -86,8 +86,8 @@ impl Exchange {
             for (start, length) in
                 [(0, TOTALS), (regions + self.group.rank() * REGION, layout.len().min(REGION))]
             {
-                let own = numbers.f_narrow(0, 0, length as i64)?;
-                tail.f_narrow(0, start as i64, length as i64)?.f_copy_(&own)?;
+                let part = numbers.f_narrow(0, 0, length as i64)?;
+                tail.f_narrow(0, start as i64, length as i64)?.f_copy_(&part)?;
             }
             overflow = (layout.len() > REGION).then_some(numbers);
             self.announced = layout;
@@ -97,11 +97,11 @@ impl Exchange {
         let (group, layouts, announced) =
             (self.group.clone(), self.layouts.clone(), self.announced.clone());
         let decode = move |tail: &[f64]| {
-            let [interrupted, out_of_time, has_log_lines, has_news] =
+            let [interrupted, out_of_time, has_log_lines, needs_message] =
                 std::array::from_fn(|i| tail[TOTALS + i] > 0.0);
             let mut numbers: Vec<Vec<f64>> =
                 tail[regions..].chunks(REGION).map(Vec::from).collect();
-            if has_news {
+            if needs_message {
                 let rest =
                     overflow.as_ref().map(Vec::<f64>::try_from).transpose()?.unwrap_or_default();
                 let rest: Vec<_> =
@@ -119,7 +119,7 @@ impl Exchange {
                 .borrow()
                 .iter()
                 .zip(&numbers)
-                .for_each(|(layout, own)| layout.add_to(&mut scalars, own));
+                .for_each(|(layout, region)| layout.add_to(&mut scalars, region));
             Ok((scalars, Signals { interrupted, out_of_time, has_log_lines }))
         };
         Ok((sums, Box::new(decode)))
@@ -140,7 +140,7 @@ fn buckets(parameters: &[(Kind, usize)]) -> Vec<usize> {
     let mut count = 0;
     let mut bucket_of = vec![0; parameters.len()];
     for (i, &(kind, size)) in parameters.iter().enumerate().rev() {
-        filling.retain(|&(.., bytes)| bytes < BUCKET);
+        filling.retain(|&(.., bytes)| bytes < BUCKET_BYTES);
         let n = filling.iter().position(|bucket| bucket.0 == kind).unwrap_or_else(|| {
             filling.push((kind, count, 0));
             count += 1;
@@ -160,7 +160,7 @@ mod tests {
 
     #[test]
     fn buckets_fill_from_the_end_and_the_tail_is_in_the_last() {
-        let (small, large) = ((Kind::Float, 100), (Kind::Float, BUCKET / 4));
+        let (small, large) = ((Kind::Float, 100), (Kind::Float, BUCKET_BYTES / 4));
         let double = (Kind::Double, 100);
         assert_eq!(buckets(&[small, small]), [0, 0, 0]);
         assert_eq!(buckets(&[small, large, small]), [1, 0, 0, 1]);

@@ -17,7 +17,7 @@ use crate::model::{NamedTensors, Weight};
 
 pub struct Foreign {
     pub optimizer: Box<dyn ForeignOptimizer>,
-    /// Of each group, for the coming update.
+    /// Each group's hyperparameters for the coming update.
     pub values: Vec<Metrics>,
 }
 
@@ -45,7 +45,7 @@ pub fn plan(
         planned.push((groups, Some(Foreign { optimizer, values: all_values })));
     }
     let idle: BTreeSet<usize> = free.into_values().collect();
-    plan::leave_idle(&Vec::from_iter(idle), weights);
+    plan::freeze_unassigned(&Vec::from_iter(idle), weights);
     Ok(planned)
 }
 
@@ -69,7 +69,7 @@ impl Optimizer {
 }
 
 impl Foreign {
-    /// Takes up its own state, of which `take` gives each tensor.
+    /// Restores its state. `take` gives the saved tensor of a name.
     pub fn restore(
         &self,
         mut take: impl FnMut(String) -> Result<Option<Array>>,

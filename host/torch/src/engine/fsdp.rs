@@ -21,10 +21,10 @@ pub fn total_norm(
     device: Device,
     group: &Group,
 ) -> Result<Tensor> {
-    let counts = |own: &Parameter| own.shard.map_or(group.rank() == 0, |s| s.is_first_replica);
-    let own = parameters.iter().zip(gradients).filter(|(parameter, _)| counts(parameter));
-    let own: Vec<_> = own.map(|(_, own)| own.as_ref().map(Tensor::shallow_clone)).collect();
-    let mut square = finite_check::total_norm(&own, device)?.f_square()?.f_reshape([1])?;
+    let counts = |p: &Parameter| p.shard.map_or(group.rank() == 0, |s| s.is_first_replica);
+    let counted = parameters.iter().zip(gradients).filter(|(parameter, _)| counts(parameter));
+    let local: Vec<_> = counted.map(|(_, g)| g.as_ref().map(Tensor::shallow_clone)).collect();
+    let mut square = finite_check::total_norm(&local, device)?.f_square()?.f_reshape([1])?;
     group.sum_in_place(&mut square)?;
     Ok(square.f_sqrt()?.f_squeeze()?)
 }
@@ -35,7 +35,7 @@ fn owner<'a>(weights: &'a Weights, name: &str) -> Option<(&'a Weight, Shard)> {
     Some((weight, weight.shard?))
 }
 
-/// This rank's tensors on their way to a file. Those that are shards say so.
+/// This rank's tensors for saving, with [`TensorSource::shard`] set for those that are shards.
 pub struct WithShards<'a, S>(pub S, pub &'a Weights);
 
 impl<S: TensorSource> TensorSource for WithShards<'_, S> {

@@ -65,7 +65,8 @@ impl HiddenState {
     }
 
     pub fn save(&self) -> Result<Vec<u8>> {
-        let arrays = self.outgoing.iter().map(|(name, own)| Ok((name.into(), download(own)?)));
+        let arrays =
+            self.outgoing.iter().map(|(name, tensor)| Ok((name.into(), download(tensor)?)));
         let mut bytes = Vec::new();
         weights::write(&arrays.collect::<Result<InMemory>>()?, &mut bytes).map(|()| bytes)
     }

@@ -23,7 +23,7 @@ pub struct View<'a> {
 }
 
 impl View<'_> {
-    fn family(&self, kind: TensorKind) -> Vec<(&str, &Tensor)> {
+    fn tensors_of(&self, kind: TensorKind) -> Vec<(&str, &Tensor)> {
         match (kind, self.gradients) {
             (TensorKind::Input, _) => self.runner.inputs.iter().collect(),
             (TensorKind::Output, _) => self.runner.outputs.iter().collect(),
@@ -34,7 +34,9 @@ impl View<'_> {
             (TensorKind::Gradient, Some((optimizer, reduced))) => {
                 let named = optimizer.parameters.iter().zip(&reduced.gradients);
                 named
-                    .filter_map(|(own, gradient)| Some((own.name.as_str(), gradient.as_ref()?)))
+                    .filter_map(|(parameter, gradient)| {
+                        Some((parameter.name.as_str(), gradient.as_ref()?))
+                    })
                     .collect()
             }
         }
@@ -44,9 +46,9 @@ impl View<'_> {
         let is_parameter = matches!(kind, TensorKind::Weight | TensorKind::Gradient);
         let tied = self.weights.find(name).filter(|_| is_parameter);
         let name = tied.map_or(name, |weight| &weight.name);
-        let family = self.family(kind);
-        let Some(&(_, tensor)) = family.iter().find(|(own, _)| *own == name) else {
-            let names: Vec<_> = family.iter().map(|(name, _)| *name).collect();
+        let tensors = self.tensors_of(kind);
+        let Some(&(_, tensor)) = tensors.iter().find(|(other, _)| *other == name) else {
+            let names: Vec<_> = tensors.iter().map(|(name, _)| *name).collect();
             let meant = closest(name, names.iter().copied());
             let meant =
                 meant.map(|meant| format!("; did you mean \"{meant}\"?")).unwrap_or_default();
@@ -94,7 +96,7 @@ impl Tensors for View<'_> {
     }
 
     fn list(&self, kind: TensorKind) -> Vec<(String, Vec<usize>)> {
-        self.family(kind)
+        self.tensors_of(kind)
             .into_iter()
             .map(|(name, tensor)| (name.into(), shape_of(tensor)))
             .collect()

@@ -1,7 +1,6 @@
 //! The core's `Engine`, on libtorch.
 
 mod accumulator;
-mod cuts;
 mod ema;
 mod evaluation;
 mod exchange;
@@ -11,6 +10,7 @@ mod fsdp;
 mod hidden_state;
 mod inspection;
 mod optimizer;
+mod partition;
 mod plan;
 mod runner;
 mod saving;
@@ -60,11 +60,11 @@ pub struct TorchEngine {
     accumulators: Vec<Accumulator>,
     group: Option<Arc<Group>>,
     ema: Option<Ema>,
-    /// Whether ranks divide the optimizers' state, and only that.
+    /// `trainer.shard_optimizer`: ranks divide the optimizers' state, but not the weights.
     divides_state: bool,
     saves_trained_only: bool,
-    /// Whether a hook may read a training batch's outputs. Otherwise they go before the backward
-    /// pass, which lowers the peak of memory.
+    /// Whether a hook may read a training batch's outputs. Otherwise they are freed before the
+    /// backward pass, which lowers peak memory.
     keeps_outputs: bool,
     /// Whether the run can go on after gradients that are not applied. The buffers must then be put
     /// back as they were before the step.
@@ -122,7 +122,7 @@ impl TorchEngine {
             plan::freeze(&model_config.freeze, &mut all).map(|_| Vec::new())?
         } else if optimizers.is_empty() {
             ensure!(
-                config.optimizer.iter().all(|own| own.kind != OptimizerConfig::PYTHON),
+                config.optimizer.iter().all(|entry| entry.kind != OptimizerConfig::PYTHON),
                 "optimizer.kind is \"python\", but the program brings no optimizer; pass one as \
                  optimizer=, or choose another kind"
             );
@@ -136,10 +136,10 @@ impl TorchEngine {
             foreign::plan(optimizers, &model_config.freeze, &mut all)?
         };
         let weights = Weights::new(all, &*model, model_config)?;
-        let is_manual = model.foreign().is_some_and(|own| own.manual_optimization().is_some());
+        let is_manual = model.foreign().is_some_and(|model| model.manual_optimization().is_some());
         let mut accumulators = Vec::new();
-        for (own, (groups, foreign)) in config.optimizer.iter().zip(plans) {
-            let mut optimizer = Optimizer::new(&own.kind, groups, &weights.all)?;
+        for (entry, (groups, foreign)) in config.optimizer.iter().zip(plans) {
+            let mut optimizer = Optimizer::new(&entry.kind, groups, &weights.all)?;
             optimizer.foreign = foreign;
             if let Some(group) = optimizer.indivisible_group()
                 && (trainer.shard_optimizer || trainer.is_sharded())
@@ -149,10 +149,16 @@ impl TorchEngine {
                      trainer.shard_optimizer nor trainer.strategy = \"fsdp\"; choose another kind"
                 );
             }
-            accumulators.push(Accumulator::new(optimizer, own.loss(), config, device, is_manual)?);
+            accumulators.push(Accumulator::new(
+                optimizer,
+                entry.loss(),
+                config,
+                device,
+                is_manual,
+            )?);
         }
         let trains = !accumulators.is_empty();
-        let ema = config.ema.as_ref().filter(|_| trains).map(|own| Ema::new(own, &weights));
+        let ema = config.ema.as_ref().filter(|_| trains).map(|ema| Ema::new(ema, &weights));
         Ok(Self {
             runner: Runner::new(model, config, device)?,
             weights,
@@ -191,7 +197,7 @@ impl TorchEngine {
         }
         let has_one_sample = data.batch.rows == 1;
         let Some(weight) = self.runner.run(data, Mode::Training, seed)? else { return Ok(None) };
-        // Such a weight can be 0.
+        // A weight that the model computes can be 0, and the update is then skipped.
         self.may_skip_updates |= matches!(weight, LossWeight::Output(..));
         let is_loss = |name: &str| self.accumulators.iter().any(|other| other.loss == name);
         let loss = match self.manual_optimization() {
@@ -224,7 +230,7 @@ impl TorchEngine {
         attempt(|| self.accumulators.iter_mut().try_for_each(Accumulator::synchronize))
     }
 
-    /// Batch norm over one value stores NaN in its statistics, and says nothing.
+    /// Batch norm over one value stores NaN in its statistics without an error.
     fn check_statistics(&self) -> Result<()> {
         let has_nan = |tensor: &Tensor| -> Result<bool> {
             Ok(tensor.f_isnan()?.f_any()?.f_int64_value(&[])? != 0)
@@ -249,10 +255,11 @@ impl Engine for TorchEngine {
     fn groups(&self) -> Vec<ParameterGroup> {
         let mut groups = Vec::new();
         for (optimizer, accumulator) in self.accumulators.iter().enumerate() {
-            let Optimizer { groups: own, foreign, .. } = &accumulator.optimizer;
-            for (n, plan::PlannedGroup { name, rates, .. }) in own.iter().enumerate() {
-                let values =
-                    foreign.as_ref().map_or_else(|| rates.values(), |own| own.values[n].clone());
+            let Optimizer { groups: planned, foreign, .. } = &accumulator.optimizer;
+            for (n, plan::PlannedGroup { name, rates, .. }) in planned.iter().enumerate() {
+                let values = foreign
+                    .as_ref()
+                    .map_or_else(|| rates.values(), |foreign| foreign.values[n].clone());
                 groups.push(ParameterGroup { name: name.clone(), optimizer, values });
             }
         }
@@ -293,7 +300,9 @@ impl Engine for TorchEngine {
     }
 
     fn freeze(&mut self, groups: &BTreeSet<String>) -> Result<()> {
-        attempt(|| self.accumulators.iter_mut().try_for_each(|own| own.freeze(groups)))
+        attempt(|| {
+            self.accumulators.iter_mut().try_for_each(|accumulator| accumulator.freeze(groups))
+        })
     }
 
     fn set_values(&mut self, values: &Metrics) -> Result<()> {
@@ -355,10 +364,16 @@ impl Engine for TorchEngine {
             metrics.insert("gpu_memory_mib".into(), (total - free) as f64 / MIB);
         }
         if self.divides_state || self.weights.are_sharded() {
-            let bytes: usize = self.accumulators.iter().map(|own| own.optimizer.state_size()).sum();
+            let bytes: usize = self
+                .accumulators
+                .iter()
+                .map(|accumulator| accumulator.optimizer.state_size())
+                .sum();
             metrics.insert("optimizer_state_mib".into(), bytes as f64 / MIB);
         }
-        if let Some(scaler) = self.accumulators.iter().find_map(|own| own.scaler.as_ref()) {
+        if let Some(scaler) =
+            self.accumulators.iter().find_map(|accumulator| accumulator.scaler.as_ref())
+        {
             metrics.insert("loss_scale".into(), scaler.scale);
         }
         Ok(metrics)
@@ -384,8 +399,8 @@ impl Gradients for TorchGradients<'_> {
         if let Some(foreign) = &mut accumulator.optimizer.foreign {
             foreign.values = current.clone().map(|group| group.values.clone()).collect();
         }
-        for (own, group) in accumulator.optimizer.groups.iter_mut().zip(current) {
-            own.rates.take_up(&group.values);
+        for (planned, group) in accumulator.optimizer.groups.iter_mut().zip(current) {
+            planned.rates.update_from(&group.values);
         }
         attempt(|| {
             if engine.may_skip_updates {

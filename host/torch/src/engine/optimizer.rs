@@ -8,8 +8,8 @@ use roundpen_core::ranks::Ranks;
 use roundpen_core::weights::{Shard, TensorSource};
 use tch::{Kind, Tensor};
 
-use super::cuts::Cuts;
 use super::foreign::Foreign;
+use super::partition::Partition;
 use super::plan::PlannedGroup;
 use crate::algorithms::{Algorithm, Slot, Update};
 use crate::arrays::{download, dtype_of, shape_of, to_tensor};
@@ -29,7 +29,7 @@ pub struct Parameter {
     step: Tensor,
     /// As in torch, there is none before the first gradient. When divided, it is this rank's part.
     state: Vec<Tensor>,
-    cuts: Option<Cuts>,
+    partition: Option<Partition>,
 }
 
 pub struct Optimizer {
@@ -37,7 +37,7 @@ pub struct Optimizer {
     pub groups: Vec<PlannedGroup>,
     /// In the model's order.
     pub parameters: Vec<Parameter>,
-    /// What makes the updates in place of the groups' algorithms.
+    /// An optimizer in Python, which makes the updates in place of the groups' algorithms.
     pub foreign: Option<Foreign>,
     /// This rank, once the state is divided.
     part: Option<usize>,
@@ -58,7 +58,7 @@ impl Optimizer {
                     group,
                     step: Tensor::f_scalar_tensor(0, (Kind::Float, tensor.device()))?,
                     state: Vec::new(),
-                    cuts: None,
+                    partition: None,
                 });
             }
         }
@@ -69,8 +69,8 @@ impl Optimizer {
     /// Keeps only the part of the state that belongs to `rank`.
     pub fn divide(&mut self, rank: usize, ranks: usize) -> Result<()> {
         let sizes: Vec<_> = self.parameters.iter().map(|p| p.tensor.numel()).collect();
-        for (parameter, cuts) in self.parameters.iter_mut().zip(Cuts::of(&sizes, ranks)) {
-            parameter.cuts = Some(cuts);
+        for (parameter, partition) in self.parameters.iter_mut().zip(Partition::of(&sizes, ranks)) {
+            parameter.partition = Some(partition);
             parameter.keep_part(rank)?;
         }
         self.part = Some(rank);
@@ -88,8 +88,8 @@ impl Optimizer {
         for (i, gradient) in gradients.iter().enumerate() {
             let Some(gradient) = gradient else { continue };
             let parameter = &mut self.parameters[i];
-            let part = |tensor: &Tensor| match (&parameter.cuts, self.part) {
-                (Some(cuts), Some(rank)) => cuts.part(tensor, rank),
+            let part = |tensor: &Tensor| match (&parameter.partition, self.part) {
+                (Some(partition), Some(rank)) => partition.part(tensor, rank),
                 _ => Ok(tensor.shallow_clone()),
             };
             let (values, gradient) = (part(&parameter.tensor)?, part(gradient)?);
@@ -108,8 +108,8 @@ impl Optimizer {
         let mut updates: Vec<(usize, Kind, Update)> = Vec::new();
         for (i, parameter, gradient, needed, is_first) in &due {
             let &Parameter { group, kind, ref step, ref state, .. } = &self.parameters[*i];
-            let fits = |own: &(usize, Kind, Update)| {
-                (own.0, own.1, own.2.is_first) == (group, kind, *is_first)
+            let fits = |update: &(usize, Kind, Update)| {
+                (update.0, update.1, update.2.is_first) == (group, kind, *is_first)
             };
             let n = updates.iter().position(fits).unwrap_or_else(|| {
                 let (slots, rates, is_first) = (Vec::new(), self.groups[group].rates, *is_first);
@@ -118,7 +118,9 @@ impl Optimizer {
             });
             updates[n].2.slots.push(Slot { parameter, gradient, step, state: &state[..*needed] });
         }
-        updates.iter().try_for_each(|(group, _, own)| self.groups[*group].algorithm()?.update(own))
+        updates
+            .iter()
+            .try_for_each(|(group, _, update)| self.groups[*group].algorithm()?.update(update))
     }
 
     /// The name of a group whose algorithm cannot work on parts of its parameters.
@@ -138,9 +140,11 @@ impl Optimizer {
     pub fn all_gather_parameters(&self, group: &Group) -> Result<()> {
         for rank in (0..group.count()).filter(|_| self.part.is_some()) {
             let mut parts = Vec::new();
-            for Parameter { tensor, cuts, .. } in &self.parameters {
-                if let Some(cuts) = cuts.as_ref().filter(|cuts| cuts.has_part(rank)) {
-                    parts.push(cuts.part(tensor, rank)?);
+            for Parameter { tensor, partition, .. } in &self.parameters {
+                if let Some(partition) =
+                    partition.as_ref().filter(|partition| partition.has_part(rank))
+                {
+                    parts.push(partition.part(tensor, rank)?);
                 }
             }
             group.broadcast_tensors(&parts, rank)?;
@@ -154,7 +158,7 @@ impl Optimizer {
         state.map(|tensor| tensor.numel() * tensor.kind().elt_size_in_bytes()).sum()
     }
 
-    /// Takes up its own state, of which `take` gives each tensor that was saved.
+    /// Restores its state. `take` gives the saved tensor of a name, if there is one.
     pub fn restore(&mut self, mut take: impl FnMut(String) -> Result<Option<Array>>) -> Result<()> {
         for parameter in &mut self.parameters {
             let name = &parameter.name;
@@ -232,20 +236,22 @@ impl TensorSource for OptimizerState<'_> {
 
 impl Parameter {
     fn keep_part(&mut self, rank: usize) -> Result<()> {
-        let Some(cuts) = &self.cuts else { return Ok(()) };
+        let Some(partition) = &self.partition else { return Ok(()) };
         for state in &mut self.state {
-            *state = cuts.part(state, rank)?.f_to_dtype(self.kind, false, true)?;
+            *state = partition.part(state, rank)?.f_to_dtype(self.kind, false, true)?;
         }
         Ok(())
     }
 
-    /// Collective: the whole tensor of which `own` is this rank's part.
-    fn gather(&self, own: &Tensor, group: Option<&Group>) -> Result<Tensor> {
-        let (Some(cuts), Some(group)) = (&self.cuts, group) else { return Ok(own.shallow_clone()) };
+    /// Collective: the whole tensor of which `local` is this rank's part.
+    fn gather(&self, local: &Tensor, group: Option<&Group>) -> Result<Tensor> {
+        let (Some(partition), Some(group)) = (&self.partition, group) else {
+            return Ok(local.shallow_clone());
+        };
         let whole = self.tensor.f_empty_like()?;
-        cuts.part(&whole, group.rank())?.f_copy_(own)?;
+        partition.part(&whole, group.rank())?.f_copy_(local)?;
         for rank in 1..group.count() {
-            group.broadcast_tensors([&cuts.part(&whole, rank)?], rank)?;
+            group.broadcast_tensors([&partition.part(&whole, rank)?], rank)?;
         }
         Ok(whole)
     }

@@ -29,7 +29,7 @@ pub fn plan(
     ensure!(!trained.is_empty(), "the model has no parameter to train: all are frozen");
     let shares = divide(optimizers, &trained, weights)?;
     let is_idle = |i: &usize| !shares.iter().any(|share| share.contains(i));
-    leave_idle(&trained.into_iter().filter(is_idle).collect::<Vec<_>>(), weights);
+    freeze_unassigned(&trained.into_iter().filter(is_idle).collect::<Vec<_>>(), weights);
 
     let mut names: Vec<String> = Vec::new();
     let mut planned = Vec::new();
@@ -50,7 +50,7 @@ pub fn plan(
     Ok(planned)
 }
 
-/// Says what a group holds, with one name for the like tensors of all layers.
+/// Logs what a group holds. Layer numbers in names become `*`, so that each pattern shows once.
 fn log_group(PlannedGroup { name, rates, members, .. }: &PlannedGroup, weights: &[Weight]) {
     const SHOWN: usize = 24;
     let mut patterns: Vec<String> = Vec::new();
@@ -89,7 +89,7 @@ pub fn freeze(patterns: &[String], weights: &mut [Weight]) -> Result<Vec<usize>>
 }
 
 /// Freezes the parameters that no optimizer has, and says so.
-pub fn leave_idle(idle: &[usize], weights: &mut [Weight]) {
+pub fn freeze_unassigned(idle: &[usize], weights: &mut [Weight]) {
     if let Some(&first) = idle.first() {
         let (count, name) = (idle.len(), &weights[first].name);
         tracing::warn!("{count} parameters, such as {name}, are in no optimizer and do not train");
@@ -142,11 +142,11 @@ fn group(
     share: Vec<usize>,
     weights: &[Weight],
 ) -> Result<Vec<PlannedGroup>> {
-    let own = name_of(optimizer);
+    let optimizer_name = name_of(optimizer);
     let mut rest = share.clone();
     let mut groups = Vec::new();
     for (n, config) in optimizer.group.iter().enumerate() {
-        let name = config.name.clone().unwrap_or_else(|| format!("{own}-{}", n + 1));
+        let name = config.name.clone().unwrap_or_else(|| format!("{optimizer_name}-{}", n + 1));
         let mut members = select_for_group(&name, &config.params, &share, weights)
             .with_context(|| format!("params of group \"{name}\""))?;
         members.retain(|i| rest.contains(i));
@@ -158,7 +158,10 @@ fn group(
         groups.push(planned(name, (optimizer, config), members, weights)?);
     }
     if !rest.is_empty() {
-        groups.insert(0, planned(own.into(), (optimizer, &GroupConfig::default()), rest, weights)?);
+        groups.insert(
+            0,
+            planned(optimizer_name.into(), (optimizer, &GroupConfig::default()), rest, weights)?,
+        );
     }
     Ok(groups)
 }

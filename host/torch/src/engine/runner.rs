@@ -19,7 +19,7 @@ use crate::foreign::{MANUAL_OUTCOME, Pass};
 use crate::model::{Mode, Model, NamedTensors};
 
 /// New batch shapes beyond this many are logged at debug level.
-const SHAPES_WORTH_SAYING: usize = 3;
+const SHAPES_LOGGED_AT_INFO: usize = 3;
 
 /// What a batch's loss and other scalars are means over.
 pub enum LossWeight {
@@ -53,7 +53,7 @@ pub struct Loss {
 
 pub struct Runner {
     pub model: Box<dyn Model>,
-    /// Of the latest batch.
+    /// The latest batch's tensors.
     pub inputs: NamedTensors,
     pub outputs: NamedTensors,
     pub device: Device,
@@ -61,7 +61,7 @@ pub struct Runner {
     /// `[values]`. A model in Python has a copy, and the others get `value_tensors` with each batch.
     pub values: Metrics,
     value_tensors: NamedTensors,
-    /// Of a model that is not in Python, where the run carries any.
+    /// `None` if the run carries no hidden state, or the model is in Python and keeps its own.
     pub hidden_state: Option<HiddenState>,
     pub ran_stand_in: bool,
     shapes: LogMemory,
@@ -217,7 +217,7 @@ impl Runner {
         Ok(Some(Loss { tensor, weight, scalars, is_stand_in: self.ran_stand_in }))
     }
 
-    /// What is left of a step in which the model ran its backward passes itself: the scalars.
+    /// The scalars of a step in manual optimization, where the model has called backward itself.
     pub fn manual_result(&mut self, weight: LossWeight) -> Result<Loss> {
         let tensor = self.outputs.get(MANUAL_OUTCOME)?.f_to_device(self.device)?;
         self.outputs.0.retain(|(name, _)| name != MANUAL_OUTCOME);
@@ -242,7 +242,7 @@ impl Runner {
         let shapes: Vec<_> =
             shapes.iter().map(|(name, shape)| format!("{name} {shape:?}")).collect();
         self.shape_count += 1;
-        if self.shape_count <= SHAPES_WORTH_SAYING {
+        if self.shape_count <= SHAPES_LOGGED_AT_INFO {
             tracing::info!("new batch shape: {}", shapes.join(", "));
         } else {
             tracing::debug!("new batch shape: {}", shapes.join(", "));

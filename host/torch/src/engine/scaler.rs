@@ -16,15 +16,15 @@ pub struct Scaler {
 impl Scaler {
     const GROWTH_INTERVAL: u32 = 2000;
     /// Gradients that are not finite at this scale did not merely overflow.
-    const LEAST: f64 = 1.0 / 256.0;
-    const MOST: f64 = (1u64 << 32) as f64;
+    const MIN_SCALE: f64 = 1.0 / 256.0;
+    const MAX_SCALE: f64 = (1u64 << 32) as f64;
 
     pub fn new(unit: f64) -> Self {
         Self { scale: 65536.0, streak: 0, unit }
     }
 
     pub fn can_shrink(&self) -> bool {
-        self.scale > Self::LEAST
+        self.scale > Self::MIN_SCALE
     }
 
     pub fn overflowed(&mut self) {
@@ -34,7 +34,7 @@ impl Scaler {
     pub fn updated(&mut self) {
         self.streak += 1;
         if self.streak == Self::GROWTH_INTERVAL {
-            (self.scale, self.streak) = ((self.scale * 2.0).min(Self::MOST), 0);
+            (self.scale, self.streak) = ((self.scale * 2.0).min(Self::MAX_SCALE), 0);
         }
     }
 }

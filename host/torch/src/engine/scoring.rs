@@ -30,17 +30,17 @@ pub fn summarize(
 
 fn summarize_chunk(logits: &Tensor, statistic: Statistic, truths: &Tensor) -> Result<Tensor> {
     let logits = logits.f_to_kind(Kind::Double)?;
-    let own = logits.f_gather(1, truths, false)?;
+    let true_logit = logits.f_gather(1, truths, false)?;
     let values = match statistic {
         Statistic::BestClass => logits.f_argmax(1, false)?,
         Statistic::RankOfTruth => {
             let classes = Tensor::f_arange(logits.size()[1], (Kind::Int64, logits.device()))?;
             let wins_tie =
-                logits.f_eq_tensor(&own)?.f_logical_and(&truths.f_gt_tensor(&classes)?)?;
-            let is_before = logits.f_gt_tensor(&own)?.f_logical_or(&wins_tie)?;
+                logits.f_eq_tensor(&true_logit)?.f_logical_and(&truths.f_gt_tensor(&classes)?)?;
+            let is_before = logits.f_gt_tensor(&true_logit)?.f_logical_or(&wins_tie)?;
             is_before.f_sum_dim_intlist(1, false, Kind::Int64)?
         }
-        Statistic::Loss => logits.f_logsumexp([1], false)?.f_sub(&own.f_view([-1])?)?,
+        Statistic::Loss => logits.f_logsumexp([1], false)?.f_sub(&true_logit.f_view([-1])?)?,
     };
     let has_nan = logits.f_isnan()?.f_any_dim(1, false)?;
     Ok(values.f_to_kind(Kind::Double)?.f_masked_fill(&has_nan, f64::NAN)?)

@@ -40,8 +40,8 @@ impl Model for Line {
         }
         let weight = x.ne(0).sum(Kind::Int64);
         let more = (0..self.scalars).map(|i| (format!("s{i}"), x.sum(Kind::Double) / 3));
-        let own = [("loss", (x * &self.w).sum(Kind::Float) / &weight), ("weight", weight)];
-        Ok(more.chain(own.map(|(name, value)| (name.into(), value))).collect())
+        let required = [("loss", (x * &self.w).sum(Kind::Float) / &weight), ("weight", weight)];
+        Ok(more.chain(required.map(|(name, value)| (name.into(), value))).collect())
     }
 }
 
@@ -186,14 +186,14 @@ fn buffers_are_the_main_ranks_after_an_update_and_in_evaluation_and_survive_a_na
     in_parallel(&connect(&rendezvous(2)), |group| {
         let mut engine = sgd(Line { statistics: Some([one(), one()]), ..line() });
         engine.join(Arc::clone(group)).unwrap();
-        let own = 2.0 + group.rank() as f32;
+        let x = 2.0 + group.rank() as f32;
 
-        feed(&mut engine, &[own, own], false).unwrap();
+        feed(&mut engine, &[x, x], false).unwrap();
         let evaluation = engine.evaluation().unwrap();
         assert_eq!(weight(evaluation.tensors(), "mean"), 2.0);
         evaluation.finish().unwrap();
-        assert_eq!(weight(engine.tensors(), "mean"), f64::from(own));
-        step(&mut engine, &[own + 5.0, own + 5.0])().unwrap();
+        assert_eq!(weight(engine.tensors(), "mean"), f64::from(x));
+        step(&mut engine, &[x + 5.0, x + 5.0])().unwrap();
         assert_eq!(weight(engine.tensors(), "mean"), 7.0);
 
         let result = step(&mut engine, &[1.0, if group.rank() == 1 { f32::NAN } else { 1.0 }]);

@@ -1,4 +1,4 @@
-//! Holds the data's sizes against the conditions under which a graph was traced.
+//! Checks the data's sizes against the conditions under which a graph was traced.
 
 use anyhow::{Result, bail};
 use roundpen_core::logging::LogMemory;

@@ -168,7 +168,7 @@ impl Group {
 /// Stops c10d from logging each lost connection with a backtrace. NCCL's errors are useful, and stay.
 fn silence_c10d(device: Device) {
     if std::env::var_os("TORCH_CPP_LOG_LEVEL").is_none() {
-        state::hush(device.is_cuda());
+        state::silence_log(device.is_cuda());
     }
 }
 

@@ -5,27 +5,28 @@ use tch::Tensor;
 
 use crate::arrays::flat;
 
-/// Cuts fall on multiples of this, so that vectorised kernels round as they do without them.
-const GRAIN: usize = 64;
+/// Boundaries fall on multiples of this, so that vectorised kernels round as they do on a whole tensor.
+const ALIGNMENT: usize = 64;
 
-/// Where one parameter is cut: rank `r` has the elements from `self.0[r]` to `self.0[r + 1]`, in
+/// How one parameter is divided: rank `r` has the elements from `self.0[r]` to `self.0[r + 1]`, in
 /// the order of memory. Most parameters belong to one rank.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Cuts(Vec<usize>);
+pub struct Partition(Vec<usize>);
 
-impl Cuts {
+impl Partition {
     /// Lays parameters of these sizes end to end, and gives each rank an equal stretch.
     pub fn of(sizes: &[usize], ranks: usize) -> Vec<Self> {
         let total: usize = sizes.iter().sum();
         let mut start = 0;
-        let cut = |&size: &usize| {
-            let at =
-                |rank: usize| (total * rank / ranks).saturating_sub(start).next_multiple_of(GRAIN);
-            let cuts = (0..=ranks).map(|rank| at(rank).min(size)).collect();
+        let divide = |&size: &usize| {
+            let at = |rank: usize| {
+                (total * rank / ranks).saturating_sub(start).next_multiple_of(ALIGNMENT)
+            };
+            let bounds = (0..=ranks).map(|rank| at(rank).min(size)).collect();
             start += size;
-            Self(cuts)
+            Self(bounds)
         };
-        sizes.iter().map(cut).collect()
+        sizes.iter().map(divide).collect()
     }
 
     /// The part of `tensor` that belongs to `rank`, as a view.
@@ -48,13 +49,13 @@ mod tests {
     fn every_element_has_one_rank_and_shares_are_even() {
         let sizes = [100_352, 128, 0, 1280, 10];
         for ranks in 1..6 {
-            let cuts = Cuts::of(&sizes, ranks);
-            for (Cuts(cuts), size) in cuts.iter().zip(sizes) {
-                assert!(cuts.is_sorted() && cuts[0] == 0 && cuts[ranks] == size);
+            let partitions = Partition::of(&sizes, ranks);
+            for (Partition(bounds), size) in partitions.iter().zip(sizes) {
+                assert!(bounds.is_sorted() && bounds[0] == 0 && bounds[ranks] == size);
             }
             for rank in 0..ranks {
-                let share: usize = cuts.iter().map(|cuts| cuts.0[rank + 1] - cuts.0[rank]).sum();
-                assert!(share.abs_diff(101_770 / ranks) <= GRAIN);
+                let share: usize = partitions.iter().map(|p| p.0[rank + 1] - p.0[rank]).sum();
+                assert!(share.abs_diff(101_770 / ranks) <= ALIGNMENT);
             }
         }
     }
