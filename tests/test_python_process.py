@@ -251,6 +251,21 @@ def test_torchrun_starts_the_ranks_and_a_refusal_leaves_them_together(tmp_path):
     assert_close(load_file(tmp_path / "out/model.safetensors"), expected)
 
 
+def test_a_trap_is_caught_although_the_handlers_were_reset_after_an_earlier_run(tmp_path):
+    code = f"""
+        import signal
+        hook = {{"use": {str(component("unruly-hook"))!r}, "config": {{"act": "trap", "at": 1}}}}
+        for out in ["first", "second"]:
+            try:
+                roundpen.Trainer(settings(out, hook=hook)).fit(Plain(), eager_loop.points())
+            except roundpen.RunError as error:
+                print(out, "unruly-hook" in str(error))
+            for number in (signal.SIGILL, signal.SIGSEGV, signal.SIGFPE):
+                signal.signal(number, signal.SIG_DFL)
+    """
+    assert run_script(tmp_path, code).stdout.splitlines() == ["first True", "second True"]
+
+
 def test_a_notebook_trains_on_one_rank_and_is_told_of_several(tmp_path):
     cells = """
         sys.modules["ipykernel"] = sys

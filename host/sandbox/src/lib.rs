@@ -28,6 +28,7 @@ mod runtime;
 mod sandbox;
 mod secrets;
 mod spellings;
+mod trap_handlers;
 mod used;
 
 pub use budget::Usage;

@@ -12,7 +12,7 @@ use wasmtime::{Config, Engine};
 use crate::budget::{MAX_STACK, TICK};
 use crate::cache::Cache;
 use crate::host::Host;
-use crate::imports;
+use crate::{imports, trap_handlers};
 
 /// Whether compiled code checks for its traps, and leaves the signals to the process's owner.
 pub static WITHOUT_SIGNALS: AtomicBool = AtomicBool::new(false);
@@ -46,6 +46,9 @@ pub fn engine() -> Result<Engine> {
 impl Runtime {
     pub fn new(cache_folder: Option<PathBuf>) -> Result<Self> {
         let engine = engine()?;
+        if !WITHOUT_SIGNALS.load(Relaxed) {
+            trap_handlers::reinstall();
+        }
         let weak = engine.weak();
         let tick = move || {
             while weak.upgrade().inspect(Engine::increment_epoch).is_some() {

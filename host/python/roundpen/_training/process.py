@@ -43,6 +43,8 @@ def borrowed(context: Context) -> Iterator[None]:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         stack.enter_context(torch.enable_grad())
+        if not is_cuda and not context.is_sharded:
+            _keep_freed_activations()
         shared = min(seat.threads, torch.get_num_threads()) if seat.local_ranks > 1 else None
         if threads := trainer["threads"] or shared:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
@@ -64,6 +66,15 @@ def borrowed(context: Context) -> Iterator[None]:
             stack.callback(signal.signal, signal.SIGCHLD, handler)
             change(signal_handling, "_SIGCHLD_handler_set", signal_handling._SIGCHLD_handler_set)
         yield
+
+
+def _keep_freed_activations() -> None:
+    """Has glibc keep a step's memory for the next, which saves a small CNN a quarter of its time.
+
+    Freeing a block of up to 32 MiB raises glibc's thresholds for mapping and trimming to suit it,
+    unless the user has set them. `mallopt` would do the same, but could not be undone.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
 @contextlib.contextmanager

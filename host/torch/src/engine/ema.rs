@@ -6,7 +6,7 @@ use roundpen_core::weights::TensorSource;
 use roundpen_graph::aten;
 use tch::{Kind, Tensor};
 
-use super::fsdp::read_own;
+use super::fsdp::read_local;
 use super::weights::{Selected, Weights};
 use crate::arrays::{shape_of, to_tensor};
 use crate::bridge::ops;
@@ -134,7 +134,7 @@ impl Ema {
         for (averaged, Weight { name, .. }) in average.tensors.iter_mut().zip(self.members(weights))
         {
             if names.contains(name) {
-                let array = read_own(saved, name, weights)?;
+                let array = read_local(saved, name, weights)?;
                 ensure!(
                     array.shape() == shape_of(averaged),
                     "the average of {name} has another shape"

@@ -58,7 +58,7 @@ impl<S: TensorSource> TensorSource for WithShards<'_, S> {
 }
 
 /// A copy of this rank's part of the whole tensor `name` in `saved`.
-pub fn read_own(saved: &dyn TensorSource, name: &str, weights: &Weights) -> Result<Array> {
+pub fn read_local(saved: &dyn TensorSource, name: &str, weights: &Weights) -> Result<Array> {
     let Some((weight, shard)) = owner(weights, name) else { return saved.read(name) };
     let (found, needed) = (saved.describe(name)?.1, weight.whole_shape());
     if found == needed {

@@ -352,7 +352,7 @@ impl Engine for TorchEngine {
 
     fn restore(&mut self, state: EngineState<'_>) -> Result<()> {
         self.synchronize()?;
-        attempt(|| self.take_up_state(state))
+        attempt(|| self.restore_state(state))
     }
 
     fn device_metrics(&mut self) -> Result<Metrics> {

@@ -14,7 +14,7 @@ use super::TorchEngine;
 use super::accumulator::Accumulator;
 use super::ema::Ema;
 use super::foreign::JoinedState;
-use super::fsdp::{WithShards, read_own};
+use super::fsdp::{WithShards, read_local};
 use super::optimizer::OptimizerState;
 use super::scaler::Scaler;
 use super::weights::Amended;
@@ -64,20 +64,21 @@ impl TorchEngine {
         }
     }
 
-    /// Collective: each rank's `own` state, if there is any.
-    fn of_each_rank(&self, own: Option<Result<Vec<u8>>>) -> Result<Vec<Bytes>> {
-        let Some(own) = own.transpose()? else { return Ok(Vec::new()) };
-        let all = self.group.as_ref().map(|group| group.all_gather(&own)).transpose()?;
-        Ok(all.unwrap_or_else(|| vec![own]).into_iter().map(Bytes).collect())
+    /// Collective: each rank's `local` state, if there is any.
+    fn of_each_rank(&self, local: Option<Result<Vec<u8>>>) -> Result<Vec<Bytes>> {
+        let Some(local) = local.transpose()? else { return Ok(Vec::new()) };
+        let all = self.group.as_ref().map(|group| group.all_gather(&local)).transpose()?;
+        Ok(all.unwrap_or_else(|| vec![local]).into_iter().map(Bytes).collect())
     }
 
     pub(super) fn gather_state(&self) -> Result<EngineState<'_>> {
         let runner = &self.runner;
         let mut extra = Extra {
             model_file_sha256: self.weights.file_hash.clone(),
-            loss_scalers: self.accumulators.iter().filter_map(|own| own.scaler.clone()).collect(),
-            model_states: self.of_each_rank(runner.model.foreign().map(|own| own.save()))?,
-            hidden_states: self.of_each_rank(runner.hidden_state.as_ref().map(|own| own.save()))?,
+            loss_scalers: self.accumulators.iter().filter_map(|each| each.scaler.clone()).collect(),
+            model_states: self.of_each_rank(runner.model.foreign().map(|model| model.save()))?,
+            hidden_states: self
+                .of_each_rank(runner.hidden_state.as_ref().map(|state| state.save()))?,
             values: runner.values.clone(),
             optimizer_states: Vec::new(),
         };
@@ -85,7 +86,7 @@ impl TorchEngine {
         let mut state =
             JoinedState(OptimizerState::of(optimizers(), self.group.as_deref()), BTreeMap::new());
         let writes = self.rank() == 0 || self.weights.are_sharded();
-        for foreign in optimizers().filter_map(|own| own.foreign.as_ref()).filter(|_| writes) {
+        for foreign in optimizers().filter_map(|each| each.foreign.as_ref()).filter(|_| writes) {
             let (tensors, rest) = foreign.optimizer.save()?;
             state.1.extend(tensors.0);
             extra.optimizer_states.push(Bytes(rest));
@@ -99,7 +100,7 @@ impl TorchEngine {
         })
     }
 
-    pub(super) fn take_up_state(&mut self, state: EngineState<'_>) -> Result<()> {
+    pub(super) fn restore_state(&mut self, state: EngineState<'_>) -> Result<()> {
         let EngineState { weights, averaged, optimizer, extra } = state;
         let extra: Extra = serde_json::from_value::<Option<_>>(extra)?.unwrap_or_default();
         let has_its_file = self.check_model_file(extra.model_file_sha256.as_deref())?;
@@ -109,8 +110,8 @@ impl TorchEngine {
         }
         let (rank, ranks) = (self.rank(), self.group.as_ref().map_or(1, |group| group.count()));
         // A rank that is new takes the main rank's state.
-        let own = extra.model_states.get(rank).or(extra.model_states.first());
-        if let (Some(model), Some(Bytes(state))) = (self.runner.model.foreign(), own) {
+        let saved = extra.model_states.get(rank).or(extra.model_states.first());
+        if let (Some(model), Some(Bytes(state))) = (self.runner.model.foreign(), saved) {
             model.restore(state)?;
         }
         // A hidden state belongs to the samples that its rank had.
@@ -120,10 +121,12 @@ impl TorchEngine {
             state.restore(&extra.hidden_states[rank].0, self.runner.device)?;
         }
         let mut values = self.runner.values.clone();
-        values.iter_mut().for_each(|(name, own)| *own = *extra.values.get(name).unwrap_or(own));
+        values
+            .iter_mut()
+            .for_each(|(name, value)| *value = *extra.values.get(name).unwrap_or(value));
         self.runner.set_values(&values)?;
-        let scalers = self.accumulators.iter_mut().filter_map(|own| own.scaler.as_mut());
-        scalers.zip(extra.loss_scalers).for_each(|(own, saved)| *own = saved);
+        let scalers = self.accumulators.iter_mut().filter_map(|each| each.scaler.as_mut());
+        scalers.zip(extra.loss_scalers).for_each(|(scaler, saved)| *scaler = saved);
         optimizer.map_or(Ok(()), |saved| self.restore_optimizers(&*saved, &extra.optimizer_states))
     }
 
@@ -147,7 +150,7 @@ impl TorchEngine {
     fn restore_optimizers(&mut self, saved: &dyn TensorSource, rest: &[Bytes]) -> Result<()> {
         let (mut unused, weights) = (BTreeSet::from_iter(saved.names()), &self.weights);
         let mut take = |name: String| {
-            unused.remove(&name).then(|| read_own(saved, &name, weights)).transpose()
+            unused.remove(&name).then(|| read_local(saved, &name, weights)).transpose()
         };
         for (n, Accumulator { optimizer, .. }) in self.accumulators.iter_mut().enumerate() {
             match (&optimizer.foreign, rest.get(n)) {

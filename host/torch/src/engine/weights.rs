@@ -8,7 +8,7 @@ use roundpen_core::array::{Array, DType};
 use roundpen_core::weights::{InMemory, Shard, TensorFiles, TensorSource};
 use tch::{Kind, Tensor};
 
-use super::fsdp::read_own;
+use super::fsdp::read_local;
 use super::plan::some_of;
 use crate::arrays::{download, dtype_of, is_dense, shape_of, to_tensor};
 use crate::bridge::ops;
@@ -78,9 +78,9 @@ impl Weights {
     /// Collective: gives every rank the main rank's weights, but for shards and for those that the
     /// same file gave.
     pub fn broadcast(&self, group: &Group) -> Result<()> {
-        let own =
+        let indices =
             (0..self.all.len()).filter(|&i| !self.is_in_file(i) && self.all[i].shard.is_none());
-        group.broadcast_tensors(own.map(|i| &self.all[i].tensor), 0)
+        group.broadcast_tensors(indices.map(|i| &self.all[i].tensor), 0)
     }
 
     /// What a checkpoint holds: all that the model cannot supply again.
@@ -90,7 +90,7 @@ impl Weights {
 
     /// Those that no longer have the values that the model was loaded with, training apart.
     pub fn replaced(&self) -> Selected<'_> {
-        Selected::of(self.all.iter().zip(&self.replaced).filter(|(_, is)| **is).map(|(own, _)| own))
+        Selected::of(self.all.iter().zip(&self.replaced).filter(|(_, is)| **is).map(|(w, _)| w))
     }
 
     /// PyTorch's `state_dict`, or the part of it that training changes.
@@ -119,8 +119,12 @@ impl Weights {
         let mut names: Vec<&str> = names.iter().map(String::as_str).collect();
         let (unknown, missing) = self.compare(names.iter().copied());
         if unknown.len() == names.len() {
-            let own: Vec<_> = self.all.iter().map(|weight| weight.name.as_str()).collect();
-            bail!("no name matches: it has {}; the model has {}", some_of(&names), some_of(&own));
+            let in_model: Vec<_> = self.all.iter().map(|weight| weight.name.as_str()).collect();
+            bail!(
+                "no name matches: it has {}; the model has {}",
+                some_of(&names),
+                some_of(&in_model)
+            );
         }
         for (problem, names) in [("the model has no", &unknown), ("the file lacks", &missing)] {
             if !names.is_empty() {
@@ -149,7 +153,7 @@ impl Weights {
     }
 
     fn assign(&mut self, name: &str, saved: &dyn TensorSource) -> Result<()> {
-        let (i, value) = (self.positions[name], &to_tensor(read_own(saved, name, self)?)?);
+        let (i, value) = (self.positions[name], &to_tensor(read_local(saved, name, self)?)?);
         let mut tensor = self.all[i].tensor.f_detach()?;
         let (found, needed) = (shape_of(value), shape_of(&tensor));
         ensure!(found == needed, "{name} has shape {found:?}, but {needed:?} in the model");
@@ -286,7 +290,7 @@ impl<'a> Selected<'a> {
     /// Has `tensor` read in place of `weight`, if that is among them.
     pub fn substitute(&mut self, weight: &'a Weight, tensor: &'a Tensor, kind: Kind) {
         for name in weight.names() {
-            self.0.entry(name).and_modify(|own| *own = Chosen { weight, tensor, kind });
+            self.0.entry(name).and_modify(|chosen| *chosen = Chosen { weight, tensor, kind });
         }
     }
 
@@ -317,11 +321,11 @@ impl TensorSource for Selected<'_> {
     /// The names of a tied weight share one copy.
     fn read_all(&self) -> Result<InMemory> {
         // The copy of a large model is not to come on top of what the activations left in the allocator.
-        if self.0.values().map(|own| own.tensor.numel()).sum::<usize>() > 1 << 23 {
+        if self.0.values().map(|chosen| chosen.tensor.numel()).sum::<usize>() > 1 << 23 {
             crate::memory::release();
         }
         let mut copies = InMemory::new();
-        for (_, Chosen { weight, .. }) in self.0.iter().filter(|(n, own)| **n == own.weight.name) {
+        for (_, Chosen { weight, .. }) in self.0.iter().filter(|(n, c)| **n == c.weight.name) {
             let array = self.read(&weight.name)?;
             copies.extend(weight.names().map(|name| (name.to_owned(), array.clone())));
         }
