@@ -6,6 +6,7 @@ import it.
 
 import json
 import os
+import random
 import re
 import signal
 import socket
@@ -84,9 +85,9 @@ def blobs(path, rows, seed=0, features=8, classes=3):
     from safetensors.numpy import save_file
 
     centres = np.random.default_rng(0).normal(size=(classes, features)) * 2
-    random = np.random.default_rng(seed + 1)
+    generator = np.random.default_rng(seed + 1)
     y = np.arange(rows) % classes
-    x = centres[y] + random.normal(size=(rows, features))
+    x = centres[y] + generator.normal(size=(rows, features))
     save_file({"x": x.astype(np.float32), "y": y.astype(np.int64)}, path)
     return path
 
@@ -189,5 +190,8 @@ def is_gone(process):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """It is below Linux's ephemeral ports, so no other socket is given it before it is used."""
+    for port in random.SystemRandom().sample(range(20_000, 29_000), 100):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("found no free port")

@@ -17,7 +17,7 @@ SOURCES = {"rust": "src/lib.rs", "python": "plugin.py", "js": "plugin.js", "ts":
 
 @cache
 def node_modules():
-    """The packages that a JavaScript or TypeScript scaffold asks for, installed once beside the build."""
+    """The npm packages of the JavaScript and TypeScript scaffolds, installed once."""
     template = (ROOT / "host/kit/templates/ts/package.json.in").read_text()
     manifest, folder = template.replace("{{name}}", "tools"), TARGET / "node"
     folder.mkdir(parents=True, exist_ok=True)

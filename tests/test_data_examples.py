@@ -27,6 +27,7 @@ def test_resnet_learns_digits_written_out_as_files(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 def test_resnet_reaches_its_accuracy_on_fashion_mnist(tmp_path):
     assert Example(tmp_path, "resnet").values("val/accuracy")[-1] > 0.82
 

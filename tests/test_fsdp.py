@@ -1,8 +1,10 @@
 """Models in shards, against one process."""
 
 import json
+import os
 import random
 import shutil
+import signal
 import time
 
 import eager_loop
@@ -249,7 +251,7 @@ KILLED = """
 def test_random_kills_change_no_weight_even_during_a_save(tmp_path, kills):
     run_script(tmp_path / "straight", KILLED, 0, ranks=2)
     run, chance, cut_saves = Run(tmp_path / "killed"), random.Random(0), 0
-    draft = run.out / "checkpoints/.draft/model"
+    unfinished_save = run.out / "checkpoints/.draft/model"
     for number in range(kills):
         before = run.checkpoints()[-1:]
         with script_started(run.folder, KILLED, 0.03, ranks=2) as process:
@@ -259,11 +261,10 @@ def test_random_kills_change_no_weight_even_during_a_save(tmp_path, kills):
                 time.sleep(chance.uniform(0, 0.15))
                 chance.choice(ranks).kill()
             else:
-                while process.poll() is None and not draft.exists():
+                while process.poll() is None and not unfinished_save.exists():
                     pass
-                for rank in ranks:
-                    rank.kill()
-                cut_saves += draft.exists()
+                os.killpg(process.pid, signal.SIGKILL)
+                cut_saves += unfinished_save.exists()
             assert finish(process, None).returncode != 0
             wait_for(lambda ranks=ranks: all(map(is_gone, ranks)), 20)
     assert kills < 20 or cut_saves > 0

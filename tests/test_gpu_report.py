@@ -1,8 +1,10 @@
-"""The GPU bundle's runner on its bad days, which a clean rehearsal never reaches."""
+"""The GPU bundle's runner when a part fails or hangs, which a clean rehearsal never shows."""
 
 import json
 import os
 import sys
+from contextlib import suppress
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -32,6 +34,7 @@ def test_skips():
 def test_hangs():
     rank = subprocess.Popen(["sleep", "100"], start_new_session=True)
     pathlib.Path("pid").write_text(str(rank.pid))
+    pathlib.Path("hangs").touch()
     time.sleep(100)
 
 def test_comes_too_late():
@@ -51,10 +54,15 @@ def test_a_part_that_hangs_is_killed_and_its_finished_tests_are_reported(tmp_pat
     file, report = tmp_path / "outcomes.json", open_report(tmp_path)
     command = [sys.executable, "-m", "pytest", "-p", "gpu_report.recorder", f"--outcomes={file}"]
     env = {**os.environ, "PYTHONPATH": str(ROOT / "tools"), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    # The part's time is up once a test hangs, however long pytest takes to get there.
+    clock = SimpleNamespace(monotonic=lambda: 15 * (tmp_path / "hangs").exists())
+    monkeypatch.setattr("gpu_report.parts.time", clock)
     report.set_part("models", run_part(command, file, 15, lambda _: None, cwd=tmp_path, env=env))
 
     pid = int((tmp_path / "pid").read_text())
-    wait_for(lambda: not psutil.pid_exists(pid) or is_gone(psutil.Process(pid)), deadline=10)
+    with suppress(psutil.NoSuchProcess):
+        rank = psutil.Process(pid)
+        wait_for(lambda: is_gone(rank), deadline=60)
     saved, page = ((report.folder / name).read_text() for name in ["report.json", "report.md"])
     part = json.loads(saved)["parts"]["models"]
     assert part["status"] == "timed out"

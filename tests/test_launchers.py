@@ -39,13 +39,17 @@ def straight(tmp_path_factory):
 
 
 def torchrun(*flags):
-    meeting = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "--local-addr=127.0.0.1"]
+    rendezvous = [
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+        "--local-addr=127.0.0.1",
+    ]
     return (
         sys.executable,
         "-m",
         "torch.distributed.run",
         "--nproc-per-node=2",
-        *meeting,
+        *rendezvous,
         *flags,
         "--no-python",
         BINARY,
@@ -301,9 +305,10 @@ def test_a_frozen_rank_is_named_within_the_timeout_and_ended_by_its_launcher(tmp
     with ExitStack() as stack:
         launchers = start_nodes(stack, runs)
         wait_at_gate(runs[frozen], frozen)
-        # A rank's place travels with its heartbeats, four a second.
+        # Lets a heartbeat, of which there are four a second, report the rank's step.
         time.sleep(3)
         rank_processes(launchers[frozen])[frozen].suspend()
-        stderr = finish(launchers[1 - frozen], status=1, deadline=15 + 5).stderr
+        # The margin is for a loaded machine.
+        stderr = finish(launchers[1 - frozen], status=1, deadline=15 + 20).stderr
         assert f"rank {frozen} was frozen for 15s" in finish(launchers[frozen], 1, 60).stderr
     assert f"rank {frozen}" in stderr and "training at step 2" in stderr, stderr

@@ -35,8 +35,10 @@ def service(request):
 
 
 def only_run(service):
-    [run_id] = service.run_ids()
-    return service.run(run_id)
+    # A live run's requests change the service's state meanwhile.
+    with service.lock:
+        [run_id] = service.run_ids()
+        return service.run(run_id)
 
 
 def send(service, journal, *flags, **options):
@@ -113,7 +115,7 @@ def test_a_lost_answer_to_any_call_makes_no_second_run_and_loses_nothing(service
     send(service, journal, "--wait", "60s")
     run = only_run(service)
     points = run.scalars["train/loss"]
-    # These two have no way to know a request that they have had, so they get it again as it was.
+    # These two services cannot recognise a repeated request, so they store its points twice.
     if service.tracker in ("comet", "swanlab"):
         points = sorted(set(points))
     assert points == scalars_of(journal.records)["train/loss"]

@@ -68,7 +68,7 @@ NEED_A_SERVER = {
     "hook": {"server-down", "ranks"},
     "scheduler": set(),
 }
-# A low log rate is passed on a loaded machine too.
+# The log rate is low, so that a plugin exceeds it on a loaded machine too.
 LIMITS = ["--limit", "memory=32MiB", "--limit", "log_rate=5"]
 
 

@@ -19,7 +19,7 @@ TUTORIAL = (ROOT / "docs/tracker-tutorial.md").read_text()
 
 
 def all_but(slow):
-    """Building an interpreter takes about a minute, and TypeScript's is JavaScript's."""
+    """Each script takes a minute to build, and TypeScript runs on JavaScript's engine."""
     return [pytest.param(lang, marks=[pytest.mark.slow] * (lang == slow)) for lang in LANGUAGES]
 
 

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import eager_loop
 import numpy as np
@@ -31,6 +32,11 @@ def test_importing_the_package_does_not_import_torch():
     )
 
 
+def children():
+    """Earlier tests in this process may have left some, such as the workers of torch.compile."""
+    return set(psutil.Process().children())
+
+
 def state_of_process():
     numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGCHLD]
     return {
@@ -45,7 +51,6 @@ def state_of_process():
         "distributed": torch.distributed.is_initialized(),
         "excepthook": sys.excepthook,
         "variables": dict(os.environ),
-        "children": psutil.Process().children(),
     }
 
 
@@ -58,14 +63,12 @@ def test_many_runs_leave_the_process_as_it_was(tmp_path):
     models = [Noisy() for _ in range(8)]
     run(0, models[0])
     gc.collect()
-    before, own = state_of_process(), psutil.Process()
+    before, earlier_children, own = state_of_process(), children(), psutil.Process()
     resources = own.num_fds(), own.num_threads()
     summaries = [run(number, models[number]) for number in range(1, 7)]
     gc.collect()
-    assert state_of_process() == before
-    wait_for(
-        lambda: own.num_fds() <= resources[0] + 2 and own.num_threads() <= resources[1] + 2, 10
-    )
+    assert state_of_process() == before and children() <= earlier_children
+    wait_for(lambda: own.num_fds() <= resources[0] + 2 and own.num_threads() <= resources[1] + 2)
     assert len({summary["run_id"] for summary in summaries}) == 6
     assert_close(models[2].first, models[0].first, 0)
     with ThreadPoolExecutor() as pool:
@@ -116,13 +119,13 @@ def test_an_exception_comes_back_with_its_traceback(tmp_path, place):
         def features(self, x):
             return Faulty.apply(super().features(x)) * (1 / (place != "forward"))
 
-    run = Run(tmp_path)
+    run, earlier_children = Run(tmp_path), children()
     trainer = roundpen.Trainer(settings(run.out, data={"num_workers": int(place == "worker")}))
     with pytest.raises(ZeroDivisionError) as raised:
         trainer.fit(Failing(), points() if place.endswith("ward") else Broken())
     function = {"forward": "features", "backward": "backward"}.get(place, "__getitem__")
     assert f"in {function}" in str(raised.getrepr(style="native"))
-    assert run.summary()["status"] == "failed" and not psutil.Process().children()
+    assert run.summary()["status"] == "failed" and children() <= earlier_children
 
 
 @pytest.mark.parametrize(
@@ -289,7 +292,7 @@ KILLED = """
     if sys.argv[1] == "stream":
         data = StatefulStream(data, divides=True)
     tables = {
-        "trainer": {"max_epochs": -1, "max_steps": 200},
+        "trainer": {"max_epochs": -1, "max_steps": 400},
         "data": {"num_workers": 2, "shuffle": True, "drop_last": True},
         "checkpoint": {"every_n_steps": 3},
     }
@@ -297,6 +300,30 @@ KILLED = """
     optimizer = torch.optim.NAdam(model.parameters())
     roundpen.Trainer(settings(optimizer=None, **tables)).fit(model, data, optimizer=optimizer, resume=True)
 """
+
+
+def second_rank(main):
+    for child in main.children():
+        # The other children are workers, which end with each epoch.
+        with suppress(psutil.Error):
+            if child.environ().get("RANK") == "1":
+                return child
+    raise AssertionError("rank 1 is not running")
+
+
+def kill_a_rank_or_a_worker(run, process, chance):
+    """Gives all processes that the job had."""
+    main = psutil.Process(process.pid)
+    ranks, everyone = [main, second_rank(main)], [main, *main.children(recursive=True)]
+    victim = chance.choice([*ranks, chance.choice(everyone)])
+    with suppress(psutil.NoSuchProcess):
+        victim.kill()
+    if victim not in ranks:
+        # A worker that has delivered its last batch is not missed, and the run goes on.
+        next_epoch = run.journal()[-1]["epoch"] + 1
+        wait_for(lambda: process.poll() is not None or run.journal()[-1]["epoch"] > next_epoch)
+        process.kill()
+    return everyone
 
 
 @pytest.mark.timeout(1800)
@@ -314,13 +341,7 @@ def test_random_kills_on_two_ranks_change_no_weight(tmp_path, kind, kills):
                 )
             )
             time.sleep(chance.uniform(0, 0.25))
-            everyone = [psutil.Process(process.pid), *psutil.Process(process.pid).children(True)]
-            ranks = [
-                own
-                for own in everyone
-                if own.pid == process.pid or own.environ().get("RANK") == "1"
-            ]
-            chance.choice([ranks[0], ranks[1], chance.choice(everyone)]).kill()
+            everyone = kill_a_rank_or_a_worker(run, process, chance)
             assert finish(process, None).returncode != 0
             wait_for(lambda everyone=everyone: all(map(is_gone, everyone)), 20)
     assert "resuming from" in run_script(run.folder, KILLED, kind, 0, ranks=2).stderr

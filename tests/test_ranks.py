@@ -11,6 +11,8 @@ from cues import cue, folder, scripted, wait_at_gate
 from harness import Run, finish, free_port, is_gone, rank_processes, wait_for
 
 TRACKERS = [{"use": "csv"}, {"use": "tensorboard"}]
+# Seconds. Less than the launcher's longest wait for rank 0, a hook's limit and trainer.timeout.
+PROMPTLY = 50
 
 
 def probes(journal):
@@ -171,7 +173,7 @@ def test_a_rank_that_fails_in_validation_ends_all(tmp_path):
         release = wait_at_gate(run, 1)
         ranks = rank_processes(launcher)
         release()
-        stderr = finish(launcher, status=1, deadline=10).stderr
+        stderr = finish(launcher, status=1, deadline=PROMPTLY).stderr
         assert len(ranks) == 2 and all(map(is_gone, ranks.values()))
     assert 'hook "scripted", rank 1, step 4: the script says to fail' in stderr
     assert_recorded_as_failed(run, "rank 1")
@@ -187,7 +189,7 @@ def test_a_rank_that_is_killed_ends_all(tmp_path, victim):
         wait_at_gate(run, victim)
         ranks = rank_processes(launcher)
         ranks[victim].kill()
-        stderr = finish(launcher, status=1, deadline=10).stderr
+        stderr = finish(launcher, status=1, deadline=PROMPTLY).stderr
         assert all(map(is_gone, ranks.values()))
     assert f"rank {victim} was killed by SIGKILL" in stderr
     assert_recorded_as_failed(run, f"rank {victim}")
@@ -200,4 +202,4 @@ def test_ranks_die_with_their_launcher(tmp_path):
         ranks = rank_processes(launcher)
         launcher.send_signal(signal.SIGKILL)
         assert len(ranks) == 2
-        wait_for(lambda: all(map(is_gone, ranks.values())), deadline=10)
+        wait_for(lambda: all(map(is_gone, ranks.values())), deadline=PROMPTLY)

@@ -3,30 +3,26 @@
 import shutil
 
 from components import kit
-from harness import Run, finish, roundpen, started, wait_for
+from harness import Run, contents, finish, roundpen, started, wait_for
 from journals import Journal, release, scribe, wait_until_held
-
-
-def files(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_a_tracker_added_later_gets_what_one_in_the_run_got_and_repeating_is_safe(tmp_path):
     run = Run(tmp_path, tracker={"use": "csv", "all_ranks": True}, trainer={"ranks": 2})
     run.train()
     moved = shutil.move(run.out, tmp_path / "moved")
-    first = files(moved / "plugins")
+    first = contents(moved / "plugins")
     assert moved / "plugins/csv/rank-1/metrics.csv" in first
     assert roundpen("replay", moved).stdout == "csv: up to date\n"
     assert "csv, rank 1: " in roundpen("replay", moved, "--tracker", "csv", "--fresh").stdout
-    assert files(moved / "plugins") == first
+    assert contents(moved / "plugins") == first
 
     again = ["replay", moved, "--tracker", "csv", "--name", "later"]
     assert "records delivered" in roundpen(*again).stdout
-    second = files(moved / "plugins")
+    second = contents(moved / "plugins")
     assert second[moved / "plugins/later/metrics.csv"] == first[moved / "plugins/csv/metrics.csv"]
     assert "up to date" in roundpen(*again).stdout
-    assert files(moved / "plugins") == second
+    assert contents(moved / "plugins") == second
 
 
 def test_the_binary_without_libtorch_replays_in_the_same_way(tmp_path):
@@ -82,7 +78,7 @@ def test_damaged_lines_unknown_kinds_and_a_deleted_image_are_passed_over(tmp_pat
 def test_bad_input_exits_2_and_writes_nothing(tmp_path):
     assert "has no journal.jsonl" in roundpen("replay", tmp_path, status=2).stderr
     Journal(tmp_path).save()
-    before = files(tmp_path)
+    before = contents(tmp_path)
     for flags, words in [
         (["--tracker", "cvs"], "csv"),
         (["--tracker", "early-stopping"], "hook"),
@@ -93,4 +89,4 @@ def test_bad_input_exits_2_and_writes_nothing(tmp_path):
         (["--tracker", "csv", "--wait", "soon"], "duration"),
     ]:
         assert words in roundpen("replay", tmp_path, *flags, status=2).stderr
-    assert files(tmp_path) == before
+    assert contents(tmp_path) == before

@@ -7,7 +7,7 @@ import signal
 
 import pytest
 from components import component
-from harness import ROOT, Run, roundpen, started
+from harness import ROOT, Run, contents, roundpen, started
 from journals import ARTIFACT, Journal, picture, resumed_run, scalars_of
 from scaffolds import build, check, scaffold
 from test_trackers import csv_scalars
@@ -31,8 +31,7 @@ def calls(journal, *flags, asks, **options):
 
 
 def files(folder):
-    found = (path for path in folder.rglob("*") if path.is_file())
-    return {str(path.relative_to(folder)): path.read_bytes() for path in found}
+    return {str(path.relative_to(folder)): data for path, data in contents(folder).items()}
 
 
 def visible(folder):

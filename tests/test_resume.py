@@ -162,7 +162,8 @@ def test_a_second_ctrl_c_quits_at_once(tmp_path, ranks):
         time.sleep(0.5)
         assert process.poll() is None
         os.killpg(process.pid, signal.SIGINT)
-        finish(process, status=130, deadline=10)
+        # The hook would hold the run for 150 s.
+        finish(process, status=130, deadline=60)
 
 
 def test_a_save_that_runs_out_of_room_leaves_the_last_checkpoint_whole(tmp_path):

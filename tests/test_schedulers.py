@@ -108,7 +108,7 @@ def test_warm_restarts_after_a_warm_up_from_zero_start_from_the_optimizers_rate(
 def test_an_extended_chain_goes_on_as_the_longer_one_in_pytorch(tmp_path, eta_min, with_plateau):
     warm_up = {"start_factor": 0.01, "total_iters": 15}
     chain = [torch_lr("LinearLR", **warm_up), torch_lr("CosineAnnealingLR", eta_min=eta_min)]
-    # With one that follows a metric, the host cannot repeat the moves, and the cosine moves itself.
+    # The host cannot replay the steps of a chain that follows a metric, so the cosine must adjust.
     chain += [torch_lr("ReduceLROnPlateau", patience=99)] * with_plateau
     run = train(tmp_path, chain, {"lr": 0.05}, trainer={"max_steps": 10})
     run.train("--resume", "--set", f"trainer.max_steps={STEPS}")

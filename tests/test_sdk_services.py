@@ -1,5 +1,6 @@
 """What the host and the SDKs offer to live trackers: heartbeats, forms, uploads and their grant."""
 
+import json
 import subprocess
 import sys
 import time
@@ -91,7 +92,10 @@ def test_script_sdks_offer_heartbeats_forms_and_background_uploads(tmp_path, lan
         flags = ["--config", f"url={server.url}", f"--grant=http={server.url}", "--grant=uploads"]
         with started("replay", journal.out, "--tracker", tracker, "--follow", *flags) as process:
             wait_for(lambda: server.sent_to("/uploaded") or process.poll() is not None, 600)
-            journal.add("finish", 1, status="finished").save()
+            # Saving the whole journal would empty the file for a moment, under its reader.
+            last = journal.add("finish", 1, status="finished").records[-1]
+            with open(journal.out / "journal.jsonl", "a") as file:
+                file.write(json.dumps(last) + "\n")
             finish(process)
     [form], [upload] = server.sent_to("/form"), store.requests
     assert form.parts == {"name": "größe".encode(), "file": picture()}

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import math
+import os
 import pickle
 import re
 import shutil
@@ -358,6 +359,9 @@ def test_after_a_kill_replay_finishes_the_run(tmp_path, out):
     with script(tmp_path, code) as process:
         process.stdout.readline()
         kit("replay", out)
+        # Its trackers would rename files during the copy.
+        process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, process.pid, os.WSTOPPED)
         copy = shutil.copytree(out, tmp_path / "copy")
         kit("replay", copy)
         assert statuses(out) == statuses(copy) == [], "the run is still going on"

@@ -114,7 +114,7 @@ def test_csv_is_valid_after_a_kill_while_its_header_changes(tmp_path):
         journal.add("scalars", step, values=wide)
     journal.replay("csv")
     folder = journal.folder("csv")
-    # The new file is a draft until it is whole. Stopping first shows that the kill comes in time.
+    # The new file is named .draft until it is whole, so one that is left shows a kill in time.
     for step in range(10_001, 10_021):
         before = csv_scalars(folder)
         journal.add("scalars", step, values={f"late-{step}": 1.0}).save()

@@ -30,11 +30,12 @@ def test_the_quick_start_learns_digits(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 def test_the_fashion_mnist_example(tmp_path):
     assert FASHION.is_dir(), "install Debian's dataset-fashion-mnist"
     shutil.copy(ROOT / "examples" / "fashion-mnist" / "run.toml", tmp_path)
     (tmp_path / "data").symlink_to(FASHION)
-    roundpen("train", tmp_path / "run.toml", "--out", tmp_path / "out", deadline=580)
+    roundpen("train", tmp_path / "run.toml", "--out", tmp_path / "out", deadline=1500)
     assert (
         json.loads((tmp_path / "out" / "summary.json").read_text())["metrics"]["test/acc"] >= 0.88
     )

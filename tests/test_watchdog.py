@@ -5,6 +5,7 @@ import signal
 import time
 from contextlib import ExitStack, contextmanager
 
+import psutil
 import pytest
 from harness import Run, blobs, finish, free_port, roundpen, wait_for
 
@@ -26,7 +27,7 @@ def training_by_hand(folder, ranks):
     run.change(data={"val": None}, checkpoint={"every_n_steps": 10**9})
     with started_by_hand(run, ranks) as processes:
         wait_for(lambda: run.values("train/loss") or processes[0].poll() is not None)
-        time.sleep(1)  # Until a heartbeat has told of training.
+        time.sleep(2)  # Lets each rank's heartbeat report that it is training.
         yield run, processes
 
 
@@ -84,7 +85,10 @@ def test_a_killed_rank_is_noticed_outside_any_collective(tmp_path):
     )
     with started_by_hand(run, 2) as (survivor, victim):
         wait_for(run.journal)
-        time.sleep(2)
+        # Processor time, unlike the clock, shows on a loaded machine too that start-up is over.
+        cpu_times = psutil.Process(victim.pid).cpu_times
+        began = cpu_times().user
+        wait_for(lambda: cpu_times().user > began + 3)
         victim.kill()
         said = finish(survivor, status=1, deadline=60).stderr
     assert "rank 1 went missing (its connection closed); it was last seen in validation" in said

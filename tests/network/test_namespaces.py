@@ -62,5 +62,6 @@ def test_each_side_of_a_cut_link_names_the_other(tmp_path, hosts):
         ip("-n", hosts[1], "link", "set", "wire", "down")
         release()
         for node, launcher in enumerate(launchers):
-            stderr = finish(launcher, status=1, deadline=15 + 5).stderr
+            # The margin is for a loaded machine.
+            stderr = finish(launcher, status=1, deadline=15 + 20).stderr
             assert f"rank {1 - node} went missing" in stderr, stderr

@@ -21,15 +21,15 @@ def python(*args, recorders, cwd, env):
     variables = [f"{name}={value}" for name, value in {**kept, "HOME": cwd, **env}.items()]
     ports = ",".join(str(recorder.port) for recorder in recorders)
     # A socket's path must be short, which that of a test's folder is not.
-    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as meeting:
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as rendezvous:
         path = os.path.join(folder, "socket")
-        meeting.bind(path)
-        meeting.listen()
-        meeting.settimeout(60)
+        rendezvous.bind(path)
+        rendezvous.listen()
+        rendezvous.settimeout(60)
         program = ["env", "-i", *variables, "unshare", "--map-root-user", "--net"]
         command = [sys.executable, "-I", __file__, path, ports, *args]
         with started(*command, program=program, cwd=cwd) as run:
-            with meeting.accept()[0] as inside:
+            with rendezvous.accept()[0] as inside:
                 _, listeners, _, _ = socket.recv_fds(inside, 1, len(recorders))
             for recorder, listener in zip(recorders, listeners, strict=True):
                 recorder.serve(socket.socket(fileno=listener))
