@@ -73,6 +73,8 @@ use_build_tools() {
   export CC=$prefix/bin/x86_64-conda-linux-gnu-gcc CXX=$prefix/bin/x86_64-conda-linux-gnu-g++
   export AR=$prefix/bin/x86_64-conda-linux-gnu-ar
   export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER=$CC
+  # Otherwise pyo3 searches PATH, and is built again whenever that changes.
+  export PYO3_PYTHON=$prefix/bin/python
   export PYTHONPATH=$root/host/python${PYTHONPATH:+:$PYTHONPATH}
 }
 

@@ -44,7 +44,8 @@ fn main() -> Result<()> {
             fs::write(Path::new(out).join("warm"), "")?;
         }
         let start = step * batch_size % data["y"].size()[0];
-        let (x, y) = (data["x"].narrow(0, start, batch_size), data["y"].narrow(0, start, batch_size));
+        let (x, y) =
+            (data["x"].narrow(0, start, batch_size), data["y"].narrow(0, start, batch_size));
         let hidden = x.linear(&parameters[0], Some(&parameters[1])).relu();
         last = hidden.linear(&parameters[2], Some(&parameters[3])).cross_entropy_for_logits(&y);
         let gradients = Tensor::run_backward(&[&last], &parameters, false, false);

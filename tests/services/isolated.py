@@ -17,8 +17,6 @@ def python(*args, recorders, cwd, env):
     """Runs Python with these arguments and no variables but `env`, and gives what it printed."""
     from harness import finish, started
 
-    kept = {name: os.environ[name] for name in ("PATH", "TMPDIR") if name in os.environ}
-    variables = [f"{name}={value}" for name, value in {**kept, "HOME": cwd, **env}.items()]
     ports = ",".join(str(recorder.port) for recorder in recorders)
     # A socket's path must be short, which that of a test's folder is not.
     with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as rendezvous:
@@ -26,6 +24,9 @@ def python(*args, recorders, cwd, env):
         rendezvous.bind(path)
         rendezvous.listen()
         rendezvous.settimeout(60)
+        # Every user is root in the namespace, so logs in a shared /tmp would have the same name.
+        base = {"PATH": os.environ["PATH"], "TMPDIR": folder, "HOME": cwd}
+        variables = [f"{name}={value}" for name, value in (base | env).items()]
         program = ["env", "-i", *variables, "unshare", "--map-root-user", "--net"]
         command = [sys.executable, "-I", __file__, path, ports, *args]
         with started(*command, program=program, cwd=cwd) as run:
