@@ -16,7 +16,7 @@ from processes import Command, Job
 BINARY = Path(os.environ["ROUNDPEN_BIN"])
 HERE = Path(__file__).resolve().parent
 OURS = ("exported", "python", "python-compiled")
-# What a rank of Roundpen sets for itself, as far as variables can say it.
+# What the roundpen command sets for itself, as far as variables can say it.
 ALLOCATOR = {
     "MALLOC_MMAP_THRESHOLD_": 32 << 20,
     "MALLOC_TRIM_THRESHOLD_": 128 << 20,
@@ -67,9 +67,12 @@ class Trial:
         command: list[object] = [sys.executable, HERE / "peers.py", json.dumps(task, default=str)]
         if trainer in OURS:
             file.write_text(run_file(trainer, work, tools))
-            return [([work.binary, "train", file] if trainer == "exported" else command, variables)]
-        self.out.mkdir()
+        if trainer == "exported":
+            return [([work.binary, "train", file], variables)]
         variables |= ALLOCATOR
+        if trainer in OURS:
+            return [(command, variables)]
+        self.out.mkdir()
         if trainer == "bare":
             command = [BINARY.parent / "examples" / "bare", work.folder, tools / "fused_adamw.so"]
             command += [self.out, work.steps, work.warm_up, work.batch_size, work.lr]

@@ -3,11 +3,15 @@
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use roundpen_core::array::{Array, DType};
+use roundpen_core::array::{Array, DType, SharedBytes};
 use roundpen_core::data::Batch;
 use tch::{Device, Kind, Tensor};
 
 use crate::bridge::transfer::{self, Download};
+use crate::memory;
+
+/// From this many bytes on, a copy is worth threads and a mapping of its own.
+const LARGE_COPY: usize = 2 << 20;
 
 /// tch's name for a type.
 pub fn kind_of(dtype: DType) -> Kind {
@@ -59,7 +63,22 @@ pub fn to_array(tensor: &Tensor) -> Result<Array> {
 
 /// A copy of a tensor for a checkpoint, of which clones make no further copy.
 pub fn download(tensor: &Tensor) -> Result<Array> {
-    Array::shared(dtype_of(tensor.f_kind()?)?, shape_of(tensor), Arc::new(Download::of(tensor)?))
+    let dtype = dtype_of(tensor.f_kind()?)?;
+    let length = tensor.numel() * dtype.size();
+    let is_large_block = length >= LARGE_COPY
+        && tensor.device() == Device::Cpu
+        && is_dense(tensor)
+        && tensor.stride().is_sorted_by(|outer, inner| outer >= inner)
+        // A Python subclass that wraps other tensors has no memory of its own.
+        && !tensor.data_ptr().is_null();
+    let copy: SharedBytes = if is_large_block {
+        // SAFETY: the tensor is borrowed, and its elements fill this many bytes of host memory.
+        let bytes = unsafe { std::slice::from_raw_parts(tensor.data_ptr().cast(), length) };
+        Arc::new(memory::copy_to_new_pages(bytes)?)
+    } else {
+        Arc::new(Download::of(tensor)?)
+    };
+    Array::shared(dtype, shape_of(tensor), copy)
 }
 
 /// A tensor on the CPU, which takes over the array's memory where that is aligned well enough.
@@ -124,6 +143,17 @@ mod tests {
             [plain.to_f64(), transposed.to_f64()],
             [[2.0, 3.0, 4.0, 5.0], [2.0, 4.0, 3.0, 5.0]]
         );
+    }
+
+    #[test]
+    fn a_large_download_is_a_copy_too() {
+        let whole = Tensor::arange(3 * 400_001, (Kind::Float, Device::Cpu)).view([3, 400_001]);
+        let mut tensor = whole.narrow(0, 1, 2);
+        let views = [tensor.shallow_clone(), tensor.tr()];
+        let expected = views.each_ref().map(|view| to_array(view).unwrap());
+        let copies = views.each_ref().map(|view| download(view).unwrap());
+        let _ = tensor.fill_(0);
+        assert!(copies == expected);
     }
 
     #[test]
