@@ -1,4 +1,4 @@
-"""What each release wrote and compiled still resumes, replays and loads."""
+"""The run folder and the plugins of each version in tests/fixtures still resume, replay and load."""
 
 import csv
 import json
