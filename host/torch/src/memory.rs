@@ -30,12 +30,6 @@ pub fn avoid_page_faults() {
     state::use_huge_pages(LARGEST_BLOCK as usize);
 }
 
-/// Gives all free pages back now.
-pub fn release() {
-    // SAFETY: it touches no block that is in use.
-    unsafe { libc::malloc_trim(0) };
-}
-
 /// Copies `bytes` into a mapping of their own, which goes back to the system when it is dropped.
 ///
 /// Page faults would take five times as long as the copy, so several threads each ask for their pages

@@ -320,10 +320,6 @@ impl TensorSource for Selected<'_> {
 
     /// The names of a tied weight share one copy.
     fn read_all(&self) -> Result<InMemory> {
-        // The copy of a large model is not to come on top of what the activations left in the allocator.
-        if self.0.values().map(|chosen| chosen.tensor.numel()).sum::<usize>() > 1 << 23 {
-            crate::memory::release();
-        }
         let mut copies = InMemory::new();
         for (_, Chosen { weight, .. }) in self.0.iter().filter(|(n, c)| **n == c.weight.name) {
             let array = self.read(&weight.name)?;
