@@ -196,9 +196,13 @@ class Pending(D.IterableDataset):
 
     start = given = 0
 
+    def __init__(self, length=12):
+        self.length = length
+
     def __iter__(self):
-        start, self.start = self.start, 0
-        for self.given in range(start + 1, 13):
+        self.given, self.start = self.start, 0
+        while self.given < self.length:
+            self.given += 1
             yield self.given
 
     def state_dict(self):
@@ -234,6 +238,22 @@ def test_a_stream_resumes_exactly_from_every_step(tmp_path, make, limit, workers
 
     straight = batches("straight")
     assert len(straight) >= 7
+    assert [batches("stopped", step + 1)[0] for step in range(len(straight))] == straight
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("length", [2, 4, 6])
+@pytest.mark.parametrize("make", [Pending, lambda n: StatefulStream(torch.arange(n) + 1)])
+def test_a_stream_with_at_most_one_batch_for_a_worker_is_whole_in_every_epoch(
+    tmp_path, make, length, workers
+):
+    def batches(name, steps=-1):
+        trainer = {"max_steps": steps, "max_epochs": 2}
+        data = {"num_workers": workers, "batch_size": 4}
+        return batches_of(tmp_path / name, make(length), True, trainer=trainer, data=data)
+
+    straight = batches("straight")
+    assert sorted(x for batch in straight for x in batch) == sorted([*range(1, length + 1)] * 2)
     assert [batches("stopped", step + 1)[0] for step in range(len(straight))] == straight
 
 

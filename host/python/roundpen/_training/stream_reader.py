@@ -18,7 +18,7 @@ _SAMPLES_COMPARED = 8
 
 class Snapshot(NamedTuple):
     groups: int
-    """The groups of samples that the pass had read."""
+    """The groups of samples that the pass had read. With 0, it had read one sample."""
     state: bytes
     """The pickled `state_dict`."""
 
@@ -82,7 +82,12 @@ class StreamReader(data.IterableDataset[Record | None]):
         mark, samples = self._resume(self.marks[worker], worker)
         groups = mark.groups
         while not mark.has_ended:
-            group = self._read_group(samples, self.epoch, groups, worker)
+            group = []
+            if groups == 0:
+                # A pass of one group needs a snapshot from its middle too.
+                group = list(itertools.islice(samples, 1))
+                mark = Mark(self.epoch, snapshots=tuple(self._snapshot(samples, 0)))
+            group += self._read_group(samples, self.epoch, groups, worker)
             has_ended, groups = len(group) < self._group_size(), groups + 1
             is_for_worker = not self.split.by_worker or (groups - 1) % workers == worker
             if not (is_for_worker or has_ended):
@@ -115,6 +120,8 @@ class StreamReader(data.IterableDataset[Record | None]):
         samples = iter(self.dataset)
         if start and not _is_stateful(self.dataset):
             samples.load_state_dict(pickle.loads(start[0].state))
+        if mark.groups and not start:
+            next(samples, None)
         for number in range(start[0].groups if start else 0, mark.groups):
             self._read_group(samples, mark.epoch, number, worker)
         return samples
@@ -135,8 +142,9 @@ class StreamReader(data.IterableDataset[Record | None]):
     def _read_group(
         self, samples: Iterator[Any], epoch: int, number: int, worker: int
     ) -> list[Any]:
+        """Group 0 lacks the first sample of the pass, which is read apart."""
         self._seed("group", epoch, number, worker)
-        return list(itertools.islice(samples, self._group_size()))
+        return list(itertools.islice(samples, self._group_size() - (number == 0)))
 
     def _seed(self, purpose: str, epoch: int, number: int, worker: int) -> None:
         # Copies between which the stream is split must all see the same one.
