@@ -42,7 +42,7 @@ impl RowLengths {
             if is_packed {
                 let is_clear = |bit: usize| run[bit / 8] & (1 << (bit % 8)) == 0;
                 (0..count).for_each(|at| self.add(1, (at * bits..(at + 1) * bits).all(is_clear)));
-            } else {
+            } else if count > 0 {
                 self.add(count, run.iter().all(|&byte| byte == 0));
             }
         }
@@ -70,6 +70,14 @@ mod tests {
         assert_eq!((lengths.longest, lengths.current), (305, 4));
     }
 
+    #[test]
+    fn an_empty_run_starts_no_row() {
+        // Once 0, 5 times 1, no times 0, and 5 times 1.
+        let mut lengths = RowLengths::default();
+        lengths.add_runs(&[2, 0, 10, 1, 0, 0, 10, 1], 1, 11).unwrap();
+        assert_eq!(lengths.longest, 11);
+    }
+
     proptest! {
         #![proptest_config(crate::tests::seeded())]
 
@@ -77,7 +85,7 @@ mod tests {
         fn no_row_has_more_items_than_its_page(runs: Vec<u8>, bits in 1..=16usize, items: u32) {
             let mut lengths = RowLengths::default();
             lengths.add_runs(&runs, bits, items as usize);
-            prop_assert!(lengths.longest <= (items as usize).max(1));
+            prop_assert!(lengths.longest <= items as usize);
         }
     }
 }
