@@ -98,9 +98,9 @@ pub fn server_down(subject: &Subject) -> Result<Verdict> {
     with_server(subject, || {
         let mut verdict = Verdict::Pass;
         // The long outage finds a tracker that gives up after a few tries.
-        for (status, tries) in [(503, 1), (429, 2), (502, 12)] {
+        for (status, tries, times) in [(503, 1, "once"), (429, 2, "twice"), (502, 12, "12 times")] {
             let trouble = Trouble::Outage(Failure::Status(status), tries);
-            let when = format!("with the server answering {status} to {tries} tries at each batch");
+            let when = format!("with the server answering {status} to each batch {times}");
             verdict = verdict.and(survives(subject, trouble, SERVER_FAILURE, &when)?);
         }
         let (trouble, when) = (
