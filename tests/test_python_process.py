@@ -302,6 +302,28 @@ KILLED = """
 """
 
 
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_workers_end_although_their_rank_was_killed_as_they_started(tmp_path, method):
+    code = f"""
+        import functools, signal
+
+        def kill_rank(pid, *_):
+            os.kill(pid, signal.SIGKILL)
+            time.sleep(1)
+
+        if __name__ == "__main__":
+            kill = functools.partial(kill_rank, os.getpid())
+            # After a fork this comes before any code of the worker's.
+            os.register_at_fork(after_in_child=kill)
+            workers = dict(num_workers=2, multiprocessing_context="{method}", worker_init_fn=kill)
+            loader = torch.utils.data.DataLoader(eager_loop.points(), 4, **workers)
+            roundpen.Trainer(settings()).fit(Plain(), loader)
+    """
+    with script_started(tmp_path, code) as process:
+        # The output stays open for as long as a worker lives.
+        finish(process, -signal.SIGKILL, deadline=90)
+
+
 def second_rank(main):
     for child in main.children():
         # The other children are workers, which end with each epoch.

@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import multiprocessing
 import os
 import signal
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -65,13 +67,24 @@ def _unchanged(result: Any) -> Any:
     return result
 
 
+def _end_with_rank() -> None:
+    """A worker that outlived its rank would hold the run folder's lock and the rank's sockets."""
+    rank = multiprocessing.parent_process()
+    assert rank is not None
+
+    def exit_after_rank() -> None:
+        rank.join()
+        os._exit(1)
+
+    die_with_parent()
+    if os.getppid() != rank.pid:
+        # The rank has died already, or this worker is the child of a fork server.
+        threading.Thread(target=exit_after_rank, daemon=True).start()
+
+
 def _init_worker(run: Current, worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    # A worker that outlived its rank would hold the run folder's lock and the rank's sockets.
-    parent = os.getppid()
-    die_with_parent()
-    if os.getppid() != parent:
-        os._exit(1)
+    _end_with_rank()
     set_current(run)
     info = data.get_worker_info()
     assert info is not None
