@@ -220,6 +220,8 @@ sys.exit(pty.spawn(sys.argv[2:]) != 0)
 def at_a_terminal(slurm, path, command, typed=None, env=None):
     """Runs `command` on a terminal, types a line into it, and gives what the screen showed."""
     arguments = [f"{typed}; exit\n" if typed else "", *command.split()]
+    # salloc starts the shell that this variable names.
+    env = {"SHELL": "/bin/bash", **(env or {})}
     result = slurm.run(sys.executable, "-c", TERMINAL, *arguments, cwd=path, env=env, status=None)
     assert result.returncode == 0, result.stdout
     return result.stdout
