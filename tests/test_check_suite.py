@@ -123,7 +123,7 @@ CARELESS = {
     "service api=latest fault=swallows-refusal": ("unreachable", "requests lack", "Do not hide"),
     "service api=notice fault=swallows-refusal": ("unreachable", "run finished", "Do not hide"),
     "service api=gzip fault=ignores-status": ("server-down", "requests lack", "Do not hide"),
-    "service fault=gives-up": ("server-down", "12 tries", "Do not hide"),
+    "service fault=gives-up": ("server-down", "12 times", "Do not hide"),
     "service fault=fatal-refusal": ("unreachable", "fatal", "retry later"),
     "service fault=fatal-429": ("server-down", "429", "retry later"),
     "service fault=ignores-rewind": ("rewind", "is not told", "rewind = false"),
