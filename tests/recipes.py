@@ -6,7 +6,7 @@ from collections.abc import Callable
 import eager_loop
 import roundpen
 import torch
-from eager_loop import EPOCHS, LR, points
+from eager_loop import EPOCHS, LR, assert_close, points
 from python_models import Plain, Wgan
 from safetensors.torch import load_file
 from torch import nn
@@ -205,6 +205,7 @@ class Recipe:
     result: str = "model.safetensors"
     exports: bool = True
     tolerance: float = 1e-5
+    steps: int = 8
 
 
 def recipes(hook="", scheduler=""):
@@ -248,12 +249,15 @@ def recipes(hook="", scheduler=""):
             values | {"scheduler": {"use": str(scheduler)}},
             scheduled(lambda step: 1 - step / 4),
         ),
-        "truncated": Recipe(Recurrent, {"trainer": splits}, truncated(SAMPLES, False), sequences()),
+        "truncated": Recipe(
+            Recurrent, {"trainer": splits}, truncated(SAMPLES, False), sequences(), steps=24
+        ),
         "carried": Recipe(
             Recurrent,
             {"trainer": splits | {"carry_state": True}},
             truncated(12, True),
             sequences(12),
+            steps=18,
         ),
         "gan": Recipe(ManualGan, {"optimizer": None}, **manual),
         "sam": Recipe(Sam, {"optimizer": None}, **manual),
@@ -290,3 +294,12 @@ def train(recipe, folder, file=None, ranks=1):
     straight = fit("straight")
     checkpoints = sorted((folder / "straight" / "checkpoints").glob("step-*"))
     return [straight, *(fit(own.name, own) for own in checkpoints)]
+
+
+def check(recipe, results):
+    """Asserts that what `train` gave equals PyTorch, and that every step's resume is exact."""
+    straight, *resumed = results
+    assert_close(straight, recipe.reference(recipe.model()), recipe.tolerance)
+    assert len(resumed) == recipe.steps, len(resumed)
+    for weights in resumed:
+        assert_close(weights, straight, 0)

@@ -52,14 +52,6 @@ def two_ranks(tmp_path_factory, plugins, archives):
     return torch.load(folder / "results-0.pt")
 
 
-def check(recipe, results):
-    straight, *resumed = results
-    assert_close(straight, recipe.reference(recipe.model()), recipe.tolerance)
-    assert len(resumed) >= 8
-    for weights in resumed:
-        assert_close(weights, straight, 0)
-
-
 @pytest.mark.parametrize(("name", "kind"), KINDS)
 def test_a_recipe_equals_pytorch_and_resumes_from_every_checkpoint(
     tmp_path, plugins, archives, name, kind
@@ -68,12 +60,12 @@ def test_a_recipe_equals_pytorch_and_resumes_from_every_checkpoint(
     # On one rank the gradients have the reference's very bits.
     recipe.tolerance = 1e-5
     file = kind == "exported" and archives / f"{recipe.model.__name__}.pt2"
-    check(recipe, recipes.train(recipe, tmp_path, file))
+    recipes.check(recipe, recipes.train(recipe, tmp_path, file))
 
 
 @pytest.mark.parametrize(("name", "kind"), KINDS)
 def test_it_does_so_on_two_ranks(two_ranks, name, kind):
-    check(recipes.recipes()[name], two_ranks[name, kind])
+    recipes.check(recipes.recipes()[name], two_ranks[name, kind])
 
 
 def loss(model, data):

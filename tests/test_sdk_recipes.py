@@ -4,7 +4,6 @@ import json
 
 import pytest
 import recipes
-from eager_loop import assert_close
 from harness import contents
 from scaffolds import build, scaffold
 
@@ -88,20 +87,12 @@ export default class extends Scheduler {
 }
 
 
-def assert_equals_pytorch_and_resumes(recipe, folder):
-    straight, *resumed = recipes.train(recipe, folder)
-    assert_close(straight, recipe.reference(recipe.model()), 1e-5)
-    assert len(resumed) == 8
-    for weights in resumed:
-        assert_close(weights, straight, 0)
-
-
 @pytest.mark.parametrize("language", HOOKS)
 def test_a_hook_freezes_sums_and_reads_checkpoints(tmp_path, language):
     hook = build(scaffold(tmp_path, "hook", language, HOOKS[language]))
     recipe = recipes.recipes()["freeze"]
     recipe.tables["hook"] = {"use": str(hook), "grant": {"checkpoints": True}}
-    assert_equals_pytorch_and_resumes(recipe, tmp_path)
+    recipes.check(recipe, recipes.train(recipe, tmp_path))
 
     own, saved = (tmp_path / "straight" / name for name in [f"plugins/{hook.stem}", "checkpoints"])
     assert json.loads((own / "sums.json").read_text()) == [[4, 5 + 6 + 7 + 8], None]
@@ -112,4 +103,5 @@ def test_a_hook_freezes_sums_and_reads_checkpoints(tmp_path, language):
 @pytest.mark.parametrize("language", SCHEDULERS)
 def test_a_scheduler_sets_weight_decay_and_a_named_value(tmp_path, language):
     scheduler = build(scaffold(tmp_path, "scheduler", language, SCHEDULERS[language]))
-    assert_equals_pytorch_and_resumes(recipes.recipes("", scheduler)["all values"], tmp_path)
+    recipe = recipes.recipes("", scheduler)["all values"]
+    recipes.check(recipe, recipes.train(recipe, tmp_path))
