@@ -324,6 +324,23 @@ def test_workers_end_although_their_rank_was_killed_as_they_started(tmp_path, me
         finish(process, -signal.SIGKILL, deadline=90)
 
 
+def test_a_second_rank_ends_although_the_first_was_killed_as_it_started_it(tmp_path):
+    code = """
+        import signal
+
+        def kill_first_rank(pid=os.getpid()):
+            os.kill(pid, signal.SIGKILL)
+            time.sleep(1)
+
+        if "RANK" in os.environ:
+            print("the second rank lives")
+            sys.exit()
+        os.register_at_fork(after_in_child=kill_first_rank)
+        roundpen.Trainer(settings()).fit(Plain(), eager_loop.points())
+    """
+    assert run_script(tmp_path, code, ranks=2, status=-signal.SIGKILL).stdout == ""
+
+
 def second_rank(main):
     for child in main.children():
         # The other children are workers, which end with each epoch.

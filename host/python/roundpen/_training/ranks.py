@@ -1,6 +1,7 @@
 """This process's ranks. It is its node's first rank, and starts the others as copies of the script."""
 
 import atexit
+import functools
 import os
 import socket
 import subprocess
@@ -97,13 +98,14 @@ class Ranks:
             script if script and argument == sys.argv[0] else argument for argument in arguments
         ]
         first, *others = ranks
+        end_with_this_rank = functools.partial(_end_with, os.getpid())
         for variables in others:
             self.children[int(variables["RANK"])] = subprocess.Popen(
                 [sys.executable, *arguments],
                 stdin=subprocess.DEVNULL,
                 cwd=_INITIAL_CWD,
                 env={**os.environ, **variables},
-                preexec_fn=die_with_parent,  # noqa: PLW1509 (it makes one system call)
+                preexec_fn=end_with_this_rank,  # noqa: PLW1509 (it makes system calls alone)
             )
         os.environ.update(first)
         return int(first["RANK"]), int(first["WORLD_SIZE"])
@@ -154,6 +156,13 @@ class Ranks:
             sys.stdout.flush()
             sys.stderr.flush()
             os._exit(1)
+
+
+def _end_with(parent: int) -> None:
+    """Ends this new process when `parent` dies, or at once if it has died since the fork."""
+    die_with_parent()
+    if os.getppid() != parent:
+        os._exit(1)
 
 
 def _why_not_a_script() -> str | None:
