@@ -3,10 +3,9 @@
 use anyhow::{Result, bail};
 use roundpen_core::config::Device;
 use roundpen_core::data::Sources;
-use roundpen_core::folder::Summary;
 use roundpen_core::logging::{self, Audience};
 use roundpen_core::metrics::Metrics;
-use roundpen_core::tracking::TrackerHandle;
+use roundpen_core::tracking::{Summary, TrackerHandle};
 use roundpen_loop::{Session, Split};
 use roundpen_run::{Inputs, Output, Request, Resume, RunConfig, Weights};
 use roundpen_torch::{Hardware, Model, TorchEngine};

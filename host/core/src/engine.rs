@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::array::Array;
 use crate::data::{BatchObject, Outputs, Staged, Uploader};
+use crate::event_kind::EventKind;
 use crate::metrics::{Metrics, Sums};
-use crate::plugin::EventKind;
 use crate::profile::Profiler;
 use crate::tracking::TrackerHandle;
 use crate::weights::TensorSource;

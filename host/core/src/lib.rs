@@ -10,6 +10,7 @@ pub mod array;
 pub mod config;
 pub mod data;
 pub mod engine;
+mod event_kind;
 pub mod folder;
 pub mod logging;
 pub mod metrics;

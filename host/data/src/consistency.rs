@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use roundpen_core::array::{Array, DType};
 use roundpen_core::data::{Batch, Dataset, Field, RngKey};
 
-use crate::Targets;
+use crate::options::Targets;
 
 /// The tensors that a dataset for prediction may lack.
 pub const TARGETS: [&str; 4] = ["y", "label", "labels", "target"];

@@ -14,6 +14,7 @@ mod fingerprint;
 mod guard;
 mod images;
 mod notes;
+mod options;
 mod padded;
 mod progress;
 mod records;
@@ -31,10 +32,11 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use images::Images;
 pub use notes::Note;
+use options::ReadOptions;
+pub use options::{Guessing, Targets};
 use padded::Padded;
 use roundpen_core::data::Dataset;
 pub use schema::Schema;
-use serde::Serialize;
 use tensors::{Tensors, Tokens};
 use text::Text;
 
@@ -64,36 +66,6 @@ pub struct Options {
     pub guessing: Guessing,
     /// What validation and test sets give as labels.
     pub targets: Targets,
-}
-
-/// The rules by which columns and classes are guessed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-pub enum Guessing {
-    /// The rules of this release.
-    #[default]
-    Current,
-    /// Those of release 0.1, whose runs saved no schema, and whose weights fit only what it guessed.
-    Release0_1,
-}
-
-/// What validation and test sets give as labels.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Targets {
-    /// The dataset must have labels.
-    #[default]
-    Required,
-    /// For prediction: missing labels become zeros, since an exported `forward` takes them.
-    Optional,
-    /// For prediction: labels are dropped.
-    Omitted,
-}
-
-/// How one dataset is opened.
-#[derive(Clone, Copy, Serialize)]
-struct ReadOptions {
-    /// Whether labels may be missing, and every row must give a sample.
-    to_predict: bool,
-    guessing: Guessing,
 }
 
 /// Opens every dataset, and checks the others against the training set. Any error is bad input.

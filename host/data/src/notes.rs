@@ -86,7 +86,7 @@ pub fn cached<T: Serialize + DeserializeOwned, const N: usize>(
 /// The first `names` in quotes, and how many more there are.
 pub fn list(names: impl IntoIterator<Item: AsRef<str>>) -> String {
     let mut names = names.into_iter();
-    let quote = |name: &str| format!("{:?}", crate::records::excerpt(name));
+    let quote = |name: &str| format!("{:?}", crate::spelling::excerpt(name));
     let first: Vec<_> = names.by_ref().take(MAX_LISTED).map(|name| quote(name.as_ref())).collect();
     match names.count() {
         0 => first.join(", "),

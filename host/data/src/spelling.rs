@@ -27,3 +27,8 @@ pub fn fuzzy_key(name: &str) -> String {
 pub fn same_name(a: &str, b: &str) -> bool {
     a == b || fuzzy_key(a) == fuzzy_key(b)
 }
+
+/// As much of the start of `text` as a message should quote.
+pub fn excerpt(text: &str) -> &str {
+    &text[..text.floor_char_boundary(60)]
+}

@@ -13,7 +13,6 @@ mod run_report;
 mod scaffold;
 mod sdk_copy;
 mod toolchain;
-mod version;
 
 pub use check::{Outcome, Report, Status, check};
 pub use roundpen_core::config::PluginConfig;

@@ -11,9 +11,10 @@ use roundpen_core::run::Status;
 
 use crate::batches::{BatchIterator, IndexedBatch, Position};
 use crate::cadence::{self, EpochPosition};
+use crate::checkpoint::PendingValidation;
 use crate::evaluator::Split;
 use crate::hooks::Answers;
-use crate::interruption::{Fallback, PendingValidation};
+use crate::interruption::Fallback;
 use crate::listener;
 use crate::session::{Session, events};
 

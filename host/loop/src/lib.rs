@@ -14,6 +14,7 @@ pub mod checkpoint;
 mod checkpointer;
 mod config;
 mod evaluator;
+mod fallback;
 mod final_weights;
 mod fit;
 mod freezing;

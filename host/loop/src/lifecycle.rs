@@ -6,15 +6,15 @@ use anyhow::Result;
 use roundpen_core::array::NamedArrays;
 use roundpen_core::config::TestWeights;
 use roundpen_core::engine::Selection;
-use roundpen_core::folder::Summary;
 use roundpen_core::plugin::{Details, EventKind};
 use roundpen_core::run::Status;
-use roundpen_core::tracking::Delivery;
+use roundpen_core::tracking::{Delivery, Summary};
 use roundpen_core::{logging, weights};
 
 use crate::checkpoint;
+use crate::checkpoint::PendingValidation;
 use crate::evaluator::Split;
-use crate::interruption::{EvaluationInterrupted, Fallback, PendingValidation};
+use crate::interruption::{EvaluationInterrupted, Fallback};
 use crate::session::{Session, events};
 
 /// How long trackers get after a signal or a failure, when a SIGKILL may soon follow.

@@ -10,12 +10,11 @@ use anyhow::{Context, Result, bail, ensure};
 use roundpen_core::config::{Flat, PluginConfig, TestWeights, TrainingConfig, differences};
 use roundpen_core::data::{Scorer, Sources};
 use roundpen_core::engine::Engine;
-use roundpen_core::folder::Summary;
 use roundpen_core::plugin::{EventKind, Hook, Requests, Scheduler};
 use roundpen_core::profile::Profiler;
 use roundpen_core::ranks::Ranks;
 use roundpen_core::run::RunInfo;
-use roundpen_core::tracking::{self, TrackerEntry, Tracking};
+use roundpen_core::tracking::{self, Summary, TrackerEntry, Tracking};
 use roundpen_core::{logging, storage};
 
 use crate::batches::Position;

@@ -17,7 +17,7 @@ use roundpen_torch::MlpSurvey;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::prepare::{Output, Request, Weights};
+use crate::request::{Output, Request, Weights};
 use crate::start::Resume;
 
 const FILE: &str = "data-schema.json";

@@ -9,10 +9,12 @@ mod config;
 mod data;
 mod plugins;
 mod prepare;
+mod request;
 mod start;
 
 pub use config::{Override, RunConfig, RunFile};
 pub use data::{DataRecord, DataUse};
 pub use plugins::LoadedPlugins;
-pub use prepare::{Inputs, Output, Prepared, Ready, Request, Weights, prepare};
+pub use prepare::{Inputs, Prepared, Ready, prepare};
+pub use request::{Output, Request, Weights};
 pub use start::{InspectedFolder, Resume};

@@ -12,6 +12,11 @@ const GIB: u64 = 1 << 30;
 pub const MAX_HANDLES: usize = 100_000;
 /// Files that one instance may have open. Each takes a descriptor, which training needs too.
 pub const MAX_OPEN_FILES: usize = 128;
+/// The size of a component. It is far above a plugin that carries a whole Python, and low
+/// enough to refuse a dataset unread.
+pub const MAX_FILE_SIZE: Size = Size(512 << 20);
+/// What a file or a folder costs beyond its bytes, so that empty ones cannot fill the disk either.
+pub const ENTRY_COST: u64 = 4096;
 /// Elements in all of an instance's tables.
 pub const MAX_TABLE_ELEMENTS: usize = 1_000_000;
 /// Bytes of the calling thread's stack, of which Rust gives a new thread 2 MiB.

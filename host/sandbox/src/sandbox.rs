@@ -12,15 +12,13 @@ use roundpen_core::config::{Mistake, PluginConfig, Size};
 use roundpen_core::plugin::Kind;
 use roundpen_core::{storage, suggest};
 
+use crate::budget::MAX_FILE_SIZE;
 use crate::compiler::{Compiler, serve_compiler};
 use crate::component::Component;
 use crate::outline::Outline;
 use crate::plugin::Plugin;
 use crate::remote;
 use crate::runtime::{Runtime, WITHOUT_SIGNALS};
-
-/// Far above a plugin that carries a whole Python, and low enough to refuse a data set unread.
-pub const MAX_FILE_SIZE: Size = Size(512 << 20);
 
 static COMPILER: OnceLock<Compiler> = OnceLock::new();
 

@@ -15,7 +15,9 @@ use tch::{Device, Kind, Tensor};
 
 use self::guards::GuardCheck;
 use self::shares::WeightWarning;
-use crate::model::{Mode, Model, NamedTensors, Role, Weight};
+use crate::model::Model;
+use crate::pass::{Mode, NamedTensors};
+use crate::weight::{Role, Weight};
 
 /// Loads the archive at `path` on the CPU, and checks `sets` against it: the training set first,
 /// then those for evaluation.

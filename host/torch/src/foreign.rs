@@ -6,7 +6,8 @@ use anyhow::Result;
 use roundpen_core::engine::{Listener, ManualOptimization};
 use roundpen_core::metrics::Metrics;
 
-use crate::model::{Mode, NamedTensors, Weight};
+use crate::pass::{Mode, NamedTensors};
+use crate::weight::Weight;
 
 /// What such a model does beyond [`Model`](crate::Model).
 pub trait ForeignModel: Listener {

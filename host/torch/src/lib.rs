@@ -21,8 +21,10 @@ mod load;
 mod memory;
 mod mlp;
 mod model;
+mod pass;
 #[cfg(test)]
 mod testing;
+mod weight;
 
 pub use algorithms::check_optimizer;
 pub use arrays::{to_array, to_tensor};
@@ -32,5 +34,7 @@ pub use group::Group;
 pub use hardware::{Hardware, RankDevice, default_threads};
 pub use load::load_model;
 pub use mlp::Survey as MlpSurvey;
-pub use model::{Mode, Model, NamedTensors, Role, Weight};
+pub use model::Model;
+pub use pass::{Mode, NamedTensors};
 pub use roundpen_graph::export_notes;
+pub use weight::{Role, Weight};

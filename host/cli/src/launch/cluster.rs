@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use roundpen_core::config::TrainerConfig;
-use roundpen_core::folder::{self, FolderLock};
+use roundpen_core::folder::FolderLock;
 use roundpen_core::run::RunInfo;
 use roundpen_core::tracking;
 use roundpen_run::{LoadedPlugins, RunConfig};
@@ -210,7 +210,7 @@ impl Cluster {
     ) -> Result<Outcome> {
         let listener = if restarts == 0 { listener } else { self.listen()? };
         // An earlier attempt's summary stays until the ranks have accepted their input.
-        let summary_time = || folder.and_then(|(config, _)| folder::summary_time(&config.out));
+        let summary_time = || folder.and_then(|(config, _)| tracking::summary_time(&config.out));
         let earlier = summary_time();
         let mut ranks = Vec::new();
         for (local_rank, variables) in
@@ -239,7 +239,7 @@ impl Cluster {
     /// If rank 0 died without writing a summary, tells its trackers and writes its summary.
     fn record_failure(&self, config: &RunConfig, cause: Option<String>) -> Result<()> {
         let out = &config.out;
-        let Some(id) = tracking::run_id(out)?.filter(|_| folder::summary_time(out).is_none())
+        let Some(id) = tracking::run_id(out)?.filter(|_| tracking::summary_time(out).is_none())
         else {
             return Ok(());
         };
@@ -257,6 +257,6 @@ impl Cluster {
             LoadedPlugins::new(config)?.trackers(),
             TRACKER_WAIT,
         )?;
-        folder::summarise_failure(out, &run.id, mark, cause, trackers)
+        tracking::summarise_failure(out, &run.id, mark, cause, trackers)
     }
 }

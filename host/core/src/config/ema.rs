@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Checked, require};
+use super::mistake::{Checked, require};
 
 /// An exponential moving average of the weights, as `torch.optim.swa_utils` keeps it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

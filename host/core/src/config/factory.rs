@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Checked, require};
+use super::mistake::{Checked, require};
 
 /// The keyword arguments of a [`Factory`].
 pub type Arguments = serde_json::Map<String, serde_json::Value>;

@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Checked, Seconds, Size, is_default, require};
+use super::mistake::{Checked, require};
+use super::values::{Seconds, Size, is_default};
 use crate::plugin::Kind;
 
 /// One plugin in a run file. Keys that belong to another kind of plugin are refused.

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::PluginConfig;
+use super::plugin::PluginConfig;
 
 impl PluginConfig {
     /// Removes each password and token from its settings and from its address.

@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
+use super::mistake::{Checked, require};
+use super::plugin::PluginConfig;
 use super::secrets::without_login;
-use super::{Checked, PluginConfig, require};
 
 impl PluginConfig {
     /// The component's file, unless `use` is a bundled name or an address.

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Amount, Checked, Seconds, is_default, one_or_many, require};
+use super::mistake::{Checked, require};
+use super::optimizer::one_or_many;
+use super::values::{Amount, Seconds, is_default};
 
 /// More than any machine has cores.
 const MAX_THREADS: usize = 1024;

@@ -110,3 +110,8 @@ impl<'de> Deserialize<'de> for Amount {
         }
     }
 }
+
+/// For leaving a setting out of what is stored and compared while it has its default.
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::{Batch, Dataset, Field, RngKey, Staged};
+use super::dataset::{Batch, Dataset, Field, RngKey, Staged};
 
 /// One rank's batches, whose number is not known beforehand.
 pub type BatchStream = Box<dyn Iterator<Item = Result<Batch>>>;

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::LOCK;
+use super::layout::LOCK;
 
 /// An exclusive lock on a run folder. It lasts until every process that holds it has ended.
 #[derive(Debug)]

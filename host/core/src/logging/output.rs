@@ -13,7 +13,9 @@ use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Metadata, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
-use super::{Audience, Filter, print};
+use super::audience::Audience;
+use super::filter::Filter;
+use super::stderr::print;
 
 /// Lines held for a file that is not open yet, or until the ranks next exchange them.
 const MAX_BUFFERED_LINES: usize = 10_000;

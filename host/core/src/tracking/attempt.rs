@@ -11,9 +11,9 @@ use anyhow::{Context, Result};
 
 use super::feeds::{Delivery, Feeds, saved_position};
 use super::handle::{Sink, TrackerHandle};
-use super::journal::{Journal, Mark};
+use super::journal::Journal;
 use super::reader::{Reader, journal_path};
-use super::record::Body;
+use super::record::{Body, Mark};
 use super::tracker::TrackerEntry;
 use crate::run::{RunInfo, Status};
 use crate::{folder, storage};

@@ -7,9 +7,9 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::journal::{Mark, write_atomically, write_line};
 use super::reader::{Head, Reader};
-use super::record::{Body, Record};
+use super::record::{Body, Mark, Record};
+use super::writing::{write_atomically, write_line};
 
 /// Moves the records after `from` to a side file, and puts a `rewind` record in their place. A `gap`
 /// record takes the place of earlier ones that are damaged or missing, and `on_loss` gets their steps.

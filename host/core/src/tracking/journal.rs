@@ -4,37 +4,19 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
-use serde::{Deserialize, Serialize};
 
 use super::cut::cut;
 use super::handle::Sink;
 use super::media::Media;
 use super::reader::{FORMAT, Reader, identity, journal_path};
-use super::record::{Body, Record};
+use super::record::{Body, Mark};
+use super::writing::{write_atomically, write_line};
 use crate::run::RunInfo;
-
-/// A place in one rank's journal, as a checkpoint records it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Mark {
-    /// The last record before this place.
-    pub seq: u64,
-    /// The updates made so far.
-    pub step: u64,
-    /// The epoch, from 0.
-    pub epoch: u64,
-}
-
-impl Mark {
-    /// The end of this mark's step in any journal: for a rank that has no mark of its own.
-    pub fn by_step(self) -> Self {
-        Self { seq: u64::MAX, ..self }
-    }
-}
 
 /// An open journal. Appending is one `write`: it survives SIGKILL, and waits for no disk or thread.
 pub(super) struct Journal {
@@ -160,36 +142,4 @@ impl Sink for Journal {
     fn store(&self, file_name: &str, content: &mut dyn Read) -> Result<(String, u64)> {
         self.media.store(file_name, content)
     }
-}
-
-pub(super) fn write_line(
-    mut to: impl Write,
-    Mark { seq, step, epoch }: Mark,
-    body: Body,
-    tracker: Option<&str>,
-) -> Result<()> {
-    let since_1970 = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-    let time = since_1970.as_micros() as f64 / 1e6;
-    let record = Record { seq, body, step, epoch, time, tracker: tracker.map(str::to_owned) };
-    serde_json::to_writer(&mut to, &record)?;
-    Ok(to.write_all(b"\n")?)
-}
-
-/// Replaces `target` atomically. `storage::replace` will not do: the main rank deletes its temporary
-/// files at start-up, while the other ranks are opening their journals in the same folder.
-pub(super) fn write_atomically(
-    journal: &Path,
-    target: &Path,
-    fill: impl FnOnce(&mut File) -> Result<()>,
-) -> Result<()> {
-    let temporary = journal.with_extension("partial");
-    let write = || -> Result<()> {
-        let mut file = File::create(&temporary)?;
-        fill(&mut file)?;
-        file.sync_all()?;
-        Ok(fs::rename(&temporary, target)?)
-    };
-    write()
-        .inspect_err(|_| drop(fs::remove_file(&temporary)))
-        .with_context(|| format!("cannot write {}", target.display()))
 }

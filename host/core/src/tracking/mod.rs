@@ -14,18 +14,20 @@ mod replay;
 mod scan;
 mod standalone;
 mod status;
+mod summary;
 #[cfg(test)]
 mod tests;
 mod tracker;
+mod writing;
 
 pub use attempt::{Tracking, finish_abandoned};
 pub use feeds::{Delivery, Feeds, is_delivered};
 pub use handle::{At, Sink, TrackerHandle, check_name};
-pub use journal::Mark;
 pub use position::forget;
 pub use reader::{FORMAT, Identity, find_record, has_ended, identity, journal_path, run_id};
-pub use record::{Artifact, Body, Histogram, Image, Record, Table};
+pub use record::{Artifact, Body, Histogram, Image, Mark, Record, Table};
 pub use replay::ReplayRequest;
 pub use scan::scan;
 pub use standalone::{RunFolder, Standalone, finish_if_killed};
+pub use summary::{Summary, summarise_failure, summary_time};
 pub use tracker::{Tracker, TrackerEntry, TrackerError, TrackerFactory};

@@ -109,3 +109,21 @@ pub struct Artifact {
     /// The stored copy, relative to the run folder.
     pub file: String,
 }
+
+/// A place in one rank's journal, as a checkpoint records it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mark {
+    /// The last record before this place.
+    pub seq: u64,
+    /// The updates made so far.
+    pub step: u64,
+    /// The epoch, from 0.
+    pub epoch: u64,
+}
+
+impl Mark {
+    /// The end of this mark's step in any journal: for a rank that has no mark of its own.
+    pub fn by_step(self) -> Self {
+        Self { seq: u64::MAX, ..self }
+    }
+}

@@ -10,7 +10,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{TensorFile, TensorSource, file_order, missing, write_entries};
+use super::file::{TensorFile, TensorSource, file_order, missing, write_entries};
 use crate::array::{Array, DType};
 use crate::folder::FINAL_WEIGHTS;
 
@@ -20,17 +20,6 @@ const SHARDING_INFO: &str = "DCP_SHARDING_INFO";
 #[derive(Serialize, Deserialize)]
 struct Offsets {
     saved_offsets: Vec<usize>,
-}
-
-/// Where a rank's rows lie in a tensor that is sharded along dimension 0.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Shard {
-    /// The first of them.
-    pub start: usize,
-    /// The rows of the whole tensor.
-    pub whole_rows: usize,
-    /// Whether this is the lowest of the ranks that hold these rows.
-    pub is_first_replica: bool,
 }
 
 /// Writes this rank's share: its shards, unless a lower rank has the same, and on the main rank
@@ -167,6 +156,7 @@ mod tests {
     use std::io::Seek;
 
     use super::*;
+    use crate::weights::Shard;
 
     struct Rows(Range<usize>);
 

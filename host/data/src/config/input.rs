@@ -4,9 +4,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
-use super::{
-    Files, ImagesConfig, RecordsConfig, SourceConfig, TableConfig, TextConfig, TokensConfig,
-};
+use super::SourceConfig;
+use super::files::Files;
+use super::images::ImagesConfig;
+use super::records::RecordsConfig;
+use super::table::TableConfig;
+use super::text::TextConfig;
+use super::tokens::TokensConfig;
 use crate::consistency::TARGETS;
 
 impl SourceConfig {

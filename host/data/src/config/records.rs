@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use roundpen_core::config::{Checked, require};
 use serde::{Deserialize, Serialize};
 
-use super::{Files, MAX_TOKENS};
+use super::files::Files;
+use super::tokens::MAX_TOKENS;
 
 /// Rows whose columns are numbers or lists of them. Validation and test sets take what they leave
 /// out from the training set.

@@ -4,7 +4,7 @@ use roundpen_core::config::{Checked, require};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::Files;
+use super::files::Files;
 
 /// What the labels of a table or a text file are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use roundpen_core::config::{Checked, require};
 use serde::{Deserialize, Serialize};
 
-use super::table::{check_classes, check_separators};
-use super::{Files, MAX_TOKENS, Task};
+use super::files::Files;
+use super::table::{Task, check_classes, check_separators};
+use super::tokens::MAX_TOKENS;
 
 /// Text to tokenize. Validation and test sets take what they leave out from the training set.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -3,7 +3,7 @@
 use roundpen_core::config::{Checked, require};
 use serde::{Deserialize, Serialize};
 
-use super::Files;
+use super::files::Files;
 
 /// The longest sample of tokens that a source gives.
 pub(crate) const MAX_TOKENS: usize = 1 << 24;

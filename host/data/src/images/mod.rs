@@ -21,11 +21,11 @@ use serde::{Deserialize, Serialize};
 use sha2::Digest;
 use transform::Transform;
 
-use crate::Guessing;
 use crate::batch::{check_indices, zeroed_buffer};
 use crate::bytes::in_file;
 use crate::cache::{self, Key};
 use crate::config::{ImageSize, ImagesConfig};
+use crate::options::Guessing;
 use crate::progress::Progress;
 use crate::records::Vocabulary;
 

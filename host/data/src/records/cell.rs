@@ -69,11 +69,6 @@ impl Cell<'_> {
     }
 }
 
-/// As much of the start of `text` as a message should quote.
-pub fn excerpt(text: &str) -> &str {
-    &text[..text.floor_char_boundary(60)]
-}
-
 /// The position of a row, for error messages.
 #[derive(Clone, Copy, Debug)]
 pub enum Position {

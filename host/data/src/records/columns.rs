@@ -6,9 +6,8 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, bail};
 use roundpen_core::suggest;
 
-use super::cell::excerpt;
 use crate::notes;
-use crate::spelling::fuzzy_key;
+use crate::spelling::{excerpt, fuzzy_key};
 
 /// The first column of a name, and the second if there are several.
 type Positions = (usize, Option<usize>);

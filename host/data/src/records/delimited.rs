@@ -4,13 +4,14 @@ use std::borrow::Cow;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::cell::{Cell, Position, Visit, excerpt};
+use super::cell::{Cell, Position, Visit};
+use super::dialect::FormatHints;
 use super::encoding::Utf8;
 use super::limits::check_name;
-use super::reader::FormatHints;
 use super::split::{Rows, are_empty, filled_width};
 use super::{header, quoting};
 use crate::notes;
+use crate::spelling::excerpt;
 
 /// A delimited file whose header was found.
 pub struct Delimited {

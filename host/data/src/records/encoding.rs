@@ -5,7 +5,7 @@ use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
 use encoding_rs::{Encoding, UTF_8};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-use super::reader::Dialect;
+use super::dialect::Dialect;
 use super::unpack::{self, spool};
 use crate::bytes::Bytes;
 use crate::notes;

@@ -10,12 +10,12 @@ use serde::de::{self, MapAccess, Visitor};
 use serde_json::value::RawValue;
 use serde_json::{Deserializer, Value};
 
-use super::cell::{Cell, Position, Visit, excerpt};
+use super::cell::{Cell, Position, Visit};
 use super::encoding::{Utf8, count_lines};
 use super::json_list;
 use super::limits::{MAX_ROW_BYTES, check_columns, check_name};
 use crate::notes;
-use crate::spelling::{fuzzy_key, is_padding};
+use crate::spelling::{excerpt, fuzzy_key, is_padding};
 
 /// How many objects are searched for the names of columns.
 const OBJECTS_SEARCHED: usize = 100;

@@ -6,14 +6,14 @@ use anyhow::{Result, bail, ensure};
 use roundpen_core::suggest;
 use serde::{Deserialize, Serialize};
 
-use super::cell::{Cell, excerpt};
+use super::cell::Cell;
 use super::numbers::NumberFormat;
 use super::reader::Records;
 use super::vocabulary::{Vocabulary, means_missing};
 use crate::batch::IGNORE_INDEX;
 use crate::config::Task;
 use crate::notes;
-use crate::spelling::canonical;
+use crate::spelling::{canonical, excerpt};
 use crate::tensors::ElementType;
 
 /// Whether `value` stands for "no label": Hugging Face's -1, or PyTorch's -100.

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::cell::excerpt;
+use crate::spelling::excerpt;
 
 /// The most columns of a file, and the most values of `x` in a sample.
 pub const MAX_COLUMNS: usize = 1_000_000;

@@ -3,6 +3,7 @@
 mod cell;
 mod columns;
 mod delimited;
+mod dialect;
 mod encoding;
 mod header;
 mod json;
@@ -14,17 +15,17 @@ mod parquet;
 mod parquet_lists;
 mod quoting;
 mod reader;
-mod sharded;
 mod split;
 mod task;
 mod unpack;
 mod vocabulary;
 
-pub use cell::{Cell, Position, excerpt};
+pub use cell::{Cell, Position};
 pub use columns::ColumnIndex;
+pub use dialect::{Dialect, FormatHints};
 pub use encoding::Utf8;
 pub use labels::{LabelWriter, Labels, Unlabelled};
 pub use numbers::NumberFormat;
-pub use reader::{Dialect, Document, FormatHints, Records};
+pub use reader::{Document, Records};
 pub use task::Target;
 pub use vocabulary::Vocabulary;

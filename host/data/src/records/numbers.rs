@@ -5,9 +5,10 @@
 
 use anyhow::{Result, bail, ensure};
 
-use super::cell::{Cell, excerpt};
+use super::cell::Cell;
 use super::limits::MAX_NAME_BYTES;
 use super::reader::Records;
+use crate::spelling::excerpt;
 
 /// What the text of a number can mean.
 #[derive(Clone, Copy, Debug, PartialEq)]

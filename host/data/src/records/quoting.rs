@@ -7,9 +7,10 @@ use std::borrow::Cow;
 
 use anyhow::{Result, bail};
 
-use super::cell::{Position, excerpt};
+use super::cell::Position;
 use super::split::{Rows, filled_width};
 use crate::notes;
+use crate::spelling::excerpt;
 
 /// Whether the rows after `header`, which has just read `width` cells, use quoting. Refuses a file
 /// that makes sense both ways, with different rows.

@@ -1,49 +1,23 @@
-//! Tells the formats apart, and reads each through one interface.
+//! Tells the formats apart, and reads one file or several shards through one interface.
 
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use serde::Serialize;
 
-use super::cell::{Position, Visit, excerpt};
+use super::cell::{Position, Visit};
 use super::columns::ColumnIndex;
 use super::delimited::Delimited;
+use super::dialect::{Dialect, FormatHints};
 use super::encoding::Utf8;
 use super::json::Json;
 use super::parquet::{self, Parquet};
-use super::sharded::Sharded;
-use super::unpack;
 use crate::bytes::Bytes;
+use crate::notes;
+use crate::shards::Shards;
+use crate::spelling::excerpt;
 
-/// How a text file is to be read. What is `None` is detected.
-#[derive(Clone, Default, Serialize)]
-pub struct Dialect {
-    pub delimiter: Option<char>,
-    /// Whether quotes enclose cells.
-    pub quoting: Option<bool>,
-    pub encoding: Option<String>,
-    /// What a file that is not UTF-8 is taken for, in place of a guess.
-    pub training_encoding: Option<String>,
-    /// Whether an empty row among the data is visited, as a prediction needs it to be.
-    pub keeps_empty_rows: bool,
-}
-
-/// What the path and the run file say about a file's format.
-pub struct FormatHints<'a> {
-    /// In lower case, and without that of a compression.
-    pub(super) extension: String,
-    pub(super) dialect: &'a Dialect,
-}
-
-impl<'a> FormatHints<'a> {
-    /// The hints for the file at `path`.
-    pub fn new(path: &Path, dialect: &'a Dialect) -> Self {
-        let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-        let mut extensions = name.split_once('.').map_or("", |split| split.1).rsplit('.');
-        let extension = extensions.find(|part| !unpack::EXTENSIONS.contains(part));
-        Self { extension: extension.unwrap_or_default().into(), dialect }
-    }
-}
+/// How many different notes the shards after the first may add to the log.
+const MAX_NOTES: usize = 10;
 
 /// A file of rows.
 pub enum Records {
@@ -88,6 +62,25 @@ impl Document {
 }
 
 impl Records {
+    /// The rows of all `shards`, in order. A header row has one of the `wanted` names.
+    pub fn of_shards(shards: &Shards, dialect: &Dialect, wanted: &[&str]) -> Result<Self> {
+        let wanted = wanted.iter().map(|&name| name.to_owned()).collect();
+        let mut format = Format { dialect: dialect.clone(), wanted };
+        let (path, bytes) = shards.first();
+        let first = shards.in_shard(path, || format.open(path, bytes))?;
+        if shards.iter().len() == 1 {
+            return Ok(first);
+        }
+        format.dialect.training_encoding =
+            first.legacy_encoding().or(format.dialect.training_encoding);
+        Ok(Self::Sharded(Box::new(Sharded { first, shards: shards.clone(), format })))
+    }
+
+    /// The file that gives the columns.
+    pub fn first_shard(&self) -> &Self {
+        if let Self::Sharded(shards) = self { &shards.first } else { self }
+    }
+
     /// The name of each column; empty for one to skip.
     pub fn columns(&self) -> &[String] {
         match self {
@@ -130,5 +123,61 @@ impl Records {
     /// Adds the row and column to any error in reading a cell.
     pub fn at<T>(&self, position: Position, column: usize, read: Result<T>) -> Result<T> {
         read.with_context(|| format!("{position}, column \"{}\"", excerpt(&self.columns()[column])))
+    }
+}
+
+/// Shards whose columns are those of the first. The others have them by name, in any order.
+pub struct Sharded {
+    first: Records,
+    /// The others are opened one at a time, since each may hold a file or a decompressed copy.
+    shards: Shards,
+    format: Format,
+}
+
+/// What opening a shard needs to know.
+struct Format {
+    dialect: Dialect,
+    wanted: Vec<String>,
+}
+
+impl Format {
+    fn open(&self, path: &Path, bytes: &Bytes) -> Result<Records> {
+        let hints = FormatHints::new(path, &self.dialect);
+        let wanted: Vec<&str> = self.wanted.iter().map(String::as_str).collect();
+        Document::open(path, bytes, &hints, &wanted)?.into_records(&hints, &wanted)
+    }
+}
+
+impl Sharded {
+    /// Visits each row's cells at `columns`, which are positions in the first shard.
+    fn for_each(&self, columns: &[usize], visit: Visit) -> Result<()> {
+        let (mut shard, mut logged) = (0, Vec::new());
+        self.shards.for_each(|path, bytes| {
+            shard += 1;
+            let (later, notes) =
+                notes::collect(|| (shard > 1).then(|| self.format.open(path, bytes)));
+            for note in notes {
+                if logged.len() < MAX_NOTES && !logged.contains(&note) {
+                    note.about(&format!("shard {shard}, and perhaps later ones")).emit();
+                    logged.push(note);
+                }
+            }
+            let later = later.transpose()?;
+            let records = later.as_ref().unwrap_or(&self.first);
+            let index = ColumnIndex::new(records.columns());
+            let find = |&at: &usize| match (&*self.first.columns()[at], records.columns().get(at)) {
+                (name, found) if name.is_empty() || found.is_some_and(|found| found == name) => {
+                    Ok(at)
+                }
+                (name, _) => index.require(name),
+            };
+            let columns: Vec<usize> = columns.iter().map(find).collect::<Result<_>>()?;
+            records.for_each(&columns, &mut |position, cells| {
+                let (Position::Row { line, .. }
+                | Position::Line(line)
+                | Position::Shard { line, .. }) = position;
+                visit(Position::Shard { shard, line }, cells)
+            })
+        })
     }
 }

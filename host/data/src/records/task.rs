@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, bail, ensure};
 
-use super::cell::{Cell, Position, excerpt};
+use super::cell::{Cell, Position};
 use super::labels::{Labels, marks_no_label};
 use super::numbers::NumberFormat;
 use super::reader::Records;
 use super::vocabulary::means_missing;
-use crate::Guessing;
 use crate::config::Task;
 use crate::notes;
-use crate::spelling::fuzzy_key;
+use crate::options::Guessing;
+use crate::spelling::{excerpt, fuzzy_key};
 
 /// The most distinct labels that are counted, so that memory does not grow with the samples.
 const MAX_CLASSES: usize = 1 << 16;

@@ -6,15 +6,18 @@ use std::io::Write;
 use anyhow::{Result, anyhow, bail, ensure};
 
 use super::features::{self, Feature};
-use super::{Inherited, selection};
+use super::inherited::Inherited;
+use super::selection;
 use crate::cache::Part;
 use crate::config::{Missing, TableConfig};
+use crate::notes;
+use crate::options::ReadOptions;
 use crate::records::limits::MAX_COLUMNS;
 use crate::records::{
     Cell, ColumnIndex, LabelWriter, Labels, NumberFormat, Position, Records, Target, Unlabelled,
-    Vocabulary, excerpt,
+    Vocabulary,
 };
-use crate::{ReadOptions, notes};
+use crate::spelling::excerpt;
 
 /// One table's conversion.
 pub struct Conversion<'a> {

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::config::Missing;
 use crate::notes;
 use crate::records::limits::MAX_COLUMNS;
-use crate::records::{Cell, NumberFormat, Records, excerpt};
-use crate::spelling::fuzzy_key;
+use crate::records::{Cell, NumberFormat, Records};
+use crate::spelling::{excerpt, fuzzy_key};
 
 /// The most categories of one column.
 const MAX_CATEGORIES: usize = 10_000;

@@ -5,6 +5,7 @@
 
 mod convert;
 mod features;
+mod inherited;
 mod selection;
 
 use std::sync::Arc;
@@ -12,25 +13,16 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use convert::Conversion;
 use features::Feature;
+pub use inherited::Inherited;
 use roundpen_core::array::Array;
 use roundpen_core::data::{Batch, Dataset, Field, RngKey};
-use serde::{Deserialize, Serialize};
 
-use crate::config::{Missing, TableConfig};
-use crate::records::{Dialect, Labels, Records};
+use crate::config::TableConfig;
+use crate::notes;
+use crate::options::ReadOptions;
+use crate::records::{Dialect, Records};
 use crate::shards::Shards;
 use crate::tensors::{ElementType, Layout, MappedTensor, Tensors};
-use crate::{ReadOptions, notes};
-
-/// What later tables inherit from the run's first.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Inherited {
-    features: Vec<Feature>,
-    target: Option<(String, Labels)>,
-    missing: Option<Missing>,
-    /// The file's encoding, unless it is UTF-8 or UTF-16.
-    encoding: Option<String>,
-}
 
 /// Opens a table that inherits from `first`, or fills `first` in if that is empty.
 pub fn open(

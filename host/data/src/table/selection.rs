@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use anyhow::{Result, ensure};
 
-use super::Inherited;
+use super::inherited::Inherited;
 use crate::config::TableConfig;
+use crate::notes;
+use crate::options::Guessing;
 use crate::records::{ColumnIndex, Records};
 use crate::spelling::fuzzy_key;
-use crate::{Guessing, notes};
 
 /// The feature columns of a run's first table: those that `features` lists, or else all but the
 /// target, the ignored ones and those that describe no sample.

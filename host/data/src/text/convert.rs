@@ -9,12 +9,13 @@ use super::special::{Arrangement, SpecialIds};
 use super::writers::{PackWriter, SampleWriter};
 use crate::cache::Part;
 use crate::config::{Task, TextConfig};
+use crate::notes;
+use crate::options::ReadOptions;
 use crate::progress::Progress;
 use crate::records::{
     Cell, Dialect, LabelWriter, Labels, NumberFormat, Records, Target, Unlabelled,
 };
 use crate::shards::Shards;
-use crate::{ReadOptions, notes};
 
 /// What the samples of a text dataset are.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -24,10 +24,11 @@ use crate::batch::{IGNORE_INDEX, check_indices};
 use crate::bytes::Bytes;
 use crate::cache::Key;
 use crate::config::{Files, TextConfig};
+use crate::notes;
+use crate::options::{Guessing, ReadOptions};
 use crate::records::Dialect;
 use crate::shards::Shards;
 use crate::tensors::{Layout, MappedTensor, ShardedTensor};
-use crate::{Guessing, ReadOptions, notes};
 
 /// For each labelled sample the index holds two `u64`: where its ids end, and where its second
 /// segment starts.

@@ -3,9 +3,10 @@
 use anyhow::{Error, Result};
 use roundpen_sandbox::FaultKind;
 
-use super::rule::{Finding, Rule};
+use super::rule::Rule;
 use super::shared::{CALL_ORDER, CONFIGURE, GRANTS_FIX};
 use super::subject::{fault_kind, is_refusal};
+use super::verdict::Finding;
 
 /// What Python and JavaScript say of a name that does not exist.
 const WRONG_NAMES: [&str; 7] = [

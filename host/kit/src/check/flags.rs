@@ -1,16 +1,13 @@
 //! The flags that steer a check, and the files that they name.
 
-use std::fs::{self, File};
-use std::io::Write;
+use std::fs::{self};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use roundpen_sandbox::{Plugin, ServiceTraits};
-use serde_json::{Value, json};
+use roundpen_sandbox::ServiceTraits;
+use serde_json::Value;
 
 use super::mock::Script;
-use super::subject::Subject;
-use crate::assets;
 
 /// The flags of `plugin check` that say what is checked, and against which server.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -61,37 +58,5 @@ impl CheckFlags {
         };
         let named = |path| read(path).with_context(|| format!("--mock {}", path.display()));
         self.mock.as_deref().map(named).transpose()
-    }
-
-    pub(super) fn request_log(&self, subject: &Subject) -> Result<Option<RequestLog>> {
-        let Some(path) = self.requests.clone() else { return Ok(None) };
-        assets::write(&path, "")?;
-        let file = File::options().append(true).open(&path)?;
-        if let Some(server) = &subject.server {
-            server.enable_request_log();
-        }
-        Ok(Some(RequestLog { path, file, plugin: subject.plugin().ok() }))
-    }
-}
-
-/// The file that `--requests` names.
-pub(super) struct RequestLog {
-    path: PathBuf,
-    file: File,
-    /// Knows the secrets to leave out. One that cannot be configured sends nothing.
-    plugin: Option<Plugin>,
-}
-
-impl RequestLog {
-    /// Adds the requests since the last call, which `rule` has caused.
-    pub fn write(&mut self, rule: &str, subject: &Subject) -> Result<()> {
-        let (Some(server), Some(plugin)) = (&subject.server, &self.plugin) else { return Ok(()) };
-        for exchange in server.take_log() {
-            let mut line = json!({ "rule": rule });
-            line.as_object_mut().into_iter().for_each(|line| line.extend(exchange.to_json()));
-            writeln!(self.file, "{}", plugin.mask(line.to_string()))
-                .with_context(|| format!("cannot write {}", self.path.display()))?;
-        }
-        Ok(())
     }
 }

@@ -4,17 +4,21 @@
 //! server that such a run talks to, and `output` reads what it wrote and sent.
 
 mod advice;
+mod decode;
 mod flags;
 mod hook;
 mod mock;
 mod output;
 mod report;
+mod request_log;
 mod rule;
+mod run_id;
 mod samples;
 mod scheduler;
 mod shared;
 mod subject;
 mod tracker;
+mod verdict;
 
 use std::time::Instant;
 
@@ -25,9 +29,12 @@ use roundpen_core::config::PluginConfig;
 use roundpen_core::plugin::Kind;
 use roundpen_core::suggest;
 use roundpen_sandbox::{FaultKind, Sandbox};
-use rule::{Rule, Verdict};
+use rule::Rule;
 pub(crate) use subject::Subject;
 use subject::fault_kind;
+use verdict::Verdict;
+
+use self::request_log::RequestLog;
 
 /// The rules for one kind of plugin, in the order that they run.
 fn rules(kind: Kind) -> Vec<Rule> {
@@ -77,7 +84,8 @@ pub(crate) fn check_with(plugin: &PluginConfig, flags: &CheckFlags) -> Result<Re
 
     let mut report = Report::new(plugin, &component);
     let subject = Subject::with_flags(component, plugin, flags)?;
-    let mut request_log = flags.request_log(&subject)?;
+    let mut request_log =
+        flags.requests.as_deref().map(|path| RequestLog::create(path, &subject)).transpose()?;
     let mut blocked = None;
     for rule in rules {
         let began = Instant::now();

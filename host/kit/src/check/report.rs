@@ -8,7 +8,8 @@ use roundpen_sandbox::Component;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::rule::{Rule, Verdict};
+use super::rule::Rule;
+use super::verdict::Verdict;
 
 /// What a check found.
 #[derive(Clone, Debug)]

@@ -6,10 +6,11 @@ use roundpen_core::plugin::{Plan, Scheduler};
 use roundpen_sandbox::Plugin;
 
 use super::advice::is_deliberate;
-use super::rule::{Rule, Verdict};
+use super::rule::Rule;
 use super::samples::{self, LONG_RUN, NON_FINITE, val_loss};
 use super::shared;
 use super::subject::{Subject, is_refusal};
+use super::verdict::Verdict;
 
 pub(super) const RULES: &[Rule] = &[
     Rule {

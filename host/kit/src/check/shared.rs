@@ -5,8 +5,9 @@ use roundpen_core::config::Size;
 use roundpen_sandbox::Plugin;
 use serde_json::{Value, json};
 
-use super::rule::{Rule, Verdict};
+use super::rule::Rule;
 use super::subject::{Subject, is_refusal};
+use super::verdict::Verdict;
 
 pub const CONFIGURE: &str = "configure";
 pub const CALL_ORDER: &str = "call-order";

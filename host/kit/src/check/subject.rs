@@ -1,5 +1,6 @@
 //! The plugin under check, with the config, grants and mock server that every rule gives it.
 
+use std::any::Any;
 use std::cell::OnceCell;
 use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
@@ -16,11 +17,9 @@ use tempfile::TempDir;
 
 use super::flags::CheckFlags;
 use super::mock::{MockServer, Script, example_origin};
-use super::rule::Verdict;
-use super::tracker::Baseline;
+use super::run_id::RUN_ID;
+use super::verdict::Verdict;
 
-/// The id of every run that reaches no real service, so that runs can be compared.
-pub const RUN_ID: &str = "c0ffeeabcdef9fedcba8badcafe7dead";
 /// The plugin's name in every made-up run, and so that of its folder.
 pub const PLUGIN_NAME: &str = "checked";
 /// The value of a credential that the plugin's description gives none for.
@@ -31,8 +30,8 @@ pub struct Subject {
     pub description: Description,
     pub config: PluginConfig,
     pub server: Option<MockServer>,
-    /// What straight runs of a tracker gave, which several rules compare with.
-    pub(super) baseline: OnceCell<Baseline>,
+    /// What straight runs gave, which several rules compare with. Its type depends on the kind.
+    baseline: OnceCell<Box<dyn Any>>,
     /// The variables that it asks for and the author has not granted, with their values here.
     variables: Vec<(String, Option<String>)>,
     /// Whether the author has granted a real origin, whose requests the check cannot see.
@@ -146,6 +145,18 @@ impl Subject {
     pub fn plugin_with(&self, config: &PluginConfig) -> Result<Plugin> {
         let plugin = Plugin::simulated(&self.component, config, &self.variables);
         plugin.inspect(Plugin::hide_log).map_err(without_name)
+    }
+
+    /// The result of `measure`, which runs at the first call alone.
+    pub fn baseline<T: Any>(&self, measure: impl FnOnce(&Self) -> Result<T>) -> Result<&T> {
+        let baseline = match self.baseline.get() {
+            Some(baseline) => baseline,
+            None => {
+                let measured = Box::new(measure(self)?);
+                self.baseline.get_or_init(|| measured)
+            }
+        };
+        baseline.downcast_ref().context("its baseline is that of another kind of plugin")
     }
 
     /// The metrics that its config names, which a made-up run must have.

@@ -3,14 +3,14 @@
 mod reading;
 mod selection;
 
-use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::fs::{self};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use roundpen_core::storage;
-use roundpen_report_page::{Budget, DOCTYPE, page};
+use roundpen_report_page::{Budget, page};
 
 use crate::command::print_line;
 
@@ -80,17 +80,8 @@ fn check_replaceable(output: &Path) -> Result<()> {
         "--output {shown} is no plain file; name one such as report.html, or - to print the page"
     );
     ensure!(
-        metadata.len() == 0 || is_page(output),
+        metadata.len() == 0 || selection::is_page(output),
         "--output {shown} exists and is no HTML page; choose another name, or remove it"
     );
     Ok(())
-}
-
-fn is_page(path: &Path) -> bool {
-    let mut start = [0; DOCTYPE.len()];
-    let mut begins_as_one = || {
-        File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
-            && start == DOCTYPE.as_bytes()
-    };
-    path.is_file() && (path.extension().is_some_and(|end| end == "html") || begins_as_one())
 }

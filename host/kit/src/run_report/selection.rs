@@ -1,10 +1,13 @@
 //! Which runs the arguments name, and what the page calls each.
 
 use std::fs;
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use roundpen_core::tracking::{self, Identity};
+use roundpen_report_page::DOCTYPE;
 
 /// A run on the page.
 pub struct Run {
@@ -19,7 +22,7 @@ pub struct Run {
 pub fn select(folders: &[PathBuf]) -> Result<Vec<Run>> {
     let (mut runs, mut real_paths) = (Vec::new(), Vec::new());
     // `runs/*` also matches a page that was written there before.
-    for folder in folders.iter().filter(|folder| !super::is_page(folder)) {
+    for folder in folders.iter().filter(|folder| !is_page(folder)) {
         let real = folder.canonicalize();
         let real =
             real.with_context(|| format!("cannot read the run folder {}", folder.display()))?;
@@ -59,6 +62,15 @@ fn distinct_end(path: &Path, all: &[PathBuf]) -> PathBuf {
     let is_distinct =
         |end: &PathBuf| all.iter().all(|other| other == path || !other.ends_with(end));
     ends.find(is_distinct).unwrap_or_else(|| path.into())
+}
+
+pub fn is_page(path: &Path) -> bool {
+    let mut start = [0; DOCTYPE.len()];
+    let mut begins_as_one = || {
+        File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
+            && start == DOCTYPE.as_bytes()
+    };
+    path.is_file() && (path.extension().is_some_and(|end| end == "html") || begins_as_one())
 }
 
 #[cfg(test)]

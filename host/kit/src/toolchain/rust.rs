@@ -8,7 +8,8 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use wit_component::ComponentEncoder;
 
-use super::{BuildFailed, find, require_success, run, std_io};
+use super::programs::{BuildFailed, find, require_success, run};
+use super::std_io;
 use crate::project::{Language, declared_target};
 
 /// The default target, for which `std` does no I/O.

@@ -1,14 +1,14 @@
 //! Builds a Python, JavaScript or TypeScript plugin, with the project's own copy of the SDK.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use roundpen_core::plugin::Kind;
 use serde_json::Value;
 
-use super::{find, find_toolchain, require_success, run};
+use super::programs::{find, require_success, run};
 use crate::assets;
 use crate::project::{Language, declared_kind};
 
@@ -21,7 +21,7 @@ pub fn build(project: &Path, language: Language, scratch: &Path) -> Result<Vec<u
     let kind = declared_kind(project, language)?;
     let source = project.join(language.source());
     ensure!(source.is_file(), "{} is missing; it holds the plugin's code", source.display());
-    let mut tool = Command::new(find_toolchain(language, project)?);
+    let mut tool = Command::new(find_compiler(language, project)?);
     match language {
         Language::Python => python_arguments(&mut tool, project, kind, scratch)?,
         _ => javascript_arguments(&mut tool, project, &source, kind, scratch)?,
@@ -128,4 +128,23 @@ fn javascript_arguments(
     // The SDK's `fetch` uses the contract's `http`, whose errors have words.
     tool.args(["--disable", "http", "--disable", "fetch-event", "--out"]);
     Ok(())
+}
+
+/// The program that builds a plugin in Python, JavaScript or TypeScript.
+pub fn find_compiler(language: Language, folder: &Path) -> Result<PathBuf> {
+    match language {
+        Language::Python => find("componentize-py", Some(folder.join(".venv/bin"))).context(
+            "Python plugins need componentize-py. Install it with `pip install componentize-py`",
+        ),
+        _ => {
+            find("node", None).context(
+                "JavaScript plugins need Node.js 22 or later and jco. Install the first with \
+                 `conda install -c conda-forge nodejs`, then run `npm install` in the plugin's folder",
+            )?;
+            find("jco", Some(folder.join("node_modules/.bin"))).context(
+                "JavaScript plugins need jco. Run `npm install` in the plugin's folder, or \
+                 `npm install -g @bytecodealliance/jco`",
+            )
+        }
+    }
 }

@@ -1,5 +1,6 @@
 //! One pass over a dataset: the order of its samples, this rank's share, and the position.
 
+mod batching;
 mod prefetch;
 mod sampler;
 mod stream;
@@ -7,14 +8,13 @@ mod stream;
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
-use serde::{Deserialize, Serialize};
-
+pub(crate) use batching::Batching;
 use prefetch::Prefetch;
-use roundpen_core::config::Amount;
 use roundpen_core::data::{Batch, Contents, Dataset, Loader, RngKey, Staged, Uploader};
 use roundpen_core::profile::Profiler;
 use roundpen_core::ranks::Ranks;
 use sampler::Sampler;
+use serde::{Deserialize, Serialize};
 use stream::{Stream, StreamReader};
 
 /// How far a pass has come. Samples are counted over all ranks, so that the position stays valid
@@ -31,26 +31,6 @@ pub(crate) enum Position {
         batches: u64,
         ranks: usize,
     },
-}
-
-/// How a dataset is cut into batches.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Batching {
-    pub batch_size: usize,
-    pub shuffle: bool,
-    pub drop_last: bool,
-    pub limit: Amount,
-    /// Whether a rank without samples runs the model on a stand-in batch, which counts for nothing.
-    pub stand_ins: bool,
-}
-
-impl Batching {
-    /// The batches of a whole pass over that many rows.
-    pub fn batches(&self, rows: usize) -> u64 {
-        let all =
-            if self.drop_last { rows / self.batch_size } else { rows.div_ceil(self.batch_size) };
-        self.limit.of(all as u64).min(all as u64)
-    }
 }
 
 /// Warns of the first batch without samples that a run's streams give.
@@ -214,6 +194,8 @@ fn read_ahead(
 
 #[cfg(test)]
 mod tests {
+    use roundpen_core::config::Amount;
+
     use super::*;
 
     #[test]

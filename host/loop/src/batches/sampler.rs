@@ -6,7 +6,7 @@ use roundpen_core::data::RngKey;
 use roundpen_core::random::Random;
 use roundpen_core::ranks::Ranks;
 
-use super::Batching;
+use super::batching::Batching;
 
 #[derive(Clone, Copy)]
 pub(super) struct Sampler {

@@ -8,7 +8,7 @@ use roundpen_core::config::Amount;
 use roundpen_core::data::{BatchStream, ResumableStream, Staged};
 use roundpen_core::ranks::Ranks;
 
-use super::Batching;
+use super::batching::Batching;
 
 pub(super) enum Stream {
     /// It begins at its start, so a resume reads and drops the batches that were used.

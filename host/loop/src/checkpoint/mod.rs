@@ -12,4 +12,4 @@ pub(crate) use directory::{
 pub use directory::{has_any, load_weights, newest};
 pub use format::Checkpoint;
 pub(crate) use format::write_shards;
-pub(crate) use saved::{LoopState, PluginStates, RankState, Saved};
+pub(crate) use saved::{LoopState, PendingValidation, PluginStates, RankState, Saved};

@@ -2,16 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
-
 use roundpen_core::config::{Flat, is_default};
-use roundpen_core::plugin::Arrays;
+use roundpen_core::plugin::{Arrays, Requests};
 use roundpen_core::progress::Progress;
 use roundpen_core::storage::Bytes;
 use roundpen_core::tracking::Mark;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::batches::Position;
-use crate::interruption::PendingValidation;
+use crate::cadence::EpochPosition;
 use crate::metric_log::LogState;
 use crate::schedulers::ScheduleState;
 use crate::stop::StopState;
@@ -92,4 +91,13 @@ impl<'de> Deserialize<'de> for PluginStates {
         let states = BTreeMap::<String, Bytes>::deserialize(deserializer)?.into_iter();
         Ok(Self(states.map(|(name, Bytes(state))| (name, state)).collect()))
     }
+}
+
+/// Where the loop stood when it began a validation after an update.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct PendingValidation {
+    pub at: EpochPosition,
+    pub requests: Requests,
+    /// For each scheduler, the steps that wait for this validation.
+    pub waiting_steps: Vec<u64>,
 }

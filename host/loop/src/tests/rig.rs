@@ -5,17 +5,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
+use roundpen_core::config::{OptimizerConfig, PluginConfig, TrainingConfig, flatten};
+use roundpen_core::data::{Contents, Dataset, Source, Sources};
+use roundpen_core::metrics::Metrics;
+use roundpen_core::plugin::{Event, EventKind, Hook, Requests, Response, Scheduler, Subscription};
+use roundpen_core::ranks::Ranks;
+use roundpen_core::tracking::{Body, Record, Summary};
 
 use super::fakes::{FakeEngine, Halve, Numbers, ThreadRank, batch_of};
 use crate::checkpoint::{self, Checkpoint};
 use crate::{CheckpointConfig, Plugins, Session, Setup, check_resume};
-use roundpen_core::config::{OptimizerConfig, PluginConfig, TrainingConfig, flatten};
-use roundpen_core::data::{Contents, Dataset, Source, Sources};
-use roundpen_core::folder::Summary;
-use roundpen_core::metrics::Metrics;
-use roundpen_core::plugin::{Event, EventKind, Hook, Requests, Response, Scheduler, Subscription};
-use roundpen_core::ranks::Ranks;
-use roundpen_core::tracking::{Body, Record};
 
 /// What a test's hook answers to an event on a rank.
 pub type Script = Arc<dyn Fn(&Event<'_>, usize) -> Response + Send + Sync>;

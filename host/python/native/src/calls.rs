@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 
 use anyhow::{Result, anyhow};
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 pub use roundpen_track::value_error;
 
@@ -43,4 +44,8 @@ fn keep(error: PyErr) {
 fn describe(py: Python<'_>, error: &PyErr) -> PyResult<String> {
     let describe = py.import("roundpen._errors")?.getattr("describe")?;
     describe.call1((error.clone_ref(py).into_value(py),))?.extract()
+}
+
+pub fn runtime_error(error: anyhow::Error) -> PyErr {
+    PyRuntimeError::new_err(format!("{error:#}"))
 }

@@ -7,6 +7,7 @@ mod calls;
 mod data;
 mod model;
 mod optimizer;
+mod peers;
 mod rank;
 mod settings;
 mod supply;
@@ -23,7 +24,9 @@ mod roundpen_python {
     use roundpen_sandbox::Sandbox;
 
     #[pymodule_export]
-    use crate::rank::{Interrupt, Peers, Rank, launched_as};
+    use crate::peers::Peers;
+    #[pymodule_export]
+    use crate::rank::{Interrupt, Rank, launched_as};
     #[pymodule_export]
     use crate::settings::Settings;
     use crate::supply::Job;

@@ -5,25 +5,20 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
-use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use roundpen::guest::{Guest, NotStarted};
 use roundpen_core::array::NamedArrays;
-use roundpen_core::folder::Summary;
-use roundpen_core::ranks::Ranks;
+use roundpen_core::tracking::Summary;
 use roundpen_loop::{Session, Split};
 use roundpen_run::{Resume, Weights};
 use roundpen_torch::{NamedTensors, to_tensor};
 
-use crate::calls::{self, call, value_error};
+use crate::calls::{self, call, runtime_error, value_error};
+use crate::peers::Peers;
 use crate::settings::Settings;
 use crate::supply::{Job, describe};
 use crate::tensors;
-
-fn runtime_error(error: anyhow::Error) -> PyErr {
-    PyRuntimeError::new_err(format!("{error:#}"))
-}
 
 /// This process's rank and the number of ranks, if a launcher has started it.
 #[pyfunction]
@@ -45,21 +40,6 @@ impl Interrupt {
 
     fn set(&self) {
         self.0.store(true, Ordering::SeqCst);
-    }
-}
-
-/// The other ranks.
-#[pyclass(frozen)]
-pub struct Peers(pub Arc<dyn Ranks>);
-
-#[pymethods]
-impl Peers {
-    fn all_gather(&self, py: Python<'_>, message: &[u8]) -> PyResult<Vec<Vec<u8>>> {
-        py.detach(|| self.0.all_gather(message)).map_err(runtime_error)
-    }
-
-    fn has_failure(&self, py: Python<'_>) -> bool {
-        py.detach(|| self.0.check().is_err())
     }
 }
 

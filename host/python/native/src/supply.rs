@@ -15,7 +15,7 @@ use crate::calls::{call, value_error};
 use crate::data;
 use crate::model::PythonModel;
 use crate::optimizer::{PythonOptimizer, PythonScheduler};
-use crate::rank::Peers;
+use crate::peers::Peers;
 use crate::settings::Settings;
 
 pub struct Job(pub Py<PyAny>);

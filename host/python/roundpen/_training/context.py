@@ -11,6 +11,9 @@ import torch
 from roundpen._current import Current
 from roundpen._errors import SettingsError, describe
 
+Values = dict[str, float]
+"""What schedulers may set in a parameter group: `lr`, `momentum` and `weight_decay`."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Seat:

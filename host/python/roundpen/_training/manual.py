@@ -6,18 +6,14 @@ scale, so that the model can read or change gradients before it steps, as SAM do
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 
 from roundpen._errors import RunError, SettingsError
-from roundpen._training.context import Context
-
-if TYPE_CHECKING:
-    from roundpen._training.optimizers import Optimizer, Values
-    from roundpen._training.schedulers import Scheduler
+from roundpen._training.context import Context, Values
 
 OUTCOME = ""
 """The output by which the host learns whether the step's gradients were finite."""
@@ -27,6 +23,23 @@ Move = tuple[str, float | None, bool]
 
 # As in the host, whose scale follows torch.amp.GradScaler.
 _INITIAL_SCALE, _MIN_SCALE, _MAX_SCALE, _GROWTH_INTERVAL = 2.0**16, 2.0**-8, 2.0**32, 2000
+
+
+class Optimizer(Protocol):
+    """What manual optimization needs of one of the run's optimizers."""
+
+    optimizer: torch.optim.Optimizer
+    parameters: list[torch.Tensor]
+    known: list[Values]
+
+    def read(self) -> list[Values]: ...
+    def write(self, values: list[Values]) -> None: ...
+    def prepare_gradients(self) -> None: ...
+
+
+class Scheduler(Protocol):
+    name: str
+    scheduler: Any
 
 
 class Manual(contextlib.ExitStack):
@@ -40,11 +53,11 @@ class Manual(contextlib.ExitStack):
             )
         self.scales = self.trainer["precision"] == "16-mixed"
         self.scale, self.streak = _INITIAL_SCALE if self.scales else 1.0, 0
-        self.optimizers: list[Optimizer] = []
+        self.optimizers: Sequence[Optimizer] = []
         self.moves: list[Move] = []
         self.is_in_step = self.is_in_backward = self.skips_updates = self.has_failed = False
 
-    def adopt(self, optimizers: "list[Optimizer]", schedulers: "list[Scheduler]") -> None:
+    def adopt(self, optimizers: Sequence[Optimizer], schedulers: Sequence[Scheduler]) -> None:
         """Gives the model its optimizers and schedulers, and watches what it does with them."""
         current, self.optimizers = self.context.current, optimizers
         current.backward = self.backward
@@ -157,7 +170,7 @@ class Manual(contextlib.ExitStack):
             )
 
     def _update(
-        self, optimizer: "Optimizer", step: Callable[..., Any], *closure: Any, **options: Any
+        self, optimizer: Optimizer, step: Callable[..., Any], *closure: Any, **options: Any
     ) -> Any:
         if self.skips_updates:
             return None
@@ -174,7 +187,7 @@ class Manual(contextlib.ExitStack):
         self.moves.append((name, None, True))
         return step(*arguments, **options)
 
-    def take_moves(self) -> "tuple[list[Values], list[Move]]":
+    def take_moves(self) -> tuple[list[Values], list[Move]]:
         """Each group's values as they are now, and the schedulers' steps since the last call."""
         moves = list(self.moves)
         self.moves.clear()
@@ -182,7 +195,7 @@ class Manual(contextlib.ExitStack):
             optimizer.known = optimizer.read()
         return [values for optimizer in self.optimizers for values in optimizer.known], moves
 
-    def set_groups(self, values: "list[Values]") -> None:
+    def set_groups(self, values: list[Values]) -> None:
         for optimizer in self.optimizers:
             count = len(optimizer.known)
             optimizer.write(values[:count])

@@ -8,11 +8,8 @@ import torch.distributed as dist
 
 from roundpen._errors import SettingsError
 from roundpen._training import seeds
-from roundpen._training.context import dump
+from roundpen._training.context import Values, dump
 from roundpen._training.model import Model
-
-Values = dict[str, float]
-"""What schedulers may set in a parameter group: `lr`, `momentum` and `weight_decay`."""
 
 _ELEMENTWISE = [
     "SGD",

@@ -8,8 +8,8 @@ import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from roundpen._errors import SettingsError
-from roundpen._training.context import dump
-from roundpen._training.optimizers import Optimizer, Values
+from roundpen._training.context import Values, dump
+from roundpen._training.optimizers import Optimizer
 
 _KEYS = {"scheduler", "interval", "frequency", "monitor", "strict", "name", "reduce_on_plateau"}
 

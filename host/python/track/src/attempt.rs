@@ -11,8 +11,9 @@ use roundpen_core::logging::{self, Audience};
 use roundpen_core::run::{RunInfo, Status};
 use roundpen_core::tracking::{RunFolder, Standalone};
 
+use crate::error::value_error;
 use crate::settings::Settings;
-use crate::{Trackers, value_error};
+use crate::trackers::Trackers;
 
 /// How long trackers get after a failure or Ctrl-C, when a SIGKILL may soon follow.
 const HURRIED_WAIT: Duration = Duration::from_secs(5);

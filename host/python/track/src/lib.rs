@@ -3,17 +3,13 @@
 
 mod attempt;
 mod command;
+mod error;
 mod settings;
 mod trackers;
 
-use pyo3::exceptions::PyValueError;
+pub use error::value_error;
 use pyo3::prelude::*;
 pub use trackers::Trackers;
-
-/// The exception for a wrong argument.
-pub fn value_error(error: anyhow::Error) -> PyErr {
-    PyValueError::new_err(format!("{error:#}"))
-}
 
 #[pymodule]
 mod roundpen_track {

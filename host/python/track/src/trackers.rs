@@ -9,7 +9,7 @@ use roundpen_core::metrics::Metrics;
 use roundpen_core::run::RunInfo;
 use roundpen_core::tracking::{At, Histogram, Table, TrackerHandle};
 
-use crate::value_error;
+use crate::error::value_error;
 
 /// The handle as a Python object.
 #[pyclass(frozen)]

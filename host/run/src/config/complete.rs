@@ -9,7 +9,7 @@ use roundpen_core::config::{
 use roundpen_core::plugin::{INITIAL_LR, Kind};
 use roundpen_core::suggest;
 
-use super::RunConfig;
+use super::tables::RunConfig;
 
 /// What schedulers can set in each parameter group.
 const GROUP_VALUES: [&str; 3] = ["lr", "momentum", "weight_decay"];

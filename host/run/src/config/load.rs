@@ -10,9 +10,9 @@ use roundpen_data::config::matching_files;
 use toml::de::{DeTable, DeValue};
 use toml::{Table, Value};
 
-use super::RunConfig;
 use super::limits::{self, DEEPEST, LARGEST_FILE, shortened};
 use super::overrides::{self, Override};
+use super::tables::RunConfig;
 
 impl RunConfig {
     /// The settings in `text`, which may leave out the model and the data.

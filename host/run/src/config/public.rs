@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use roundpen_core::config::{Flat, drop_secrets, flatten};
 
-use super::RunConfig;
+use super::tables::RunConfig;
 
 impl RunConfig {
     /// The settings, less each plugin's passwords and tokens.

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use roundpen_core::config::{Amount, OnNonFinite, OptimizerConfig, PluginConfig};
 use roundpen_loop::CheckpointConfig;
 
-use super::RunConfig;
+use super::tables::RunConfig;
 
 impl RunConfig {
     /// Cuts the run down to `batches` of each set.

@@ -11,9 +11,9 @@ use url::Url;
 use super::hook_retry::HookRetry;
 use super::logger::Logger;
 use super::socket::Deadline;
-use super::transport::{Content, Outgoing, Transport, failure};
+use super::transport::{Content, Outcome, Outgoing, Transport, failure};
 use super::upload_addresses::UploadAddresses;
-use crate::bindings::http::{HttpError, Response};
+use crate::bindings::http::HttpError;
 use crate::grants::parse_url;
 use crate::profile::{Profile, lock};
 
@@ -24,8 +24,6 @@ const MAX_IN_BACKGROUND: usize = 8;
 const MIN_UPLOAD_BYTES: u64 = 64 << 10;
 /// The only headers that follow a redirect to another origin, since any other may be a credential.
 const HARMLESS_HEADERS: [&str; 4] = ["accept", "content-type", "content-encoding", "user-agent"];
-
-pub type Outcome = Result<Response, HttpError>;
 
 /// Pauses before a retry, or returns false if the plugin's call has no time for that.
 pub type Wait<'a> = &'a mut dyn FnMut(Duration) -> bool;

@@ -9,8 +9,7 @@ use std::time::{Duration, Instant};
 
 use url::Origin;
 
-use super::client::Outcome;
-use super::transport::{Outgoing, is_transient_status};
+use super::transport::{Outcome, Outgoing, is_transient_status};
 use crate::profile::lock;
 
 /// The pause before each further try, where the server asks for none.

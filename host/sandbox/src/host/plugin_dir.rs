@@ -3,6 +3,8 @@
 //! `cap-std` resolves every path inside the folder, so not even a link that someone else put there
 //! leads out of it.
 
+mod error;
+pub mod open_files;
 pub mod posix;
 
 use std::collections::HashSet;
@@ -16,45 +18,17 @@ use cap_std::fs::{Dir, OpenOptions};
 use roundpen_core::config::Size;
 use roundpen_core::folder::FolderGuard;
 
-use self::posix::OpenFiles;
-use crate::budget::MAX_OPEN_FILES;
+pub use self::error::FileError;
+use self::open_files::OpenFiles;
+use crate::budget::{ENTRY_COST, MAX_OPEN_FILES};
 use crate::fault::{Fault, FaultKind};
 use crate::profile::{Profile, lock};
 
-/// What a file or a folder costs beyond its bytes, so that empty ones cannot fill the disk either.
-const ENTRY_COST: u64 = 4096;
 const MAX_DEPTH: usize = 32;
 /// Each file's sync waits for the disk, so with more files one sync of everything is quicker.
 const MAX_SINGLE_SYNCS: usize = 64;
 /// Where `replace` writes first.
 const TEMPORARY_FILE: &str = ".roundpen-draft";
-
-/// Why an operation failed.
-#[derive(Debug)]
-pub enum FileError {
-    /// The path is not allowed.
-    Path(&'static str),
-    /// The folder would hold this much.
-    Full(Size),
-    TooManyOpen,
-    Io(io::Error),
-}
-
-impl From<io::Error> for FileError {
-    fn from(error: io::Error) -> Self {
-        Self::Io(error)
-    }
-}
-
-impl From<FileError> for io::Error {
-    fn from(error: FileError) -> Self {
-        match error {
-            FileError::Path(rule) => Self::new(ErrorKind::PermissionDenied, rule),
-            FileError::Full(_) | FileError::TooManyOpen => ErrorKind::QuotaExceeded.into(),
-            FileError::Io(error) => error,
-        }
-    }
-}
 
 /// An instance's folder, which its streams share with it.
 #[derive(Clone)]

@@ -35,6 +35,8 @@ pub struct Transport {
     pub deadline: Deadline,
 }
 
+pub type Outcome = Result<Response, HttpError>;
+
 pub fn failure(kind: &str, message: String) -> HttpError {
     HttpError { kind: kind.to_owned(), message }
 }

@@ -9,8 +9,8 @@ use crate::budget::TICK;
 use crate::fault::Fault;
 use crate::grants::parse_url;
 use crate::host::Host;
-use crate::host::client::{BackgroundRequest, Outcome};
-use crate::host::transport::{Content, Outgoing, failure};
+use crate::host::client::BackgroundRequest;
+use crate::host::transport::{Content, Outcome, Outgoing, failure};
 use crate::request::{Part, PendingResponse, Request};
 
 /// Headers that steer the connection, with which a request could reach past its origin.

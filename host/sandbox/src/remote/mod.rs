@@ -3,6 +3,7 @@
 mod client;
 mod downloads;
 mod oci;
+mod pin;
 
 use std::time::Duration;
 
@@ -13,29 +14,11 @@ use roundpen_core::config::{PluginConfig, Seconds};
 use roundpen_core::storage;
 use url::Url;
 
+use self::pin::{WrongHash, wrong_hash};
+use crate::budget::MAX_FILE_SIZE;
 use crate::outline::Outline;
-use crate::sandbox::MAX_FILE_SIZE;
 
 const DEFAULT_TIME: Seconds = Seconds(Duration::from_secs(600));
-
-/// The server answered, but not with the pinned file.
-#[derive(Debug)]
-struct WrongHash(String);
-
-impl std::fmt::Display for WrongHash {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for WrongHash {}
-
-fn wrong_hash(label: &str, found: &str, pin: &str) -> WrongHash {
-    WrongHash(format!(
-        "{label} has the sha256 {found}, but it is pinned to {pin}, so it is refused; check the \
-         address or, if you trust this file, change the pin"
-    ))
-}
 
 /// The file that has the SHA-256 `pin`. Only the first call for a source and a pin asks its server.
 pub fn read(config: &PluginConfig, pin: &str) -> Result<Vec<u8>> {

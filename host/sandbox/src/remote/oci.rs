@@ -8,9 +8,9 @@ use serde_json::{Map, Value};
 use url::Url;
 
 use super::client::{Answer, Client, Untrusted};
-use super::wrong_hash;
+use super::pin::{WrongHash, wrong_hash};
+use crate::budget::MAX_FILE_SIZE;
 use crate::host::transport::is_loopback;
-use crate::sandbox::MAX_FILE_SIZE;
 
 const MAX_JSON_SIZE: Size = Size(4 << 20);
 /// How many manifests of an index are read.
@@ -130,7 +130,7 @@ fn only_component(layers: &[Descriptor]) -> Result<&Descriptor> {
         _ => {
             let hashes: Vec<_> = components.iter().filter_map(|layer| layer.sha256()).collect();
             let hashes = hashes.join(", ");
-            bail!(super::WrongHash(format!("it has several .wasm files; pin one of {hashes}")))
+            bail!(WrongHash(format!("it has several .wasm files; pin one of {hashes}")))
         }
     }
 }

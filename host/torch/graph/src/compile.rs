@@ -6,11 +6,11 @@ use std::rc::Rc;
 use anyhow::{Context, Result, bail, ensure};
 use sha2::{Digest, Sha256};
 
-use crate::Mode;
 use crate::block::{Action, Block, Scope, Step};
 use crate::bridge::{Autocast, Operator};
 use crate::call::Call;
 use crate::label_mean::LabelMean;
+use crate::mode::Mode;
 use crate::names::{Names, Origins};
 use crate::normalization::Normalization;
 use crate::number::Function;

@@ -4,12 +4,12 @@ use anyhow::{Context, Result, bail, ensure};
 use sha2::Digest;
 use tch::{Device, Tensor};
 
-use crate::Mode;
 use crate::archive::Archive;
 use crate::block::Block;
 use crate::compile::{Compiled, Compiler};
 use crate::guard::Guard;
 use crate::label_mean::LabelMean;
+use crate::mode::Mode;
 use crate::names::Origins;
 use crate::placement::{Recurrent, is_fill_value};
 use crate::schema::{Argument, CallSignature, ExportedProgram, InputSpec, OutputSpec};

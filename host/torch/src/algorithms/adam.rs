@@ -4,7 +4,7 @@ use anyhow::Result;
 use roundpen_core::config::{Checked, require};
 use serde::{Deserialize, Serialize};
 
-use super::{Algorithm, Rates, Update, not_negative};
+use super::interface::{Algorithm, Rates, Update, not_negative};
 use crate::bridge::ops::{Fused, Kernel};
 
 /// With `DECOUPLED` weight decay it is AdamW.

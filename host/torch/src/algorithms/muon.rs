@@ -6,7 +6,7 @@ use roundpen_graph::aten;
 use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
-use super::{Algorithm, Rates, Slot, Update, not_negative};
+use super::interface::{Algorithm, Rates, Slot, Update, not_negative};
 
 #[derive(Serialize, Deserialize)]
 #[serde(default)]

@@ -9,7 +9,7 @@ use torch_sys::C_tensor;
 
 use super::transfer::Readback;
 use super::{List, NewTensor, Outcome, RawList, pointer};
-use crate::algorithms::{Rates, Slot, Update};
+use crate::algorithms::interface::{Rates, Slot, Update};
 
 /// `Update` in `optimizers.cpp`.
 #[repr(C)]

@@ -6,11 +6,10 @@ use roundpen_core::weights::TensorSource;
 use roundpen_graph::aten;
 use tch::{Kind, Tensor};
 
-use super::fsdp::read_local;
-use super::weights::{Selected, Weights};
+use super::weights::{Selected, Weights, read_local};
 use crate::arrays::{shape_of, to_tensor};
 use crate::bridge::ops;
-use crate::model::{Role, Weight};
+use crate::weight::{Role, Weight};
 
 pub struct Ema {
     config: EmaConfig,

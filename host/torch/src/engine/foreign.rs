@@ -1,19 +1,16 @@
 //! Optimizers that live in Python. The engine still reduces, checks and clips their gradients.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 
 use anyhow::{Context, Result, ensure};
-use roundpen_core::array::{Array, DType};
+use roundpen_core::array::Array;
 use roundpen_core::metrics::Metrics;
-use roundpen_core::weights::TensorSource;
-use tch::Tensor;
 
-use super::optimizer::{Optimizer, OptimizerState};
 use super::plan::{self, PlannedGroup};
-use crate::arrays::{download, dtype_of, shape_of, to_tensor};
-use crate::bridge::ops;
+use crate::arrays::to_tensor;
 use crate::foreign::{ForeignGroup, ForeignOptimizer};
-use crate::model::{NamedTensors, Weight};
+use crate::pass::NamedTensors;
+use crate::weight::Weight;
 
 pub struct Foreign {
     pub optimizer: Box<dyn ForeignOptimizer>,
@@ -49,25 +46,6 @@ pub fn plan(
     Ok(planned)
 }
 
-impl Optimizer {
-    /// Leaves each parameter with its gradient over `divisor`, or with none, and has Python step.
-    pub fn update_in_python(
-        &self,
-        gradients: &mut [Option<Tensor>],
-        divisor: Option<&Tensor>,
-    ) -> Result<()> {
-        let Foreign { optimizer, values } = self.foreign.as_ref().context("it is not in Python")?;
-        for (parameter, gradient) in self.parameters.iter().zip(gradients) {
-            match (gradient, divisor) {
-                (Some(gradient), Some(divisor)) => drop(gradient.f_div_(divisor)?),
-                (Some(_), None) => {}
-                (None, _) => ops::clear_gradient(&parameter.tensor)?,
-            }
-        }
-        optimizer.step(values)
-    }
-}
-
 impl Foreign {
     /// Restores its state. `take` gives the saved tensor of a name.
     pub fn restore(
@@ -81,25 +59,5 @@ impl Foreign {
         };
         let names = self.optimizer.tensor_names(rest)?.into_iter();
         self.optimizer.restore(names.map(read).collect::<Result<NamedTensors>>()?, rest)
-    }
-}
-
-/// The state of the fused optimizers, and the tensors of those in Python.
-pub struct JoinedState<'a>(pub OptimizerState<'a>, pub BTreeMap<String, Tensor>);
-
-impl TensorSource for JoinedState<'_> {
-    fn names(&self) -> Vec<String> {
-        self.0.names().into_iter().chain(self.1.keys().cloned()).collect()
-    }
-
-    fn describe(&self, name: &str) -> Result<(DType, Vec<usize>)> {
-        match self.1.get(name) {
-            Some(tensor) => Ok((dtype_of(tensor.f_kind()?)?, shape_of(tensor))),
-            None => self.0.describe(name),
-        }
-    }
-
-    fn read(&self, name: &str) -> Result<Array> {
-        self.1.get(name).map_or_else(|| self.0.read(name), download)
     }
 }

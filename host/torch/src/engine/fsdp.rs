@@ -1,7 +1,7 @@
 //! Weights of which each rank holds a shard. FSDP2 gathers them for a pass and reduces their
 //! gradients. The engine treats each shard as a parameter of its own, except in what is here.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use roundpen_core::array::{Array, DType};
 use roundpen_core::ranks::Ranks;
 use roundpen_core::weights::{Shard, TensorSource};
@@ -9,10 +9,9 @@ use tch::{Device, Tensor};
 
 use super::finite_check;
 use super::optimizer::Parameter;
-use super::weights::Weights;
+use super::weights::{Weights, owner};
 use crate::arrays::shape_of;
 use crate::group::Group;
-use crate::model::Weight;
 
 /// Collective: the 2-norm of the whole gradient, as `float64`. Each element counts on one rank.
 pub fn total_norm(
@@ -27,12 +26,6 @@ pub fn total_norm(
     let mut square = finite_check::total_norm(&local, device)?.f_square()?.f_reshape([1])?;
     group.sum_in_place(&mut square)?;
     Ok(square.f_sqrt()?.f_squeeze()?)
-}
-
-/// The sharded weight that a tensor is, or whose optimizer state it is.
-fn owner<'a>(weights: &'a Weights, name: &str) -> Option<(&'a Weight, Shard)> {
-    let weight = weights.find(name).or_else(|| weights.find(name.rsplit_once('.')?.0))?;
-    Some((weight, weight.shard?))
 }
 
 /// This rank's tensors for saving, with [`TensorSource::shard`] set for those that are shards.
@@ -55,16 +48,4 @@ impl<S: TensorSource> TensorSource for WithShards<'_, S> {
         let (weight, shard) = owner(self.1, name)?;
         (self.describe(name).ok()?.1 == shape_of(&weight.tensor)).then_some(shard)
     }
-}
-
-/// A copy of this rank's part of the whole tensor `name` in `saved`.
-pub fn read_local(saved: &dyn TensorSource, name: &str, weights: &Weights) -> Result<Array> {
-    let Some((weight, shard)) = owner(weights, name) else { return saved.read(name) };
-    let (found, needed) = (saved.describe(name)?.1, weight.whole_shape());
-    if found == needed {
-        return saved.read_rows(name, shard.start..shard.start + shape_of(&weight.tensor)[0]);
-    }
-    let is_state = weights.find(name).is_none();
-    ensure!(is_state, "{name} has shape {found:?}, but {needed:?} in the model");
-    saved.read(name)
 }

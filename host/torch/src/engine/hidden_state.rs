@@ -5,7 +5,8 @@ use roundpen_core::weights::{self, InMemory};
 use tch::Device;
 
 use crate::arrays::{download, shape_of, to_device};
-use crate::model::{Model, NamedTensors};
+use crate::model::Model;
+use crate::pass::NamedTensors;
 
 #[derive(Default)]
 pub struct HiddenState {

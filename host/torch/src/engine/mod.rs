@@ -48,7 +48,8 @@ use crate::config::ModelConfig;
 use crate::errors::{attempt, readable};
 use crate::foreign::ForeignOptimizer;
 use crate::group::Group;
-use crate::model::{Mode, Model, NamedTensors};
+use crate::model::Model;
+use crate::pass::{Mode, NamedTensors};
 
 const MIB: f64 = (1 << 20) as f64;
 
@@ -334,7 +335,9 @@ impl Engine for TorchEngine {
     }
 
     fn evaluation(&mut self) -> Result<Box<dyn Evaluation + '_>> {
-        Ok(Box::new(attempt(|| TorchEvaluation::begin(self))?))
+        let Self { runner, weights, ema, group, .. } = self;
+        let (ema, group) = (ema.as_ref(), group.as_deref());
+        Ok(Box::new(attempt(|| TorchEvaluation::begin(runner, weights, ema, group))?))
     }
 
     fn weights(&self, selection: Selection) -> Box<dyn TensorSource + '_> {

@@ -11,11 +11,12 @@ use tch::{Kind, Tensor};
 use super::foreign::Foreign;
 use super::partition::Partition;
 use super::plan::PlannedGroup;
-use crate::algorithms::{Algorithm, Slot, Update};
+use crate::algorithms::interface::{Algorithm, Slot, Update};
 use crate::arrays::{download, dtype_of, shape_of, to_tensor};
+use crate::bridge::ops;
 use crate::errors::readable;
 use crate::group::Group;
-use crate::model::Weight;
+use crate::weight::Weight;
 
 /// A parameter with its optimizer's state.
 pub struct Parameter {
@@ -121,6 +122,23 @@ impl Optimizer {
         updates
             .iter()
             .try_for_each(|(group, _, update)| self.groups[*group].algorithm()?.update(update))
+    }
+
+    /// Leaves each parameter with its gradient over `divisor`, or with none, and has Python step.
+    pub fn update_in_python(
+        &self,
+        gradients: &mut [Option<Tensor>],
+        divisor: Option<&Tensor>,
+    ) -> Result<()> {
+        let Foreign { optimizer, values } = self.foreign.as_ref().context("it is not in Python")?;
+        for (parameter, gradient) in self.parameters.iter().zip(gradients) {
+            match (gradient, divisor) {
+                (Some(gradient), Some(divisor)) => drop(gradient.f_div_(divisor)?),
+                (Some(_), None) => {}
+                (None, _) => ops::clear_gradient(&parameter.tensor)?,
+            }
+        }
+        optimizer.step(values)
     }
 
     /// The name of a group whose algorithm cannot work on parts of its parameters.

@@ -5,8 +5,9 @@ use roundpen_core::config::{GroupConfig, Mistake, OptimizerConfig};
 use roundpen_core::suggest::closest;
 use wildmatch::WildMatch;
 
-use crate::algorithms::{self, Algorithm, Rates};
-use crate::model::{Role, Weight};
+use crate::algorithms::interface::{Algorithm, Rates};
+use crate::algorithms::{self};
+use crate::weight::{Role, Weight};
 
 /// Parameters that share their settings.
 pub struct PlannedGroup {

@@ -16,7 +16,8 @@ use crate::arrays::{to_tensor, upload};
 use crate::bridge::state::{self, Autocast};
 use crate::bridge::transfer::Readback;
 use crate::foreign::{MANUAL_OUTCOME, Pass};
-use crate::model::{Mode, Model, NamedTensors};
+use crate::model::Model;
+use crate::pass::{Mode, NamedTensors};
 
 /// New batch shapes beyond this many are logged at debug level.
 const SHAPES_LOGGED_AT_INFO: usize = 3;

@@ -3,22 +3,24 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail, ensure};
+use roundpen_core::array::{Array, DType};
 use roundpen_core::engine::{Engine, EngineState, Selection};
 use roundpen_core::metrics::Metrics;
 use roundpen_core::ranks::Ranks;
 use roundpen_core::storage::Bytes;
 use roundpen_core::weights::TensorSource;
 use serde::{Deserialize, Serialize};
+use tch::Tensor;
 
 use super::TorchEngine;
 use super::accumulator::Accumulator;
 use super::ema::Ema;
-use super::foreign::JoinedState;
-use super::fsdp::{WithShards, read_local};
+use super::fsdp::WithShards;
 use super::optimizer::OptimizerState;
 use super::scaler::Scaler;
-use super::weights::Amended;
-use crate::model::Role;
+use super::weights::{Amended, read_local};
+use crate::arrays::{download, dtype_of, shape_of};
+use crate::weight::Role;
 
 /// [`EngineState::extra`].
 #[derive(Default, Serialize, Deserialize)]
@@ -165,5 +167,25 @@ impl TorchEngine {
             bail!("the checkpoint's optimizer state has {name}, which this run cannot use");
         }
         Ok(())
+    }
+}
+
+/// The state of the fused optimizers, and the tensors of those in Python.
+struct JoinedState<'a>(OptimizerState<'a>, BTreeMap<String, Tensor>);
+
+impl TensorSource for JoinedState<'_> {
+    fn names(&self) -> Vec<String> {
+        self.0.names().into_iter().chain(self.1.keys().cloned()).collect()
+    }
+
+    fn describe(&self, name: &str) -> Result<(DType, Vec<usize>)> {
+        match self.1.get(name) {
+            Some(tensor) => Ok((dtype_of(tensor.f_kind()?)?, shape_of(tensor))),
+            None => self.0.describe(name),
+        }
+    }
+
+    fn read(&self, name: &str) -> Result<Array> {
+        self.1.get(name).map_or_else(|| self.0.read(name), download)
     }
 }

@@ -9,8 +9,8 @@ use roundpen_core::weights::InMemory;
 use tch::Kind;
 
 use super::*;
-use crate::model::{Role, Weight};
 use crate::testing::{connect, in_parallel, rendezvous};
+use crate::weight::{Role, Weight};
 
 /// Its loss is the mean of `w * x` over the rows where `x` is not 0, so its gradient is their mean.
 struct Line {

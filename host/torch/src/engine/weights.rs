@@ -8,14 +8,14 @@ use roundpen_core::array::{Array, DType};
 use roundpen_core::weights::{InMemory, Shard, TensorFiles, TensorSource};
 use tch::{Kind, Tensor};
 
-use super::fsdp::read_local;
 use super::plan::some_of;
 use crate::arrays::{download, dtype_of, is_dense, shape_of, to_tensor};
 use crate::bridge::ops;
 use crate::config::ModelConfig;
 use crate::errors::attempt;
 use crate::group::Group;
-use crate::model::{Model, Role, Weight};
+use crate::model::Model;
+use crate::weight::{Role, Weight};
 
 pub struct Weights {
     pub all: Vec<Weight>,
@@ -327,4 +327,22 @@ impl TensorSource for Selected<'_> {
         }
         Ok(copies)
     }
+}
+
+/// The sharded weight that a tensor is, or whose optimizer state it is.
+pub fn owner<'a>(weights: &'a Weights, name: &str) -> Option<(&'a Weight, Shard)> {
+    let weight = weights.find(name).or_else(|| weights.find(name.rsplit_once('.')?.0))?;
+    Some((weight, weight.shard?))
+}
+
+/// A copy of this rank's part of the whole tensor `name` in `saved`.
+pub fn read_local(saved: &dyn TensorSource, name: &str, weights: &Weights) -> Result<Array> {
+    let Some((weight, shard)) = owner(weights, name) else { return saved.read(name) };
+    let (found, needed) = (saved.describe(name)?.1, weight.whole_shape());
+    if found == needed {
+        return saved.read_rows(name, shard.start..shard.start + shape_of(&weight.tensor)[0]);
+    }
+    let is_state = weights.find(name).is_none();
+    ensure!(is_state, "{name} has shape {found:?}, but {needed:?} in the model");
+    saved.read(name)
 }

@@ -11,7 +11,7 @@ use tch::Tensor;
 
 use super::guards::Shapes;
 use crate::arrays::dtype_of;
-use crate::model::NamedTensors;
+use crate::pass::NamedTensors;
 
 /// Finds, before training, all that the fields show will not fit, and gives the inputs' shapes.
 /// Those that the engine supplies need no field.

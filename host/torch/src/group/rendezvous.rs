@@ -20,7 +20,7 @@ use roundpen_core::ranks::{Refusal, Rendezvous};
 use serde::{Deserialize, Serialize};
 
 use super::liveness::{LivenessSocket, PeerWatch};
-use super::waiting::{Awaited, Waiting};
+use super::waiting::{Awaited, Waiting, name_ranks};
 use crate::bridge::distributed::{Listen, ProcessGroup, Store};
 use crate::hardware::RankDevice;
 
@@ -293,12 +293,6 @@ fn use_batch_scheduling() {
     unsafe {
         libc::sched_setscheduler(0, libc::SCHED_BATCH, &libc::sched_param { sched_priority: 0 })
     };
-}
-
-/// `rank 1`, or `ranks 1, 2`.
-pub fn name_ranks(ranks: &[usize]) -> String {
-    let numbers: Vec<_> = ranks.iter().map(usize::to_string).collect();
-    format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, numbers.join(", "))
 }
 
 /// Tries until `attempt` gives something or the deadline passes; often at first, then less.

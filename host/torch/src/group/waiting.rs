@@ -7,8 +7,6 @@ use std::time::{Duration, Instant};
 use roundpen_core::config::Seconds;
 use roundpen_core::ranks::Rendezvous;
 
-use super::rendezvous::name_ranks;
-
 /// Ranks that start together usually meet within this time, and then nothing is said.
 const FIRST_NOTICE: Duration = Duration::from_secs(2);
 const BETWEEN_NOTICES: Duration = Duration::from_secs(60);
@@ -86,4 +84,10 @@ fn notice(awaited: &Awaited, rendezvous: &Rendezvous) -> String {
         "waiting for {what} at {host}:{port}{why}; up to {} (trainer.timeout)",
         Seconds(*timeout)
     )
+}
+
+/// `rank 1`, or `ranks 1, 2`.
+pub fn name_ranks(ranks: &[usize]) -> String {
+    let numbers: Vec<_> = ranks.iter().map(usize::to_string).collect();
+    format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, numbers.join(", "))
 }

@@ -18,7 +18,8 @@ use roundpen_core::ranks::Rendezvous;
 use serde::{Deserialize, Serialize};
 
 use super::liveness::{LivenessSocket, PeerWatch};
-use super::rendezvous::{Connection, name_ranks};
+use super::rendezvous::Connection;
+use super::waiting::name_ranks;
 use crate::bridge::distributed::ProcessGroup;
 
 /// Between heartbeats, at most.

@@ -10,7 +10,9 @@ use survey::Task;
 use tch::{Kind, Reduction, Tensor};
 
 use crate::config::{MlpConfig, check_size};
-use crate::model::{Mode, Model, NamedTensors, Role, Weight};
+use crate::model::Model;
+use crate::pass::{Mode, NamedTensors};
+use crate::weight::{Role, Weight};
 
 /// Flattens and standardises `x`, then applies linear layers with ReLU and dropout between them.
 pub struct Mlp {

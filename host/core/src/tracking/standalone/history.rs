@@ -5,10 +5,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use crate::folder::Summary;
 use crate::metrics::Metrics;
 use crate::run::Status;
-use crate::tracking::{Body, Mark, Record, reader::Reader};
+use crate::tracking::reader::Reader;
+use crate::tracking::record::{Body, Mark, Record};
+use crate::tracking::summary::Summary;
 
 #[derive(Clone, Default)]
 pub(super) struct History {

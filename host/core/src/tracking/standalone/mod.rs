@@ -18,13 +18,13 @@ pub use self::run_folder::{RunFolder, finish_if_killed};
 use super::attempt::Tracking;
 use super::feeds::Feeds;
 use super::handle::{At, Sink, TrackerHandle};
-use super::journal::{Journal, Mark};
+use super::journal::Journal;
 use super::media::Media;
 use super::reader::{has_ended, journal_path};
-use super::record::Body;
+use super::record::{Body, Mark};
 use super::tracker::TrackerEntry;
-use crate::folder::Summary;
 use crate::run::{RunInfo, Status};
+use crate::tracking::summary::Summary;
 
 /// One rank's attempt at a run, from its start to its finish.
 pub struct Standalone {

@@ -12,7 +12,8 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::history::{History, names, records};
-use crate::tracking::{At, Body, Record};
+use crate::tracking::handle::At;
+use crate::tracking::record::{Body, Record};
 
 /// A loop that logs this many records and repeats no point has resumed from the journal's end.
 const MAX_UNDECIDED_RECORDS: usize = 1000;

@@ -18,7 +18,8 @@ use super::history::History;
 use crate::folder::{FolderLock, SUMMARY};
 use crate::run::{RunInfo, Status};
 use crate::storage;
-use crate::tracking::{finish_abandoned, has_ended, journal_path, run_id};
+use crate::tracking::attempt::finish_abandoned;
+use crate::tracking::reader::{has_ended, journal_path, run_id};
 
 const SHARED: &str = "track";
 const OPEN: &str = "track/open";

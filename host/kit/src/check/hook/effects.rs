@@ -4,12 +4,11 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail};
 
-use super::run::HookRun;
-use super::{EPOCHS, whole_run};
+use super::run::{EPOCHS, HookRun, whole_run};
 use crate::check::mock::Failure;
 use crate::check::output::{Document, Output, are_identical, tells_ranks_apart};
-use crate::check::rule::{Verdict, fail_with, with_examples};
 use crate::check::subject::Subject;
+use crate::check::verdict::{Verdict, fail_with, with_examples};
 
 const VOID_FIX: &str = "Keep each file's length in the saved state, and cut the file back to it \
     before adding to it; output.append_at does that";

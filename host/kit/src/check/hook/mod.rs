@@ -7,11 +7,12 @@ mod run;
 use anyhow::{Context, Result, bail};
 use roundpen_core::plugin::Requests;
 
-use self::run::{BATCHES, HookRun, Reaction};
-use super::rule::{Rule, Verdict, fail_with};
+use self::run::{BATCHES, EPOCHS, HookRun, Reaction, whole_run};
+use super::rule::Rule;
 use super::samples::{self, LONG_RUN, NON_FINITE, metrics_named};
 use super::shared;
 use super::subject::Subject;
+use super::verdict::{Verdict, fail_with};
 
 pub(super) const RULES: &[Rule] = &[
     Rule {
@@ -108,15 +109,6 @@ pub(super) const RULES: &[Rule] = &[
         },
     },
 ];
-
-const EPOCHS: u64 = 20;
-
-fn whole_run(subject: &Subject, rank: usize, is_active: bool) -> Result<HookRun<'_>> {
-    let mut run = HookRun::new(subject, rank, is_active)?;
-    run.start()?;
-    run.play(EPOCHS)?;
-    Ok(run)
-}
 
 pub(super) fn ordinary_run(subject: &Subject) -> Result<()> {
     whole_run(subject, 0, true).map(drop)

@@ -20,10 +20,13 @@ use tempfile::TempDir;
 use super::model::Model;
 use crate::check::mock::MockServer;
 use crate::check::output::Output;
+use crate::check::run_id::RUN_ID;
 use crate::check::samples::val_loss;
-use crate::check::subject::{PLUGIN_NAME, RUN_ID, Subject, run_folder};
+use crate::check::subject::{PLUGIN_NAME, Subject, run_folder};
 
 pub const BATCHES: u64 = 3;
+/// The epochs of a whole run.
+pub const EPOCHS: u64 = 20;
 
 /// What a hook did at one event.
 #[derive(Debug)]
@@ -339,4 +342,11 @@ impl Sink for RecordingSink {
     fn store(&self, file_name: &str, content: &mut dyn Read) -> Result<(String, u64)> {
         Ok((file_name.into(), io::copy(content, &mut io::sink())?))
     }
+}
+
+pub fn whole_run(subject: &Subject, rank: usize, is_active: bool) -> Result<HookRun<'_>> {
+    let mut run = HookRun::new(subject, rank, is_active)?;
+    run.start()?;
+    run.play(EPOCHS)?;
+    Ok(run)
 }

@@ -14,17 +14,10 @@ pub use request::Request;
 use script::{Answer, ScriptState};
 pub use script::{FIRST_ID, Script};
 use serde_json::{Map, Value};
+pub use template::example_origin;
 
 /// The header by which a server knows a request that it has carried out before.
 pub const IDEMPOTENCY_KEY: &str = "idempotency-key";
-
-/// The part of `text` that is an origin at example.org or a subdomain, if it begins with one.
-pub fn example_origin(text: &str) -> Option<&str> {
-    let rest = text.strip_prefix("https://")?;
-    let host = rest.split(['/', '?']).next()?;
-    let is_example = host == "example.org" || host.ends_with(".example.org");
-    is_example.then(|| &text[..text.len() - rest.len() + host.len()])
-}
 
 /// How the server fails.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,7 +7,7 @@ use std::time::Duration;
 use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
-use crate::check::output::decompress;
+use crate::check::decode::decompress;
 
 #[derive(Clone, Debug, Default)]
 pub struct Request {

@@ -9,7 +9,7 @@ use wildmatch::WildMatch;
 
 use super::request::Request;
 use super::template::{self, fill, fill_text};
-use crate::check::subject::RUN_ID;
+use crate::check::run_id::RUN_ID;
 
 /// The ids that the server gives out follow this number, which is like none in a made-up run.
 pub const FIRST_ID: u64 = 88_000_000;

@@ -4,8 +4,6 @@ use anyhow::{Result, ensure};
 use roundpen_core::suggest;
 use serde_json::Value;
 
-use super::example_origin;
-
 /// What a placeholder may begin with.
 const SOURCES: [&str; 9] =
     ["origin", "id", "rank", "body", "query", "path", "headers", "saved", "item"];
@@ -85,6 +83,14 @@ fn child<'a>(value: &'a Value, key: &str) -> Option<&'a Value> {
     let Value::Array(items) = value else { return value.get(key) };
     let index: isize = key.parse().ok()?;
     items.get(if index < 0 { items.len().checked_add_signed(index)? } else { index as usize })
+}
+
+/// The part of `text` that is an origin at example.org or a subdomain, if it begins with one.
+pub fn example_origin(text: &str) -> Option<&str> {
+    let rest = text.strip_prefix("https://")?;
+    let host = rest.split(['/', '?']).next()?;
+    let is_example = host == "example.org" || host.ends_with(".example.org");
+    is_example.then(|| &text[..text.len() - rest.len() + host.len()])
 }
 
 #[cfg(test)]

@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use percent_encoding::percent_decode;
 
-use super::decode::{decompress, is_text, without_base64};
+use crate::check::decode::{decompress, is_text, without_base64};
 use crate::check::mock::{IDEMPOTENCY_KEY, Request};
 
 /// Headers that say nothing of a request's content. The server itself honours an idempotency key.

@@ -1,6 +1,5 @@
 //! What a plugin wrote and sent during one run, read without knowing its format.
 
-mod decode;
 mod document;
 
 use std::collections::BTreeSet;
@@ -8,7 +7,6 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
-pub use decode::decompress;
 pub use document::{Document, Number, float_forms, has_digit, tokens};
 
 use super::mock::MockServer;

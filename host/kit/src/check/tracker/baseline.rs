@@ -10,8 +10,8 @@ use super::history::{History, Point, TRAINING, Values, points};
 use super::run::{RunOutcome, TrackerRun};
 use super::sightings::{Constants, Sightings};
 use crate::check::output::{Document, Output, Sink, are_identical};
-use crate::check::rule::Verdict;
 use crate::check::subject::Subject;
+use crate::check::verdict::Verdict;
 
 pub struct Baseline {
     pub history: History,
@@ -40,11 +40,7 @@ pub struct Expected {
 impl Baseline {
     /// The subject's baseline, which is worked out once.
     pub fn of(subject: &Subject) -> Result<&Self> {
-        if let Some(baseline) = subject.baseline.get() {
-            return Ok(baseline);
-        }
-        let baseline = Self::new(subject)?;
-        Ok(subject.baseline.get_or_init(|| baseline))
+        subject.baseline(Self::new)
     }
 
     fn new(subject: &Subject) -> Result<Self> {

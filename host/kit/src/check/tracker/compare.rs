@@ -8,8 +8,8 @@ use super::repeats;
 use super::run::RunOutcome;
 use super::sightings::Sightings;
 use crate::check::output::{Document, Sink};
-use crate::check::rule::{Verdict, fail_with, with_examples};
 use crate::check::subject::Subject;
+use crate::check::verdict::{Verdict, count_of_values, fail_with, with_examples};
 
 pub const STEP_FIX: &str = "Store each value with the step of its own record, at.step. Steps need \
     not be consecutive, a step may have several records, and a batch may hold many steps";
@@ -109,7 +109,8 @@ impl Comparison<'_> {
             );
             return fail_with(with_examples(summary, repeated), self.cause.repeated_fix);
         };
-        Ok(in_files.and(repeats::in_requests(self, &self.sightings(Sink::Service))?))
+        let (sent, is_forced) = (self.sightings(Sink::Service), self.cause.forces_resending);
+        Ok(in_files.and(repeats::in_requests(self.subject, self.baseline, &sent, is_forced)?))
     }
 
     /// Fails if a number that it computes from the values, such as a mean, is not as usual.
@@ -198,9 +199,4 @@ pub fn require_all_shown(
         with_examples(format!("{} lack {}", sink.name(), count_of_values(&missing)), missing),
         fix,
     )
-}
-
-/// "1 value", or "3 values".
-pub fn count_of_values(items: &[String]) -> String {
-    format!("{} value{}", items.len(), if items.len() == 1 { "" } else { "s" })
 }

@@ -9,8 +9,8 @@ use super::compare::{Cause, Comparison};
 use super::run::{RunOutcome, TrackerRun, Trouble};
 use crate::check::mock::{Failure, MockServer};
 use crate::check::output::{Document, Sink, are_identical};
-use crate::check::rule::{Verdict, fail_with};
 use crate::check::subject::Subject;
+use crate::check::verdict::{Verdict, fail_with};
 
 const CRASH: Cause = Cause {
     lost_fix: "Write out or save all that it holds by the end of each batch, and do not empty its \

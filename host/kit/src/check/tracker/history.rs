@@ -12,7 +12,8 @@ use roundpen_core::run::Status;
 use roundpen_core::tracking::{Artifact, Body, Record, Table};
 use serde_json::json;
 
-use crate::check::subject::{RUN_ID, Subject};
+use crate::check::run_id::RUN_ID;
+use crate::check::subject::Subject;
 
 /// The steps up to the checkpoint, and those after it.
 pub const KEPT_STEPS: [u64; 8] = [400, 407, 410, 415, 420, 421, 422, CHECKPOINT];

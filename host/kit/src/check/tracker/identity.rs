@@ -13,8 +13,9 @@ use super::run::TrackerRun;
 use crate::check::advice::is_deliberate;
 use crate::check::mock::{FIRST_ID, MockServer};
 use crate::check::output::{Document, Output, Sink, has_digit, tells_ranks_apart};
-use crate::check::rule::{Verdict, fail_with};
-use crate::check::subject::{RUN_ID, Subject};
+use crate::check::run_id::RUN_ID;
+use crate::check::subject::Subject;
+use crate::check::verdict::{Verdict, fail_with};
 
 /// The requests that carry scalars. Files may go to another place.
 fn requests_with_scalars<'a>(

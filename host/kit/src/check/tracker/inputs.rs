@@ -10,10 +10,10 @@ use super::compare::require_all_shown;
 use super::history::{History, JournalBuilder, TRAINING, Values, points};
 use super::run::TrackerRun;
 use crate::check::output::Sink;
-use crate::check::rule::Verdict;
 use crate::check::samples::{self, LONG_RUN, PNG, metrics_named};
 use crate::check::shared;
 use crate::check::subject::Subject;
+use crate::check::verdict::Verdict;
 
 pub fn call_order(subject: &Subject) -> Result<Verdict> {
     let History { kept, later } = History::new(subject, Values::Usual);

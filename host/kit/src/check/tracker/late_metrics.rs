@@ -8,13 +8,13 @@ use roundpen_core::run::Status;
 use roundpen_core::tracking::Record;
 
 use super::baseline::Baseline;
-use super::compare::{count_of_values, require_all_shown};
+use super::compare::require_all_shown;
 use super::history::{History, JournalBuilder, KEPT_STEPS, LATER_STEPS, TRAINING, Values, points};
 use super::run::TrackerRun;
 use super::sightings::Sightings;
 use crate::check::output::{Sink, tokens};
-use crate::check::rule::{Verdict, fail_with, with_examples};
 use crate::check::subject::Subject;
+use crate::check::verdict::{Verdict, count_of_values, fail_with, with_examples};
 
 const LATE_FIX: &str = "A metric may first come at any step, be missing from a record, or come in a \
     second record of the same step. Take each name as it comes, and add a column for it";

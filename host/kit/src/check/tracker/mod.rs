@@ -20,9 +20,9 @@ mod sightings;
 mod straight;
 
 use anyhow::Result;
-pub use baseline::Baseline;
 use roundpen_core::run::Status;
 
+use self::baseline::Baseline;
 use super::rule::Rule;
 use super::subject::Subject;
 use super::{samples, shared};

@@ -10,9 +10,9 @@ use super::compare::require_all_shown;
 use super::history::{History, JournalBuilder, TRAINING, Values, points};
 use super::run::{RunOutcome, TrackerRun, Trouble};
 use crate::check::output::{Document, Sink, float_forms};
-use crate::check::rule::{Verdict, fail_with};
 use crate::check::samples::NON_FINITE;
 use crate::check::subject::Subject;
+use crate::check::verdict::{Verdict, fail_with};
 
 const NON_FINITE_FIX: &str = "A NaN is what people most need to see. JSON has no NaN or infinity, so \
     write them as strings, as json_number and the SDK's json= do. If the service cannot hold them, \

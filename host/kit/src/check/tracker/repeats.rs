@@ -7,11 +7,12 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 
-use super::compare::{Comparison, count_of_values};
+use super::baseline::Baseline;
 use super::history::Point;
 use super::sightings::Sightings;
 use crate::check::output::{Document, Sink, has_digit};
-use crate::check::rule::{Verdict, fail_with, with_examples};
+use crate::check::subject::Subject;
+use crate::check::verdict::{Verdict, count_of_values, fail_with, with_examples};
 
 pub const DEDUPLICATED_NOTE: &str =
     "values arrive twice, and it says that its service keeps one copy";
@@ -32,9 +33,14 @@ enum Identity {
     Key,
 }
 
-/// Judges the values that a troubled run sent more often than a straight one.
-pub fn in_requests(comparison: &Comparison, seen: &Sightings) -> Result<Verdict> {
-    let Comparison { subject, baseline, cause, .. } = *comparison;
+/// Judges the values that a troubled run sent more often than a straight one. `forces_resending` says
+/// whether the tracker can have sent something without being able to know that it arrived.
+pub fn in_requests(
+    subject: &Subject,
+    baseline: &Baseline,
+    seen: &Sightings,
+    forces_resending: bool,
+) -> Result<Verdict> {
     let points = seen.points;
     let usual =
         baseline.runs.each_ref().map(|run| baseline.find(points, &run.output, Sink::Service));
@@ -54,7 +60,7 @@ pub fn in_requests(comparison: &Comparison, seen: &Sightings) -> Result<Verdict>
 
     let mut needless: Vec<usize> = kept.clone().filter(is_doubled).collect();
     let resent: Vec<usize> = kept.filter(is_resent).collect();
-    if !cause.forces_resending {
+    if !forces_resending {
         needless = BTreeSet::from_iter([needless, resent.clone()].concat()).into_iter().collect();
     }
     if !needless.is_empty() {

@@ -9,7 +9,7 @@ use roundpen_core::run::Status;
 use roundpen_core::tracking::{Body, Record};
 
 use super::baseline::{Baseline, count_near, precise_numbers};
-use super::compare::{Cause, Comparison, count_of_values};
+use super::compare::{Cause, Comparison};
 use super::history::{
     CHECKPOINT, EPOCH_LOSS, History, JournalBuilder, KEPT_STEPS, LATER_STEPS, Point, VOID_SEQ,
     Values, points,
@@ -18,8 +18,8 @@ use super::repeats::{KeyFinder, replaces, undoes_earlier};
 use super::run::{RunOutcome, TrackerRun, Trouble};
 use crate::check::mock::Failure;
 use crate::check::output::{Document, Sink, are_identical, file_paths, has_digit};
-use crate::check::rule::{Verdict, fail_with, with_examples};
 use crate::check::subject::Subject;
+use crate::check::verdict::{Verdict, count_of_values, fail_with, with_examples};
 
 const REWIND: Cause = Cause {
     lost_fix: "Drop the records after kept_seq and no others, and then take steps that it has seen \

@@ -14,8 +14,8 @@ use tempfile::TempDir;
 use super::history::FILE_PREFIX;
 use crate::check::mock::{Failure, MockServer};
 use crate::check::output::Output;
-use crate::check::rule::fail_with;
 use crate::check::subject::{PLUGIN_NAME, Subject, is_refusal, run_folder};
+use crate::check::verdict::fail_with;
 
 const FATAL_FIX: &str = "Answer \"retry later\" to 429, 5xx and an unreachable server, as \
     require_success and the SDK's requests do; after four other errors the host disables a tracker";

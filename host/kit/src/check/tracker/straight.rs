@@ -5,13 +5,13 @@ use roundpen_core::run::Status;
 use roundpen_core::tracking::Body;
 
 use super::baseline::{Baseline, straight};
-use super::compare::{STEP_FIX, count_of_values, require_all_shown};
+use super::compare::{STEP_FIX, require_all_shown};
 use super::history::{JournalBuilder, Point, TRAINING, Values, points};
 use super::repeats::copies;
 use super::run::TrackerRun;
 use crate::check::output::{Sink, are_identical};
-use crate::check::rule::{Verdict, fail_with, with_examples};
 use crate::check::subject::Subject;
+use crate::check::verdict::{Verdict, count_of_values, fail_with, with_examples};
 
 const TAIL_FIX: &str = "Write out all that it holds by the end of each batch, or at the latest in \
     close, however many records a batch has";

@@ -1,18 +1,16 @@
 //! The folder as WASI sees it: files that stay open, and operations that make no missing folder.
 
-use std::fs::File;
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, Weak};
+use std::path::Path;
+use std::sync::Arc;
 
 use cap_std::fs::{FileType, Metadata, OpenOptions, ReadDir};
 use rustix::io::Errno;
 
-use super::{
-    ENTRY_COST, FileError, PluginDir, checked_path, file_path, is_reserved, unless_missing,
-};
-use crate::budget::MAX_OPEN_FILES;
+use super::open_files::{OpenFile, renamed};
+use super::{FileError, PluginDir, checked_path, file_path, is_reserved, unless_missing};
+use crate::budget::ENTRY_COST;
 use crate::profile::lock;
 
 /// How to open a file.
@@ -22,50 +20,6 @@ pub struct Access {
     pub create: bool,
     pub exclusive: bool,
     pub truncate: bool,
-}
-
-/// An open file or folder. It is closed when its last descriptor or stream is dropped.
-pub struct OpenFile {
-    pub file: File,
-    /// Follows renames, so that the right file is made durable.
-    path: Mutex<PathBuf>,
-}
-
-impl OpenFile {
-    pub fn path(&self) -> String {
-        lock(&self.path).to_string_lossy().into_owned()
-    }
-}
-
-/// The files that an instance has open.
-#[derive(Default)]
-pub(super) struct OpenFiles(Vec<Weak<OpenFile>>);
-
-impl OpenFiles {
-    /// What removed files still take of the disk, as the limit counts it.
-    pub(super) fn unlinked_bytes(&self) -> u64 {
-        let open = self.0.iter().filter_map(|open| open.upgrade()?.file.metadata().ok());
-        open.filter(|metadata| metadata.nlink() == 0)
-            .map(|metadata| metadata.len() + ENTRY_COST)
-            .sum()
-    }
-
-    pub(super) fn follow_rename(&self, source: &Path, target: &Path) {
-        for open in self.0.iter().filter_map(Weak::upgrade) {
-            let mut path = lock(&open.path);
-            *path = renamed(&path, source, target);
-        }
-    }
-
-    fn add(&mut self, file: File, path: PathBuf) -> Result<Arc<OpenFile>, FileError> {
-        self.0.retain(|open| open.strong_count() > 0);
-        if self.0.len() >= MAX_OPEN_FILES {
-            return Err(FileError::TooManyOpen);
-        }
-        let open = Arc::new(OpenFile { file, path: Mutex::new(path) });
-        self.0.push(Arc::downgrade(&open));
-        Ok(open)
-    }
 }
 
 /// The entries of a folder, read as they are asked for.
@@ -198,15 +152,10 @@ impl PluginDir {
     }
 }
 
-fn renamed(path: &Path, source: &Path, target: &Path) -> PathBuf {
-    match path.strip_prefix(source) {
-        Ok(rest) => target.components().chain(rest.components()).collect(),
-        Err(_) => path.to_owned(),
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use std::path::PathBuf;
+
     use super::super::disk_usage;
     use super::super::tests::folder;
     use super::*;

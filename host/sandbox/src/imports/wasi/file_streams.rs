@@ -9,7 +9,7 @@ use wasmtime_wasi::async_trait;
 use wasmtime_wasi::p2::{InputStream, OutputStream, Pollable, StreamError, StreamResult};
 
 use crate::host::plugin_dir::SharedDir;
-use crate::host::plugin_dir::posix::OpenFile;
+use crate::host::plugin_dir::open_files::OpenFile;
 
 /// The most that one read gives, and that one write should carry.
 pub const CHUNK: usize = 1 << 16;

@@ -22,7 +22,8 @@ use wasmtime_wasi::p2::{DynInputStream, DynOutputStream, FsError, FsResult};
 
 use super::file_streams::{FileReader, FileWriter, read_at};
 use crate::host::Host;
-use crate::host::plugin_dir::posix::{Access, Listing, OpenFile};
+use crate::host::plugin_dir::open_files::OpenFile;
+use crate::host::plugin_dir::posix::{Access, Listing};
 use crate::host::plugin_dir::{FileError, PluginDir};
 
 type Handle = Resource<types::Descriptor>;

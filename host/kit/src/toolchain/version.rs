@@ -8,8 +8,8 @@ use anyhow::{Context, Result, ensure};
 use roundpen_sandbox::{VERSION_SECTION, is_version};
 use serde_json::Value;
 
+use super::rust::find_cargo;
 use crate::project::Language;
-use crate::toolchain::find_toolchain;
 
 /// `component` with the version that its project declares, if it declares one.
 pub fn stamped(mut component: Vec<u8>, project: &Path, language: Language) -> Result<Vec<u8>> {
@@ -47,7 +47,7 @@ fn declared(manifest: &Path, project: &Path, language: Language) -> Result<Optio
 
 /// The version of a crate that takes it from its workspace. Its id ends in `#VERSION` or `@VERSION`.
 fn inherited(project: &Path) -> Result<String> {
-    let mut cargo = Command::new(find_toolchain(Language::Rust, project)?);
+    let mut cargo = Command::new(find_cargo(project)?);
     let answer = cargo.arg("pkgid").current_dir(project).output().context("cannot run cargo")?;
     ensure!(answer.status.success(), "{}", String::from_utf8_lossy(&answer.stderr));
     let id = String::from_utf8_lossy(&answer.stdout);

@@ -8,11 +8,12 @@ use std::time::SystemTime;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::SUMMARY;
+use crate::folder::SUMMARY;
 use crate::metrics::{Metrics, numbers};
 use crate::run::Status;
 use crate::storage;
-use crate::tracking::{Delivery, Mark};
+use crate::tracking::feeds::Delivery;
+use crate::tracking::record::Mark;
 
 /// How a run ended: `summary.json`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
